@@ -1,0 +1,1 @@
+"""The prompt cache: names, the index, and the disk tier."""

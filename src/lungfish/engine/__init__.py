@@ -1,0 +1,1 @@
+"""The model and its state. The only package that computes with MLX."""

@@ -1,0 +1,8 @@
+"""Errors that are meant for the person at the terminal."""
+
+# EX_CONFIG of sysexits.h. Service files name it, so that a mistake is not restarted forever.
+EXIT_CONFIGURATION = 78
+
+
+class StartupError(Exception):
+    """Something that a restart cannot fix. Its text is one line: the cause, the numbers and the next step."""

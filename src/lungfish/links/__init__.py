@@ -1,0 +1,1 @@
+"""Typed, framed connections between processes."""

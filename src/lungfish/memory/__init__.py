@@ -1,0 +1,1 @@
+"""What memory there is, what a request needs, and who holds it."""

@@ -1,0 +1,50 @@
+"""The link between the front and admission. Admission keeps no request, so the front may simply ask again."""
+
+from lungfish.chat.reply_format import ReplyFormat
+from lungfish.links.link import End
+from lungfish.memory.capacity import Capacity
+from lungfish.messages.base import Message
+from lungfish.messages.conversation import Prompt
+from lungfish.messages.job import Job, SamplingWishes
+from lungfish.messages.refusal import Refusal
+from lungfish.settings import ModelSpec
+
+
+class Admit(Message):
+    id: str
+    model: ModelSpec
+    capacity: Capacity
+    prompt: Prompt
+    max_tokens: int | None
+    sampling: SamplingWishes
+    seed: int
+    logprobs: int | None
+
+
+class Count(Message):
+    id: str
+    model: ModelSpec
+    prompt: Prompt
+
+
+class Admitted(Message):
+    id: str
+    job: Job
+    reply_format: ReplyFormat
+
+
+class Counted(Message):
+    id: str
+    tokens: int
+
+
+class Refused(Message):
+    id: str
+    refusal: Refusal
+
+
+Question = Admit | Count
+Answer = Admitted | Counted | Refused
+
+TO_ADMISSION = End[Question, Answer](peer="admission", receives=Answer)
+TO_FRONT = End[Answer, Question](peer="front", receives=Question)

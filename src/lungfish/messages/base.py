@@ -1,0 +1,41 @@
+"""The base of every message, and token ids packed as bytes."""
+
+from array import array
+from collections.abc import Iterable
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Message(BaseModel):
+    """A frozen value. On a link, its class name is its tag."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+        ser_json_inf_nan="constants",
+        # A process pays only for the messages that it uses.
+        defer_build=True,
+    )
+
+
+class Bulk(Message):
+    """A message followed by raw bytes, which skip JSON."""
+
+    payload: bytes = Field(default=b"", exclude=True, repr=False)
+
+
+TOKEN_BYTES = 4
+
+
+def pack(tokens: Iterable[int]) -> bytes:
+    return array("I", tokens).tobytes()
+
+
+def unpack(packed: bytes) -> list[int]:
+    return array("I", packed).tolist()
+
+
+def count(packed: bytes) -> int:
+    return len(packed) // TOKEN_BYTES

@@ -1,0 +1,94 @@
+"""The link between the supervisor and each of its children."""
+
+from typing import Literal
+
+from lungfish.messages.base import Message
+from lungfish.settings import ModelSpec
+
+Role = Literal["supervisor", "front", "admission", "scheduler", "runner", "persistence", "spare"]
+
+
+class ActorName(Message):
+    """Outlives any one process. Only runners have an index other than 0."""
+
+    role: Role
+    index: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.role} {self.index}" if self.index else self.role
+
+
+class Wire(Message):
+    """A new link to `peer`, whose socket comes on the side channel."""
+
+    peer: ActorName
+
+
+class Assign(Message):
+    """Turns a spare into a runner."""
+
+    name: ActorName
+    model: ModelSpec
+    replica: int = 0
+
+
+class ActorStatus(Message):
+    role: Role
+    pid: int | None  # None between a death and the restart.
+    restarts: int
+    ready: bool
+    model: str | None = None
+
+
+class Roster(Message):
+    """Tells the front of every change among the actors."""
+
+    actors: tuple[ActorStatus, ...]
+
+
+class ModelFailed(Message):
+    """Tells the scheduler that a model other than the default cannot be run."""
+
+    model: str
+    message: str
+
+
+class Drain(Message):
+    """Finish what is in hand, then return."""
+
+
+class Heartbeat(Message):
+    worked: bool  # It did useful work since the last one.
+
+
+class Ready(Message):
+    pass
+
+
+class Stalled(Message):
+    """The working thread is long past its deadline."""
+
+
+class Fatal(Message):
+    """A restart would not help."""
+
+    message: str
+
+
+class StartModel(Message):
+    model: ModelSpec
+
+
+class StopModel(Message):
+    model: str
+
+
+class Excuse(Message):
+    """A request was found to blame for this runner's deaths, so they are no crash loop."""
+
+    runner: int
+
+
+Notice = Assign | Roster | ModelFailed
+ToChild = Wire | Drain | Notice
+FromChild = Heartbeat | Ready | Stalled | Fatal | StartModel | StopModel | Excuse

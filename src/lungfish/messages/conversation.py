@@ -1,0 +1,88 @@
+"""The one internal form of what the three dialects ask for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from lungfish.messages.base import Message
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
+
+class ToolCall(Message):
+    id: str
+    name: str
+    arguments: str  # JSON text as the client sent it, which need not be valid.
+
+
+class SystemTurn(Message):
+    role: Literal["system"] = "system"
+    text: str
+
+
+class UserTurn(Message):
+    role: Literal["user"] = "user"
+    text: str
+
+
+class AssistantTurn(Message):
+    role: Literal["assistant"] = "assistant"
+    text: str = ""
+    thinking: str = ""
+    calls: tuple[ToolCall, ...] = ()
+
+
+class ToolTurn(Message):
+    role: Literal["tool"] = "tool"
+    call_id: str
+    text: str
+    is_error: bool = False
+
+
+Turn = Annotated[SystemTurn | UserTurn | AssistantTurn | ToolTurn, Field(discriminator="role")]
+
+
+class Tool(Message):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+    # Callable, but kept out of the template's tool list, so that its arrival leaves the prefix alone.
+    deferred: bool = False
+
+
+class NamedTool(Message):
+    name: str
+
+
+class Thinking(Message):
+    enabled: bool | None = None  # None leaves it to the template.
+    budget: int | None = None
+    effort: Effort | None = None
+
+
+class Conversation(Message):
+    kind: Literal["conversation"] = "conversation"
+    turns: tuple[Turn, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_calls: bool = True
+    thinking: Thinking = Thinking()
+    output_schema: dict[str, Any] | None = None
+    continue_last_turn: bool = False  # The reply goes on from the last, assistant, turn.
+    template_arguments: dict[str, Any] = {}
+
+
+class TextPrompt(Message):
+    """A completion's prompt. No template is applied, so control tokens are read as such."""
+
+    kind: Literal["text"] = "text"
+    text: str
+
+
+class TokenPrompt(Message):
+    kind: Literal["tokens"] = "tokens"
+    tokens: bytes
+
+
+Prompt = Annotated[Conversation | TextPrompt | TokenPrompt, Field(discriminator="kind")]

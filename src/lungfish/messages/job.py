@@ -1,0 +1,52 @@
+"""A request as tokens: all that a runner needs to build, or rebuild, a reply."""
+
+from lungfish.messages.base import Message
+from lungfish.messages.steering import Steering
+
+
+class SamplingWishes(Message):
+    """Sampling settings from one source: a request, `models.toml` or the model. None leaves it to the next."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+
+
+class Sampling(Message):
+    """Settled sampling settings. Each default turns its rule off."""
+
+    seed: int  # 0 to 2**64 - 1. The random key of a token is a function of this and its position.
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None  # How many alternatives to report with each token's log-probability.
+
+
+class Logprobs(Message):
+    chosen: float
+    top: tuple[tuple[int, float], ...]  # (token, log-probability), likeliest first
+
+
+class Job(Message):
+    """A reply ends with one of `stop_tokens`, or at `max_tokens`. Every actor can tell that from the tokens."""
+
+    id: str
+    model: str
+    prompt: bytes
+    max_tokens: int  # At least 1, and clamped to the context.
+    stop_tokens: frozenset[int]
+    sampling: Sampling
+    steering: Steering = Steering()
+    # Prompt lengths that a later prompt is likely to share, so worth a checkpoint. 0 where there is none.
+    system_end: int = 0
+    history_end: int = 0  # Just before the generation prompt.

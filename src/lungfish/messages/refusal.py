@@ -1,0 +1,43 @@
+"""Why a request is turned away or ends early. Each dialect words these in its own shape."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from lungfish.messages.base import Message
+
+
+class Invalid(Message):
+    kind: Literal["invalid"] = "invalid"
+    field: str
+    message: str
+
+
+class TooLong(Message):
+    kind: Literal["too_long"] = "too_long"
+    tokens: int
+    context: int
+
+
+class OverBudget(Message):
+    """It cannot fit even alone, with the caches emptied."""
+
+    kind: Literal["over_budget"] = "over_budget"
+    estimated: int
+    available: int
+    limit: int
+
+
+class QueueFull(Message):
+    kind: Literal["queue_full"] = "queue_full"
+    limit: int
+
+
+class Broken(Message):
+    """The server's own failure. Sending the same request again would not help."""
+
+    kind: Literal["broken"] = "broken"
+    message: str
+
+
+Refusal = Annotated[Invalid | TooLong | OverBudget | QueueFull | Broken, Field(discriminator="kind")]

@@ -1,0 +1,165 @@
+"""The link between the scheduler and a runner.
+
+The scheduler decides and the runner obeys, in order, between two steps. A sequence is named by the number of its
+attempt, which no other attempt shares, so news of an abandoned attempt is easy to drop.
+"""
+
+from typing import Literal
+
+from lungfish.cache.entry import Entry
+from lungfish.links.link import End
+from lungfish.memory.footprint import Footprint
+from lungfish.messages.base import Message
+from lungfish.messages.job import Job, Logprobs
+
+
+class Start(Message):
+    """Builds a sequence's state from a chain of entries in the RAM tier. It computes nothing until it has a lease."""
+
+    attempt: int
+    job: Job
+    reply: bytes  # Tokens that the client already has.
+    restore: tuple[str, ...]  # Blocks in order, then perhaps a checkpoint. They end before the last known token.
+    take: frozenset[str]  # Those of them that leave the RAM tier as they are read, so that no state is held twice.
+
+
+class Lease(Message):
+    attempt: int
+    until: int  # `computed` may grow to this. The ledger holds the state of that many tokens.
+    chunk: int  # The most tokens in one step.
+    snapshots: tuple[int, ...] = ()  # Where `computed` reaches one of these, copy the state that cannot be cut back.
+
+
+class Plan(Message):
+    """Replaces the last plan. A step decodes every sequence that can, and prefills a chunk of the first that needs to."""
+
+    number: int
+    leases: tuple[Lease, ...]
+
+
+class Halt(Message):
+    """Asks for `Halted`, unless the sequence has halted already."""
+
+    attempt: int
+
+
+class Keep(Message):
+    """Copies entries from a sequence to the RAM tier. A checkpoint uses up the snapshot at its end."""
+
+    attempt: int
+    entries: tuple[Entry, ...]
+
+
+class Forget(Message):
+    """Frees a snapshot that no checkpoint will use."""
+
+    attempt: int
+    position: int
+
+
+class Release(Message):
+    """Frees a halted sequence, moving entries to the RAM tier layer by layer. A checkpoint may end at `computed`."""
+
+    attempt: int
+    keep: tuple[Entry, ...]
+
+
+class Drop(Message):
+    """Frees entries of the RAM tier, and returns MLX's pool of free buffers to the system."""
+
+    keys: tuple[str, ...]
+
+
+class Save(Message):
+    """Sends an entry to persistence, from the RAM tier or else from the sequence."""
+
+    entry: Entry
+    attempt: int | None = None
+
+
+class Parked(Message):
+    """A sequence that an earlier scheduler started. It is halted, and waits for `Release`."""
+
+    attempt: int
+    tokens: bytes  # The computed ones.
+
+
+class Hello(Message):
+    """Opens every link, once the model is loaded and measured."""
+
+    model: str
+    setup: str  # Names all that cached state depends on. Safe as a folder name.
+    device: str  # The same for all runners that share memory.
+    compute_path: str
+    reuse: Literal["anywhere", "checkpoints", "never"]  # Where state can be taken up again.
+    context_limit: int
+    ceiling: int
+    footprint: Footprint
+    held: tuple[Entry, ...] = ()
+    parked: tuple[Parked, ...] = ()
+
+
+class Advance(Message):
+    """`computed` counts only tokens that the scheduler knows of, with these."""
+
+    attempt: int
+    computed: int
+    position: int = 0  # Of the first of `tokens`, counted from the start of the reply.
+    tokens: bytes = b""
+    logprobs: tuple[Logprobs, ...] = ()
+
+
+class Chunk(Message):
+    """What one step of prefill cost."""
+
+    tokens: int
+    context: int  # `computed` after it.
+    seconds: float
+    peak: int  # Bytes above the weights and all state.
+
+
+class Stepped(Message):
+    advances: tuple[Advance, ...]
+    chunk: Chunk | None = None
+
+
+class Halted(Message):
+    """The sequence's reply is complete, or `Halt` stopped it. Its state covers exactly `computed` tokens."""
+
+    attempt: int
+    computed: int
+
+
+class Faulted(Message):
+    """These sequences are gone, with their state. A device error is not reported: it ends the process."""
+
+    attempts: tuple[int, ...]
+    cause: Literal["memory", "exception"]
+    message: str
+
+
+class Loaded(Message):
+    """An entry from persistence is in the RAM tier, or was of no use."""
+
+    entry: Entry
+    usable: bool
+
+
+class Missed(Message):
+    """These entries of `Keep`, `Release` or `Save` could not be made or sent."""
+
+    keys: tuple[str, ...]
+
+
+class Reading(Message):
+    """Memory as the system sees it, twice a second."""
+
+    resident: int  # What this runner holds on its device.
+    spare: int  # What the device can still give. Negative when other programs have eaten into the floor.
+
+
+Command = Start | Plan | Halt | Keep | Forget | Release | Drop | Save
+Report = Hello | Stepped | Halted | Faulted | Loaded | Missed | Reading
+
+TO_RUNNER = End[Command, Report](peer="runner", receives=Report)
+TO_SCHEDULER = End[Report, Command](peer="scheduler", receives=Command)

@@ -1,0 +1,101 @@
+"""The link between the front and the scheduler."""
+
+from lungfish.links.link import End
+from lungfish.memory.capacity import Capacity
+from lungfish.messages.base import Message
+from lungfish.messages.job import Job, Logprobs
+from lungfish.messages.refusal import Refusal
+from lungfish.messages.status import Snapshot
+from lungfish.settings import ModelSpec
+
+
+class Record(Message):
+    """A request's standing under the retry rule. The front keeps a copy, so that it outlives the scheduler."""
+
+    failures: int = 0  # Since it last got further than ever before.
+    furthest: int = 0
+
+
+class Open(Message):
+    """Asks for `Opened` or `NotOpened`. It comes before a model's first request on each new link."""
+
+    model: ModelSpec
+
+
+class Submit(Message):
+    job: Job
+    arrival: int  # Its place in the queue.
+
+
+class Resubmit(Message):
+    """A request that an earlier scheduler accepted. It skips the queue's bound."""
+
+    job: Job
+    arrival: int
+    reply: bytes
+    record: Record
+
+
+class Cancel(Message):
+    id: str
+
+
+class Pause(Message):
+    """Stops, or starts again, the decoding of a request whose client is not reading."""
+
+    id: str
+    paused: bool
+
+
+class Inspect(Message):
+    """Asks for a `Snapshot`."""
+
+
+class Opened(Message):
+    model: str
+    capacity: Capacity
+
+
+class NotOpened(Message):
+    model: str
+    message: str
+
+
+class Accepted(Message):
+    id: str
+
+
+class Prefilled(Message):
+    """Progress through the prompt, from the moment that a request starts to run. It comes before any token."""
+
+    id: str
+    computed: int
+    cached: int  # Prompt tokens that came from the cache when it started.
+
+
+class Generated(Message):
+    id: str
+    position: int  # Of the first of `tokens`, counted from the start of the reply.
+    tokens: bytes
+    logprobs: tuple[Logprobs, ...] = ()
+
+
+class Interrupted(Message):
+    """The request's standing has changed. It goes on, and its client need not know."""
+
+    id: str
+    record: Record
+
+
+class Failed(Message):
+    """Ends a request, or refuses it when it comes in place of `Accepted`."""
+
+    id: str
+    refusal: Refusal
+
+
+FromFront = Open | Submit | Resubmit | Cancel | Pause | Inspect
+ToFront = Opened | NotOpened | Accepted | Prefilled | Generated | Interrupted | Failed | Snapshot
+
+TO_SCHEDULER = End[FromFront, ToFront](peer="scheduler", receives=ToFront)
+TO_FRONT = End[ToFront, FromFront](peer="front", receives=FromFront)

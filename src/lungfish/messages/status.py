@@ -1,0 +1,71 @@
+"""The scheduler's part of `/status`. These field names are public."""
+
+from typing import Literal
+
+from lungfish.messages.base import Message
+
+
+class ModelStatus(Message):
+    name: str
+    state: Literal["loading", "ready", "stopped"]
+    device: str | None = None
+    compute_path: str | None = None
+    context: int | None = None
+    max_running_requests: int | None = None
+
+
+class RequestStatus(Message):
+    id: str
+    model: str
+    state: Literal["queued", "loading", "prefill", "decode"]
+    runner: int | None
+    prompt_tokens: int
+    cached_tokens: int
+    computed_tokens: int
+    reply_tokens: int
+
+
+class MemoryStatus(Message):
+    """The ledger in bytes, summed over devices."""
+
+    ceiling: int
+    weights: int
+    live: int
+    cache: int
+    transient: int
+    free: int
+
+
+class TierStatus(Message):
+    bytes: int
+    limit: int | None
+    entries: int
+    hit_tokens: int
+    hit_rate: float  # The share of all looked-up tokens that this tier gave.
+
+
+class CacheStatus(Message):
+    ram: TierStatus
+    disk: TierStatus
+    unsaved: int  # Entries that are computed and not yet on disk.
+
+
+class Counters(Message):
+    """Totals since the scheduler started."""
+
+    prefill_tokens: int = 0
+    generated_tokens: int = 0
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+    resumed_streams: int = 0
+
+
+class Snapshot(Message):
+    serving: bool
+    running: int
+    queued: int
+    models: tuple[ModelStatus, ...]
+    requests: tuple[RequestStatus, ...]
+    memory: MemoryStatus
+    cache: CacheStatus
+    counters: Counters

@@ -1,0 +1,1 @@
+"""Who runs, where and how far. Pure: no I/O, clock or MLX."""

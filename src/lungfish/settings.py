@@ -1,0 +1,53 @@
+"""A server's settings, once flags, variables, `models.toml` and defaults have been weighed."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from lungfish.messages.base import Message
+from lungfish.messages.conversation import Effort
+from lungfish.messages.job import SamplingWishes
+
+
+class ThinkingSettings(Message):
+    budgets: dict[Effort, int] = {}  # In tokens. Efforts left out keep their standard budget.
+    follow_up_share: float = 0.5  # Of the effort's budget, for a turn that continues a tool loop.
+    template_arguments: dict[str, Any] = {}
+    effort_variable: str | None = None
+    effort_values: dict[Effort, str] = {}
+
+
+class ModelSpec(Message):
+    """A model whose weights are on this machine."""
+
+    name: str
+    path: Path
+    adapter: Path | None = None
+    kv_bits: Literal[4, 8, 16] = 16
+    context: int | None = None
+    sampling: SamplingWishes = SamplingWishes()
+    thinking: ThinkingSettings = ThinkingSettings()
+    aliases: tuple[str, ...] = ()
+    trust_remote_code: bool = False
+
+
+class Settings(Message):
+    model: ModelSpec  # The default model.
+    home: Path
+    host: str = "127.0.0.1"
+    port: int = 8686
+    api_key: str | None = Field(default=None, repr=False)
+    max_running_requests: int | None = None  # None: the standard number, clamped to memory without a warning.
+    max_queued_requests: int = 256
+    memory_budget: int | None = None
+    reserve: int = 0
+    prompt_cache: int | None = None  # None: whatever is free.
+    disk_cache: int = 20 * 10**9
+    replicas: int = 1
+    speculation: bool = True
+    idle_timeout: float | None = None  # Seconds after which an idle model's runners are stopped.
+    heartbeat: float = 1.0
+    drain_timeout: float = 10.0
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["console", "json"] = "console"

@@ -1,0 +1,171 @@
+"""A child's side of supervision: heartbeats, new links, and the way out.
+
+Each module of `lungfish.actors` has an `async def main(actor)`, which runs inside this shell.
+"""
+
+import ctypes
+import importlib
+import os
+import signal
+import socket
+import sys
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import structlog
+import trio
+
+from lungfish.errors import StartupError
+from lungfish.links.link import End, In, Link, Out, open_link
+from lungfish.logs import configure_logging
+from lungfish.messages.control import (
+    ActorName,
+    Assign,
+    Drain,
+    Fatal,
+    FromChild,
+    Heartbeat,
+    Notice,
+    Ready,
+    Role,
+    Stalled,
+    ToChild,
+    Wire,
+)
+from lungfish.settings import Settings
+
+log = structlog.get_logger()
+
+_TO_SUPERVISOR = End[FromChild, ToChild](peer="supervisor", receives=ToChild)
+_MAX_PENDING = 256  # Links and notices that an actor has yet to take up.
+_PR_SET_PDEATHSIG = 1
+
+_Wired = tuple[ActorName, socket.socket]
+
+
+class Actor:
+    """What an actor's `main` is given. Its loop sends the heartbeats, so slow work belongs in a thread."""
+
+    def __init__(self, settings: Settings, control: Link[FromChild, ToChild], listener: socket.socket | None) -> None:
+        self.settings = settings
+        self.listener = listener  # Only the front has one.
+        self.draining = trio.Event()
+        self._notify, self.notices = trio.open_memory_channel[Notice](_MAX_PENDING)
+        self._control = control
+        self._wired: dict[Role, tuple[trio.MemorySendChannel[_Wired], trio.MemoryReceiveChannel[_Wired]]]
+        self._wired = defaultdict(lambda: trio.open_memory_channel[_Wired](_MAX_PENDING))
+        self._worked = False
+        self._beats_left: float | None = None
+
+    def tell(self, message: FromChild) -> None:
+        self._control.send(message)
+
+    def ready(self) -> None:
+        self.tell(Ready())
+
+    def worked(self) -> None:
+        """Marks useful work, which tells an unlucky actor from one in a crash loop."""
+        self._worked = True
+
+    @contextmanager
+    def deadline(self, seconds: float) -> Iterator[None]:
+        """Has the process replaced if the block overruns. Counted in heartbeats, which stop while a laptop sleeps."""
+        self._beats_left = seconds / self.settings.heartbeat
+        try:
+            yield
+        finally:
+            self._beats_left = None
+
+    async def serve(self, end: End[Out, In], handler: Callable[[Link[Out, In]], Awaitable[None]]) -> None:
+        """Runs `handler` on every link to a role, for ever. A peer's old handler returns before its new one starts."""
+        current: dict[ActorName, Link[Out, In]] = {}
+        turns: dict[ActorName, trio.StrictFIFOLock] = defaultdict(trio.StrictFIFOLock)
+
+        async def handle(peer: ActorName, connection: socket.socket, task_status: trio.TaskStatus[None]) -> None:
+            async with open_link(connection, peer, end) as link:
+                if peer in current:
+                    current[peer].hang_up()
+                current[peer] = link
+                task_status.started()
+                async with turns[peer]:
+                    await handler(link)
+
+        async with trio.open_nursery() as nursery:
+            async for peer, connection in self._wired[end.peer][1]:
+                await nursery.start(handle, peer, connection)
+
+    async def _obey(self, side_channel: socket.socket) -> None:
+        async for message in self._control:
+            match message:
+                case Wire(peer=peer):
+                    # The socket was sent before the message, so this does not block.
+                    _, [descriptor], _, _ = socket.recv_fds(side_channel, 1, 1)
+                    os.set_inheritable(descriptor, False)
+                    self._wired[peer.role][0].send_nowait((peer, socket.socket(fileno=descriptor)))
+                case Drain():
+                    self.draining.set()
+                case _:
+                    if isinstance(message, Assign):
+                        configure_logging(self.settings, str(message.name))
+                    self._notify.send_nowait(message)
+        _exit(0)
+
+    async def _beat(self) -> None:
+        while True:
+            self.tell(Heartbeat(worked=self._worked))
+            self._worked = False
+            if (left := self._beats_left) is not None:
+                self._beats_left = left - 1
+                if left < 0:
+                    self.tell(Stalled())
+            await trio.sleep(self.settings.heartbeat)
+
+
+def run_child(
+    role: Role, settings_json: str, control: socket.socket, side_channel: socket.socket, listener: socket.socket | None
+) -> NoReturn:
+    """The entry point of every child process."""
+    # A terminal or a service manager signals the whole group. The supervisor alone decides the order of stopping.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        # The closed control link covers every case but a child that is frozen when the supervisor dies.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # A compiler that outlived this process would otherwise hide its death.
+    for inherited in (control, side_channel, listener):
+        if inherited:
+            inherited.set_inheritable(False)
+    settings = Settings.model_validate_json(settings_json)
+    configure_logging(settings, role)
+
+    async def shell() -> None:
+        async with open_link(control, ActorName(role="supervisor"), _TO_SUPERVISOR) as link, trio.open_nursery() as own:
+            actor = Actor(settings, link, listener)
+            own.start_soon(actor._obey, side_channel)
+            own.start_soon(actor._beat)
+            try:
+                name = "lungfish.actors." + ("runner" if role == "spare" else role)
+                module = await trio.to_thread.run_sync(importlib.import_module, name)
+                await module.main(actor)
+            except* StartupError as errors:
+                actor.tell(Fatal(message=str(_first(errors))))
+                _exit(1)
+            except* Exception as errors:
+                log.error("crashed", exc_info=_first(errors))
+                _exit(1)
+            _exit(0)
+
+    trio.run(shell)
+    raise AssertionError("the shell ends only by exiting")
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _exit(status: int) -> NoReturn:
+    """Leaves at once: a working thread may be deep in a step that nobody wants any more."""
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,11 @@
+import os
+
+from hypothesis import settings
+
+# Spares the tests the C++ compiler's time. One test runs a server without it.
+os.environ.setdefault("MLX_DISABLE_COMPILE", "1")
+# The models are tiny and the tests run side by side, so more threads would only wait on each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")

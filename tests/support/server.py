@@ -1,0 +1,111 @@
+"""A real `lungfish serve` in its own process group, on a free loopback port."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+PATIENCE = 120
+
+
+def wait_until(condition, what="a condition", timeout=PATIENCE):
+    """Polls until `condition()` is true, and returns its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    """Use it in a `with`. `env` adds variables, and a None among them removes one."""
+
+    def __init__(self, model, *flags, home, env=None, api_key=None):
+        self.home = Path(home)
+        self.home.mkdir(parents=True, exist_ok=True)
+        self._output = self.home.parent / f"{self.home.name}-{time.monotonic_ns()}.log"
+        self._headers = {"x-api-key": api_key} if api_key else {}
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("LUNGFISH_")}
+        variables |= {"LUNGFISH_HOME": str(self.home), "LUNGFISH_LOG_FORMAT": "json", "LUNGFISH_API_KEY": api_key}
+        variables |= {"MLX_DISABLE_COMPILE": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"} | (env or {})
+        with self._output.open("wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "lungfish", "serve", "--model", str(model), "--port", "0", *map(str, flags)],
+                env={name: value for name, value in variables.items() if value is not None},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        try:
+            self.url = wait_until(self._announced, "the server to start")[1]
+            self.http = httpx.Client(base_url=self.url, headers=self._headers, timeout=PATIENCE, trust_env=False)
+            self.wait_healthy()
+        except BaseException:
+            self.kill_all()
+            print(self.output)
+            raise
+        return self
+
+    def __exit__(self, kind, *_):
+        self.http.close()
+        self.kill_all()
+        if kind:
+            print(self.output)
+
+    def _announced(self):
+        assert self.process.poll() is None, "the server exited"
+        return re.search(r"ready at (http://\S+)", self.output)
+
+    @property
+    def output(self):
+        return self._output.read_text(errors="replace")
+
+    def logged(self, event=None):
+        lines = [json.loads(line) for line in self.output.splitlines(keepends=True) if re.fullmatch(r"\{.*\}\n", line)]
+        return [line for line in lines if event in (None, line["event"])]
+
+    def failure(self):
+        """The output of a server that is expected not to start."""
+        try:
+            assert self.process.wait(PATIENCE) != 0
+        finally:
+            self.kill_all()
+        return self.output
+
+    def wait_healthy(self):
+        wait_until(lambda: self.http.get("/health").status_code == 200, "a healthy server")
+
+    def status(self):
+        return self.http.get("/status").raise_for_status().json()
+
+    def actor(self, role, nth=0):
+        return [actor for actor in self.status()["actors"] if actor["role"] == role][nth]
+
+    def signal(self, role, number=signal.SIGKILL, nth=0):
+        pid = wait_until(lambda: self.actor(role, nth)["pid"], f"a {role}")
+        os.kill(pid, number)
+        return pid
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def stop(self):
+        """Stops it as a service manager would, and returns the exit status."""
+        self.process.terminate()
+        return self.process.wait(PATIENCE)
+
+    def kill_all(self):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
