@@ -6,3 +6,8 @@ EXIT_CONFIGURATION = 78
 
 class StartupError(Exception):
     """Something that a restart cannot fix. Its text is one line: the cause, the numbers and the next step."""
+
+
+def first_error(error: BaseException) -> BaseException:
+    """The error itself, out of the groups that nested nurseries wrap it in."""
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

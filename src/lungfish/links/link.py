@@ -22,6 +22,7 @@ In = TypeVar("In", bound=Message)
 
 _LENGTHS = struct.Struct("<IQ")
 _READ_SIZE = 1 << 16
+_SOCKET_BUFFER = 1 << 20
 # A frozen peer is replaced long before this fills. Senders of bulk messages bound their own payloads.
 MAX_BACKLOG = 1 << 30
 
@@ -132,7 +133,7 @@ class Link(Generic[Out, In]):
         while (missing := size - len(self._received)) > 0:
             await trio.lowlevel.wait_readable(self._socket)
             try:
-                data = self._socket.recv(max(_READ_SIZE, min(missing, 1 << 20)))
+                data = self._socket.recv(max(_READ_SIZE, min(missing, _SOCKET_BUFFER)))
             except BlockingIOError:
                 continue
             except OSError:
@@ -144,6 +145,15 @@ class Link(Generic[Out, In]):
             data = bytes(view[:size])
         del self._received[:size]
         return data
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        # macOS gives 8 KiB, which would cut every bulk message into thousands of writes.
+        for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            end.setsockopt(socket.SOL_SOCKET, buffer, _SOCKET_BUFFER)
+    return pair
 
 
 @asynccontextmanager

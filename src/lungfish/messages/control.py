@@ -46,6 +46,12 @@ class Roster(Message):
     actors: tuple[ActorStatus, ...]
 
 
+class Running(Message):
+    """A new scheduler's first notice: the models that have runners."""
+
+    models: tuple[ModelSpec, ...]
+
+
 class ModelFailed(Message):
     """Tells the scheduler that a model other than the default cannot be run."""
 
@@ -61,8 +67,16 @@ class Heartbeat(Message):
     worked: bool  # It did useful work since the last one.
 
 
+class Wired(Message):
+    """Answers `Wire`."""
+
+
+class StandingBy(Message):
+    """A spare's imports are done."""
+
+
 class Ready(Message):
-    pass
+    """It can do its job."""
 
 
 class Stalled(Message):
@@ -89,6 +103,6 @@ class Excuse(Message):
     runner: int
 
 
-Notice = Assign | Roster | ModelFailed
+Notice = Assign | Roster | Running | ModelFailed
 ToChild = Wire | Drain | Notice
-FromChild = Heartbeat | Ready | Stalled | Fatal | StartModel | StopModel | Excuse
+FromChild = Heartbeat | Wired | StandingBy | Ready | Stalled | Fatal | StartModel | StopModel | Excuse

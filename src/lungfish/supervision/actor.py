@@ -17,7 +17,7 @@ from typing import NoReturn
 import structlog
 import trio
 
-from lungfish.errors import StartupError
+from lungfish.errors import StartupError, first_error
 from lungfish.links.link import End, In, Link, Out, open_link
 from lungfish.logs import configure_logging
 from lungfish.messages.control import (
@@ -31,12 +31,16 @@ from lungfish.messages.control import (
     Ready,
     Role,
     Stalled,
+    StandingBy,
     ToChild,
     Wire,
+    Wired,
 )
 from lungfish.settings import Settings
 
 log = structlog.get_logger()
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _TO_SUPERVISOR = End[FromChild, ToChild](peer="supervisor", receives=ToChild)
 _MAX_PENDING = 256  # Links and notices that an actor has yet to take up.
@@ -64,6 +68,14 @@ class Actor:
 
     def ready(self) -> None:
         self.tell(Ready())
+
+    async def assignment(self) -> Assign:
+        """Waits as a spare, with the imports done, until the supervisor needs a runner."""
+        self.tell(StandingBy())
+        assignment = await self.notices.receive()
+        assert isinstance(assignment, Assign)
+        configure_logging(self.settings, str(assignment.name))
+        return assignment
 
     def worked(self) -> None:
         """Marks useful work, which tells an unlucky actor from one in a crash loop."""
@@ -103,12 +115,11 @@ class Actor:
                     # The socket was sent before the message, so this does not block.
                     _, [descriptor], _, _ = socket.recv_fds(side_channel, 1, 1)
                     os.set_inheritable(descriptor, False)
+                    self.tell(Wired())
                     self._wired[peer.role][0].send_nowait((peer, socket.socket(fileno=descriptor)))
                 case Drain():
                     self.draining.set()
                 case _:
-                    if isinstance(message, Assign):
-                        configure_logging(self.settings, str(message.name))
                     self._notify.send_nowait(message)
         _exit(0)
 
@@ -128,7 +139,7 @@ def run_child(
 ) -> NoReturn:
     """The entry point of every child process."""
     # A terminal or a service manager signals the whole group. The supervisor alone decides the order of stopping.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
         # The closed control link covers every case but a child that is frozen when the supervisor dies.
@@ -150,19 +161,15 @@ def run_child(
                 module = await trio.to_thread.run_sync(importlib.import_module, name)
                 await module.main(actor)
             except* StartupError as errors:
-                actor.tell(Fatal(message=str(_first(errors))))
+                actor.tell(Fatal(message=str(first_error(errors))))
                 _exit(1)
             except* Exception as errors:
-                log.error("crashed", exc_info=_first(errors))
+                log.error("crashed", exc_info=first_error(errors))
                 _exit(1)
             _exit(0)
 
     trio.run(shell)
     raise AssertionError("the shell ends only by exiting")
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _exit(status: int) -> NoReturn:

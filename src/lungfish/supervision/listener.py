@@ -1,0 +1,35 @@
+"""The listening socket. It belongs to the supervisor, so connections wait in its backlog while the front restarts."""
+
+import errno
+import ipaddress
+import socket
+
+from lungfish.errors import StartupError
+
+BACKLOG = 1024
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        # Clients given a name such as localhost all try IPv4, and only some try IPv6.
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, backlog=BACKLOG)
+    except UnicodeError as error:
+        raise StartupError(f"{host!r} is not a host name or address. Check --host.") from error
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(f"Port {port} is in use on {host}. Stop what holds it, or pass --port.") from error
+        raise StartupError(
+            f"Cannot listen on {host!r} port {port}: {error.strerror}. Check --host and --port."
+        ) from error
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,27 @@
+"""systemd's notification protocol. Under any other manager it does nothing."""
+
+import os
+import socket
+from contextlib import suppress
+
+import trio
+
+
+class Notifier:
+    def __init__(self) -> None:
+        # Taken out of the environment, since only the supervisor may speak for the unit.
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        watchdog = os.environ.pop("WATCHDOG_USEC", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self._watchdog_seconds = int(watchdog) / 1e6 if watchdog.isdecimal() else 0.0
+
+    def send(self, state: str) -> None:
+        if self._address:
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
+                connection.setblocking(False)
+                connection.sendto(state.encode(), self._address)
+
+    async def feed_watchdog(self) -> None:
+        while self._watchdog_seconds:
+            self.send("WATCHDOG=1")
+            await trio.sleep(self._watchdog_seconds / 3)
