@@ -1,31 +1,66 @@
-"""What a loaded model needs, in bytes. The runner measures it; the scheduler and admission plan with it."""
+"""What a loaded model needs, in bytes. The runner measures it; the scheduler and admission plan with it.
+
+Every figure is monotone in every argument, so a planner may search over them.
+"""
 
 from lungfish.cache.entry import BLOCK, Entry
 from lungfish.messages.base import Message
 
 
+class Window(Message):
+    """The layers that attend to the last `size` tokens only."""
+
+    size: int
+    per_token: int  # Their KV together.
+    scores_per_pair: int = 0
+
+
 class Footprint(Message):
     weights: int  # All that an idle runner holds.
-    kv_per_token: int
-    snapshot: int = 0  # State that cannot be cut back.
+
+    kv_per_token: int  # Of the layers that keep every token.
+    windows: tuple[Window, ...] = ()
+    snapshot: int = 0  # State of a fixed size, such as a recurrent layer's.
+
+    # What a step holds only while it runs. These include the safety margin.
+    scratch: int = 0
     scratch_per_token: int = 0
-    scores_per_pair: int = 0
+    scratch_per_context: int = 0  # Keys and values that attention expands or copies.
+    scores_per_pair: int = 0  # For each query and key, where attention or its mask is materialised.
+    move_per_token: int = 0  # One layer's KV, held twice while its buffer grows or moves.
+    decode_per_sequence: int = 0  # Logits, sampling, and the next recurrent state beside the last.
 
     def state(self, tokens: int) -> int:
         """A live sequence with that many tokens computed, spare capacity included."""
-        return self.kv_per_token * -(-tokens // BLOCK) * BLOCK + self.snapshot
+        capacity = -(-tokens // BLOCK) * BLOCK
+        return self.kv_per_token * capacity + self.snapshot_at(capacity)
 
     def snapshot_at(self, position: int) -> int:
-        return self.snapshot
+        """The state that cannot be cut back."""
+        return self.snapshot + sum(window.per_token * min(position, window.size) for window in self.windows)
 
     def entry(self, entry: Entry) -> int:
         kv = self.kv_per_token * (entry.end - entry.start)
         return kv if entry.kind == "block" else kv + self.snapshot_at(entry.end)
 
+    def in_flight(self, entry: Entry) -> int:
+        """The extra bytes while an entry is on its way to or from disk: its arrays gathered, and their bytes."""
+        return 2 * self.entry(entry)
+
     def prefill(self, chunk: int, context: int) -> int:
         """The transient peak of one chunk that ends at `context`."""
-        return chunk * (self.scratch_per_token + self.scores_per_pair * context)
+        if not chunk:
+            return 0
+        step = self.scratch + chunk * self.scratch_per_token + self._attention(chunk, context)
+        return max(step, self.move_per_token * context)
 
     def decode(self, batch: int, context: int) -> int:
         """The transient peak of one step of `batch` sequences, the longest of which has `context` tokens."""
-        return self.prefill(batch, context)
+        if not batch:
+            return 0
+        step = batch * (self.decode_per_sequence + self.scratch_per_token + self._attention(1, context))
+        return max(step, self.move_per_token * context)
+
+    def _attention(self, chunk: int, context: int) -> int:
+        windowed = sum(window.scores_per_pair * min(context, window.size + chunk) for window in self.windows)
+        return context * self.scratch_per_context + chunk * (context * self.scores_per_pair + windowed)

@@ -1,0 +1,94 @@
+"""What a model can ever do within a budget: how long a sequence, and how many at once."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+
+from lungfish.errors import StartupError
+from lungfish.memory.chunks import MIN_CHUNK
+from lungfish.memory.footprint import Footprint
+from lungfish.messages.base import Message
+from lungfish.messages.refusal import OverBudget, TooLong
+from lungfish.settings import ModelSpec, Settings
+from lungfish.sizes import format_size
+
+MODEST_REPLY = 256  # Tokens reserved for a reply at first. Agents ask for 32,000 and use 200.
+STANDARD_RUNNING = 32
+
+_SHORT_REQUEST = MIN_CHUNK + MODEST_REPLY
+
+
+class Capacity(Message):
+    context: int
+    max_running: int  # On one runner.
+    budget: int
+    footprint: Footprint
+
+    def verdict(self, prompt_tokens: int) -> TooLong | OverBudget | None:
+        """Why a prompt can never run, if so. It takes no credit for the cache, which may be gone by then."""
+        if prompt_tokens >= self.context:
+            return TooLong(tokens=prompt_tokens, context=self.context)
+        estimated = working_memory(self.footprint, min(prompt_tokens + MODEST_REPLY, self.context))
+        available = self.budget - self.footprint.weights
+        if estimated > available:
+            return OverBudget(estimated=estimated, available=available, limit=self.budget)
+        return None
+
+
+def working_memory(footprint: Footprint, tokens: int, sequences: int = 1, checkpoints: bool = False) -> int:
+    """The least that sequences of that length can run in, beside the weights."""
+    each = footprint.state(tokens) + (footprint.snapshot_at(tokens) if checkpoints else 0)
+    return sequences * each + footprint.prefill(MIN_CHUNK, tokens) + footprint.decode(sequences, tokens)
+
+
+def longest_context(footprint: Footprint, budget: int, limit: int, checkpoints: bool = False) -> int:
+    """The most tokens, up to `limit`, that one sequence can reach."""
+    room = budget - footprint.weights
+    return _most(limit, room, lambda tokens: working_memory(footprint, tokens, checkpoints=checkpoints))
+
+
+def plan_capacity(
+    footprint: Footprint, budget: int, context_limit: int, spec: ModelSpec, settings: Settings, keeps_checkpoints: bool
+) -> tuple[Capacity, list[str]]:
+    """Settles the context and the number of running requests, with a warning for each wish that memory denies."""
+    room = budget - footprint.weights
+    short = min(_SHORT_REQUEST, spec.context or context_limit)
+    asked = settings.max_running_requests
+    running = _most(
+        asked or STANDARD_RUNNING, room, lambda count: working_memory(footprint, short, count, keeps_checkpoints)
+    )
+    if not running:
+        raise _nothing_runs(footprint, budget, short, spec, keeps_checkpoints)
+
+    held = longest_context(footprint, budget, spec.context or context_limit, keeps_checkpoints)
+    context = spec.context or held
+    leaves = f"the budget of {format_size(budget)} leaves {format_size(room)} beside the weights"
+    warnings = []
+    if asked and running < asked:
+        warnings.append(f"--max-running-requests is clamped from {asked} to {running}: {leaves}.")
+    if held < context:
+        warnings.append(
+            f"--context is {context}, but {leaves}, which holds {held} tokens. Longer prompts will be refused."
+        )
+    if not spec.context and held < context_limit:
+        warnings.append(f"The context is {held} tokens, not the model's {context_limit}: {leaves}.")
+    if context > context_limit:
+        warnings.append(f"--context is {context}, past the model's {context_limit}. Replies may degrade beyond that.")
+    return Capacity(context=context, max_running=running, budget=budget, footprint=footprint), warnings
+
+
+def _most(limit: int, room: int, cost: Callable[[int], int]) -> int:
+    return bisect_right(range(1, limit + 1), room, key=cost)
+
+
+def _nothing_runs(footprint: Footprint, budget: int, tokens: int, spec: ModelSpec, checkpoints: bool) -> StartupError:
+    needed = working_memory(footprint, tokens, checkpoints=checkpoints)
+    steps = ["Raise --memory-budget", "close other programs"]
+    if footprint.kv_per_token and spec.kv_bits > 4:
+        steps.append(f"use --kv-bits {spec.kv_bits // 2}")
+    if checkpoints and footprint.snapshot_at(tokens):
+        steps.append("keep no checkpoints with --prompt-cache 0 --disk-cache 0")
+    return StartupError(
+        f"Memory backs no running request of {spec.name}, whatever --max-running-requests is: the loaded model takes "
+        f"{format_size(footprint.weights)}, a short request {format_size(needed)} more, and the budget is "
+        f"{format_size(budget)}. {', '.join(steps)}, or choose a smaller --model."
+    )
