@@ -1,0 +1,219 @@
+"""The RAM tier's arrays. The scheduler decides what is here.
+
+Consecutive blocks share their arrays, so moving a long conversation takes a few ops a layer and not one a block.
+When some of them leave, the rest are cut out afresh: the tier holds exactly the bytes of its entries.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import mlx.core as mx
+import structlog
+
+from lungfish.cache.entry import Entry
+from lungfish.engine.state import packing, pages
+from lungfish.engine.state.layout import Layout
+from lungfish.engine.state.live import State
+from lungfish.engine.state.pages import Pages
+from lungfish.engine.state.snapshot import Snapshot, apply
+from lungfish.messages.bulk import Packed
+
+log = structlog.get_logger()
+
+# Bounds the copying that one eviction causes.
+MAX_RUN_BLOCKS = 16
+
+
+class AbsentError(Exception):
+    """The tier does not hold these entries."""
+
+    def __init__(self, keys: tuple[str, ...]) -> None:
+        super().__init__(f"{len(keys)} entries are not in the RAM tier")
+        self.keys = keys
+
+
+@dataclass(eq=False)
+class _Run:
+    """Consecutive blocks of one chain, or one checkpoint."""
+
+    entries: list[Entry]
+    snapshot: Snapshot | None = None
+    layers: list[Pages] = field(default_factory=list)  # Empty when it spans no tokens.
+
+    @property
+    def start(self) -> int:
+        return self.entries[0].start
+
+    @property
+    def end(self) -> int:
+        return self.entries[-1].end
+
+
+class RamTier:
+    def __init__(self, layout: Layout, setup: str) -> None:
+        self._layout = layout
+        self._setup = setup
+        self._held: dict[str, tuple[Entry, _Run]] = {}
+
+    def held(self) -> tuple[Entry, ...]:
+        """Parents come before their children."""
+        return tuple(sorted((entry for entry, _ in self._held.values()), key=lambda entry: (entry.start, entry.end)))
+
+    @property
+    def nbytes(self) -> int:
+        runs = {run for _, run in self._held.values()}
+        kv = sum(pages.nbytes(layer) for run in runs for layer in run.layers)
+        return kv + sum(pages.nbytes(run.snapshot.arrays) for run in runs if run.snapshot)
+
+    def restore(self, keys: Sequence[str], take: Collection[str] = ()) -> State:
+        """Builds a sequence's state from a chain of entries. Those in `take` leave the tier, even if this raises."""
+        try:
+            if absent := tuple(key for key in keys if key not in self._held):
+                raise AbsentError(absent)
+            self._regroup(take, keep_them=True)
+            chain = [self._held[key] for key in keys]
+        except BaseException:
+            self.drop(take)
+            raise
+        taken = {self._held.pop(key)[1] for key in take if key in self._held}
+        state = self._layout.new_state()
+        if chain:
+            self._assemble(state, chain, taken)
+        return state
+
+    def _assemble(self, state: State, chain: list[tuple[Entry, _Run]], taken: set[_Run]) -> None:
+        last, last_run = chain[-1]
+        if [entry.start for entry, _ in chain] != [0, *(entry.end for entry, _ in chain[:-1])]:
+            raise ValueError("the entries to restore are not a chain")
+        if state.other:
+            if last_run.snapshot is None:
+                raise ValueError("this model's state can only be restored at a checkpoint")
+            apply(last_run.snapshot, state.other)
+        ends = {run: entry.end for entry, run in chain if entry.end > entry.start}
+        starts = {run: entry.start for entry, run in reversed(chain)}
+        spare = pages.capacity_for(last.end) - last.end
+        for number, cache in enumerate(state.paged):
+            parts = [pages.view(run.layers[number], starts[run] - run.start, ends[run] - run.start) for run in ends]
+            pages.install(cache, pages.join([*parts, pages.blank(parts[0], spare)] if spare else parts))
+            cache.offset = last.end
+            del parts
+            for run in taken.intersection(ends):
+                run.layers[number] = []
+            mx.eval(pages.pages_of(cache))
+        state.computed = last.end
+        mx.eval(state.arrays())
+
+    def keep(self, state: State | None, entries: Sequence[Entry]) -> tuple[str, ...]:
+        """Copies entries from a sequence, and returns the keys of those that it could not give."""
+        if state is not None:
+            runs = self._runs_of(state, entries)
+            for cache in state.paged:
+                _cut_into(runs, pages.pages_of(cache), 0)
+            mx.eval([run.layers for run in runs], [run.snapshot.arrays for run in runs if run.snapshot])
+            self._add(runs)
+            for entry in entries:
+                if entry.kind == "checkpoint":
+                    state.forget(entry.end)
+        return tuple(entry.key for entry in entries if entry.key not in self._held)
+
+    def release(self, state: State | None, entries: Sequence[Entry]) -> tuple[str, ...]:
+        """Like `keep`, but frees the sequence's state as it goes, so that only one layer is ever held twice."""
+        if state is not None:
+            runs = self._runs_of(state, entries)
+            paged = list(state.paged)
+            state.free()
+            for array in (array for run in runs if run.snapshot for array in run.snapshot.arrays):
+                mx.eval(array)
+            for cache in paged:
+                mx.eval(_cut_into(runs, pages.pages_of(cache), 0))
+                cache.keys = cache.values = None
+            self._add(runs)
+        return tuple(entry.key for entry in entries if entry.key not in self._held)
+
+    def drop(self, keys: Collection[str]) -> None:
+        self._regroup(keys, keep_them=False)
+        mx.clear_cache()
+
+    def export(self, entry: Entry, state: State | None = None) -> Packed | None:
+        """An entry for persistence, from this tier or else from the sequence, which keeps its snapshot."""
+        if entry.key in self._held:
+            run = self._held[entry.key][1]
+            layers, origin, snapshot = run.layers, run.start, run.snapshot
+        elif state is not None and self._can_give(state, entry):
+            layers, origin, snapshot = [pages.pages_of(cache) for cache in state.paged], 0, _snapshot(state, entry)
+        else:
+            return None
+        start, end = entry.start - origin, entry.end - origin
+        views = [pages.view(layer, start, end) for layer in layers if start < end]
+        return packing.pack(self._setup, entry, views, snapshot)
+
+    def admit(self, packed: Packed) -> bool:
+        """Takes in an entry from disk, and tells whether it was of use."""
+        entry = packed.entry
+        if entry.key in self._held:
+            return True
+        try:
+            if packed.setup != self._setup:
+                raise ValueError("it is from another setup")
+            layers, snapshot = packing.unpack(packed, self._layout.shapes)
+            if (snapshot is not None) != (entry.kind == "checkpoint" and self._layout.reuse == "checkpoints"):
+                raise ValueError("it has the wrong kind of state")
+        except (KeyError, ValueError) as error:
+            log.warning("a cache entry does not fit this model", key=entry.key, cause=str(error))
+            return False
+        self._add([_Run([entry], snapshot, layers)])
+        return True
+
+    def _can_give(self, state: State, entry: Entry) -> bool:
+        if self._layout.reuse == "never" or entry.end > state.computed:
+            return False
+        if any(cache.offset < entry.end for cache in state.paged):
+            return False
+        return entry.kind == "block" or not state.other or entry.end == state.computed or entry.end in state.snapshots
+
+    def _runs_of(self, state: State, entries: Sequence[Entry]) -> list[_Run]:
+        new = {entry.key: entry for entry in entries if entry.key not in self._held and self._can_give(state, entry)}
+        return [_Run(group, _snapshot(state, group[0])) for group in _consecutive(new.values())]
+
+    def _add(self, runs: Iterable[_Run]) -> None:
+        self._held |= {entry.key: (entry, run) for run in runs for entry in run.entries}
+
+    def _regroup(self, keys: Collection[str], keep_them: bool) -> None:
+        """Separates these entries from the others in their runs, or frees them."""
+        chosen = set(keys)
+        for run in {self._held[key][1] for key in chosen if key in self._held}:
+            groups = [(inside, list(group)) for inside, group in groupby(run.entries, lambda e: e.key in chosen)]
+            if keep_them and len(groups) == 1:
+                continue
+            for entry in run.entries:
+                del self._held[entry.key]
+            pieces = [_Run(group) for inside, group in groups if keep_them or not inside]
+            while pieces and run.layers:
+                mx.eval(_cut_into(pieces, run.layers.pop(0), run.start))
+            self._add(pieces)
+
+
+def _snapshot(state: State, entry: Entry) -> Snapshot | None:
+    if entry.kind == "block" or not state.other:
+        return None
+    return state.snapshots.get(entry.end) or state.mark()
+
+
+def _cut_into(runs: list[_Run], layer: Pages, origin: int) -> list[Pages]:
+    """Gives each run its part of one more layer, whose first row is the token at `origin`."""
+    filled = [run for run in runs if run.start < run.end]
+    for run in filled:
+        run.layers.append(pages.cut(layer, run.start - origin, run.end - origin))
+    return [run.layers[-1] for run in filled]
+
+
+def _consecutive(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    group: list[Entry] = []
+    for entry in sorted(entries, key=lambda entry: (entry.kind, entry.start)):
+        if group and not (entry.kind == "block" and entry.parent == group[-1].key and len(group) < MAX_RUN_BLOCKS):
+            yield group
+            group = []
+        group.append(entry)
+    if group:
+        yield group
