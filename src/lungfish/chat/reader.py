@@ -1,0 +1,84 @@
+"""From a reply's tokens to its events."""
+
+import codecs
+from collections.abc import Sequence
+
+from lungfish.chat.events import CallArguments, CallEnded, Ended, Event, Text, Thought
+from lungfish.chat.parsing.reply import Reply
+from lungfish.chat.parsing.scanner import Scanner, undecided
+from lungfish.chat.reply_format import ReplyFormat
+from lungfish.chat.vocabulary import Vocabulary
+from lungfish.messages.job import Job
+
+__all__ = ["ReplyReader", "Vocabulary"]
+
+
+class ReplyReader:
+    """The last event is `Ended`, and tokens after it give nothing. Stop strings act on the answer's text alone."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, job: Job, reply_format: ReplyFormat, stop_strings: Sequence[str] = ()
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._stop_tokens = job.stop_tokens
+        self._tokens_left = job.max_tokens
+        self._stop_strings = [stop for stop in stop_strings if stop]
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._scanner = Scanner()
+        self._parser = Reply(self._scanner, reply_format, self._take).read()
+        self._events: list[Event] = []
+        self._held = ""  # Text that may be the start of a stop string.
+        self._calls_complete: set[bool] = set()
+        self._ended = False
+
+    def feed(self, token: int) -> list[Event]:
+        if self._ended:
+            return []
+        self._tokens_left -= 1
+        scanner, stopped = self._scanner, token in self._stop_tokens
+        scanner.ended = stopped or self._tokens_left <= 0
+        scanner.cut_off = scanner.ended and not stopped
+        scanner.unread += self._decoder.decode(b"" if stopped else self._vocabulary.token_bytes(token), scanner.ended)
+        try:
+            next(self._parser)
+        except StopIteration:
+            called = self._calls_complete == {True}
+            self._take(Ended("length" if scanner.cut_off else "tool_use" if called else "end_turn"))
+        events, self._events = self._events, []
+        return events
+
+    def _take(self, event: Event) -> None:
+        if self._ended:
+            return
+        if isinstance(event, Text):
+            self._take_text(self._held + event.text)
+            return
+        self._append(Text(self._held))
+        self._held = ""
+        self._append(event)
+
+    def _take_text(self, text: str) -> None:
+        # The stop string that is complete first wins, as it would if the text came a character at a time.
+        found = [(start + len(stop), start, stop) for stop in self._stop_strings if (start := text.find(stop)) >= 0]
+        if found:
+            _, start, stop = min(found)
+            self._append(Text(text[:start]))
+            self._append(Ended("stop_string", stop))
+        else:
+            certain = undecided(text, self._stop_strings)
+            self._append(Text(text[:certain]))
+            self._held = text[certain:]
+
+    def _append(self, event: Event) -> None:
+        match self._events[-1:], event:
+            case _, Text("") | Thought("") | CallArguments(""):
+                pass
+            case [Text(before)], Text(text):
+                self._events[-1] = Text(before + text)
+            case [CallArguments(before)], CallArguments(text):
+                self._events[-1] = CallArguments(before + text)
+            case _:
+                self._events.append(event)
+        if isinstance(event, CallEnded):
+            self._calls_complete.add(event.complete)
+        self._ended = isinstance(event, Ended)

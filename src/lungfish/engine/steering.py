@@ -1,0 +1,118 @@
+"""Holds a sequence to its grammar and its thinking budget."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import mlx.core as mx
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from lungfish.chat.budget import UNLIMITED, Budget
+from lungfish.chat.vocabulary import Vocabulary
+from lungfish.messages.job import Job
+from lungfish.settings import ModelSpec
+
+_SPECIAL = b"\xff"  # llguidance's prefix for a token that no text matches.
+
+
+class GrammarError(Exception):
+    """A grammar that compiled has run into one of llguidance's limits."""
+
+
+class Steerer:
+    """Give it every token of the reply, in order. It needs to see a token at once only while none are free."""
+
+    def __init__(self, matcher: LLMatcher | None = None, budget: Budget | None = None) -> None:
+        self._matcher = matcher
+        self._budget = budget
+
+    def free_tokens(self) -> int:
+        """How many tokens after the last accepted one need no `constrain`, and will not be replaced."""
+        if self._matcher:
+            return 0
+        return self._budget.free_tokens() if self._budget else UNLIMITED
+
+    def constrain(self, logits: mx.array) -> mx.array:
+        """The vocabulary is the last axis. Plain operations, since llguidance's own kernel is for Metal alone."""
+        if not self._matcher:
+            return logits
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check(self._matcher)
+        allowed = np.unpackbits(bits, count=logits.shape[-1], bitorder="little").view(np.bool_)
+        return mx.where(mx.array(allowed), logits, -mx.inf)
+
+    def accept(self, token: int) -> int:
+        """Returns the token to use in place of the sampled one, which is mostly the same."""
+        if self._budget:
+            token = self._budget.choose(token)
+        self.replay([token])
+        return token
+
+    def replay(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if self._budget:
+                self._budget.record(token)
+            if self._matcher and not self._matcher.is_stopped():
+                self._matcher.consume_token(token)
+                self._check(self._matcher)
+
+    @staticmethod
+    def _check(matcher: LLMatcher) -> None:
+        if matcher.is_error():
+            # The lines after the first quote the reply.
+            cause = matcher.get_error().splitlines()[0]
+            raise GrammarError(f"The reply could not be held to its schema ({cause}). Simplify the schema.")
+
+
+class Steerers:
+    """Makes the steerers of one model. It reads the tokenizer only when a job first needs it."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._tokenizers: dict[tuple[frozenset[int], frozenset[str]], LLTokenizer] = {}
+
+    def start(self, job: Job, reply: Iterable[int] = ()) -> Steerer:
+        steering, matcher, budget = job.steering, None, None
+        if steering.grammar:
+            matcher = LLMatcher(self._tokenizer(job), steering.grammar, log_level=0)
+        if steering.budget:
+            budget = Budget(steering.budget, self._vocabulary.token_bytes, lambda text: self._line_ends.get(text))
+        steerer = Steerer(matcher, budget)
+        steerer.replay(reply)
+        return steerer
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary.load(self._spec)
+
+    @cached_property
+    def _line_ends(self) -> dict[bytes, int]:
+        # Where two tokens spell the same, the later wins: SentencePiece lists its fallback bytes first.
+        spellings = map(self._vocabulary.spell, range(self._vocabulary.size))
+        return {text: token for token, text in enumerate(spellings) if text.endswith(b"\n")}
+
+    def _tokenizer(self, job: Job) -> LLTokenizer:
+        key = job.stop_tokens, job.steering.markers
+        if key not in self._tokenizers:
+            tokens = _GrammarTokens(self._vocabulary, *key)
+            self._tokenizers[key] = LLTokenizer(TokenizerWrapper(tokens), eos_token=sorted(job.stop_tokens))
+        return self._tokenizers[key]
+
+
+class _GrammarTokens:
+    """The vocabulary as llguidance wants it. Markers count as text, as they do for the reader of the reply."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, stop_tokens: frozenset[int], markers: frozenset[str]) -> None:
+        added = vocabulary.tokenizer.get_added_tokens_decoder()
+        special = stop_tokens | {token for token, it in added.items() if it.special and it.content not in markers}
+        self.eos_token_id = min(stop_tokens)
+        self.tokens = [
+            _SPECIAL + b"<[%d]>" % token if token in special else vocabulary.spell(token)
+            for token in range(max(vocabulary.size, max(stop_tokens) + 1))
+        ]
+        self._tokenizer = vocabulary.tokenizer
+
+    def __call__(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
