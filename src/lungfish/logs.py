@@ -1,14 +1,29 @@
 """One way of logging for every process. Prompt and reply text never go into a log."""
 
+import contextlib
+import os
 import sys
+import threading
+import time
+from pathlib import Path
+from typing import Protocol
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
-from lungfish.settings import Settings
+from lungfish.errors import StartupError
+
+LOG_FILE_LIMIT = 10 * 2**20
 
 
-def configure_logging(settings: Settings, role: str) -> None:
+class LogSettings(Protocol):
+    @property
+    def log_level(self) -> str: ...
+    @property
+    def log_format(self) -> str: ...
+
+
+def configure_logging(settings: LogSettings, role: str) -> None:
     def add_role(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
         return {"role": role, **event}
 
@@ -24,3 +39,35 @@ def configure_logging(settings: Settings, role: str) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
+
+
+def send_output_to(path: Path) -> None:
+    """Appends all output of this process and its children to `path`, native libraries' too, and keeps it bounded."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise StartupError(f"Cannot write to --log-file {path}: {error.strerror}.") from None
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+        os.dup2(file, stream.fileno())
+    older = path.with_name(path.name + ".1")
+    _rotate(file, older)
+
+    def watch() -> None:
+        while True:
+            time.sleep(1)
+            _rotate(file, older)
+
+    threading.Thread(target=watch, name="log rotation", daemon=True).start()
+
+
+def _rotate(file: int, older: Path) -> None:
+    """Copies and truncates, since every process holds the file open. A line written in between may be lost."""
+    if (size := os.fstat(file).st_size) <= LOG_FILE_LIMIT:
+        return
+    with contextlib.suppress(OSError):
+        tail = os.pread(file, 2 * LOG_FILE_LIMIT, max(0, size - 2 * LOG_FILE_LIMIT))
+        os.ftruncate(file, 0)
+        older.touch(0o600)
+        older.write_bytes(tail)

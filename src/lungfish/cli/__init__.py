@@ -1,0 +1,54 @@
+"""The `lungfish` command. Every child of a server imports this file again, so it imports nothing heavy."""
+
+import os
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, NoReturn
+
+from lungfish.errors import EXIT_CONFIGURATION, StartupError
+
+if TYPE_CHECKING:
+    import typer
+
+# Each is a module here, with a function of the same name or, for a group of commands, a typer `app`.
+COMMANDS = ("serve",)
+
+
+def main() -> NoReturn:
+    import typer
+
+    try:
+        status = _application(sys.argv[1:2])(sys.argv[1:] or ["--help"], prog_name="lungfish", standalone_mode=False)
+    except StartupError as error:
+        _fail(str(error))
+    except typer.TyperException as error:
+        _fail(error.format_message())
+    sys.exit(status)
+
+
+def _application(named: list[str]) -> "typer.Typer":
+    """Holds only the command that is named, if one is, so that it starts without the others' imports."""
+    import typer
+
+    from lungfish.cli import root
+
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    app.callback()(root.lungfish)
+    for name in [name for name in named if name in COMMANDS] or COMMANDS:
+        module = import_module(f"lungfish.cli.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(name)(getattr(module, name))
+    return app
+
+
+def _fail(message: str) -> NoReturn:
+    print("lungfish:", " ".join(line.strip() for line in message.splitlines()), file=sys.stderr)
+    # launchd restarts whatever exits with a status other than 0, so its agent asks for 0 here.
+    sys.exit(0 if os.environ.get("LUNGFISH_SERVICE") == "launchd" else EXIT_CONFIGURATION)

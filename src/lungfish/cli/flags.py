@@ -1,0 +1,204 @@
+"""The flags of `lungfish serve`. A field here is a flag, a LUNGFISH_* variable and a key of `[serve]` at once."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+import typer.main
+
+from lungfish.errors import StartupError
+from lungfish.models.config import FILE_NAME, read_config, suggestion
+from lungfish.settings import ModelSpec, Settings
+from lungfish.sizes import parse_size
+
+# These belong to one model, or say where the file is, or are secret.
+_NOT_IN_FILE = {"adapter", "context", "kv_bits", "trust_remote_code", "home", "api_key"}
+
+
+def _size(value: str | int) -> int:
+    try:
+        return parse_size(str(value))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _budget(value: str) -> int:
+    if not (size := _size(value)):
+        raise typer.BadParameter("No model fits in 0 bytes. Write a size like 600MiB, 20GB or 1.5GiB.")
+    return size
+
+
+def _whole(least: int, most: int = 2**31 - 1) -> Callable[[str | int], int]:
+    def parse(value: str | int) -> int:
+        if not re.fullmatch(r"[+-]?[0-9]{1,18}", str(value).strip()):
+            raise typer.BadParameter(f"{value!r} is not a whole number.")
+        if not least <= int(value) <= most:
+            raise typer.BadParameter(f"It must be at {f'least {least}' if int(value) < least else f'most {most}'}.")
+        return int(value)
+
+    return parse
+
+
+def _seconds(least: float) -> Callable[[str | float], float]:
+    def parse(value: str | float) -> float:
+        match = re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*([smh]?)", str(value).strip())
+        seconds = float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1) if match else math.inf
+        if not least <= seconds < 10**9:
+            raise typer.BadParameter(f"{value!r} is not a time of at least {least} s. Write it like 30, 0.5s or 15m.")
+        return seconds
+
+    return parse
+
+
+def _kv_bits(value: str | int) -> int:
+    if str(value).strip() not in ("4", "8", "16"):
+        raise typer.BadParameter(f"{value!r} is not 4, 8 or 16.")
+    return int(value)
+
+
+def _path(value: str | Path) -> Path:
+    if not str(value):
+        raise typer.BadParameter("The path is empty.")
+    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111  (pathlib raises for an unknown ~user)
+
+
+def _filled(value: str) -> str:
+    if not value.strip():
+        raise typer.BadParameter("It is empty. Give a value, or leave the flag out.")
+    return value.strip()
+
+
+def _defaults_from_file(context: typer.Context, home: Path) -> Path:
+    """Puts the `[serve]` table below flags and variables."""
+    known = {flag.name: flag for flag in context.command.params if flag.name and flag.name not in _NOT_IN_FILE}
+    context.default_map = {}
+    for key, value in read_config(home).serve.items():
+        where = f"{home / FILE_NAME}: serve.{key}"
+        if key in _NOT_IN_FILE:
+            advice = {"api_key": "Use api_key_file.", "home": "Use LUNGFISH_HOME."}.get(key, "Put it in [models.NAME].")
+            raise StartupError(f"{where} cannot be set here. {advice}")
+        if key not in known:
+            raise StartupError(f"{where} is not a key. {suggestion(key, known)}")
+        text = str(home / os.path.expanduser(str(value))) if key.endswith("_file") else str(value)  # noqa: PTH111
+        try:
+            known[key].process_value(context, text)
+        except typer.BadParameter as error:
+            raise StartupError(f"{where}: {error.message}") from None
+        context.default_map[key] = text
+    return home
+
+
+def flag(name: str, metavar: str | None, text: str, parser: Callable[[Any], object] | None = None, **more: Any) -> Any:
+    variable = "LUNGFISH_" + name.split("/")[0].removeprefix("--").replace("-", "_").upper()
+    return typer.Option(name, metavar=metavar, help=text, parser=parser, envvar=variable, **more)
+
+
+def _standard(name: str) -> Any:
+    return Settings.model_fields[name].default
+
+
+DEFAULT_HOME = Path("~/.lungfish")
+_HOME = ("--home", "DIR", "The folder for models.toml, the prompt cache and logs.", _path)
+Home = Annotated[Path, flag(*_HOME)]
+ApiKey = Annotated[str | None, flag("--api-key", "KEY", "The key that requests must carry.", _filled)]
+MemoryBudget = Annotated[int | None, flag("--memory-budget", "SIZE", "Lowers the memory ceiling.", _budget)]
+
+
+@dataclass(frozen=True)
+class Flags:
+    model: Annotated[
+        str | None,
+        flag(
+            "--model", "MODEL", "A configured name, a folder or a Hub id. Default: a built-in one that fits.", _filled
+        ),
+    ] = None
+    host: Annotated[str, flag("--host", "HOST", "The address to listen on.", _filled)] = _standard("host")
+    port: Annotated[int, flag("--port", "N", "0 picks a free port.", _whole(0, 65535))] = _standard("port")
+    api_key: ApiKey = None
+    api_key_file: Annotated[
+        Path | None, flag("--api-key-file", "FILE", "Reads the key from a file, out of the process list.", _path)
+    ] = None
+    max_running_requests: Annotated[
+        int | None, flag("--max-running-requests", "N", "Sequences running at once, over all replicas.", _whole(1))
+    ] = None
+    max_queued_requests: Annotated[
+        int, flag("--max-queued-requests", "N", "Requests that may wait. More get a 503.", _whole(0))
+    ] = _standard("max_queued_requests")
+    memory_budget: MemoryBudget = None
+    reserve: Annotated[
+        int, flag("--reserve", "SIZE", "Memory that the RAM prompt cache leaves to running requests.", _size)
+    ] = _standard("reserve")
+    context: Annotated[
+        int | None,
+        flag("--context", "N", "Prompt plus reply. Default: what the model and the memory allow.", _whole(2)),
+    ] = None
+    prompt_cache: Annotated[
+        int | None, flag("--prompt-cache", "SIZE", "The cache in RAM; 0 turns it off. Default: what is free.", _size)
+    ] = None
+    disk_cache: Annotated[
+        int, flag("--disk-cache", "SIZE", "The cache on disk; 0 turns it off.", _size, show_default="20GB")
+    ] = _standard("disk_cache")
+    adapter: Annotated[Path | None, flag("--adapter", "DIR", "A LoRA adapter.", _path)] = None
+    kv_bits: Annotated[int | None, flag("--kv-bits", "4|8|16", "The precision of KV. Default: 16.", _kv_bits)] = None
+    replicas: Annotated[int, flag("--replicas", "N", "Copies of the model.", _whole(1, 64))] = _standard("replicas")
+    speculation: Annotated[
+        bool, flag("--speculation/--no-speculation", None, "Guess tokens ahead, and check them in one step.")
+    ] = _standard("speculation")
+    trust_remote_code: Annotated[
+        bool | None,
+        flag("--trust-remote-code/--no-trust-remote-code", None, "Run Python code that comes with the model."),
+    ] = None
+    idle_timeout: Annotated[
+        float | None, flag("--idle-timeout", "TIME", "Stop a model's runners when idle for this long.", _seconds(0.1))
+    ] = None
+    heartbeat: Annotated[
+        float, flag("--heartbeat", "TIME", "An actor silent for three of these is restarted.", _seconds(0.05))
+    ] = _standard("heartbeat")
+    drain_timeout: Annotated[
+        float, flag("--drain-timeout", "TIME", "How long a stop waits for running requests.", _seconds(0))
+    ] = _standard("drain_timeout")
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        flag("--log-level", None, "The least that is logged.", case_sensitive=False),
+    ] = _standard("log_level")
+    log_format: Annotated[
+        Literal["console", "json"], flag("--log-format", None, "For people or for programs.", case_sensitive=False)
+    ] = _standard("log_format")
+    log_file: Annotated[
+        Path | None, flag("--log-file", "FILE", "Send all output to this file, and keep it small.", _path)
+    ] = None
+    home: Annotated[Path, flag(*_HOME, is_eager=True, callback=_defaults_from_file)] = DEFAULT_HOME
+
+    @staticmethod
+    def parse(arguments: Sequence[str]) -> "Flags":
+        """What `lungfish serve ARGUMENTS` would run with."""
+        app = typer.Typer(add_completion=False)
+        app.command(add_help_option=False)(Flags)
+        flags: Flags = typer.main.get_command(app).main(arguments, "lungfish serve", standalone_mode=False)
+        return flags
+
+    @property
+    def model_overrides(self) -> dict[str, Any]:
+        """What was said about the model, to be put above its entry in `models.toml`."""
+        names = ("adapter", "context", "kv_bits", "trust_remote_code")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def key(self) -> str | None:
+        key = self.api_key
+        if key is None and self.api_key_file:
+            try:
+                key = self.api_key_file.read_text("utf-8-sig", errors="replace").strip()
+            except OSError as error:
+                raise StartupError(f"Cannot read --api-key-file {self.api_key_file}: {error.strerror}.") from None
+        if key is not None and not (key and key.isascii() and key.isprintable()):
+            raise StartupError("The API key must be one line of ASCII, to fit in a header. Try `openssl rand -hex 24`.")
+        return key
+
+    def settings(self, model: ModelSpec) -> Settings:
+        values = {name: getattr(self, name) for name in Settings.model_fields}
+        return Settings(**values | {"model": model, "api_key": self.key()})

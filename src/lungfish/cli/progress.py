@@ -1,0 +1,42 @@
+"""A download's progress, for a person."""
+
+import sys
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from lungfish.sizes import format_size
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+class Bar(ExitStack):
+    """A bar on a terminal, and a line for each tenth elsewhere. Shows nothing until there is a download."""
+
+    _bar: "Progress | None" = None
+    _tenths = -1
+
+    def show(self, weights: str, done: int, total: int) -> None:
+        if sys.stderr.isatty():
+            self._draw(weights, done, total)
+        elif (tenths := 10 * done // max(total, 1)) != self._tenths:
+            self._tenths = tenths
+            print(f"Downloading {weights}: {10 * tenths}% of {format_size(total)}", file=sys.stderr, flush=True)
+
+    def _draw(self, weights: str, done: int, total: int) -> None:
+        if self._bar is None:
+            from rich import progress
+            from rich.console import Console
+
+            self._bar = self.enter_context(
+                progress.Progress(
+                    progress.TextColumn("{task.description}", markup=False),
+                    progress.BarColumn(),
+                    progress.DownloadColumn(binary_units=True),
+                    progress.TransferSpeedColumn(),
+                    progress.TimeRemainingColumn(),
+                    console=Console(stderr=True),
+                )
+            )
+            self._bar.add_task(weights, completed=done, total=total)
+        self._bar.update(self._bar.task_ids[0], description=weights, completed=done, total=total)

@@ -1,0 +1,102 @@
+"""Finding the running server, and talking to it."""
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from lungfish.cli.flags import Flags, flag
+from lungfish.errors import StartupError
+
+Url = Annotated[str | None, flag("--url", "URL", "The server. Default: the one that uses the home folder.")]
+
+RECORD = "server.json"
+KEY_FILE = "api-key"  # Where an installed service keeps its key.
+
+
+class Record:
+    """Tells other commands where this server listens, for as long as it does."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+
+    def __enter__(self) -> Self:
+        return self
+
+    def write(self, url: str) -> None:
+        with contextlib.suppress(OSError):  # A full disk is no reason not to serve.
+            (self._home / RECORD).write_text(json.dumps({"version": 1, "url": reachable(url), "pid": os.getpid()}))
+
+    def __exit__(self, *_: object) -> None:
+        if _recorded(self._home).get("pid") == os.getpid():
+            (self._home / RECORD).unlink(missing_ok=True)
+
+
+def _recorded(home: Path) -> dict[str, Any]:
+    """Empty unless the server that wrote it is alive."""
+    try:
+        record = dict(json.loads((home / RECORD).read_bytes()))
+        os.kill(record["pid"], 0)
+    except (OSError, ValueError, TypeError, KeyError):
+        return {}
+    return record
+
+
+def reachable(url: str) -> str:
+    """A URL to connect to, given one that may name every interface."""
+    return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    key: str | None = field(default=None, repr=False)
+
+    @staticmethod
+    def find(home: Path, url: str | None = None, key: str | None = None) -> "Server":
+        """The server at `url`, or else this home's. A key from the home's files goes only to the home's server."""
+        if url:
+            return Server(_tidy(url), key)
+        flags = Flags.parse(["--home", str(home), *(["--api-key", key] if key else [])])
+        key = flags.key()
+        if key is None:
+            with contextlib.suppress(OSError):
+                key = (home / KEY_FILE).read_text().strip()
+        host = f"[{flags.host}]" if ":" in flags.host else flags.host
+        return Server(_recorded(home).get("url") or reachable(f"http://{host}:{flags.port}"), key)
+
+    def get(self, route: str, timeout: float = 10) -> Any:
+        """The route's JSON. `http.client` imports quickly, and neither follows a redirect nor uses a proxy."""
+        from http.client import HTTPConnection, HTTPException, HTTPSConnection
+
+        parts = urlsplit(self.url)
+        connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        try:
+            with contextlib.closing(connect(parts.netloc, timeout=timeout)) as connection:
+                connection.request("GET", parts.path + route, headers={"x-api-key": self.key} if self.key else {})
+                response = connection.getresponse()
+                body = response.read()
+        except (OSError, HTTPException, ValueError) as error:
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            raise StartupError(
+                f"No server answers at {self.url} ({cause}). Start one with `lungfish serve`, or name it with --url."
+            ) from None
+        if response.status == 401:
+            problem = "refused the key" if self.key else "needs its key"
+            raise StartupError(f"The server at {self.url} {problem}. Set LUNGFISH_API_KEY, or pass --api-key.")
+        if response.status == 200:
+            with contextlib.suppress(ValueError):
+                return json.loads(body)
+        raise StartupError(f"{self.url}{route} answered {response.status}, and not as Lungfish does. Check --url.")
+
+
+def _tidy(url: str) -> str:
+    """Takes a URL as it is written for an SDK, or with no scheme."""
+    url = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
+    with contextlib.suppress(ValueError):
+        if (parts := urlsplit(url)).scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise StartupError(f"--url {url!r} is not a server's URL. Write it like http://127.0.0.1:8686.")

@@ -1,0 +1,151 @@
+"""`/metrics`: what the front observes, and the scheduler's snapshot, as Prometheus reads them."""
+
+import time
+from collections import Counter as Tally
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from lungfish.messages.control import ActorStatus
+from lungfish.messages.status import Snapshot
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# From a cache hit on a GPU to a long prefill on a CPU.
+_FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300, 600)
+_INTER_TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10, 60)
+_RECENT = 1024  # Observations behind the percentiles of `summary`.
+
+
+class Metrics:
+    """What the front itself sees. It starts again from zero with the front."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._first_token = _Latency(
+            "first_token", "From a request's arrival to its first token.", _FIRST_TOKEN_BUCKETS
+        )
+        self._inter_token = _Latency("inter_token", "From one token of a reply to the next.", _INTER_TOKEN_BUCKETS)
+        self._requests = Counter("lungfish_requests", "Requests for a reply.", ["model"], registry=None)
+        self._refusals: Tally[str] = Tally()
+
+    def timer(self, model: str) -> "ReplyTimer":
+        """Call it when a request for a reply arrives."""
+        self._requests.labels(model).inc()
+        return ReplyTimer(model, self._clock, self._first_token, self._inter_token)
+
+    def refused(self, reason: str) -> None:
+        self._refusals[reason] += 1
+
+    def summary(self) -> dict[str, Any]:
+        """The front's part of `/status`."""
+        latency = {"first_token": self._first_token.percentiles(), "inter_token": self._inter_token.percentiles()}
+        return {"latency": latency, "refusals": dict(self._refusals)}
+
+    def render(self, snapshot: Snapshot | None, actors: Sequence[ActorStatus]) -> bytes:
+        families = [
+            *self._requests.collect(),
+            *self._first_token.histogram.collect(),
+            *self._inter_token.histogram.collect(),
+            _family("refusals_total", "Requests turned away or ended early.", self._refusals, "reason"),
+            *_actor_families(actors),
+            _family("serving", "1 while a request can be served.", snapshot is not None and snapshot.serving),
+            *(_scheduler_families(snapshot) if snapshot else ()),
+        ]
+        for family in families:
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+        return generate_latest(_Scrape(families))
+
+
+class _Latency:
+    def __init__(self, name: str, text: str, buckets: Sequence[float]) -> None:
+        self.histogram = Histogram(f"lungfish_{name}_seconds", text, ["model"], buckets=buckets, registry=None)
+        self._recent: deque[float] = deque(maxlen=_RECENT)
+
+    def observe(self, model: str, seconds: float, times: int) -> None:
+        histogram = self.histogram.labels(model)
+        for _ in range(times):
+            histogram.observe(seconds)
+            self._recent.append(seconds)
+
+    def percentiles(self) -> dict[str, float | None]:
+        ordered = sorted(self._recent)
+        return {f"p{rank}": ordered[len(ordered) * rank // 100] if ordered else None for rank in (50, 95)}
+
+
+class ReplyTimer:
+    def __init__(self, model: str, clock: Callable[[], float], first_token: _Latency, inter_token: _Latency) -> None:
+        self._model = model
+        self._clock = clock
+        self._first_token = first_token
+        self._inter_token = inter_token
+        self._last = clock()
+        self._started = False
+
+    def tokens(self, count: int) -> None:
+        """Call it as new tokens arrive. Those that arrive together share the wait."""
+        if count < 1:
+            return
+        now = self._clock()
+        if self._started:
+            self._inter_token.observe(self._model, (now - self._last) / count, count)
+        else:
+            self._first_token.observe(self._model, now - self._last, 1)
+        self._last, self._started = now, True
+
+
+@dataclass
+class _Scrape:
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def _family(name: str, text: str, values: float | Mapping[str, float], label: str = "") -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    if not isinstance(values, Mapping):
+        return kind(f"lungfish_{name}", text, values)
+    family = kind(f"lungfish_{name}", text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def _actor_families(actors: Sequence[ActorStatus]) -> Iterator[Metric]:
+    restarts: Tally[str] = Tally()
+    ready: Tally[str] = Tally()
+    for actor in actors:
+        restarts[actor.role] += actor.restarts
+        ready[actor.role] += actor.ready
+    yield _family("restarts_total", "Actors started again after a death.", restarts, "role")
+    yield _family("actors_ready", "Actors that are up and ready.", ready, "role")
+
+
+def _scheduler_families(snapshot: Snapshot) -> Iterator[Metric]:
+    counters = snapshot.counters
+    yield _family("prefill_tokens_total", "Prompt tokens computed.", counters.prefill_tokens)
+    yield _family("generated_tokens_total", "Reply tokens generated.", counters.generated_tokens)
+    yield _family("recomputed_tokens_total", "Tokens whose lost state was computed again.", counters.recomputed_tokens)
+    yield _family("preemptions_total", "Sequences set aside for lack of memory.", counters.preemptions)
+    yield _family("resumed_streams_total", "Replies that went on after a death.", counters.resumed_streams)
+    yield _family("running_requests", "Requests that hold a slot.", snapshot.running)
+    yield _family("queued_requests", "Requests that wait for a slot or for memory.", snapshot.queued)
+    loaded = {model.name: model.state == "ready" for model in snapshot.models}
+    yield _family("model_loaded", "1 while a model has a ready runner.", loaded, "model")
+
+    yield _family("memory_ceiling_bytes", "What all runners together may hold.", snapshot.memory.ceiling)
+    yield _family("memory_bytes", "The ledger.", snapshot.memory.model_dump(exclude={"ceiling"}), "use")
+
+    tiers = {"ram": snapshot.cache.ram, "disk": snapshot.cache.disk}
+    for name, text, field in (
+        ("cache_hit_tokens_total", "Prompt tokens that the cache gave.", "hit_tokens"),
+        ("cache_hit_ratio", "The share of all looked-up tokens that the cache gave.", "hit_rate"),
+        ("cache_bytes", "What the prompt cache holds.", "bytes"),
+        ("cache_entries", "Blocks and checkpoints in the prompt cache.", "entries"),
+    ):
+        yield _family(name, text, {tier: getattr(status, field) for tier, status in tiers.items()}, "tier")

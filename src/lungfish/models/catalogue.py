@@ -1,0 +1,95 @@
+"""The named models: the user's, and below them the built-in ones."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lungfish.errors import StartupError
+from lungfish.messages.job import SamplingWishes
+from lungfish.models.config import FILE_NAME, ModelTable, dotted, parse_config, read_config
+from lungfish.models.weights import Folder, Repo, Weights, expand, is_repo_id, weights_from
+from lungfish.settings import ModelSpec, ThinkingSettings
+
+# What is served when no model is named, best first. A first download is kept to a few gigabytes.
+CPU_DEFAULTS = ("SmolLM2-135M-Instruct",)
+GPU_DEFAULTS = ("Qwen3.5-9B", "Qwen3.5-4B", "Qwen3-0.6B")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    weights: tuple[Weights, ...]  # Best first.
+    table: ModelTable
+    built_in: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.table.aliases)
+
+    def override(self, values: dict[str, Any]) -> "Model":
+        values = {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
+        return replace(self, table=self.table.model_copy(update=values))
+
+    def spec(self, name: str, path: Path, home: Path) -> ModelSpec:
+        """This model, served as `name` from the weights at `path`."""
+        table = self.table
+        return ModelSpec(
+            name=name,
+            path=path,
+            adapter=expand(table.adapter, home) if table.adapter else None,
+            kv_bits=table.kv_bits,
+            context=table.context,
+            sampling=SamplingWishes(**table.sampling.model_dump()),
+            thinking=ThinkingSettings(**table.thinking.model_dump(exclude_none=True)),
+            aliases=tuple(other for other in self.names if other != name),
+            trust_remote_code=table.trust_remote_code,
+        )
+
+
+class Catalogue:
+    """Names and aliases match whatever their case."""
+
+    def __init__(self, own: list[Model]) -> None:
+        self._by_name = {name.casefold(): model for model in own for name in model.names}
+        built_in = [model for key, model in _built_in().items() if key not in self._by_name]
+        self._by_name |= {model.name.casefold(): model for model in built_in}
+        self.models = own + built_in
+
+    @staticmethod
+    def read(home: Path) -> "Catalogue":
+        own: list[Model] = []
+        owners: dict[str, str] = {}
+        for name, table in read_config(home).models.items():
+            where = f"{home / FILE_NAME}: {dotted(['models', name])}"
+            own.append(Model(name, _weights(name, table, home, where), table))
+            for taken in own[-1].names:
+                if (owner := owners.setdefault(taken.casefold(), name)) != name:
+                    raise StartupError(f"{where} and {owner} both answer to {taken}. Change a name or the aliases.")
+        return Catalogue(own)
+
+    def get(self, name: str) -> Model | None:
+        return self._by_name.get(name.casefold())
+
+
+def _weights(name: str, table: ModelTable, home: Path, where: str) -> tuple[Weights, ...]:
+    if table.path and table.weights:
+        raise StartupError(f"{where} has both path and weights. Keep one: weights can list folders too.")
+    if table.path:
+        return (Folder(expand(table.path, home)),)
+    if table.weights:
+        return tuple(weights_from(text, home) for text in table.weights)
+    if built_in := _built_in().get(name.casefold()):
+        return built_in.weights
+    if is_repo_id(name):
+        return (Repo(name),)
+    raise StartupError(f'{where} has no weights. Add path = "a/folder" or weights = ["org/name"].')
+
+
+@functools.cache
+def _built_in() -> dict[str, Model]:
+    tables = parse_config(Path(__file__).with_suffix(".toml").read_bytes()).models
+    return {
+        name.casefold(): Model(name, tuple(map(Repo, table.weights or ())), table, built_in=True)
+        for name, table in tables.items()
+    }

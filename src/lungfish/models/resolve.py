@@ -1,0 +1,156 @@
+"""From what a person names to weights on this machine."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from lungfish.errors import StartupError
+from lungfish.models.catalogue import CPU_DEFAULTS, GPU_DEFAULTS, Catalogue, Model
+from lungfish.models.choice import Fit, choose
+from lungfish.models.config import ModelTable, suggestion
+from lungfish.models.machine import Machine
+from lungfish.models.weights import (
+    Folder,
+    Metadata,
+    Progress,
+    Repo,
+    Unreachable,
+    Weights,
+    check_adapter,
+    expand,
+    lack,
+    read_metadata,
+    weights_from,
+)
+from lungfish.settings import ModelSpec
+from lungfish.sizes import format_size
+
+_BRIEF = 2.0  # Seconds to wait for the Hub when downloaded weights could serve instead.
+
+
+class Resolver:
+    def __init__(self, home: Path, budget: int | None, warn: Callable[[str], object]) -> None:
+        self.catalogue = Catalogue.read(home)
+        self.machine = Machine(budget)
+        self._home = home
+        self._warn = warn
+
+    def resolve(self, name: str | None, overrides: dict[str, Any], progress: Progress) -> ModelSpec:
+        """The model to serve, downloaded if need be."""
+        model = self.find(name).override(overrides)
+        if model.table.adapter:
+            check_adapter(expand(model.table.adapter, self._home))
+        try:
+            path = self.fetch(self.pick(model).weights, progress)
+        except Unreachable as error:
+            if not (here := tuple(weights for weights in model.weights if weights.local())):
+                raise
+            weights = self.pick(replace(model, weights=here)).weights
+            self._warn(f"{error} Serving {weights} meanwhile.")
+            path = self.fetch(weights, progress)
+        return model.spec(name or model.name, path, self._home)
+
+    def find(self, name: str | None) -> Model:
+        """A configured name, a folder or a Hub id, in that order."""
+        if name is None:
+            return self._default()
+        if model := self.catalogue.get(name):
+            return model
+        weights = weights_from(name, Path.cwd())
+        if isinstance(weights, Folder) and "/" not in name and not os.path.exists(weights.path):  # noqa: PTH110
+            known = [known for model in self.catalogue.models for known in model.names]
+            raise StartupError(
+                f"{name} is not a configured model, a folder or a Hub id like org/name. {suggestion(name, known)}"
+            )
+        return Model(name, (weights,), ModelTable())
+
+    def pick(self, model: Model) -> Fit:
+        """The weights to take. Warns if they are cramped, and raises if none fit."""
+        fit = self.best(model)
+        ceiling = self.machine.ceiling
+        if fit.context == 0:
+            step = "Raise --memory-budget, or choose" if ceiling.source == "--memory-budget" else "Choose"
+            raise StartupError(
+                f"{model.name} does not fit: its {'smallest ' * (len(model.weights) > 1)}weights need "
+                f"{format_size(fit.size)} beside a runner's own memory, and {ceiling.source} allows "
+                f"{format_size(ceiling.limit)}. {step} a smaller model: see `lungfish models`."
+            )
+        if not fit.roomy:
+            self._warn(
+                f"{fit.weights} leaves a context of about {fit.context} tokens in {format_size(ceiling.limit)}, "
+                f"short of the {fit.wanted} wanted. --kv-bits 8 or a smaller model would leave more."
+            )
+        return fit
+
+    def best(self, model: Model) -> Fit:
+        return choose(self._fits(model))
+
+    def fetch(self, weights: Weights, progress: Progress) -> Path:
+        match weights:
+            case Folder(path):
+                return path
+            case Repo():
+                return weights.local() or self.update(weights, progress)
+
+    def update(self, repo: Repo, progress: Progress) -> Path:
+        """Downloads what is missing of the repository's newest commit."""
+        from lungfish.models.download import download
+        from lungfish.models.hub import list_repo
+
+        return download(list_repo(repo), progress)
+
+    def _default(self) -> Model:
+        names = GPU_DEFAULTS if self.machine.has_gpu else CPU_DEFAULTS
+        models = [model for name in names if (model := self.catalogue.get(name))]
+        # One that is here already comes first, and the last one is taken whatever its room.
+        here = [model for model in models if any(weights.local() for weights in model.weights)]
+        return next((model for model in here + models[:-1] if self.best(model).roomy), models[-1])
+
+    def _fits(self, model: Model) -> Iterator[Fit]:
+        """Passes over weights that cannot be had, unless that is all of them."""
+        failures: list[StartupError] = []
+        any_here = any(weights.local() for weights in model.weights)
+        for weights in model.weights:
+            offline = next((error for error in failures if isinstance(error, Unreachable)), None)
+            try:
+                metadata = self._known(weights)
+                if metadata is None and offline:
+                    raise offline
+                if metadata is None:
+                    metadata = self._ask(Repo(str(weights)), _BRIEF if any_here else 15)
+            except StartupError as error:
+                failures.append(error)
+                continue
+            while failures:
+                self._warn(f"Passing over other weights of {model.name}: {failures.pop()}")
+            yield self.machine.fit(weights, metadata, model.table)
+        if len(failures) == len(model.weights):
+            raise failures[0]
+
+    def _known(self, weights: Weights) -> Metadata | None:
+        if path := weights.local():
+            return read_metadata(path)
+        if isinstance(weights, Folder):
+            raise StartupError(lack(weights.path))
+        try:
+            return Metadata(**json.loads(self._memo(weights).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def _ask(self, repo: Repo, timeout: float) -> Metadata:
+        """Keeps the answer, so that weights which were passed over cost no question at the next start."""
+        from lungfish.models.hub import list_repo
+
+        metadata = list_repo(repo, timeout).metadata
+        with contextlib.suppress(OSError):
+            self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._memo(repo).parent.mkdir(exist_ok=True)
+            self._memo(repo).write_text(json.dumps(asdict(metadata)))
+        return metadata
+
+    def _memo(self, repo: Repo) -> Path:
+        return self._home / "hub-v1" / f"{repo.id.replace('/', '--')}.json"

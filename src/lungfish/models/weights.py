@@ -1,0 +1,139 @@
+"""Where weights are, and what their files say. Nothing here uses the network."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lungfish.errors import StartupError
+
+WEIGHT_FILES = "model*.safetensors"  # What mlx-lm loads.
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json")
+
+
+class Unreachable(StartupError):
+    """The Hub cannot be asked just now."""
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """Enough to judge whether weights fit."""
+
+    config: dict[str, Any]
+    size: int
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def local(self) -> Path | None:
+        return None if lack(self.path) else self.path
+
+
+@dataclass(frozen=True)
+class Repo:
+    id: str
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def storage(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HUB_CACHE).absolute() / f"models--{self.id.replace('/', '--')}"
+
+    def local(self) -> Path | None:
+        """A whole snapshot in the Hugging Face cache: the main branch's, or else the newest."""
+        try:
+            snapshots = sorted((self.storage / "snapshots").iterdir(), key=os.path.getmtime, reverse=True)
+            main = self.storage / "refs" / "main"
+            commit = main.read_text(errors="replace").strip() if main.exists() else None
+        except OSError:
+            return None
+        return next((path for path in sorted(snapshots, key=lambda path: path.name != commit) if not lack(path)), None)
+
+
+Weights = Folder | Repo
+Progress = Callable[[str, int, int], None]  # Told the repository, the bytes that are here, and the bytes in all.
+
+
+def expand(text: str, base: Path) -> Path:
+    return base / os.path.expanduser(text)  # noqa: PTH111  (pathlib raises for an unknown ~user)
+
+
+def is_repo_id(text: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", text, re.ASCII)) and not re.search(r"--|\.\.", text)
+
+
+def weights_from(text: str, base: Path) -> Weights:
+    """A Hub id, also as its page's URL, unless a folder has that name."""
+    path = expand(text, base)
+    name = re.sub(r"^(https://)?(huggingface|hf)\.co/([^/]+/[^/]+)(/tree/main)?/?$", r"\3", text)
+    return Repo(name) if is_repo_id(name) and not os.path.exists(path) else Folder(path)  # noqa: PTH110
+
+
+def lack(folder: Path) -> str | None:
+    """Why this folder holds no whole model."""
+    try:
+        # In the Hugging Face cache a file is a link, which may have lost its target.
+        names = {entry.name for entry in folder.iterdir() if entry.exists()}
+    except NotADirectoryError:
+        return gguf_only(folder) if folder.suffix == ".gguf" else f"{folder} is a file. Name the model's folder."
+    except FileNotFoundError:
+        return f"The model folder {folder} does not exist. Check the path."
+    except OSError as error:
+        return f"Cannot read the model folder {folder}: {error.strerror}."
+    return lack_among(names, folder)
+
+
+def lack_among(names: set[str], place: object) -> str | None:
+    weights = [name for name in names if Path(name).match(WEIGHT_FILES) and "/" not in name]
+    if not weights and any(name.endswith(".gguf") for name in names):
+        return gguf_only(place)
+    if "config.json" not in names:
+        return f"{place} has no config.json, so it is not a model. Name one with config.json and safetensors weights."
+    if not weights:
+        return f"{place} has no weights ({WEIGHT_FILES}). Download it again, or convert it with mlx_lm.convert."
+    # By name, since converted models often carry their original's index of shards.
+    shards = [int(match[1]) for name in weights if (match := re.search(r"-of-(\d+)\.", name))]
+    if shards and len(shards) < min(shards):
+        return f"{place} has {len(shards)} of its {min(shards)} weight files. Download it again."
+    if names.isdisjoint(_TOKENIZERS):
+        return f"{place} has no tokenizer (tokenizer.json). Download it again."
+    return None
+
+
+def gguf_only(place: object) -> str:
+    return f"{place} has only GGUF weights, and MLX needs safetensors. Look for the same model under mlx-community."
+
+
+def parse_model_config(content: bytes, place: object) -> dict[str, Any]:
+    try:
+        config = json.loads(content)
+    except (ValueError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        raise StartupError(f"The config.json of {place} is damaged: it is not a JSON object. Download it again.")
+    return config
+
+
+def read_metadata(folder: Path) -> Metadata:
+    try:
+        config = parse_model_config((folder / "config.json").read_bytes(), folder)
+        return Metadata(config, sum(file.stat().st_size for file in folder.glob(WEIGHT_FILES)))
+    except OSError as error:
+        raise StartupError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def check_adapter(folder: Path) -> None:
+    for name in ("adapter_config.json", "adapters.safetensors"):
+        if not os.path.isfile(folder / name):  # noqa: PTH113  (pathlib raises for a name that is too long)
+            raise StartupError(f"The adapter folder {folder} has no {name}. Name a folder that mlx_lm.lora wrote.")
