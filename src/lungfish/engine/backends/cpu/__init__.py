@@ -1,11 +1,31 @@
-"""Linux without a GPU."""
+"""Linux without a GPU, where MLX as it comes uses one core and the reference BLAS."""
 
-from lungfish.engine.backends.base import Backend
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import structlog
+
+from lungfish.engine.backends.base import Backend, Forward
+from lungfish.engine.backends.cpu import native
+from lungfish.engine.backends.cpu.threads import thread_count
 from lungfish.settings import Settings
+
+if TYPE_CHECKING:
+    from mlx import nn
+
+log = structlog.get_logger()
+
+_REMEDY = (
+    "Install a C compiler (on Debian or Ubuntu: apt install build-essential), "
+    "then install Lungfish again with pip's --force-reinstall --no-deps --no-cache-dir."
+)
 
 
 def shortfall() -> str | None:
-    return "The native CPU kernels are not built."
+    if native.usable_builds():
+        return None
+    return f"The CPU kernels were not built at install, so models run over ten times slower. {_REMEDY}"
 
 
 class CpuBackend(Backend):
@@ -13,4 +33,39 @@ class CpuBackend(Backend):
     compute_path = "stock MLX"
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._plain_kv = settings.model.kv_bits == 16
+        self._kernels = _load_kernels(thread_count(settings.replicas))
+        self._tuned = False
+
+    def tune(self, model: nn.Module, room_bytes: int) -> None:
+        if self._kernels is None:
+            return
+        from lungfish.engine.backends.cpu import tuning
+
+        if (growth := tuning.growth(model)) > max(room_bytes, 0):
+            log.warning(
+                f"Computing in float32 adds {growth:,} bytes to the weights and there is room for {room_bytes:,}, "
+                "so this model runs over ten times slower. Raise --memory-budget, or choose a smaller model."
+            )
+            return
+        tuning.tune(model, self._kernels)
+        self._tuned = True
+        self.compute_path = f"float32, native {self._kernels.instruction_set} kernels and OpenBLAS"
+
+    def fast_forward(self, model: nn.Module) -> Forward | None:
+        if not (self._kernels and self._tuned and self._plain_kv):
+            return None
+        from lungfish.engine.backends.cpu.decoder import native_forward
+
+        return native_forward(model, self._kernels)
+
+
+def _load_kernels(threads: int) -> native.Kernels | None:
+    if lost := shortfall():
+        log.warning(lost)
+        return None
+    try:
+        return native.load(next(iter(native.usable_builds())), threads)
+    except (ImportError, OSError, AttributeError) as error:
+        log.warning(f"The CPU kernels did not load ({error}), so models run over ten times slower. {_REMEDY}")
+        return None

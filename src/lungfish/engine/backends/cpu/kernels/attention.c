@@ -1,0 +1,123 @@
+// Causal attention with a running softmax, so that no scores are stored. Each lane of a vector is one query, which
+// lets keys and values be read as they lie, once for all the heads that share them.
+#include <math.h>
+#include <stdbool.h>
+
+#include "kernels.h"
+#include "simd.h"
+
+#define KEY_BLOCK 64
+#define WIDE (REGISTERS == 32 ? 4 : 3)  // Vectors of queries in a task of a long chunk. Decoding takes one.
+#define MAX_HEIGHT 8
+
+struct job {
+    struct heads heads;
+    const struct state *states;
+    const float *queries;
+    float *output;
+    int length, blocks;
+};
+
+// What the softmax has gathered so far, for a task's queries.
+struct running {
+    floats peak[WIDE], total[WIDE], fade[WIDE];
+    ints position[WIDE];
+};
+
+// sums[i] += the sum over steps s of scalars[i * across + s * along] * vectors[s], where each term is `width` wide.
+INLINE void accumulate(floats sums[][WIDE], int height, int width, const float *scalars, size_t across, size_t along,
+                       const floats *vectors, int steps, const float *wanted_soon) {
+    for (int s = 0; s < steps; s++, scalars += along, vectors += width) {
+        if (width == 1) __builtin_prefetch(wanted_soon + s * height);
+        UNROLL for (int i = 0; i < height; i++) {
+            const floats scalar = splat(scalars[i * across]);
+            UNROLL for (int v = 0; v < width; v++) sums[i][v] += scalar * vectors[v];
+        }
+    }
+}
+
+INLINE void score(floats *scores, int height, int width, const float *keys, int count, const floats *queries,
+                  int size) {
+    for (int key = 0; key < count; key += height) {
+        floats sums[MAX_HEIGHT][WIDE];
+        UNROLL for (int i = 0; i < height; i++) UNROLL for (int v = 0; v < width; v++) sums[i][v] = splat(0);
+        accumulate(sums, height, width, keys + key * size, size, 1, queries, size, keys + (key + KEY_BLOCK) * size);
+        UNROLL for (int i = 0; i < height; i++)
+            UNROLL for (int v = 0; v < width; v++) scores[(key + i) * width + v] = sums[i][v];
+    }
+}
+
+// Turns a block's scores into weights, and works out how much the earlier blocks fade beside them.
+INLINE void weigh(floats *scores, int width, int first_key, int count, bool any_hidden, struct running *r) {
+    for (int v = 0; v < width; v++) {
+        floats peak = r->peak[v], total = splat(0);
+        for (int key = 0; key < count; key++) {
+            floats *s = &scores[key * width + v];
+            if (any_hidden) *s = choose(r->position[v] < first_key + key, splat(-INFINITY), *s);
+            peak = larger(peak, *s);
+        }
+        for (int key = 0; key < count; key++) total += scores[key * width + v] = decay(scores[key * width + v] - peak);
+        r->fade[v] = decay(r->peak[v] - peak);
+        r->total[v] = r->total[v] * r->fade[v] + total;
+        r->peak[v] = peak;
+    }
+}
+
+INLINE void mix(floats *mixed, int height, int width, const float *values, int count, const floats *weights,
+                const floats *fade, int size) {
+    for (int d = 0; d < size; d += height) {
+        floats sums[MAX_HEIGHT][WIDE];
+        UNROLL for (int i = 0; i < height; i++)
+            UNROLL for (int v = 0; v < width; v++) sums[i][v] = mixed[(d + i) * width + v] * fade[v];
+        accumulate(sums, height, width, values + d, 1, size, weights, count, values + KEY_BLOCK * (size + d));
+        UNROLL for (int i = 0; i < height; i++)
+            UNROLL for (int v = 0; v < width; v++) mixed[(d + i) * width + v] = sums[i][v];
+    }
+}
+
+INLINE void attend_block(const struct job *job, int task, int height, int width) {
+    const struct heads h = job->heads;
+    const int group = h.query / h.kv, lanes = width * LANES;
+    const int sequence = task / job->blocks / h.kv, kv_head = task / job->blocks % h.kv;
+    // Queries are numbered by token, then by head in the group. The last see the most keys, so they start first.
+    const int first = (job->blocks - 1 - task % job->blocks) * lanes, count = MIN(lanes, job->length * group - first);
+    const struct state *state = &job->states[sequence];
+
+    floats queries[h.size * width], mixed[h.size * width], scores[KEY_BLOCK * WIDE];
+    size_t places[WIDE * LANES];
+    struct running r = {0};
+    memset(queries, 0, sizeof queries);
+    memset(mixed, 0, sizeof mixed);
+    for (int v = 0; v < width; v++) r.peak[v] = splat(-INFINITY);
+    for (int q = 0; q < count; q++) {
+        const int token = (first + q) / group, head = kv_head * group + (first + q) % group;
+        places[q] = (((size_t)sequence * job->length + token) * h.query + head) * h.size;
+        r.position[q / LANES][q % LANES] = state->past + token;
+        for (int d = 0; d < h.size; d++) ((float *)queries)[d * lanes + q] = job->queries[places[q] + d] * h.scale;
+    }
+
+    const int seen_by_all = state->past + first / group + 1, seen = state->past + (first + count - 1) / group + 1;
+    for (int key = 0; key < seen; key += KEY_BLOCK) {
+        const int keys = MIN(KEY_BLOCK, seen - key);
+        const size_t at = (kv_head * state->capacity + key) * h.size;
+        score(scores, height, width, state->keys + at, keys, queries, h.size);
+        weigh(scores, width, key, keys, key + keys > seen_by_all, &r);
+        mix(mixed, height, width, state->values + at, keys, scores, r.fade, h.size);
+    }
+
+    for (int d = 0; d < h.size; d++)
+        for (int v = 0; v < width; v++) mixed[d * width + v] /= r.total[v];
+    for (int q = 0; q < count; q++)
+        for (int d = 0; d < h.size; d++) job->output[places[q] + d] = ((float *)mixed)[d * lanes + q];
+}
+
+static void attend_narrow(const void *job, int task) { attend_block(job, task, MAX_HEIGHT, 1); }
+static void attend_wide(const void *job, int task) { attend_block(job, task, 4, WIDE); }
+
+void attend(struct heads heads, const struct state *states, int sequences, int length, const float *queries,
+            float *output) {
+    const int per_kv_head = length * heads.query / heads.kv;
+    const int width = per_kv_head >= 2 * WIDE * LANES ? WIDE : 1;
+    const struct job job = {heads, states, queries, output, length, CEIL_DIV(per_kv_head, width * LANES)};
+    parallel(sequences * heads.kv * job.blocks, width == 1 ? attend_narrow : attend_wide, &job);
+}

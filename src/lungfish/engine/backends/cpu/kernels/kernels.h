@@ -1,0 +1,82 @@
+// The library's interface. native.py mirrors the structures. All arithmetic is float32, and nothing allocates.
+//
+// Each result is summed in an order that depends only on the model's sizes, so a token's logits and state are the
+// same to the bit in any batch, after any chunking and on any number of threads.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+#define COLUMN_STEP 16     // A matrix's columns are a multiple of this,
+#define MAX_COLUMNS 65536  // and no more than this, since a few rows are unpacked on the stack.
+
+enum format { FLOAT32, BFLOAT16, FLOAT16, AFFINE2, AFFINE3, AFFINE4, AFFINE5, AFFINE6, AFFINE8, MXFP4 };
+
+// Weights as MLX lays them out, a row for each output.
+struct matrix {
+    const uint8_t *weights;
+    const void *scales;   // For each group: a float, or for MXFP4 an exponent byte.
+    const float *minima;  // For each affine group: what code 0 stands for.
+    const float *bias;    // May be null.
+    int32_t format, rows, columns, group_size;
+};
+
+struct product {
+    const struct matrix *matrix;
+    float *output;
+};
+
+// One sequence's keys and values in one layer, each (kv_heads, capacity, head_size). The capacity is a multiple of 8.
+struct state {
+    float *keys, *values;
+    int64_t past, capacity;
+};
+
+struct heads {
+    int32_t query, kv, size;  // The size is a multiple of 8.
+    float scale;
+};
+
+struct layer {
+    const float *attention_norm, *mlp_norm;
+    const float *query_norm, *key_norm;  // May be null.
+    struct matrix query, key, value, output, gate, up, down;
+};
+
+struct decoder {
+    struct matrix embedding;
+    const struct layer *layers;
+    const float *final_norm;
+    struct heads heads;
+    int32_t depth;
+    float epsilon;
+};
+
+struct batch {
+    const int32_t *tokens;       // (sequences, length)
+    const float *turns;          // (sequences, length, head_size): each token's rotary cosines, then its sines.
+    const struct state *states;  // (depth, sequences)
+    int32_t sequences, length;
+};
+
+// pool.c
+EXPORT void lf_start_threads(int count);
+int thread_count(void);
+void parallel(int tasks, void (*run)(const void *job, int task), const void *job);
+
+// matmul.c: output (count, rows) = input (count, columns) times the matrix transposed, plus its bias.
+EXPORT void lf_matmul(const struct matrix *matrix, const float *input, int count, float *output);
+void matmul_each(const struct product *products, int n, const float *input, int count);
+void unpack_row(const struct matrix *matrix, int row, float *output);
+
+// attention.c: causal. Queries and output are (sequences, length, heads, head_size); the states hold the new tokens.
+void attend(struct heads heads, const struct state *states, int sequences, int length, const float *queries,
+            float *output);
+
+// decoder.c: advances the states, and writes the final hidden states. Scratch is counted in floats.
+EXPORT size_t lf_scratch_size(const struct decoder *decoder, int tokens);
+EXPORT void lf_decode(const struct decoder *decoder, const struct batch *batch, float *scratch, float *output);

@@ -1,0 +1,110 @@
+"""Loads the build of kernels/ that suits this processor, and mirrors kernels.h."""
+
+import ctypes
+import os
+import sys
+from ctypes import POINTER, Structure, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from pathlib import Path
+
+COLUMN_STEP = 16
+MAX_COLUMNS = 65536
+
+_AVX2 = {"avx2", "fma", "f16c"}
+_NEEDS: dict[str, set[str]] = {
+    "avx512": _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+    "avx2": _AVX2,
+    "baseline": set(),
+}
+
+
+class Format(IntEnum):
+    FLOAT32 = 0
+    BFLOAT16 = auto()
+    FLOAT16 = auto()
+    AFFINE2 = auto()
+    AFFINE3 = auto()
+    AFFINE4 = auto()
+    AFFINE5 = auto()
+    AFFINE6 = auto()
+    AFFINE8 = auto()
+    MXFP4 = auto()
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(Structure):
+    _fields_ = _fields(c_void_p, "weights scales minima bias") + _fields(c_int32, "format rows columns group_size")
+
+
+class State(Structure):
+    _fields_ = _fields(c_void_p, "keys values") + _fields(c_int64, "past capacity")
+
+
+class Heads(Structure):
+    _fields_ = _fields(c_int32, "query kv size") + _fields(c_float, "scale")
+
+
+class Layer(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "attention_norm mlp_norm query_norm key_norm"),
+        *_fields(Matrix, "query key value output gate up down"),
+    )
+
+
+class Decoder(Structure):
+    _fields_ = (
+        ("embedding", Matrix),
+        ("layers", POINTER(Layer)),
+        ("final_norm", c_void_p),
+        ("heads", Heads),
+        ("depth", c_int32),
+        ("epsilon", c_float),
+    )
+
+
+class Batch(Structure):
+    _fields_ = _fields(c_void_p, "tokens turns states") + _fields(c_int32, "sequences length")
+
+
+@dataclass(frozen=True)
+class Kernels:
+    instruction_set: str
+    library: ctypes.CDLL
+
+
+def usable_builds() -> dict[str, Path]:
+    """The installed builds that this processor can run, the fastest first."""
+    paths = {name: Path(__file__).with_name(f"_{name}.abi3.so") for name in _NEEDS}
+    features = _processor_features()
+    return {name: path for name, path in paths.items() if path.exists() and _NEEDS[name] <= features}
+
+
+def load(instruction_set: str, threads: int) -> Kernels:
+    """Loads a build. Before MLX is imported, this also takes over MLX's float32 matrix products."""
+    # OpenBLAS's idle threads spin for 2**N cycles, by default a tenth of a second that the other actors need.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", str(threads))
+    import scipy_openblas32
+
+    blas = scipy_openblas32.dll
+    scope = ctypes.RTLD_LOCAL if "mlx.core" in sys.modules else ctypes.RTLD_GLOBAL
+    library = ctypes.CDLL(str(usable_builds()[instruction_set]), scope)
+    library.lf_matmul.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
+    library.lf_decode.argtypes = (POINTER(Decoder), POINTER(Batch), c_void_p, c_void_p)
+    library.lf_scratch_size.argtypes = (POINTER(Decoder), c_int)
+    library.lf_scratch_size.restype = c_size_t
+    library.lf_use_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_sgemv)
+    library.lf_start_threads(threads)
+    return Kernels(instruction_set, library)
+
+
+def _processor_features() -> set[str]:
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return next((set(line.split()) for line in lines if line.startswith("flags")), set())
+    except OSError:
+        return set()

@@ -1,0 +1,60 @@
+"""Moves any model to float32 arithmetic. The large matrices keep their form, and only the rest is widened."""
+
+from collections.abc import Iterator
+from functools import cache
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+
+from lungfish.engine.backends.cpu.layers import NativeEmbedding, NativeExperts, NativeHead, NativeLayer, NativeLinear
+from lungfish.engine.backends.cpu.matrices import format_of
+from lungfish.engine.backends.cpu.native import Format, Kernels
+
+# By exact class, since a subclass may compute something else.
+_MIXINS: dict[type, type[NativeLayer]] = {
+    nn.Linear: NativeLinear,
+    nn.QuantizedLinear: NativeLinear,
+    nn.Embedding: NativeEmbedding,
+    nn.QuantizedEmbedding: NativeEmbedding,
+    SwitchLinear: NativeExperts,
+    QuantizedSwitchLinear: NativeExperts,
+}
+
+
+def growth(model: nn.Module) -> int:
+    """The bytes that `tune` adds to the weights."""
+    return sum(layer[name].nbytes for layer in model.modules() for name in _to_widen(layer))
+
+
+def tune(model: nn.Module, kernels: Kernels) -> None:
+    for path, layer in model.named_modules():
+        for name in list(_to_widen(layer)):
+            layer[name] = layer[name].astype(mx.float32)
+            mx.eval(layer[name])  # One at a time, which frees the narrow one before the next.
+        if mixin := _mixin_for(layer):
+            is_head = mixin is NativeLinear and "lm_head" in path.split(".")
+            layer.__class__ = _native_class(NativeHead if is_head else mixin, type(layer), kernels)
+        if type(layer) in _MIXINS or mixin:
+            layer.update({name: mx.contiguous(array) for name, array in layer.items() if isinstance(array, mx.array)})
+            mx.eval(layer.parameters())
+    mx.clear_cache()
+
+
+def _mixin_for(layer: nn.Module) -> type[NativeLayer] | None:
+    # Float32 layers reach the kernels through BLAS, and stay in MLX's graph.
+    if type(layer) not in _MIXINS or format_of(layer) in (None, Format.FLOAT32):
+        return None
+    return _MIXINS[type(layer)]
+
+
+def _to_widen(layer: nn.Module) -> Iterator[str]:
+    kept = "weight" if isinstance(layer, NativeLayer) or _mixin_for(layer) else None
+    for name, value in layer.items():
+        if name != kept and isinstance(value, mx.array) and value.dtype in (mx.bfloat16, mx.float16):
+            yield name
+
+
+@cache
+def _native_class(mixin: type[NativeLayer], original: type, kernels: Kernels) -> type:
+    return type(f"Native{original.__name__}", (mixin, original), {"kernels": kernels})
