@@ -35,6 +35,16 @@ def floor(total: int) -> int:
     return min(total // 10, 5 * _GIB)
 
 
+def buffer_pool(device: str, limit: int) -> int:
+    """The free buffers that MLX may keep between steps. A GPU pays far more than a CPU to get one back."""
+    return min(limit // 128, 32 * _MIB) if device == "cpu" else min(limit // 64, _GIB)
+
+
+def interpreter_growth(device: str) -> int:
+    """Room for what Python and its libraries take on once requests arrive. It counts only on CPU."""
+    return 12 * _MIB if device == "cpu" else 0
+
+
 def host_pools() -> list[Pool]:
     memory = psutil.virtual_memory()
     return [Pool("this machine's memory", memory.total, memory.available), *container_pools(Path("/"), memory.total)]

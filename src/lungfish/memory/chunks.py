@@ -25,7 +25,7 @@ class ChunkPredictor:
     def observe(self, chunk: Chunk) -> None:
         static = self._footprint.prefill(chunk.tokens, chunk.context)
         # A short tail is mostly fixed costs, which would be mistaken for a cost of each token.
-        if chunk.tokens < MIN_CHUNK or not static:
+        if chunk.tokens < MIN_CHUNK or not static or not chunk.peak:
             return
         self._last = chunk.peak / static
         average = self._last if self._average is None else self._average

@@ -3,6 +3,8 @@
 Every figure is monotone in every argument, so a planner may search over them.
 """
 
+from itertools import pairwise
+
 from lungfish.cache.entry import BLOCK, Entry
 from lungfish.messages.base import Message
 
@@ -12,7 +14,6 @@ class Window(Message):
 
     size: int
     per_token: int  # Their KV together.
-    scores_per_pair: int = 0
 
 
 class Footprint(Message):
@@ -21,26 +22,29 @@ class Footprint(Message):
     kv_per_token: int  # Of the layers that keep every token.
     windows: tuple[Window, ...] = ()
     snapshot: int = 0  # State of a fixed size, such as a recurrent layer's.
+    padding: int = 0  # What rounding its arrays up to whole pages can add to a sequence or an entry.
 
     # What a step holds only while it runs. These include the safety margin.
     scratch: int = 0
     scratch_per_token: int = 0
+    scratch_curve: tuple[tuple[int, int], ...] = ()  # (chunk, bytes), rising, where the cost is not a straight line.
     scratch_per_context: int = 0  # Keys and values that attention expands or copies.
     scores_per_pair: int = 0  # For each query and key, where attention or its mask is materialised.
     move_per_token: int = 0  # One layer's KV, held twice while its buffer grows or moves.
-    decode_per_sequence: int = 0  # Logits, sampling, and the next recurrent state beside the last.
+    decode_per_sequence: int = 0  # Activations, logits, sampling, and the next recurrent state beside the last.
+    decode_per_context: int = 0
 
     def state(self, tokens: int) -> int:
         """A live sequence with that many tokens computed, spare capacity included."""
         capacity = -(-tokens // BLOCK) * BLOCK
-        return self.kv_per_token * capacity + self.snapshot_at(capacity)
+        return self.kv_per_token * capacity + self.snapshot_at(capacity) + self.padding
 
     def snapshot_at(self, position: int) -> int:
         """The state that cannot be cut back."""
         return self.snapshot + sum(window.per_token * min(position, window.size) for window in self.windows)
 
     def entry(self, entry: Entry) -> int:
-        kv = self.kv_per_token * (entry.end - entry.start)
+        kv = self.kv_per_token * (entry.end - entry.start) + self.padding
         return kv if entry.kind == "block" else kv + self.snapshot_at(entry.end)
 
     def in_flight(self, entry: Entry) -> int:
@@ -51,16 +55,26 @@ class Footprint(Message):
         """The transient peak of one chunk that ends at `context`."""
         if not chunk:
             return 0
-        step = self.scratch + chunk * self.scratch_per_token + self._attention(chunk, context)
-        return max(step, self.move_per_token * context)
+        scratch = self.scratch + chunk * self.scratch_per_token + _along(self.scratch_curve, chunk)
+        attention = context * (self.scratch_per_context + chunk * self.scores_per_pair)
+        return max(scratch + attention, self.move_per_token * context)
 
     def decode(self, batch: int, context: int) -> int:
         """The transient peak of one step of `batch` sequences, the longest of which has `context` tokens."""
         if not batch:
             return 0
-        step = batch * (self.decode_per_sequence + self.scratch_per_token + self._attention(1, context))
+        step = batch * (self.decode_per_sequence + context * self.decode_per_context)
         return max(step, self.move_per_token * context)
 
-    def _attention(self, chunk: int, context: int) -> int:
-        windowed = sum(window.scores_per_pair * min(context, window.size + chunk) for window in self.windows)
-        return context * self.scratch_per_context + chunk * (context * self.scores_per_pair + windowed)
+
+def _along(curve: tuple[tuple[int, int], ...], chunk: int) -> int:
+    """Reads between the measured points. Past them it assumes the worst that a layer does: the square of the chunk."""
+    if not curve:
+        return 0
+    if chunk <= curve[0][0]:
+        return curve[0][1]
+    for (left, low), (right, high) in pairwise(curve):
+        if chunk <= right:
+            return low + (high - low) * (chunk - left) // (right - left)
+    last, size = curve[-1]
+    return size * chunk**2 // last**2

@@ -1,0 +1,177 @@
+"""The runner's view of its device's memory, and its hold on what MLX keeps beyond the arrays in use."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import mlx.core as mx
+import psutil
+import structlog
+
+from lungfish.engine.pacing import paced
+from lungfish.engine.state.live import State
+from lungfish.engine.state.snapshot import OpaqueError, apply, capture
+from lungfish.memory import malloc
+from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, host_pools, require_room
+from lungfish.memory.pool import Pool
+from lungfish.messages.runner import Reading
+from lungfish.settings import ModelSpec, Settings
+from lungfish.sizes import format_size
+
+log = structlog.get_logger()
+
+_WAIT_INTERVAL = 0.5
+_OUT_OF_MEMORY = (
+    "[malloc] unable to allocate",  # Metal and CUDA
+    "[metal::malloc]",  # A buffer, or a number of them, past the device's limit
+    "kiogpucommandbuffercallbackerroroutofmemory",
+    "out of memory",  # cudaErrorMemoryAllocation
+    "alloc_failed",  # cuBLAS
+    "allocation_failed",  # cuDNN
+    "bad_alloc",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """MLX raises a plain RuntimeError for nearly everything, so only the text tells."""
+    if isinstance(error, RuntimeError):
+        return any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
+    return isinstance(error, MemoryError)
+
+
+def held_by_mlx() -> int:
+    return mx.get_active_memory() + mx.get_cache_memory()
+
+
+@dataclass
+class Cost:
+    peak: int = 0  # Bytes above the weights and all state. 0 when the chunk had slack to use, which hides its need.
+    layers: int = 0  # How many were paced. A back end's own forward pass may call none.
+
+
+class Gauge:
+    """On CPU it counts the whole process. On a GPU it counts MLX's buffers, in use or pooled."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.home = settings.home
+        self.device = _device()
+        self._budget = settings.memory_budget
+        self._process = psutil.Process()
+        self._slack = 0
+        self.limit = self.ceiling().limit
+        self.pool = buffer_pool(self.device, self.limit)  # Free buffers that MLX may keep between steps.
+        if self.device == "cpu":
+            malloc.restrain()
+        mx.set_cache_limit(self.pool)
+
+    def ceiling(self) -> Ceiling:
+        match self.device:
+            case "cpu":
+                return ceiling_of(host_pools(), self._budget)
+            case "metal":
+                return ceiling_of(host_pools(), self._budget, int(mx.device_info()["max_recommended_working_set_size"]))
+            case "cuda":
+                info = mx.device_info()
+                gpu = Pool("the GPU's memory", int(info["total_memory"]), int(info["free_memory"]))
+                return ceiling_of([gpu], self._budget)
+
+    def resident(self) -> int:
+        if self.device != "cpu":
+            return held_by_mlx()
+        malloc.trim()
+        return self._process.memory_info().rss
+
+    def reading(self) -> Reading:
+        """Safe from any thread."""
+        return Reading(resident=self.resident(), spare=self.ceiling().spare)
+
+    def room(self) -> int:
+        """What this runner could still take, were it the only one."""
+        resident = self.resident()
+        return self.ceiling().now(resident) - resident
+
+    def make_room(self, spec: ModelSpec, wait: bool = False) -> int:
+        """Refuses weights that cannot fit, and returns what tuning may add to them.
+
+        With `wait` it sits out a shortage that other programs cause: a runner that has run before should not give up.
+        """
+        weights = _weights_size(spec.path) + (_weights_size(spec.adapter) if spec.adapter else 0)
+        if wait and self.room() < weights <= self.limit - self.resident():
+            log.warning(f"waiting for {format_size(weights)} of memory to load the weights")
+            while self.room() < weights <= self.limit - self.resident():
+                time.sleep(_WAIT_INTERVAL)
+        require_room(spec.name, weights, self.resident(), self.ceiling())
+        # Requests keep the other half.
+        return max(0, self.room() - weights) // 2
+
+    def allow(self, slack: int) -> None:
+        """Lets a GPU spend memory that nothing else needs on speed. A CPU has nothing to gain by it."""
+        if self.device != "cpu":
+            self._slack = slack
+            mx.set_cache_limit(self.pool + slack // 2)
+
+    def release(self) -> None:
+        """Gives all free memory back to the system."""
+        mx.clear_cache()
+        malloc.trim()
+
+    @contextmanager
+    def chunk(self, model: Any, state: State, estimate: int) -> Iterator[Cost]:
+        """Surrounds one step of prefill, from its forward pass to its evaluation.
+
+        Each layer reuses the buffers of the one before, so the pool may grow by the estimate, and counts in the peak.
+        """
+        depth = 1 + self._slack // 2 // max(1, estimate)
+        cost = Cost()
+        before, pooled = held_by_mlx(), mx.get_cache_memory()
+        mx.reset_peak_memory()
+        with self._pooling(depth * estimate), paced(model, depth) as pace:
+            yield cost
+            _shed_surplus(state)
+            if depth == 1:
+                mx.synchronize()
+                in_use = mx.get_active_memory()
+                # State that the step created is not transient, and neither is what the pool held already.
+                cost.peak = max(0, max(held_by_mlx() - pooled, mx.get_peak_memory()) - max(in_use, before - pooled))
+            cost.layers = pace.layers
+
+    @contextmanager
+    def _pooling(self, extra: int) -> Iterator[None]:
+        standing = self.pool + self._slack // 2
+        mx.set_cache_limit(standing + extra)
+        # Past its memory limit MLX waits for queued work before it allocates more. On CPU, waiting costs nothing.
+        guideline = mx.set_memory_limit(0) if self.device == "cpu" else None
+        try:
+            yield
+        finally:
+            mx.set_cache_limit(standing)
+            if guideline is not None:
+                mx.set_memory_limit(guideline)
+                self.release()  # The CPU's pool evicts nothing, so sizes that never come again would fill it.
+
+
+def _device() -> Literal["cpu", "metal", "cuda"]:
+    if mx.default_device() == mx.cpu:
+        return "cpu"
+    return "metal" if mx.metal.is_available() else "cuda"
+
+
+def _weights_size(folder: Path) -> int:
+    # Training leaves numbered checkpoints beside an adapter, and some models ship a second copy under another name.
+    files = [*folder.glob("model*.safetensors"), *folder.glob("adapters.safetensors")]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def _shed_surplus(state: State) -> None:
+    """A chunk leaves its whole length in each window, and behind each convolution's view of its last few inputs."""
+    for cache in state.other:
+        try:
+            snapshot = capture([cache], state.computed)
+        except OpaqueError:
+            continue
+        apply(snapshot, [cache])
+        mx.eval(snapshot.arrays)
+    mx.eval(state.arrays())

@@ -1,0 +1,52 @@
+"""From the peaks of a few small steps to the transient figures of a `Footprint`."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from math import ceil
+from typing import NamedTuple
+
+from lungfish.memory.chunks import SAFETY
+from lungfish.memory.footprint import Footprint
+
+# Above the predictor's, so that a chunk which costs just what was measured does not raise the prediction.
+MARGIN = SAFETY + 0.03
+
+
+class Sample(NamedTuple):
+    tokens: int
+    context: int  # After the step.
+    peak: int
+
+
+def fit_prefill(footprint: Footprint, samples: Sequence[Sample], straight: bool) -> Footprint:
+    """The first four samples are two chunk sizes, each at a near context and a far one. The others are near."""
+    small, small_far, large, large_far, *larger = samples
+    low, high = _per_context(small, small_far), _per_context(large, large_far)
+    per_pair = max(0.0, (high - low) / (large.tokens - small.tokens))
+    per_context = max(0.0, low - per_pair * small.tokens)
+    near = [small, large, *larger]
+    rest = [max(0.0, sample.peak - sample.context * (per_context + per_pair * sample.tokens)) for sample in near]
+    figures: dict[str, object] = {"scores_per_pair": _safe(per_pair), "scratch_per_context": _safe(per_context)}
+    if straight:
+        per_token = max(0.0, (rest[1] - rest[0]) / (large.tokens - small.tokens))
+        fixed = max(0.0, rest[0] - per_token * small.tokens)
+        figures |= {"scratch": _safe(fixed), "scratch_per_token": _safe(per_token)}
+    else:
+        rising = accumulate(rest, max)
+        figures["scratch_curve"] = tuple((at.tokens, _safe(size)) for at, size in zip(near, rising, strict=True))
+    return footprint.model_copy(update=figures)
+
+
+def fit_decode(footprint: Footprint, samples: Sequence[Sample], sampling: int) -> Footprint:
+    """The samples are one sequence's step at a near context and a far one."""
+    near, far = samples
+    figures = {"decode_per_sequence": _safe(near.peak + sampling), "decode_per_context": _safe(_per_context(near, far))}
+    return footprint.model_copy(update=figures)
+
+
+def _per_context(near: Sample, far: Sample) -> float:
+    return max(0.0, (far.peak - near.peak) / (far.context - near.context))
+
+
+def _safe(size: float) -> int:
+    return ceil(MARGIN * size)

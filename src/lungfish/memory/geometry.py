@@ -1,0 +1,156 @@
+"""A rough `Footprint` from a model's config.json alone, to judge weights before they are downloaded.
+
+It errs high, and assumes that attention scores are materialised. A runner measures the real figures.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lungfish.memory.capacity import longest_context
+from lungfish.memory.ceiling import buffer_pool, interpreter_growth
+from lungfish.memory.footprint import Footprint, Window
+
+Config = Mapping[str, Any]
+_Kind = Literal["full", "window", "recurrent", "stateless"]
+
+UNSTATED_LIMIT = 32768
+_CPU_RUNNER = 160 * 2**20  # Python, MLX and their libraries.
+_FLOAT32 = 4
+_LIMIT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "seq_length")
+_KINDS: dict[str, _Kind] = {
+    **dict.fromkeys(("sliding_attention",), "window"),
+    **dict.fromkeys(("linear_attention", "mamba", "conv", "M"), "recurrent"),
+    **dict.fromkeys(("moe", "mlp", "E", "-"), "stateless"),
+}
+# Without `layer_types`, every nth layer of these attends to all tokens, and the others to a window.
+_FULL_EVERY = {"gemma3": 6, "gemma3_text": 6, "gemma4": 5, "gemma4_text": 5, "gpt_oss": 2}
+
+
+class UnknownGeometryError(ValueError):
+    """The config does not give the sizes under any name that is known here."""
+
+
+@dataclass(frozen=True)
+class _Shape:
+    config: Config
+
+    def get(self, *names: str, default: int | None = None) -> int:
+        """The first of `names` that holds a size."""
+        for name in names:
+            if isinstance(value := self.config.get(name), int) and value > 0:
+                return value
+        if default is None:
+            raise UnknownGeometryError(f"config.json has no {names[0]}")
+        return default
+
+    @property
+    def hidden(self) -> int:
+        return self.get("hidden_size", "n_embd", "d_model", "model_dim")
+
+    @property
+    def heads(self) -> int:
+        return self.get("num_attention_heads", "n_head", "n_heads", default=1)
+
+    def layers(self) -> Counter[_Kind]:
+        """The layers that hold state of their own, by kind."""
+        listed = next(
+            filter(None, map(self.config.get, ("hybrid_override_pattern", "layers_block_type", "layer_types"))), None
+        )
+        kinds = (
+            [_KINDS.get(str(name), "full") for name in listed] if isinstance(listed, str | list) else self._periodic()
+        )
+        return Counter(kinds[: len(kinds) - self.get("num_kv_shared_layers", default=0)])
+
+    def _periodic(self) -> list[_Kind]:
+        count = self.get("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+        between: _Kind = "recurrent" if "linear_num_value_heads" in self.config else "window"
+        standard = 4 if between == "recurrent" else _FULL_EVERY.get(str(self.config.get("model_type")), 1)
+        period = self.get("full_attention_interval", "sliding_window_pattern", default=standard)
+        return ["full" if (number + 1) % period == 0 else between for number in range(min(count, 10_000))]
+
+    def kv_values(self, kind: _Kind) -> int:
+        """How many numbers one layer keeps for each token."""
+        if rank := self.get("kv_lora_rank", default=0):
+            return rank + self.get("qk_rope_head_dim", default=0)
+        heads = self.get("num_key_value_heads", "n_kv_heads", default=self.heads)
+        size = self.get("head_dim", default=self.hidden // self.heads)
+        if kind == "full":
+            size = self.get("global_head_dim", default=size)
+            if self.config.get("attention_k_eq_v"):
+                heads = self.get("num_global_key_value_heads", default=heads)
+        return 2 * heads * size
+
+    def expanded_values(self) -> int:
+        """What latent attention unfolds for each token of the context, on every chunk."""
+        if not self.get("kv_lora_rank", default=0):
+            return 0
+        return self.heads * (self.get("qk_nope_head_dim", default=128) + self.get("v_head_dim", default=128))
+
+    def recurrent_bytes(self, width: int) -> int:
+        """One layer's state, which is float32, and the inputs that its convolution remembers."""
+        if heads := self.get("linear_num_value_heads", default=0):
+            key, values = self.get("linear_key_head_dim"), heads * self.get("linear_value_head_dim")
+            channels = 2 * self.get("linear_num_key_heads") * key + values
+            kernel = self.get("linear_conv_kernel_dim", default=4)
+        else:
+            key = self.get("ssm_state_size", "mamba_d_state", "state_size", default=128)
+            heads = self.get("mamba_num_heads", "mamba_n_heads", default=0)
+            values = heads * self.get("mamba_head_dim", "mamba_d_head", default=0) or 2 * self.hidden
+            channels = values + 2 * self.get("n_groups", "mamba_n_groups", default=1) * key
+            kernel = self.get("conv_kernel", "mamba_d_conv", default=4)
+        return _FLOAT32 * key * values + width * channels * (kernel - 1)
+
+    def activations(self) -> int:
+        """How many numbers one layer works on for each token."""
+        experts = self.get("num_experts_per_tok", "top_k_experts", default=0)
+        dense = self.get("intermediate_size", default=4 * self.hidden)
+        routed = experts * (3 * self.get("moe_intermediate_size", default=dense) + 3 * self.hidden)
+        return 12 * self.hidden + 4 * dense + routed
+
+
+def context_limit(config: Config) -> int:
+    """The longest sequence that the model was made for."""
+    return _shape(config).get(*_LIMIT_KEYS, default=UNSTATED_LIMIT)
+
+
+def rough_footprint(config: Config, weights: int, kv_bits: int = 16, device: str = "metal") -> Footprint:
+    """`weights` is their size on disk. Raises UnknownGeometryError."""
+    shape = _shape(config)
+    layers = shape.layers()
+    # The CPU computes in float32 whatever the weights are.
+    wide = device == "cpu" or "float32" in (shape.config.get("dtype"), shape.config.get("torch_dtype"))
+    width = _FLOAT32 if wide else 2
+    # Attention with sinks or latents cannot read quantised KV. A group of 64 values has a scale and a bias.
+    quantised = kv_bits < 16 and not shape.expanded_values() and shape.config.get("model_type") != "gpt_oss"
+    layer_kv = int(shape.kv_values("full") * (kv_bits / 8 + 2 * width / 64 if quantised else width))
+    windows = []
+    if layers["window"]:
+        per_token = layers["window"] * shape.kv_values("window") * width
+        windows.append(Window(size=shape.get("sliding_window", default=context_limit(config)), per_token=per_token))
+    recurrent = shape.recurrent_bytes(width) if layers["recurrent"] else 0
+    return Footprint(
+        weights=weights + (_CPU_RUNNER if device == "cpu" else 0) + interpreter_growth(device),
+        kv_per_token=layers["full"] * layer_kv,
+        windows=tuple(windows),
+        snapshot=layers["recurrent"] * recurrent,
+        scratch=8 * recurrent + sum(window.size * window.per_token for window in windows),
+        scratch_per_token=shape.activations() * width,
+        scratch_per_context=shape.expanded_values() * width,
+        scores_per_pair=2 * shape.heads * width,
+        move_per_token=layer_kv,
+        decode_per_sequence=40 * shape.get("vocab_size", default=2**18) + layers["recurrent"] * recurrent,
+    )
+
+
+def context_within(config: Config, weights: int, kv_bits: int, ceiling: int, device: str = "metal") -> int:
+    """The context that `ceiling` leaves, up to the model's limit. 0 when nothing fits. Raises UnknownGeometryError."""
+    footprint = rough_footprint(config, weights, kv_bits, device)
+    return longest_context(footprint, ceiling - buffer_pool(device, ceiling), context_limit(config), checkpoints=True)
+
+
+def _shape(config: Config) -> _Shape:
+    """A model with other modalities keeps its language model's sizes one level down."""
+    inner = config.get("text_config")
+    return _Shape({**config, **inner} if isinstance(inner, dict) else config)
