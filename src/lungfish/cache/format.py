@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import xxhash
-from pydantic import JsonValue
 
 from lungfish.cache.entry import BLOCK, Entry
 from lungfish.messages.bulk import Packed, Tensor
@@ -37,8 +36,7 @@ class Header:
     raw: bytes
     setup: str
     entry: Entry
-    tensors: tuple[Tensor, ...]
-    outline: JsonValue
+    payload_size: int
     checksum: str
 
 
@@ -73,22 +71,28 @@ def read_header(file: BinaryIO, setup: str, key: str) -> Header:
         if length > min(_MAX_HEADER, size):
             raise DamagedError("it has no safetensors header")
         header = _parse(file.read(length))
-    except (struct.error, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (struct.error, ValueError, ArithmeticError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedError("its header is not that of a cache entry") from error
     if (header.setup, header.entry.key) != (setup, key):
         raise DamagedError("it holds another entry than its name says")
-    if size != (expected := _LENGTH.size + length + sum(tensor.size for tensor in header.tensors)):
+    if size != (expected := _LENGTH.size + length + header.payload_size):
         raise DamagedError(f"it has {size} bytes, not {expected}")
     return header
 
 
 def read_entry(file: BinaryIO, setup: str, key: str) -> Packed:
     header = read_header(file, setup, key)
-    payload = file.read(sum(tensor.size for tensor in header.tensors))
-    blank = header.raw.replace(header.checksum.encode(), _BLANK_CHECKSUM.encode(), 1)
+    payload = file.read(header.payload_size)
+    blank = header.raw.replace(header.checksum.encode(errors="replace"), _BLANK_CHECKSUM.encode(), 1)
     if _checksum(blank, payload) != header.checksum:
         raise DamagedError("its checksum is wrong")
-    return Packed(setup=setup, entry=header.entry, tensors=header.tensors, outline=header.outline, payload=payload)
+    fields = json.loads(header.raw)
+    outline = json.loads(fields.pop("__metadata__")["outline"])
+    tensors = tuple(
+        Tensor(name=name, dtype=it["dtype"], shape=it["shape"], size=it["data_offsets"][1] - it["data_offsets"][0])
+        for name, it in sorted(fields.items(), key=lambda item: item[1]["data_offsets"])
+    )
+    return Packed(setup=setup, entry=header.entry, tensors=tensors, outline=outline, payload=payload)
 
 
 def _parse(raw: bytes) -> Header:
@@ -103,11 +107,8 @@ def _parse(raw: bytes) -> Header:
     lengths = (BLOCK,) if entry.kind == "block" else range(BLOCK)
     if entry.start < 0 or entry.start % BLOCK or entry.end - entry.start not in lengths:
         raise DamagedError("its positions are impossible")
-    tensors = tuple(
-        Tensor(name=name, dtype=it["dtype"], shape=it["shape"], size=it["data_offsets"][1] - it["data_offsets"][0])
-        for name, it in sorted(fields.items(), key=lambda item: item[1]["data_offsets"])
-    )
-    return Header(raw, metadata["setup"], entry, tensors, json.loads(metadata["outline"]), str(metadata["checksum"]))
+    payload_size = max((int(tensor["data_offsets"][1]) for tensor in fields.values()), default=0)
+    return Header(raw, metadata["setup"], entry, payload_size, str(metadata["checksum"]))
 
 
 def _checksum(blank_header: bytes, payload: bytes) -> str:

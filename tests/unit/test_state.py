@@ -1,0 +1,284 @@
+import os
+import random
+import shutil
+from functools import cache
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models import mamba
+from mlx_lm.models.cache import CacheList, ChunkedKVCache, KVCache
+from mlx_lm.utils import load_model
+from structlog.testing import capture_logs
+
+from lungfish.cache.entry import BLOCK, Chain
+from lungfish.cache.store import Store
+from lungfish.engine.state import AbsentError, Layout, RamTier, setup, setup_of
+from lungfish.messages.base import pack
+from tests.support.models import WINDOW, tiny_adapter, tiny_model
+
+SETUP = "5" * 32
+TOKENS = random.Random(0).choices(range(32, 127), k=2 * BLOCK + 60)
+CHAIN = Chain(pack(TOKENS))
+KINDS = [
+    ("llama", 16),
+    ("llama", 4),
+    ("qwen3_5", 16),
+    ("qwen3_5", 8),
+    ("nemotron_h", 16),
+    ("gemma3_text", 8),
+    ("gemma4_text", 8),
+    ("gpt_oss", 16),
+    ("deepseek_v3", 16),
+    ("listed", 8),
+    ("unknown", 16),
+    ("bfloat16", 16),
+    ("mamba", 16),
+]
+
+
+class Recached:
+    """A llama with other cache classes."""
+
+    def __init__(self, make, unwrap=lambda cache: cache):
+        self._model, self._make, self._unwrap = model_of("llama"), make, unwrap
+
+    def make_cache(self):
+        return [self._make() for _ in self._model.layers]
+
+    def __call__(self, tokens, cache):
+        return self._model(tokens, cache=[self._unwrap(layer) for layer in cache])
+
+
+@cache
+def model_of(kind):
+    if kind == "listed":
+        return Recached(lambda: CacheList(KVCache()), lambda cache: cache[0])
+    if kind == "unknown":
+        return Recached(lambda: type("Strange", (KVCache,), {})())
+    if kind == "mamba":  # No attention at all, so its blocks are empty.
+        mx.random.seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "state_size": 4, "conv_kernel": 4, "time_step_rank": 4}
+        rest = {"vocab_size": 128, "num_hidden_layers": 1, "use_bias": False, "use_conv_bias": True}
+        return mamba.Model(mamba.ModelArgs(model_type=kind, **sizes, **rest))
+    model, _ = load_model(tiny_model("llama" if kind == "bfloat16" else kind))
+    if kind == "bfloat16":
+        model.set_dtype(mx.bfloat16)
+    return model
+
+
+def feed(model, state, tokens):
+    state.reserve(state.computed + len(tokens))
+    logits = model(mx.array([tokens]), cache=state.caches)[0, -1]
+    state.computed += len(tokens)
+    mx.eval(logits, state.arrays())
+    return logits
+
+
+def go_on(model, state):
+    """Both of a model's paths: one token, and several."""
+    return mx.stack([feed(model, state, tokens) for tokens in ([40], [41, 42, 43], [44])]).astype(mx.float32)
+
+
+def close(a, b):
+    return mx.allclose(a, b, atol=1e-3).item()
+
+
+def keys(entries):
+    return [entry.key for entry in entries]
+
+
+@pytest.mark.parametrize(("kind", "bits"), KINDS)
+def test_restored_state_goes_on_as_the_original_did(kind, bits, tmp_path):
+    model = model_of(kind)
+    layout = Layout(model, bits)
+    tier, state = RamTier(layout, SETUP), layout.new_state()
+    feed(model, state, TOKENS[:-1])
+    feed(model, state, TOKENS[-1:])
+    state.snapshot()
+    expected = go_on(model, state)
+    entries = [*CHAIN.blocks, CHAIN.checkpoint(len(TOKENS))]
+
+    store = Store(tmp_path, 10**9, lambda news: None)
+    for entry in entries:
+        store.write(tier.export(entry, state))
+    assert tier.keep(state, entries) == ()
+    assert not state.snapshots
+    assert close(go_on(model, tier.restore(keys(entries))), expected)
+
+    moved = tier.restore(keys(entries), take=keys(entries[1:]))
+    assert tier.held() == (entries[0],)
+    assert tier.release(moved, entries) == ()
+    assert close(go_on(model, tier.restore(keys(entries))), expected)
+
+    restarted = RamTier(layout, SETUP)
+    assert all(restarted.admit(store.read(SETUP, entry.key)) for entry in entries)
+    assert restarted.nbytes == tier.nbytes
+    assert close(go_on(model, restarted.restore(keys(entries))), expected)
+
+    other = layout.new_state()
+    feed(model, other, TOKENS[::-1])
+    assert not close(go_on(model, other), expected)
+
+
+@pytest.mark.parametrize("end", [5, WINDOW, BLOCK])
+def test_a_window_is_restored_young_just_full_and_on_a_block_boundary(end):
+    model = model_of("gemma3_text")
+    layout = Layout(model)
+    tier, state = RamTier(layout, SETUP), layout.new_state()
+    feed(model, state, TOKENS[: end - 1])
+    feed(model, state, TOKENS[end - 1 : end])
+    entries = [*CHAIN.blocks[: end // BLOCK], CHAIN.checkpoint(end)]
+    tier.keep(state, entries)
+    loaded = RamTier(layout, SETUP)
+    assert all(loaded.admit(tier.export(entry)) for entry in entries)
+    assert close(go_on(model, loaded.restore(keys(entries))), go_on(model, state))
+
+
+@pytest.mark.parametrize(
+    ("kind", "reuse"),
+    [("llama", "anywhere"), ("listed", "anywhere"), ("gpt_oss", "checkpoints"), ("unknown", "checkpoints")],
+)
+def test_the_layout_says_where_state_can_be_taken_up(kind, reuse):
+    assert Layout(model_of(kind)).reuse == reuse
+
+
+def test_state_that_cannot_be_copied_is_never_cached():
+    def opaque():
+        cache = ChunkedKVCache(1024)
+        cache.helper = object()
+        return cache
+
+    model = Recached(opaque)
+    layout = Layout(model)
+    state = layout.new_state()
+    feed(model, state, TOKENS[:9])
+    assert layout.reuse == "never"
+    assert RamTier(layout, SETUP).keep(state, [CHAIN.checkpoint(9)]) == (CHAIN.checkpoint(9).key,)
+
+
+def test_state_that_is_kept_outside_the_cache_is_never_cached():
+    outside = {}
+    model = Recached(lambda: ChunkedKVCache(1024), lambda cache: outside.setdefault(cache, KVCache()))
+    assert Layout(model).reuse == "never"
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v3"])
+def test_attention_that_cannot_read_quantised_kv_keeps_its_precision_and_says_so(kind):
+    with capture_logs() as lines:
+        layout = Layout(model_of(kind), 4)
+    assert layout.describe() == Layout(model_of(kind)).describe()
+    assert [line["event"].startswith("--kv-bits 4 applies to 0 of") for line in lines] == [True]
+
+
+def test_quantised_kv_is_smaller():
+    # 2 layers of keys and values, 2 heads of 32; a group of 32 also has a float32 scale and bias.
+    assert [Layout(model_of("llama"), bits).kv_per_token for bits in (16, 8, 4)] == [8 * 128, 8 * 40, 8 * 24]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5"])
+def test_a_step_of_drafts_can_be_taken_back(kind):
+    model = model_of(kind)
+    layout = Layout(model)
+    drafted, plain = layout.new_state(), layout.new_state()
+    feed(model, plain, TOKENS[:51])
+    feed(model, drafted, TOKENS[:50])
+    mark = drafted.mark()
+    feed(model, drafted, [TOKENS[50], 60, 61, 62])
+    assert drafted.can_trim(3) == layout.trims == (kind != "qwen3_5")
+    if layout.trims:
+        drafted.trim(3)
+    else:
+        drafted.rewind(mark)
+        feed(model, drafted, TOKENS[50:51])
+    assert drafted.computed == 51
+    assert close(go_on(model, drafted), go_on(model, plain))
+
+
+def test_entries_that_a_sequence_cannot_give_are_missed():
+    model = model_of("qwen3_5")
+    layout = Layout(model)
+    tier, state = RamTier(layout, SETUP), layout.new_state()
+    feed(model, state, TOKENS[:300])
+    passed, ahead = CHAIN.checkpoint(290), CHAIN.blocks[1]
+    assert tier.keep(state, [CHAIN.blocks[0], passed, ahead]) == (passed.key, ahead.key)
+    assert tier.export(passed, state) is None
+    with pytest.raises(AbsentError):
+        tier.restore([CHAIN.blocks[0].key, passed.key], take={CHAIN.blocks[0].key})
+    assert tier.held() == ()
+
+
+def test_an_entry_of_another_shape_is_refused():
+    model = model_of("llama")
+    state = Layout(model, 8).new_state()
+    feed(model, state, TOKENS[:BLOCK])
+    packed = RamTier(Layout(model, 8), SETUP).export(CHAIN.blocks[0], state)
+    assert not RamTier(Layout(model), SETUP).admit(packed)
+
+
+def test_state_is_never_held_twice_and_entries_pin_nothing_more():
+    layers, blocks, slack = 12, 40, 100_000
+    # With one head a slice is contiguous, which tempts MLX to share the buffer.
+    layout = Layout(load_model(tiny_model(num_hidden_layers=layers, num_key_value_heads=1), lazy=True)[0])
+    chain, tier = Chain(pack(range(blocks * BLOCK))), RamTier(layout, SETUP)
+    block = layout.kv_per_token * BLOCK
+    base = mx.get_active_memory()
+
+    def holds(count):
+        mx.synchronize()
+        assert abs(mx.get_active_memory() - base - count * block) < slack
+        assert mx.get_peak_memory() - base < (blocks + 1) * block * (1 + 1 / layers) + slack
+        mx.reset_peak_memory()
+
+    mx.reset_peak_memory()
+    state = layout.new_state()
+    for tokens, count in ((1, 1), (BLOCK, 1), ((blocks - 1) * BLOCK - 1, blocks - 1), (blocks * BLOCK, blocks)):
+        state.reserve(tokens)
+        mx.eval(state.arrays())
+        assert state.paged_bytes == count * block
+        holds(count)
+    state.computed = blocks * BLOCK
+    for layer in state.paged:
+        layer.offset = state.computed
+    tier.release(state, chain.blocks)
+    holds(blocks)
+    state = tier.restore(keys(chain.blocks), take=keys(chain.blocks[1:]))
+    holds(blocks + 1)
+    tier.release(state, chain.blocks)
+    holds(blocks)
+    tier.drop(keys(chain.blocks[5:]))
+    holds(5)
+    assert tier.nbytes == 5 * block
+    tier.drop(keys(chain.blocks))
+    holds(0)
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_weights_rewritten_in_place_are_another_setup(large, tmp_path, monkeypatch):
+    if large:
+        monkeypatch.setattr(setup, "_READ_IN_FULL", 0)
+        monkeypatch.setattr(setup, "_PIECE", 1 << 16)
+    layout = Layout(model_of("llama"))
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    weights = folder / "model.safetensors"
+    before, status = setup_of(folder, None, layout, "cpu"), weights.stat()
+    assert setup_of(folder, None, layout, "cpu") == before
+    with weights.open("r+b") as file:
+        file.seek(20_001)
+        file.write(b"\x01\x02")
+    while weights.stat().st_ctime_ns == status.st_ctime_ns or weights.stat().st_mtime_ns != status.st_mtime_ns:
+        os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert setup_of(folder, None, layout, "cpu") != before
+
+
+def test_adapter_precision_path_and_shard_each_make_another_setup():
+    folder, layout = tiny_model(), Layout(model_of("llama"))
+    setups = [
+        setup_of(folder, None, layout, "cpu"),
+        setup_of(folder, tiny_adapter(folder), layout, "cpu"),
+        setup_of(folder, tiny_adapter(folder, seed=1), layout, "cpu"),
+        setup_of(folder, None, Layout(model_of("llama"), 8), "cpu"),
+        setup_of(folder, None, Layout(model_of("bfloat16")), "cpu"),
+        setup_of(folder, None, layout, "metal"),
+        setup_of(folder, None, layout, "cpu", (1, 2)),
+    ]
+    assert len(set(setups)) == len(setups)
