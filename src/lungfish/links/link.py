@@ -92,11 +92,6 @@ class Link(Generic[Out, In]):
             self._unsent.popleft()
         return True
 
-    async def flush(self) -> None:
-        """Waits until the socket has taken all that was sent."""
-        while self._unsent:
-            await trio.sleep(0.005)
-
     async def _write_behind(self) -> None:
         while True:
             await self._wake.wait()

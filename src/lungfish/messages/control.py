@@ -30,6 +30,7 @@ class Assign(Message):
     name: ActorName
     model: ModelSpec
     replica: int = 0
+    restarted: bool = False  # The model has fitted before, so the runner waits for memory instead of failing.
 
 
 class ActorStatus(Message):

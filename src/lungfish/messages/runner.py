@@ -25,7 +25,8 @@ class Start(Message):
 
 class Lease(Message):
     attempt: int
-    until: int  # `computed` may grow to this. The ledger holds the state of that many tokens.
+    until: int  # `computed` may grow to this.
+    reserved: int = 0  # The ledger holds the state of this many tokens, so buffers may be sized for it at once.
     chunk: int  # The most tokens in one step.
     snapshots: tuple[int, ...] = ()  # Where `computed` reaches one of these, copy the state that cannot be cut back.
 
@@ -35,6 +36,7 @@ class Plan(Message):
 
     number: int
     leases: tuple[Lease, ...]
+    slack: int = 0  # Free bytes that the runner may spend on speed, by running layers ahead and pooling buffers.
 
 
 class Halt(Message):
@@ -84,6 +86,13 @@ class Parked(Message):
     tokens: bytes  # The computed ones.
 
 
+class Reading(Message):
+    """Memory as the system sees it, twice a second."""
+
+    resident: int  # What this runner holds on its device.
+    spare: int  # What the device can still give. Negative when other programs have eaten into the floor.
+
+
 class Hello(Message):
     """Opens every link, once the model is loaded and measured."""
 
@@ -93,7 +102,8 @@ class Hello(Message):
     compute_path: str
     reuse: Literal["anywhere", "checkpoints", "never"]  # Where state can be taken up again.
     context_limit: int
-    ceiling: int
+    ceiling: int  # The fixed limit, whatever other programs hold.
+    reading: Reading
     footprint: Footprint
     held: tuple[Entry, ...] = ()
     parked: tuple[Parked, ...] = ()
@@ -149,13 +159,6 @@ class Missed(Message):
     """These entries of `Keep`, `Release` or `Save` could not be made or sent."""
 
     keys: tuple[str, ...]
-
-
-class Reading(Message):
-    """Memory as the system sees it, twice a second."""
-
-    resident: int  # What this runner holds on its device.
-    spare: int  # What the device can still give. Negative when other programs have eaten into the floor.
 
 
 Command = Start | Plan | Halt | Keep | Forget | Release | Drop | Save

@@ -17,7 +17,7 @@ class ModelStatus(Message):
 class RequestStatus(Message):
     id: str
     model: str
-    state: Literal["queued", "loading", "prefill", "decode"]
+    state: Literal["queued", "prefill", "decode"]
     runner: int | None
     prompt_tokens: int
     cached_tokens: int

@@ -201,6 +201,8 @@ class Supervisor:
 
     def _became_ready(self, post: Post) -> None:
         post.ready_since = trio.current_time()
+        if post.assignment:
+            post.assignment = post.assignment.model_copy(update={"restarted": True})
         self._publish()
         if all(each.ready for each in self._posts.values() if each.essential):
             self.ready.set()

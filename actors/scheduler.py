@@ -1,0 +1,107 @@
+"""The scheduler: feeds its links to the pure state machine, and carries out what that decides."""
+
+from contextlib import suppress
+
+import structlog
+import trio
+
+from lungfish.links.link import Link
+from lungfish.messages import persistence, runner, scheduler
+from lungfish.messages.control import FromChild, ModelFailed, Running
+from lungfish.scheduling.scheduler import Scheduler
+from lungfish.settings import ModelSpec
+from lungfish.supervision.actor import Actor
+
+log = structlog.get_logger()
+
+TICK_SECONDS = 0.25
+
+
+class Links:
+    """The scheduler's `World`. What is sent to an absent peer is dropped: its successor is told afresh."""
+
+    def __init__(self, actor: Actor) -> None:
+        self.front: Link[scheduler.ToFront, scheduler.FromFront] | None = None
+        self.persistence: Link[persistence.Order, persistence.News] | None = None
+        self.runners: dict[int, Link[runner.Command, runner.Report]] = {}
+        self._actor = actor
+
+    @property
+    def now(self) -> float:
+        return trio.current_time()
+
+    def to_front(self, message: scheduler.ToFront) -> None:
+        if self.front:
+            self.front.send(message)
+
+    def to_runner(self, runner: int, command: runner.Command) -> None:
+        self.runners[runner].send(command)
+
+    def to_persistence(self, order: persistence.Order) -> None:
+        if self.persistence:
+            self.persistence.send(order)
+
+    def to_supervisor(self, message: FromChild) -> None:
+        self._actor.tell(message)
+
+    def weights_on_disk(self, model: ModelSpec) -> int:
+        with suppress(OSError):
+            return sum(file.stat().st_size for file in model.path.glob("*.safetensors"))
+        return 0
+
+    def log(self, event: str, *, warning: bool = False, **facts: object) -> None:
+        (log.warning if warning else log.info)(event, **facts)
+
+
+async def main(actor: Actor) -> None:
+    running = await actor.notices.receive()
+    assert isinstance(running, Running)
+    links = Links(actor)
+    core = Scheduler(links, actor.settings, running.models)
+
+    def settle() -> None:
+        if core.due:
+            core.schedule()
+
+    async def serve_front(link: Link[scheduler.ToFront, scheduler.FromFront]) -> None:
+        links.front = link
+        async for message in link:
+            core.from_front(message)
+            settle()
+        core.front_gone()
+        settle()
+
+    async def serve_runner(link: Link[runner.Command, runner.Report]) -> None:
+        links.runners[link.peer.index] = link
+        async for message in link:
+            core.from_runner(link.peer.index, message)
+            settle()
+            if isinstance(message, runner.Stepped):
+                actor.worked()
+        core.runner_gone(link.peer.index)
+        del links.runners[link.peer.index]
+        settle()
+
+    async def serve_persistence(link: Link[persistence.Order, persistence.News]) -> None:
+        links.persistence = link
+        core.disk_linked()
+        async for message in link:
+            core.from_disk(message)
+            settle()
+        core.disk_gone()
+        settle()
+
+    async def hear_supervisor() -> None:
+        async for notice in actor.notices:
+            if isinstance(notice, ModelFailed):
+                core.model_failed(notice.model, notice.message)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(actor.serve, scheduler.TO_FRONT, serve_front)
+        nursery.start_soon(actor.serve, runner.TO_RUNNER, serve_runner)
+        nursery.start_soon(actor.serve, persistence.TO_PERSISTENCE, serve_persistence)
+        nursery.start_soon(hear_supervisor)
+        while not (actor.draining.is_set() and core.flushed):
+            await trio.sleep(TICK_SECONDS)
+            core.schedule()
+        nursery.cancel_scope.cancel()

@@ -1,0 +1,47 @@
+"""The scheduler's picture of the disk tier."""
+
+from lungfish.cache.entry import Entry
+from lungfish.cache.index import Tier
+from lungfish.messages.persistence import Delete, Hold, Touch
+from lungfish.scheduling.world import World
+
+# A restarted persistence actor is back within this, and waiting for it beats reading a long prompt again.
+INVENTORY_SECONDS = 5.0
+
+
+class Shelf:
+    """What the disk holds for one setup. Empty, and not `open`, while persistence is away."""
+
+    def __init__(self, world: World, setup: str, model: str) -> None:
+        self.setup = setup
+        self.tier = Tier()
+        self.open = False
+        self._world = world
+        self._model = model
+        self._closed_at = world.now
+
+    @property
+    def opening(self) -> bool:
+        return not self.open and self._world.now - self._closed_at < INVENTORY_SECONDS
+
+    def ask(self) -> None:
+        self._world.to_persistence(Hold(setup=self.setup, model=self._model))
+
+    def stock(self, entries: tuple[Entry, ...]) -> None:
+        self.tier, self.open = Tier(), True
+        for entry in entries:
+            self.tier.add(entry)
+
+    def close(self) -> None:
+        if self.open:
+            self.tier, self.open, self._closed_at = Tier(), False, self._world.now
+
+    def touch(self, entries: list[Entry]) -> None:
+        if keys := tuple(entry.key for entry in entries if entry.key in self.tier):
+            self._world.to_persistence(Touch(setup=self.setup, keys=keys))
+
+    def delete(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self.tier.remove(entry.key)
+        if entries:
+            self._world.to_persistence(Delete(setup=self.setup, keys=tuple(entry.key for entry in entries)))

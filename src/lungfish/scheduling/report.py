@@ -1,0 +1,102 @@
+"""The scheduler's state as `/status` shows it."""
+
+from lungfish.memory.capacity import STANDARD_RUNNING
+from lungfish.memory.ledger import Usage
+from lungfish.messages.status import (
+    CacheStatus,
+    Counters,
+    MemoryStatus,
+    ModelStatus,
+    RequestStatus,
+    Snapshot,
+    TierStatus,
+)
+from lungfish.scheduling.disk import Shelf
+from lungfish.scheduling.models import Model, Models
+from lungfish.scheduling.replica import Replica
+from lungfish.scheduling.request import Request
+from lungfish.scheduling.requests import Requests
+from lungfish.scheduling.sequence import Sequence
+from lungfish.settings import Settings
+
+
+def report(settings: Settings, models: Models, requests: Requests, shelves: list[Shelf], disk_bytes: int) -> Snapshot:
+    replicas = [replica for model in models.values() for replica in model.replicas.values()]
+    running = [_running(replica, sequence) for replica in replicas for sequence in replica.sequences.values()]
+    memory = _memory(models)
+    default = models[settings.model.name]
+    totals = requests.totals
+
+    def tier(size: int, limit: int, entries: int, hits: int) -> TierStatus:
+        rate = hits / max(1, totals["looked_up_tokens"])
+        return TierStatus(bytes=size, limit=limit, entries=entries, hit_tokens=hits, hit_rate=rate)
+
+    ram_limit = sum(ledger.cache_limit for ledger in models.ledgers.values())
+    return Snapshot(
+        # A model that was stopped for being idle comes back on demand.
+        serving=not default.started or bool(default.replicas and default.capacity),
+        running=len(running),
+        queued=len(requests.queue),
+        models=tuple(_model(settings, model) for model in models.values()),
+        requests=(*running, *map(_queued, requests.queue)),
+        memory=memory,
+        cache=CacheStatus(
+            ram=tier(memory.cache, ram_limit, sum(len(replica.ram) for replica in replicas), totals["ram_tokens"]),
+            disk=tier(disk_bytes, settings.disk_cache, sum(len(each.tier) for each in shelves), totals["disk_tokens"]),
+            unsaved=sum(len(replica.unsaved) + len(replica.saving) for replica in replicas),
+        ),
+        counters=Counters(**{name: totals[name] for name in Counters.model_fields}),
+    )
+
+
+def _memory(models: Models) -> MemoryStatus:
+    ledgers = models.ledgers.values()
+    usage = sum((ledger.usage() for ledger in ledgers), Usage())
+    ceiling = sum(ledger.limit for ledger in ledgers)
+    # Entries past the RAM tier's limit are there only on their way to or from the disk.
+    passing = sum(max(0, ledger.usage().cache - ledger.cache_limit) for ledger in ledgers)
+    return MemoryStatus(
+        ceiling=ceiling,
+        weights=usage.weights,
+        live=usage.live,
+        cache=usage.cache - passing,
+        transient=usage.transient + passing,
+        free=max(0, ceiling - usage.total),
+    )
+
+
+def _model(settings: Settings, model: Model) -> ModelStatus:
+    hello, capacity = model.hello, model.capacity
+    slots = capacity.max_running * settings.replicas if capacity else None
+    return ModelStatus(
+        name=model.name,
+        state="stopped" if not model.started else "ready" if model.replicas else "loading",
+        device=hello.device if hello else None,
+        compute_path=hello.compute_path if hello else None,
+        context=capacity.context if capacity else None,
+        max_running_requests=slots and min(slots, settings.max_running_requests or STANDARD_RUNNING),
+    )
+
+
+def _queued(request: Request) -> RequestStatus:
+    return RequestStatus(
+        id=request.job.id,
+        model=request.job.model,
+        state="queued",
+        runner=None,
+        prompt_tokens=request.prompt_length,
+        cached_tokens=0,
+        computed_tokens=0,
+        reply_tokens=request.known - request.prompt_length,
+    )
+
+
+def _running(replica: Replica, sequence: Sequence) -> RequestStatus:
+    return _queued(sequence.request).model_copy(
+        update={
+            "state": "prefill" if sequence.prefilling else "decode",
+            "runner": replica.index,
+            "cached_tokens": sequence.cached,
+            "computed_tokens": sequence.computed,
+        }
+    )

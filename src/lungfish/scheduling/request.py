@@ -1,0 +1,67 @@
+"""A request as the scheduler knows it: its tokens, its place, and its standing under the retry rule."""
+
+from dataclasses import dataclass, field
+
+from lungfish.cache.entry import Chain
+from lungfish.messages.base import TOKEN_BYTES, count, unpack
+from lungfish.messages.job import Job
+from lungfish.messages.scheduler import Record
+from lungfish.scheduling.pace import MAX_CHUNK
+
+# A request is requeued twice, the second time alone, and fails at the third.
+ALONE_AFTER = 2
+FAILS_AFTER = 3
+
+
+@dataclass(eq=False)
+class Request:
+    job: Job
+    arrival: int
+    failures: int = 0  # Since it last got further than ever before.
+    furthest: int = 0
+    chunk_limit: int = MAX_CHUNK
+    paused: bool = False
+    ended: bool = False
+    held_up_since: float | None = None  # When it was first in line and could not start.
+    squeezed_since: float | None = None  # When it first could not fit even alone.
+    chain: Chain = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.chain = Chain(self.job.prompt, self.job.system_end)
+
+    @property
+    def prompt_length(self) -> int:
+        return count(self.job.prompt)
+
+    @property
+    def known(self) -> int:
+        return len(self.chain)
+
+    @property
+    def reply(self) -> bytes:
+        return bytes(self.chain.tokens[len(self.job.prompt) :])
+
+    @property
+    def last_position(self) -> int:
+        """The most tokens that it can need computed: the last of a reply is never fed back."""
+        return self.prompt_length + self.job.max_tokens - 1
+
+    @property
+    def complete(self) -> bool:
+        [last] = unpack(bytes(self.chain.tokens[-TOKEN_BYTES:]))
+        return self.known > self.last_position or (self.known > self.prompt_length and last in self.job.stop_tokens)
+
+    @property
+    def alone(self) -> bool:
+        return self.failures >= ALONE_AFTER
+
+    @property
+    def record(self) -> Record:
+        return Record(failures=self.failures, furthest=self.furthest)
+
+    def reached(self, computed: int) -> bool:
+        """Notes progress, and tells whether that cleared any failures."""
+        if computed <= self.furthest:
+            return False
+        cleared, self.failures, self.furthest = self.failures > 0, 0, computed
+        return cleared

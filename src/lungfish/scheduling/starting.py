@@ -1,0 +1,142 @@
+"""Starts a waiting request on a runner, from as much cached state as can be had."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from lungfish.cache.entry import BLOCK, Chain, Entry
+from lungfish.cache.index import end_of, match
+from lungfish.memory.capacity import MODEST_REPLY
+from lungfish.memory.ledger import Urgency
+from lungfish.messages.runner import Keep, Start
+from lungfish.scheduling import checkpoints, transfers
+from lungfish.scheduling.replica import Replica
+from lungfish.scheduling.request import Request
+from lungfish.scheduling.sequence import Sequence
+
+# A request waits this long for cached prompts to reach the disk before it evicts them unsaved.
+SAVE_SECONDS = 2.0
+_WORTH_WAITING_FOR = 64  # Tokens that another sequence is about to compute.
+
+
+class Wait(Enum):
+    MEMORY = auto()
+    DISK = auto()
+    PREFIX = auto()  # Another sequence is computing it.
+
+
+@dataclass(frozen=True)
+class Started:
+    sequence: Sequence
+    from_disk: int  # Of the tokens that it starts with.
+
+
+def try_start(replica: Replica, request: Request, attempt: int) -> Started | Wait:
+    if replica.shelf and replica.shelf.opening:
+        return Wait.DISK
+    entries = _best_match(replica, request.chain, with_disk=True)
+    if _prefix_is_coming(replica, request, end_of(entries)):
+        return Wait.PREFIX
+    reserved = _reservation(replica, request)
+    if not reserved:
+        return Wait.MEMORY
+
+    replica.pinned |= {entry.key for entry in entries}
+    if missing := [entry for entry in entries if entry.key not in replica.ram and not replica.holder(entry)]:
+        at_hand = _best_match(replica, request.chain, with_disk=False)
+        size = sum(map(replica.footprint.entry, missing))
+        if replica.pace.prefers_loading(size, end_of(entries) - end_of(at_hand)):
+            transfers.load(replica, missing)
+            if replica.loading or replica.saving:
+                return Wait.DISK
+        entries = at_hand
+
+    take = _make_room(replica, request, entries, _size(replica, reserved))
+    if take is None:
+        return Wait.DISK
+    return _start(replica, request, attempt, reserved, entries, take)
+
+
+def _size(replica: Replica, reserved: int) -> int:
+    return replica.footprint.state(reserved) + replica.step_peak(joining=reserved) - replica.step_peak()
+
+
+def _reservation(replica: Replica, request: Request) -> int | None:
+    """The prompt and a modest reply, if that fits with the caches emptied. Alone, a request may make do with less."""
+    modest = min(request.last_position, -(-(request.known + MODEST_REPLY) // BLOCK) * BLOCK)
+    alone = not any(account.usage().live for account in replica.ledger.accounts)
+    room = replica.ledger.obtainable(Urgency.FORCED)
+    return next((each for each in (modest, request.known)[: 1 + alone] if _size(replica, each) <= room), None)
+
+
+def _best_match(replica: Replica, chain: Chain, with_disk: bool) -> list[Entry]:
+    if not replica.caching:
+        return []
+    tiers = [replica.ram, replica.shelf.tier] if with_disk and replica.shelf else [replica.ram]
+    live = max((min(each.computed, each.shared_with(chain)) for each in replica.sequences.values()), default=0)
+    return match(chain, tiers, replica.anywhere, live // BLOCK)
+
+
+def _prefix_is_coming(replica: Replica, request: Request, cached: int) -> bool:
+    """Whether a running sequence will soon leave a longer prefix in the cache."""
+    for other in replica.sequences.values() if replica.caching else ():
+        shared = min(other.shared_with(request.chain), request.known - 1)
+        if shared - cached < _WORTH_WAITING_FOR:
+            continue
+        if other.halting:
+            return True
+        boundary = shared - shared % BLOCK
+        if not replica.anywhere and boundary > other.leased:
+            other.marks.add(boundary)
+        usable = [*other.granted, *other.marks_within(other.leased, shared), boundary * replica.anywhere]
+        coming = max(position for position in usable if position <= shared)
+        if other.active and coming > other.computed and coming - cached >= _WORTH_WAITING_FOR:
+            return True
+    return False
+
+
+def _make_room(replica: Replica, request: Request, entries: list[Entry], size: int) -> list[Entry] | None:
+    """Gives the entries that must move into the sequence instead of being copied, or None to wait for the disk."""
+    ledger = replica.ledger
+    held = [entry for entry in entries if entry.key in replica.ram]
+    if size <= ledger.free and ledger.usage().cache <= ledger.cache_limit:
+        return []
+    blocks = [entry for entry in held if entry.kind == "block"]
+    if ledger.make_room(size - sum(map(replica.footprint.entry, blocks)), Urgency.POLITE):
+        return blocks
+    waited = replica.world.now - (request.held_up_since or replica.world.now)
+    if replica.saving and waited < SAVE_SECONDS:
+        return None
+    # Out of the index first, so that eviction cannot take them.
+    for entry in held:
+        replica.ram.remove(entry.key)
+    ledger.make_room(size, Urgency.FORCED)
+    return held
+
+
+def _start(
+    replica: Replica, request: Request, attempt: int, reserved: int, entries: list[Entry], take: list[Entry]
+) -> Started:
+    taken = {entry.key for entry in take}
+    for entry in entries:
+        if entry.key not in replica.ram and entry.key not in taken and (holder := replica.holder(entry)):
+            replica.send(Keep(attempt=holder.attempt, entries=(entry,)))
+            taken.add(entry.key)
+    for key in taken:
+        replica.ram.remove(key)
+    replica.ram.touch(entries)
+    if replica.shelf:
+        replica.shelf.touch(entries)
+    keys = tuple(entry.key for entry in entries)
+    replica.send(Start(attempt=attempt, job=request.job, reply=request.reply, restore=keys, take=frozenset(taken)))
+
+    from_disk = sum(entry.end - entry.start for entry in entries if entry.key in replica.from_disk)
+    replica.from_disk.difference_update(keys)
+    replica.pinned.difference_update(keys)
+    marks = checkpoints.marks(request.job) if replica.caching else set()
+    interval = replica.caching and not replica.anywhere
+    sequence = replica.sequences[attempt] = Sequence(request, attempt, end_of(entries), reserved, marks, interval)
+    if interval:
+        # Where this prompt leaves a known one, the next is likely to leave too.
+        tiers = [replica.ram, replica.shelf.tier] if replica.shelf else [replica.ram]
+        marks.add(end_of(match(request.chain, tiers, anywhere=True)))
+    return Started(sequence, from_disk)
