@@ -1,1 +1,1 @@
-"""The HTTP dialects, which translate to one internal request and from one stream of events."""
+"""HTTP. Each dialect translates its body to one `Request`, and writes its answer from one `Transcript`."""

@@ -1,0 +1,278 @@
+"""The body of `/v1/responses`, and its translation."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from lungfish.api import turns
+from lungfish.api.errors import Json, invalid
+from lungfish.api.responses.thoughts import unseal
+from lungfish.api.responses.tools import AnyTool, Origin, custom_arguments, flatten
+from lungfish.api.responses.writer import ResponseWriter
+from lungfish.api.shapes import (
+    EffortName,
+    Generating,
+    Items,
+    MaxTokens,
+    Name,
+    Other,
+    Shape,
+    TopLogprobs,
+    default_type,
+    other_types,
+    refused,
+    string_as,
+    thinking,
+)
+from lungfish.api.writer import Source
+from lungfish.front.request import Request
+from lungfish.messages.conversation import (
+    AssistantTurn,
+    Conversation,
+    NamedTool,
+    SystemTurn,
+    Tool,
+    ToolCall,
+    ToolTurn,
+    Turn,
+    UserTurn,
+)
+
+_STATELESS = "this server stores no responses. Send the whole conversation in `input` on each turn."
+_Stored = Annotated[object, refused(_STATELESS, "")]
+# Records of what OpenAI's own servers did, in a conversation that began there.
+_SKIPPED_ENDINGS = ("_call", "_call_output", "_output", "_tools", "_request", "_response", "compaction")
+
+
+class TextPart(Shape):
+    type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text"]
+    text: str
+
+
+class RefusalPart(Shape):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+_Part = Annotated[
+    TextPart | RefusalPart | Other,
+    Field(discriminator="type"),
+    other_types("input_text", "output_text", "text", "refusal"),
+]
+_Content = Annotated[Items[_Part], string_as(lambda text: [{"type": "text", "text": text}])]
+
+
+class MessageItem(Shape):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Content
+
+
+class ReasoningItem(Shape):
+    type: Literal["reasoning"]
+    summary: Items[TextPart] = []
+    content: Items[TextPart] = []
+    encrypted_content: str = ""
+
+
+class CallItem(Shape):
+    type: Literal["function_call", "custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str = ""
+    arguments: str = ""
+    input: str = ""
+
+
+class OutputItem(Shape):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str = ""
+    output: _Content
+
+
+class AdditionalTools(Shape):
+    type: Literal["additional_tools"]
+    tools: Items[AnyTool]
+
+
+_AnyItem = MessageItem | ReasoningItem | CallItem | OutputItem | AdditionalTools | Other
+_Item = Annotated[
+    _AnyItem,
+    Field(discriminator="type"),
+    other_types(
+        "message",
+        "reasoning",
+        "function_call",
+        "custom_tool_call",
+        "function_call_output",
+        "custom_tool_call_output",
+        "additional_tools",
+    ),
+    default_type("message"),
+]
+
+
+class ChoiceMode(Shape):
+    type: Literal["auto", "none", "required"]
+
+
+class ChosenTool(Shape):
+    type: Literal["function", "custom"]
+    name: Name
+    namespace: str = ""
+
+
+class SchemaFormat(Shape):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class PlainFormat(Shape):
+    type: Literal["text", "json_object"]
+
+
+class TextOptions(Shape):
+    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
+
+
+class Reasoning(Shape):
+    effort: EffortName | None = None
+
+
+class ResponsesBody(Generating):
+    names: ClassVar[dict[str, str]] = {
+        "messages": "input",
+        "output_schema": "text.format",
+        "template_arguments": "chat_template_kwargs",
+    }
+
+    previous_response_id: _Stored = None
+    conversation: _Stored = None
+    prompt: Annotated[object, refused("this server stores no prompts. Send the text in `instructions`.")] = None
+    background: Annotated[bool, refused("this server stores no responses. Use `stream` instead.", False)] = False
+    input: Annotated[
+        Items[_Item], Field(min_length=1), string_as(lambda text: [{"role": "user", "content": text}] if text else [])
+    ]
+    instructions: str = ""
+    max_output_tokens: MaxTokens | None = None
+    tools: Items[AnyTool] = []
+    tool_choice: (
+        Annotated[ChoiceMode | ChosenTool, Field(discriminator="type"), string_as(lambda mode: {"type": mode})] | None
+    ) = None
+    parallel_tool_calls: bool = True
+    text: TextOptions | None = None
+    reasoning: Reasoning | None = None
+    include: Items[str] = []
+    top_logprobs: TopLogprobs = 0
+    metadata: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def request(self) -> Request:
+        tools = turns.distinct(tool for _, tool in self._tools)
+        history = turns.merged(self._turns())
+        if not history:
+            raise invalid("input", "holds no message.")
+        conversation = Conversation(
+            turns=history,
+            tools=tools,
+            tool_choice=turns.checked_choice(self._choice(), tools),
+            parallel_calls=self.parallel_tool_calls,
+            thinking=thinking(self.reasoning.effort if self.reasoning else None),
+            output_schema=self._schema(),
+            template_arguments=self.chat_template_kwargs,
+        )
+        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return self._request(conversation, self.max_output_tokens, logprobs=self.top_logprobs if scored else None)
+
+    def writer(self, source: Source, created: int) -> ResponseWriter:
+        origins = {tool.name: origin for origin, tool in reversed(self._tools)}
+        return ResponseWriter(source, created, self.return_progress, origins, self._echo())
+
+    @cached_property
+    def _first_reply(self) -> int:
+        """Tools that come after this item are deferred: a cached prefix already holds the list without them."""
+        replies = (index for index, item in enumerate(self.input) if _is_reply(item))
+        return next(replies, len(self.input))
+
+    @cached_property
+    def _tools(self) -> list[tuple[Origin, Tool]]:
+        found = flatten(self.tools)
+        for index, item in enumerate(self.input):
+            if isinstance(item, AdditionalTools):
+                found += flatten(item.tools, deferred=index > self._first_reply)
+        return found
+
+    def _turns(self) -> Iterator[Turn]:
+        if self.instructions:
+            yield SystemTurn(text=self.instructions)
+        for index, item in enumerate(self.input):
+            if not isinstance(item, AdditionalTools):
+                yield from _item_turns(item, f"input.{index}")
+            elif index > self._first_reply and (added := flatten(item.tools)):
+                yield SystemTurn(text=turns.paragraphs(turns.announce(tool) for _, tool in added))
+
+    def _choice(self) -> turns.ToolChoice:
+        if isinstance(self.tool_choice, ChosenTool):
+            return NamedTool(name=Origin(self.tool_choice.name, self.tool_choice.namespace).flat_name)
+        return self.tool_choice.type if self.tool_choice else "auto"
+
+    def _schema(self) -> dict[str, Any] | None:
+        match self.text and self.text.format:
+            case SchemaFormat(json_schema=schema):
+                return schema
+            case PlainFormat(type="json_object"):
+                return turns.ANY_OBJECT
+        return None
+
+    def _echo(self) -> Json:
+        """The settings that a response repeats. Each keep-alive carries them, so the long ones are left out."""
+        choice = self.tool_choice or ChoiceMode(type="auto")
+        return {
+            "max_output_tokens": self.max_output_tokens,
+            "metadata": self.metadata,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "tool_choice": choice.type if isinstance(choice, ChoiceMode) else choice.model_dump(exclude_defaults=True),
+            "tools": [],
+        }
+
+
+def _is_reply(item: _AnyItem) -> bool:
+    return isinstance(item, ReasoningItem | CallItem) or (isinstance(item, MessageItem) and item.role == "assistant")
+
+
+def _item_turns(item: _AnyItem, path: str) -> Iterator[Turn]:
+    match item:
+        case MessageItem():
+            yield _message_turn(item, path)
+        case ReasoningItem():
+            shown = turns.paragraphs(part.text for part in item.content or item.summary)
+            yield AssistantTurn(thinking=unseal(item.encrypted_content) or shown)
+        case CallItem():
+            arguments = custom_arguments(item.input) if item.type == "custom_tool_call" else item.arguments or "{}"
+            name = Origin(item.name, item.namespace).flat_name
+            yield AssistantTurn(calls=(ToolCall(id=item.call_id, name=name, arguments=arguments),))
+        case OutputItem():
+            texts = (turns.left_out(part.kind) if isinstance(part, Other) else part.text for part in item.output)
+            yield ToolTurn(call_id=item.call_id, text=turns.paragraphs(texts))
+        case Other(kind="item_reference"):
+            raise invalid(path, _STATELESS)
+        case Other(kind=kind) if not kind.endswith(_SKIPPED_ENDINGS):
+            raise invalid(f"{path}.type", f"an item of type {kind!r} is not served. Remove it.")
+
+
+def _message_turn(item: MessageItem, path: str) -> Turn:
+    texts = []
+    for index, part in enumerate(item.content):
+        if isinstance(part, Other):
+            raise turns.text_only(f"{path}.content.{index}", part.kind)
+        texts.append(part.text)
+    match item.role:
+        case "assistant":
+            return AssistantTurn(text="".join(texts))
+        case "user":
+            return UserTurn(text=turns.paragraphs(texts))
+    return SystemTurn(text=turns.paragraphs(texts))

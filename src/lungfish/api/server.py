@@ -1,0 +1,115 @@
+"""Hypercorn on the supervisor's socket, and the way to stop."""
+
+import logging
+import resource
+import socket
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from typing import Any, cast
+
+import structlog
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+
+from lungfish.api.app import CLEAN_UP, create_app
+from lungfish.api.connection import Connection
+from lungfish.api.guards import is_loopback
+from lungfish.front.front import Front
+from lungfish.front.signal import Signal
+
+log = structlog.get_logger()
+
+SPARE_CONNECTIONS = 1024  # Besides one for each place in the queue.
+# Longer than clients keep an idle connection, so that it is they who close it, and never under a new request.
+_IDLE_TIMEOUT = 95
+_LAST_WORDS = 1.0  # Seconds in which replies that are cut short can say so.
+
+
+class Server:
+    def __init__(self, front: Front, listener: socket.socket, worked: Callable[[], None]) -> None:
+        self._front = front
+        self._listener = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
+        self._worked = worked
+        self._app = create_app(front, loopback=is_loopback(listener.getsockname()[0]))
+        self._config = _config()
+        self._context = WorkerContext(max_requests=None)
+        connections = front.settings.max_queued_requests + SPARE_CONNECTIONS
+        self._room = trio.Semaphore(connections)
+        _allow_descriptors(connections + 64)
+        self._answering = 0
+        self._answered = Signal()
+
+    async def run(self) -> None:
+        """Connections past the limit wait in the socket's backlog."""
+        async with trio.open_nursery() as nursery:
+            while True:
+                await self._room.acquire()
+                try:
+                    nursery.start_soon(self._serve, await self._listener.accept())
+                except OSError as error:
+                    log.warning("cannot accept a connection", error=str(error))
+                    self._room.release()
+                    await trio.sleep(0.1)
+
+    async def drain(self) -> None:
+        """Refuses new work, and returns when the rest has finished or has been told that it will not."""
+        self._front.draining = True
+        await self._until_idle(self._front.settings.drain_timeout)
+        self._front.stop()
+        await self._until_idle(_LAST_WORDS)
+
+    async def _until_idle(self, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            await self._answered.until(lambda: not self._answering)
+
+    async def _serve(self, stream: trio.SocketStream) -> None:
+        connection = Connection(stream)
+        try:
+            with connection.scope:
+                await TCPServer(ASGIWrapper(self._answer), self._config, self._context, {}, cast(Any, connection)).run()
+            await connection.linger()
+        except Exception as error:
+            log.warning("connection failed", exc_info=error)
+        finally:
+            stream.socket.close()
+            self._room.release()
+
+    async def _answer(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] != "http":
+            # No route is a WebSocket.
+            await send({"type": "websocket.http.response.start", "status": 404, "headers": []})
+            await send({"type": "websocket.http.response.body", "body": b""})
+            return
+        self._answering += 1
+        try:
+            async with AsyncExitStack() as clean_up:
+                await self._app(scope | {CLEAN_UP: clean_up}, receive, send)
+            self._worked()
+        finally:
+            self._answering -= 1
+            self._answered.notify()
+
+
+class _ToStructlog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        log.warning(record.getMessage(), exc_info=record.exc_info)
+
+
+def _config() -> Config:
+    config = Config()
+    config.keep_alive_timeout = _IDLE_TIMEOUT
+    config.include_server_header = False
+    config.errorlog = logging.Logger("hypercorn", logging.WARNING)
+    config.errorlog.addHandler(_ToStructlog())
+    return config
+
+
+def _allow_descriptors(wanted: int) -> None:
+    """macOS starts a process with 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

@@ -1,0 +1,73 @@
+"""What the dialects share in translating to a `Conversation`."""
+
+import json
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any, Literal
+
+from lungfish.api.errors import ApiError, invalid
+from lungfish.messages.conversation import AssistantTurn, NamedTool, Tool, Turn
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+ANY_OBJECT = {"type": "object"}
+
+
+def paragraphs(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def text_only(path: str, kind: str) -> ApiError:
+    return invalid(path, f"this model reads text only, and cannot take content of type {kind!r}. Remove it.")
+
+
+def left_out(kind: str) -> str:
+    """Stands in for a tool's result that is not text. A refusal would end the conversation for good."""
+    what = "An image" if "image" in kind else f"Content of type {kind!r}"
+    return f"[{what} was left out here: this model reads text only.]"
+
+
+def tool(name: str, description: str, parameters: dict[str, Any], strict: bool, deferred: bool = False) -> Tool:
+    parameters = parameters or {"type": "object", "properties": {}}
+    return Tool(name=name, description=description, parameters=parameters, strict=strict, deferred=deferred)
+
+
+def announce(tool: Tool) -> str:
+    """Shows the model a deferred tool at the place where it arrived, which leaves the earlier tokens alone."""
+    definition = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return f"You can now call this tool: {json.dumps(definition, ensure_ascii=False)}"
+
+
+def distinct(tools: Iterable[Tool]) -> tuple[Tool, ...]:
+    """The first of each name."""
+    by_name: dict[str, Tool] = {}
+    for each in tools:
+        by_name.setdefault(each.name, each)
+    return tuple(by_name.values())
+
+
+def checked_choice(choice: ToolChoice, tools: Sequence[Tool]) -> ToolChoice:
+    if isinstance(choice, NamedTool) and all(each.name != choice.name for each in tools):
+        raise invalid("tool_choice", f"there is no tool named {choice.name[:64]!r}. Name one of those in `tools`.")
+    if choice == "required" and not tools:
+        raise invalid("tool_choice", "a call is required, but no tool that this server can offer is given in `tools`.")
+    return choice
+
+
+def merged(turns: Iterable[Turn]) -> tuple[Turn, ...]:
+    """Joins the pieces that a client made of one reply back into one turn."""
+    result: list[Turn] = []
+    for role, run in groupby(turns, key=lambda turn: turn.role):
+        if role == "assistant":
+            result.append(_joined([turn for turn in run if isinstance(turn, AssistantTurn)]))
+        else:
+            result += run
+    return tuple(result)
+
+
+def _joined(pieces: list[AssistantTurn]) -> AssistantTurn:
+    return AssistantTurn(
+        text=paragraphs(piece.text for piece in pieces),
+        thinking=paragraphs(piece.thinking for piece in pieces),
+        calls=tuple(call for piece in pieces for call in piece.calls),
+    )
