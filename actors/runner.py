@@ -1,0 +1,67 @@
+"""The runner: holds a model and its sequences, and computes what the scheduler plans.
+
+It starts as a spare, with its imports done, so that replacing a dead runner costs only the loading of weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import trio
+
+from lungfish.engine.backends import select_backend
+from lungfish.engine.worker import Worker
+from lungfish.links.link import Link
+from lungfish.messages.bulk import TO_PERSISTENCE, Packed
+from lungfish.messages.control import Assign
+from lungfish.messages.runner import TO_SCHEDULER, Command, Report
+from lungfish.settings import Settings
+from lungfish.supervision.actor import Actor
+
+if TYPE_CHECKING:
+    from lungfish.engine.commands import Engine
+
+READING_INTERVAL = 0.5
+
+
+async def main(actor: Actor) -> None:
+    worker = Worker(actor)
+
+    async def serve_scheduler(link: Link[Report, Command]) -> None:
+        await worker.call(engine.connect, link.send)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(send_readings, link)
+            async for command in link:
+                worker.post(engine.obey, command)
+            nursery.cancel_scope.cancel()
+        worker.post(engine.disconnect)
+
+    async def send_readings(link: Link[Report, Command]) -> None:
+        while True:
+            await trio.sleep(READING_INTERVAL)
+            link.send(engine.reading())
+
+    async def serve_persistence(link: Link[Packed, Packed]) -> None:
+        engine.to_persistence = link.send
+        async for packed in link:
+            worker.post(engine.admit, packed)
+        engine.to_persistence = None
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(worker.run)
+        start_engine = await worker.call(_stand_by, actor.settings)
+        engine = await worker.call(start_engine, await actor.assignment())
+        worker.loop = engine.loop
+        nursery.start_soon(actor.serve, TO_PERSISTENCE, serve_persistence)
+        nursery.start_soon(actor.serve, TO_SCHEDULER, serve_scheduler)
+        actor.ready()
+
+
+def _stand_by(settings: Settings) -> Callable[[Assign], Engine]:
+    backend = select_backend(settings)
+    # Only now may MLX be imported: it binds the libraries that the back end has just loaded.
+    from lungfish.engine.commands import Engine
+    from lungfish.engine.loading import prepare
+
+    return lambda order: Engine(prepare(order.model, settings, backend, order.restarted), settings.speculation)

@@ -1,0 +1,147 @@
+"""Runs any mlx-lm model on a batch of sequences that each keep their own caches.
+
+The model is called once, so projections, MLPs and experts read their weights once. In place of each layer's cache it
+gets a stand-in for the whole batch, and attention is rebound to run row by row. Nothing is padded, and no KV is copied
+when a sequence joins or leaves. A model that does more with its cache than the stand-ins offer raises an exception.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm.models.cache import ArraysCache, CacheList
+
+_ATTENTION = "scaled_dot_product_attention"
+
+
+class Batcher:
+    """A `Forward`. Call `separate` when a sequence leaves the batch."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._latent = any("embed_q" in module for module in model.modules())
+        self._stacks: dict[tuple[int, ...], _RecurrentRows] = {}
+        for kind in {type(module) for module in model.modules()}:
+            namespace = getattr(kind.__call__, "__globals__", {})
+            if _ATTENTION in namespace and not isinstance(namespace[_ATTENTION], _Attention):
+                namespace[_ATTENTION] = _Attention(namespace[_ATTENTION])
+
+    def __call__(self, tokens: mx.array, caches: Sequence[list[Any]]) -> mx.array:
+        offsets = cache(mx.array)  # Most layers ask for the same ones.
+        layers = [self._stand_in(rows, offsets) for rows in zip(*caches, strict=True)]
+        logits: mx.array = self._model(tokens, cache=layers)
+        for stack in self._stacks.values():
+            stack.hand_out()
+        return logits
+
+    def separate(self) -> None:
+        """Gives each sequence its own recurrent state, where it had a view that keeps the whole batch's alive."""
+        while self._stacks:
+            self._stacks.popitem()[1].separate()
+
+    def _stand_in(self, rows: Sequence[Any], offsets: Callable[[tuple[int, ...]], mx.array]) -> Any:
+        if isinstance(rows[0], CacheList):
+            parts = zip(*(row.caches for row in rows), strict=True)
+            return CacheList(*(self._stand_in(part, offsets) for part in parts))
+        if isinstance(rows[0], ArraysCache):
+            members = tuple(map(id, rows))
+            if members not in self._stacks:
+                self._stacks[members] = _RecurrentRows(rows)
+            return self._stacks[members].gathered()
+        return _AttentionRows(rows, offsets(tuple(row.offset for row in rows)), self._latent)
+
+
+@dataclass(frozen=True)
+class _Masks:
+    rows: list[Any]
+
+
+@dataclass(frozen=True)
+class _Fetched:
+    """Stands in for keys and values of unequal lengths, on their way from the cache to attention."""
+
+    rows: list[tuple[Any, Any]]
+    caches: Sequence[Any]
+    latent: bool
+
+
+@dataclass(frozen=True)
+class _AttentionRows:
+    caches: Sequence[Any]
+    offset: mx.array
+    latent: bool
+
+    def make_mask(self, *args: Any, **options: Any) -> _Masks | None:
+        masks = [row.make_mask(*args, **options) for row in self.caches]
+        return _Masks(masks) if any(mask is not None for mask in masks) else None
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[_Fetched, _Fetched | mx.array]:
+        rows = zip(self.caches, _rows(keys), _rows(values), strict=True)
+        fetched = _Fetched([row.update_and_fetch(*new) for row, *new in rows], self.caches, self.latent)
+        # Latent attention multiplies its rotary queries by the second array itself, and passes the product as a mask.
+        # An identity brings those queries through to `_Attention`, which has each row's real array.
+        return fetched, mx.eye(values.shape[-1], dtype=values.dtype) if self.latent else fetched
+
+
+@dataclass(frozen=True)
+class _Attention:
+    plain: Callable[..., mx.array]
+
+    def __call__(
+        self, queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any, **options: Any
+    ) -> mx.array:
+        if not isinstance(keys, _Fetched):
+            return self.plain(queries, keys, values, cache, scale, mask, **options)
+        pairs = keys.rows
+        if keys.latent:
+            masks = [rotary @ pair[1].swapaxes(-1, -2) for rotary, pair in zip(_rows(mask), pairs, strict=True)]
+            pairs = [(latent, latent) for latent, _ in pairs]
+        else:
+            masks = [None] * len(pairs) if mask is None else mask.rows
+        rows = zip(_rows(queries), pairs, keys.caches, masks, strict=True)
+        return mx.concatenate(
+            [self.plain(query, *pair, own, scale, mask, **options) for query, pair, own, mask in rows]
+        )
+
+
+class _RecurrentRows:
+    """One layer's recurrent state, stacked. It stays so between steps, and each sequence holds a view of its row."""
+
+    def __init__(self, caches: Sequence[Any]) -> None:
+        self._caches = caches
+        self._stacked = ArraysCache(len(caches[0].cache))
+        self._handed_out: list[list[mx.array]] = [[] for _ in self._stacked.cache]
+
+    def gathered(self) -> Any:
+        for slot, handed_out in enumerate(self._handed_out):
+            held = [row[slot] for row in self._caches]
+            if list(map(id, held)) != list(map(id, handed_out)):
+                self._stacked[slot] = _stack(held)
+        return self._stacked
+
+    def hand_out(self) -> None:
+        for slot, stacked in enumerate(self._stacked.cache):
+            if stacked is not None:
+                self._handed_out[slot] = _rows(stacked)
+                for row, view in zip(self._caches, self._handed_out[slot], strict=True):
+                    row[slot] = view
+
+    def separate(self) -> None:
+        for row in self._caches:
+            row.cache[:] = [array if array is None else mx.contiguous(array) for array in row.cache]
+        mx.eval([row.cache for row in self._caches])
+
+
+def _rows(array: mx.array) -> list[mx.array]:
+    return list(mx.split(array, len(array)))
+
+
+def _stack(rows: list[mx.array | None]) -> mx.array | None:
+    """A sequence that has computed nothing has no arrays yet, which means zeros."""
+    example = next((row for row in rows if row is not None), None)
+    if example is None:
+        return None
+    return mx.concatenate([mx.zeros_like(example) if row is None else row for row in rows])

@@ -1,0 +1,163 @@
+"""A runner's side of its links: what each command does, and what a new scheduler is told."""
+
+from collections.abc import Callable
+
+import structlog
+
+from lungfish.cache.entry import Entry
+from lungfish.engine.loading import LoadedModel
+from lungfish.engine.loop import Loop
+from lungfish.engine.measure import is_out_of_memory
+from lungfish.engine.sequence import Sequence
+from lungfish.engine.state import AbsentError, RamTier, State
+from lungfish.engine.steering import Steerers
+from lungfish.messages.base import pack
+from lungfish.messages.bulk import Packed
+from lungfish.messages.runner import (
+    Command,
+    Drop,
+    Faulted,
+    Forget,
+    Halt,
+    Hello,
+    Keep,
+    Loaded,
+    Missed,
+    Parked,
+    Plan,
+    Reading,
+    Release,
+    Report,
+    Save,
+    Start,
+)
+
+log = structlog.get_logger()
+
+
+class Engine:
+    """All of it belongs to the one thread that uses MLX."""
+
+    def __init__(self, loaded: LoadedModel, speculation: bool) -> None:
+        self.loop = Loop(loaded, speculation, self._report)
+        self.to_persistence: Callable[[Packed], None] | None = None
+        self._to_scheduler: Callable[[Report], None] | None = None
+        self._loaded = loaded
+        self._tier = RamTier(loaded.layout, loaded.setup)
+        self._steerers = Steerers(loaded.spec)
+
+    def connect(self, to_scheduler: Callable[[Report], None]) -> None:
+        loaded = self._loaded
+        self._to_scheduler = to_scheduler
+        parked = (
+            Parked(attempt=attempt, tokens=pack(sequence.tokens[: sequence.state.computed]))
+            for attempt, sequence in self.loop.sequences.items()
+        )
+        hello = Hello(
+            model=loaded.spec.name,
+            setup=loaded.setup,
+            device=loaded.backend.device,
+            compute_path=loaded.backend.compute_path,
+            reuse=loaded.layout.reuse,
+            context_limit=loaded.context_limit,
+            ceiling=loaded.gauge.limit,
+            reading=self.reading(),
+            footprint=loaded.footprint,
+            held=self._tier.held(),
+            parked=tuple(parked),
+        )
+        self._report(hello)
+
+    def disconnect(self) -> None:
+        """Parks every sequence, for the next scheduler to take its state."""
+        self._to_scheduler = None
+        self.loop.land()
+        for sequence in self.loop.sequences.values():
+            self.loop.halt(sequence)
+
+    def obey(self, command: Command) -> None:
+        if not isinstance(command, Plan):
+            self.loop.land()
+        match command:
+            case Plan():
+                self._loaded.gauge.allow(command.slack)
+                self.loop.follow(command)
+            case Start():
+                self._start(command)
+            case Halt(attempt=attempt):
+                if sequence := self.loop.sequences.get(attempt):
+                    self.loop.halt(sequence)
+            case Keep(attempt=attempt, entries=entries):
+                self._store(self._tier.keep, self._state(attempt), entries)
+            case Forget(attempt=attempt, position=position):
+                if state := self._state(attempt):
+                    state.forget(position)
+            case Release(attempt=attempt, keep=entries):
+                self._store(self._tier.release, self.loop.remove(attempt), entries)
+                self._loaded.gauge.release()
+            case Drop(keys=keys):
+                self._tier.drop(keys)
+                self._loaded.gauge.release()
+            case Save(entry=entry, attempt=attempt):
+                self._store(self._save, self._state(attempt), (entry,))
+
+    def reading(self) -> Reading:
+        """Safe from any thread."""
+        return self._loaded.gauge.reading()
+
+    def admit(self, packed: Packed) -> None:
+        self._report(Loaded(entry=packed.entry, usable=self._tier.admit(packed)))
+
+    def _report(self, report: Report) -> None:
+        if self._to_scheduler:
+            self._to_scheduler(report)
+
+    def _state(self, attempt: int | None) -> State | None:
+        sequence = None if attempt is None else self.loop.sequences.get(attempt)
+        return sequence.state if sequence else None
+
+    def _start(self, start: Start) -> None:
+        try:
+            sequence = Sequence(start, self._restore(start), self._steerers, self._loaded.vocabulary)
+        except Exception as error:
+            log.warning("a sequence could not start", request=start.job.id, exc_info=error)
+            memory = is_out_of_memory(error)
+            self._report(
+                Faulted(attempts=(start.attempt,), cause="memory" if memory else "exception", message=str(error))
+            )
+            return
+        self.loop.sequences[start.attempt] = sequence
+        if sequence.complete:
+            self.loop.halt(sequence)
+
+    def _restore(self, start: Start) -> State:
+        """A chain that cannot be used is only a miss."""
+        try:
+            return self._tier.restore(start.restore, start.take)
+        except (AbsentError, ValueError) as error:
+            log.warning("cached state could not be restored", request=start.job.id, cause=str(error))
+            if isinstance(error, AbsentError):
+                self._report(Missed(keys=error.keys))
+            return self._loaded.layout.new_state()
+
+    def _store(
+        self,
+        store: Callable[[State | None, tuple[Entry, ...]], tuple[str, ...]],
+        state: State | None,
+        entries: tuple[Entry, ...],
+    ) -> None:
+        try:
+            missed = store(state, entries)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            missed = tuple(entry.key for entry in entries)
+        if missed:
+            self._report(Missed(keys=missed))
+
+    def _save(self, state: State | None, entries: tuple[Entry, ...]) -> tuple[str, ...]:
+        [entry] = entries
+        if self.to_persistence and (packed := self._tier.export(entry, state)):
+            self.to_persistence(packed)
+            return ()
+        return (entry.key,)

@@ -1,0 +1,186 @@
+"""The step loop: obey the scheduler's commands, decode what can be decoded, prefill a chunk.
+
+Given the same commands between the same steps it does the same things, except where `Payoff` picks a width.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import mlx.core as mx
+import structlog
+
+from lungfish.engine.decoding import Flight, launch
+from lungfish.engine.loading import LoadedModel
+from lungfish.engine.measure import is_out_of_memory
+from lungfish.engine.sequence import Sequence
+from lungfish.engine.speculation import WIDTHS, Payoff
+from lungfish.engine.state import State
+from lungfish.messages.runner import Advance, Chunk, Faulted, Halted, Plan, Report, Stepped
+
+log = structlog.get_logger()
+
+
+class Loop:
+    """Owns the sequences. Their state is true to their tokens only after `land`."""
+
+    def __init__(self, loaded: LoadedModel, speculation: bool, report: Callable[[Report], None]) -> None:
+        self.sequences: dict[int, Sequence] = {}
+        self._loaded = loaded
+        self._report = report
+        self._planned: list[Sequence] = []
+        self._batch: list[Sequence] = []
+        self._flight: Flight | None = None
+        self._evaluate = mx.async_eval if loaded.backend.pipelined else mx.eval
+        self._payoff = Payoff(redoes=not loaded.layout.trims)
+        self._widths = [width for width in WIDTHS if loaded.backend.chunk_size(width) == width]
+        if not speculation or loaded.layout.reuse == "never":
+            self._widths = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._flight) or any(sequence.decode_room or sequence.prefill_room for sequence in self._planned)
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens that the next step may compute."""
+        return len(self._planned) + max((min(it.prefill_room, it.lease.chunk) for it in self._planned), default=0)
+
+    def follow(self, plan: Plan) -> None:
+        self._planned = []
+        for lease in plan.leases:
+            if sequence := self.sequences.get(lease.attempt):
+                sequence.lease = lease
+                self._planned.append(sequence)
+
+    def step(self) -> None:
+        self._decode()
+        self._prefill()
+
+    def land(self) -> None:
+        """Reports the step that is on the device, if there is one."""
+        flight, self._flight = self._flight, None
+        if flight:
+            self._land(flight)
+
+    def halt(self, sequence: Sequence) -> None:
+        if not sequence.halted:
+            sequence.halted = True
+            self._report(Halted(attempt=sequence.attempt, computed=sequence.state.computed))
+
+    def remove(self, attempt: int) -> State | None:
+        if not (sequence := self.sequences.pop(attempt, None)):
+            return None
+        sequence.halted = True
+        self._planned = [other for other in self._planned if other is not sequence]
+        if sequence in self._batch:
+            self._regroup([])
+        return sequence.state
+
+    def _decodable(self) -> list[Sequence]:
+        # In a fixed order, so that a plan that only reorders its leases does not break up the batch.
+        return sorted((it for it in self._planned if it.decode_room), key=lambda it: it.attempt)
+
+    def _regroup(self, batch: list[Sequence]) -> None:
+        if batch != self._batch:
+            self._batch = batch
+            self._loaded.forward.separate()
+
+    def _decode(self) -> None:
+        batch = self._decodable()
+        if self._flight and not self._can_follow(self._flight, batch):
+            self.land()
+            batch = self._decodable()
+        if not batch:
+            return
+        self._regroup(batch)
+        started = time.perf_counter()
+        before, self._flight = self._flight, None
+        width = 1 if before else self._width(batch)
+        with self._guard(batch):
+            flight = launch(self._loaded.forward, self._evaluate, batch, width, self._loaded.layout.trims, before)
+            if before:
+                self._land(before)
+            if self._loaded.backend.pipelined and width == 1:
+                self._flight = flight
+                # Without a step to wait for, the time is only that of queueing this one.
+                if not before:
+                    return
+            else:
+                self._land(flight)
+            self._payoff.record(len(batch), width, time.perf_counter() - started)
+
+    def _can_follow(self, flight: Flight, batch: list[Sequence]) -> bool:
+        """Whether the next step can be launched before the host has seen this one's tokens."""
+        return batch == flight.batch and all(it.steerer.free_tokens() > 1 for it in batch) and self._width(batch) == 1
+
+    def _width(self, batch: list[Sequence]) -> int:
+        confidences = [sequence.drafter.confidence for sequence in batch]
+        if not (self._widths and any(confidences)):
+            return 1
+        room = min(min(sequence.draft_room, sequence.lease.chunk // len(batch)) for sequence in batch)
+        return self._payoff.best_width(confidences, [width for width in self._widths if width <= room])
+
+    def _land(self, flight: Flight) -> None:
+        with self._guard(flight.batch):
+            if advances := flight.land():
+                self._report(Stepped(advances=tuple(advances)))
+            for row in flight.rows:
+                if row.failure and not row.sequence.halted:
+                    self._fault([row.sequence], "exception", row.failure)
+                elif row.sequence.complete:
+                    self.halt(row.sequence)
+
+    def _prefill(self) -> None:
+        """Spends one chunk's worth of tokens. Short prompts share it, so that they start to decode together."""
+        spent = 0
+        for sequence in list(self._planned):
+            if not sequence.prefill_room:
+                continue
+            # A chunk is measured on an idle device, and tokens should not wait for it.
+            self.land()
+            while (wanted := sequence.prefill_room) and (left := sequence.lease.chunk - spent) > 0:
+                if spent and wanted > left:
+                    return
+                size = self._loaded.backend.chunk_size(min(wanted, left))
+                with self._guard([sequence]):
+                    self._compute(sequence, size)
+                spent += size
+
+    def _compute(self, sequence: Sequence, size: int) -> None:
+        loaded, state = self._loaded, sequence.state
+        context = state.computed + size
+        sequence.reserve()
+        started = time.perf_counter()
+        with loaded.gauge.chunk(loaded.model, state, loaded.footprint.prefill(size, context)) as cost:
+            loaded.forward(mx.array([sequence.tokens[state.computed : context]], mx.uint32), [state.caches])
+            mx.eval(state.arrays())
+        chunk = Chunk(tokens=size, context=context, seconds=time.perf_counter() - started, peak=cost.peak)
+        sequence.advance(size)
+        self._report(Stepped(advances=(Advance(attempt=sequence.attempt, computed=context),), chunk=chunk))
+
+    @contextmanager
+    def _guard(self, sequences: list[Sequence]) -> Iterator[None]:
+        """Lets through, to end the process, a device's error and one that no single sequence can be blamed for.
+
+        Requests are then retried, alone the second time, and the one at fault is found that way.
+        """
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._fault(sequences, "memory", error)
+            elif isinstance(error, RuntimeError) or len(sequences) > 1:
+                raise
+            else:
+                self._fault(sequences, "exception", error)
+
+    def _fault(self, sequences: list[Sequence], cause: Literal["memory", "exception"], error: Exception) -> None:
+        attempts = tuple(sequence.attempt for sequence in sequences if sequence.attempt in self.sequences)
+        for sequence in sequences:
+            log.warning("a sequence failed", request=sequence.job.id, cause=cause, exc_info=error)
+            if state := self.remove(sequence.attempt):
+                state.free()
+        self._loaded.gauge.release()
+        self._report(Faulted(attempts=attempts, cause=cause, message=str(error)))

@@ -1,0 +1,121 @@
+"""From a step's logits to its tokens. On a GPU nothing here waits for the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from lungfish.engine.draw import draw, is_greedy, key_at, needs_ranking, rules_of
+from lungfish.messages.job import Logprobs, Sampling
+
+
+class Adjuster:
+    """One sequence's logit_bias and penalties.
+
+    The repetition penalty counts the prompt too, as in transformers. The other two count the reply, as at OpenAI.
+    """
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], reply: Sequence[int], vocabulary: int) -> None:
+        self._sampling = sampling
+        self._bias = self._counts = self._in_prompt = None
+        if sampling.logit_bias:
+            bias = np.zeros(vocabulary, np.float32)
+            for token, amount in sampling.logit_bias.items():
+                if 0 <= token < vocabulary:
+                    bias[token] = amount
+            self._bias = mx.array(bias)
+        if sampling.repetition_penalty != 1:
+            self._in_prompt = _tally(prompt, vocabulary) > 0
+        if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
+            self._counts = _tally(reply, vocabulary)
+
+    @property
+    def active(self) -> bool:
+        return self._bias is not None or self._counts is not None
+
+    def count(self, token: int) -> None:
+        if self._counts is not None:
+            self._counts = self._counts.at[token].add(1)
+
+    def __call__(self, logits: mx.array, uncounted: mx.array) -> mx.array:
+        """`uncounted` are the tokens before these logits that are still on the device, or only drafted."""
+        sampling = self._sampling
+        if (counts := self._counts) is not None:
+            if uncounted.size:
+                counts = counts.at[uncounted].add(1)
+            if self._in_prompt is not None:
+                penalty = sampling.repetition_penalty
+                lowered = mx.where(logits > 0, logits / penalty, logits * penalty)
+                logits = mx.where(self._in_prompt | (counts > 0), lowered, logits)
+            logits = logits - counts * sampling.frequency_penalty - (counts > 0) * sampling.presence_penalty
+        return logits if self._bias is None else logits + self._bias
+
+
+def _tally(tokens: Sequence[int], vocabulary: int) -> mx.array:
+    return mx.array(np.bincount(np.array(tokens, np.int64), minlength=vocabulary).astype(np.float32))
+
+
+def sample(logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
+    """A token for each row of `logits`. A position is the index of the token to draw, prompt included."""
+    if mx.default_device().type == mx.cpu:
+        rows = zip(np.asarray(logits.astype(mx.float32)), samplings, positions, strict=True)
+        return mx.array([_sample_on_host(*row) for row in rows], mx.uint32)
+    return sample_on_device(logits, samplings, positions)
+
+
+def sample_on_device(logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
+    if all(map(is_greedy, samplings)):
+        return mx.argmax(logits, axis=1)
+    keys = [key_at(sampling.seed, position) for sampling, position in zip(samplings, positions, strict=True)]
+    rules = _rules_on_device(tuple(map(rules_of, samplings)))
+    tokens: mx.array = _compiled_draw(logits, rules, mx.array(keys, mx.uint32), any(map(needs_ranking, samplings)))
+    return tokens
+
+
+_compiled_draw = mx.compile(lambda logits, *rest: draw(mx, logits.astype(mx.float32), *rest))
+_rules_on_device = lru_cache(maxsize=8)(partial(mx.array, dtype=mx.float32))
+
+
+def _sample_on_host(logits: Any, sampling: Sampling, position: int) -> int:
+    if is_greedy(sampling):
+        return int(logits.argmax())
+    rules = np.array([rules_of(sampling)], np.float32)
+    keys = np.array([key_at(sampling.seed, position)], np.uint32)
+    return int(draw(np, logits[None], rules, keys, needs_ranking(sampling))[0])
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The model's own log-probabilities at one position, before any bias, penalty or temperature."""
+
+    everything: mx.array
+    sampled: mx.array
+    best: mx.array
+    of_best: mx.array
+
+    @classmethod
+    def of(cls, logits: mx.array, token: mx.array, alternatives: int) -> "Scores":
+        logits = logits.astype(mx.float32)
+        everything = logits - mx.logsumexp(logits)
+        count = min(alternatives, len(logits))
+        best = mx.argpartition(-everything, count - 1)[:count] if count else mx.zeros(0, mx.uint32)
+        return cls(everything, everything[token], best, everything[best])
+
+    def arrays(self) -> list[mx.array]:
+        return [self.sampled, self.best, self.of_best]
+
+    def read(self, substitute: int | None) -> Logprobs:
+        """`substitute` is the token that took the place of the sampled one, if any did."""
+        chosen = self.sampled if substitute is None else self.everything[substitute]
+        top = zip(np.asarray(self.best).tolist(), np.asarray(self.of_best).tolist(), strict=True)
+        return Logprobs(chosen=float(chosen), top=tuple(sorted(top, key=lambda pair: (-pair[1], pair[0]))))
+
+
+def warm_up(vocabulary: int, dtype: mx.Dtype) -> None:
+    """Compiles each way of sampling now, so that no request waits for it."""
+    for sampling in (Sampling(seed=0, temperature=0), Sampling(seed=0), Sampling(seed=0, top_p=0.5)):
+        for rows in (1, 2):
+            mx.eval(sample(mx.zeros((rows, vocabulary), dtype), [sampling] * rows, range(rows)))

@@ -1,0 +1,72 @@
+"""One attempt at a request, as a runner holds it."""
+
+from lungfish.engine.sampling import Adjuster
+from lungfish.engine.speculation import Drafter
+from lungfish.engine.state import State
+from lungfish.engine.steering import Steerers
+from lungfish.messages.base import count, unpack
+from lungfish.messages.runner import Lease, Start
+
+
+class Sequence:
+    """`state.computed` catches up with `tokens`. The step that computes the last of them draws the next."""
+
+    def __init__(self, start: Start, state: State, steerers: Steerers, vocabulary: int) -> None:
+        self.attempt = start.attempt
+        self.job = job = start.job
+        self.state = state
+        self.tokens = unpack(job.prompt + start.reply)
+        self.prompt_length = count(job.prompt)
+        # MLX does not check an index, and would read outside the embeddings.
+        if (largest := max(self.tokens)) >= vocabulary:
+            raise ValueError(f"The prompt holds token {largest}, and the model has only {vocabulary} tokens.")
+        prompt, reply = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
+        self.steerer = steerers.start(job, reply)
+        self.adjuster = Adjuster(job.sampling, prompt, reply, vocabulary)
+        self.drafter = Drafter(job.prompt + start.reply)
+        self.lease = Lease(attempt=start.attempt, until=0, chunk=0)
+        self.halted = False
+
+    @property
+    def complete(self) -> bool:
+        replied = len(self.tokens) - self.prompt_length
+        return replied >= self.job.max_tokens or (replied > 0 and self.tokens[-1] in self.job.stop_tokens)
+
+    @property
+    def prefill_room(self) -> int:
+        """The last known token is left to a decode step, so that a chunk never needs the vocabulary head."""
+        limit = min(len(self.tokens) - 1, self.lease.until, self._next_snapshot())
+        return 0 if self.halted else max(0, limit - self.state.computed)
+
+    @property
+    def decode_room(self) -> int:
+        """How many tokens it may draw from here, on top of any that is still on the device."""
+        if self.halted or self.state.computed < len(self.tokens) - 1:
+            return 0
+        limit = min(self.lease.until, self.prompt_length + self.job.max_tokens - 1)
+        return max(0, limit - self.state.computed)
+
+    @property
+    def draft_room(self) -> int:
+        """The widest step that it may take. One that may be taken back must end short of a snapshot."""
+        return min(self.decode_room, self._next_snapshot() - self.state.computed - 1, self.steerer.free_tokens())
+
+    def reserve(self) -> None:
+        self.state.reserve(max(self.lease.reserved, self.lease.until))
+
+    def advance(self, tokens: int) -> None:
+        """Call it once the model has run on that many more tokens."""
+        self.state.computed += tokens
+        if self.state.computed in self.lease.snapshots:
+            self.state.snapshot()
+
+    def accept(self, sampled: int) -> int:
+        """Adds a token to the reply, and returns it. The steerer may put another in its place."""
+        token = self.steerer.accept(sampled)
+        self.tokens.append(token)
+        self.adjuster.count(token)
+        self.drafter.append(token)
+        return token
+
+    def _next_snapshot(self) -> int:
+        return min((at for at in self.lease.snapshots if at > self.state.computed), default=self.lease.until + 1)

@@ -1,0 +1,58 @@
+"""The one thread that uses MLX. It runs errands in order, and steps the engine whenever it has none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import trio
+
+from lungfish.supervision.actor import Actor
+
+if TYPE_CHECKING:
+    from lungfish.engine.loop import Loop
+
+T = TypeVar("T")
+
+# A first use compiles kernels, which has taken 100 s on CUDA. An untuned CPU takes 0.2 s a token of a tiny model.
+_PATIENCE = 180.0
+_PATIENCE_PER_TOKEN = 1.0
+
+
+class Worker:
+    def __init__(self, actor: Actor) -> None:
+        self.loop: Loop | None = None
+        self._actor = actor
+        # Bounded by its senders: the scheduler answers reports, and limits what it has persistence load.
+        self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+
+    async def run(self) -> None:
+        """Ends only with an errand's or a step's exception."""
+        await trio.to_thread.run_sync(self._work, abandon_on_cancel=True)
+
+    def post(self, function: Callable[..., object], *arguments: Any) -> None:
+        self._errands.put(partial(function, *arguments))
+
+    async def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        result: Future[T] = Future()
+        self.post(lambda: result.set_result(function(*arguments)))
+        return await trio.to_thread.run_sync(result.result, abandon_on_cancel=True)
+
+    def _work(self) -> None:
+        while True:
+            if self.loop is None:
+                # Loading takes as long as the disk does.
+                self._errands.get()()
+            elif self._errands.empty() and self.loop.busy:
+                with self._actor.deadline(_PATIENCE + _PATIENCE_PER_TOKEN * self.loop.step_tokens):
+                    self.loop.step()
+                self._actor.worked()
+            else:
+                self._run(self._errands.get())
+
+    def _run(self, errand: Callable[[], object]) -> None:
+        with self._actor.deadline(_PATIENCE):
+            errand()

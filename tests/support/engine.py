@@ -1,0 +1,132 @@
+"""Drives a real engine in this process, as a scheduler would, and holds it to the protocol."""
+
+import tempfile
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import load_adapters, load_model
+
+from lungfish.engine.backends import Backend
+from lungfish.engine.commands import Engine
+from lungfish.engine.loading import prepare
+from lungfish.messages.base import pack, unpack
+from lungfish.messages.job import Job, Sampling
+from lungfish.messages.runner import Faulted, Halted, Lease, Plan, Start, Stepped
+from lungfish.settings import ModelSpec, Settings
+from tests.support.models import EOS
+
+
+class PlainBackend(Backend):
+    """MLX as it comes, which is what a Mac runs."""
+
+    device = "cpu"
+    compute_path = "plain"
+
+    def __init__(self, pipelined=True):
+        self.pipelined = pipelined
+
+
+@cache
+def prepared(path, **spec):
+    spec = ModelSpec(name="tiny", path=path, **spec)
+    with tempfile.TemporaryDirectory() as home:
+        return prepare(spec, Settings(model=spec, home=Path(home)), PlainBackend())
+
+
+def text(length, seed=0):
+    return np.random.default_rng([seed, length]).integers(32, 127, length).tolist()
+
+
+def mlx_lm_greedy(path, prompts, length, adapter=None):
+    model, _ = load_model(path)
+    if adapter:
+        load_adapters(model, str(adapter)).eval()
+    return [[token for token, _ in generate_step(mx.array(prompt), model, max_tokens=length)] for prompt in prompts]
+
+
+@dataclass
+class Reply:
+    attempt: int
+    prompt: list
+    tokens: list
+    logprobs: list = field(default_factory=list)
+    computed: int = 0
+    until: int = 0
+    steps: int = 0
+    end: Halted | Faulted | None = None
+
+
+class Driver:
+    def __init__(self, path, *, pipelined=True, speculation=False, chunk=32, lease=20, snapshots=(), **spec):
+        self.loaded = replace(prepared(path, **spec), backend=PlainBackend(pipelined))
+        self.engine = Engine(self.loaded, speculation)
+        self.replies = {}
+        self.reports = []
+        self._attempts = count(1)
+        self._lease, self._terms = lease, {"chunk": chunk, "snapshots": snapshots}
+        self.engine.connect(self.hear)
+
+    def start(self, prompt, length=12, *, reply=(), restore=(), stop=(EOS,), steering=None, **sampling):
+        sampling = Sampling(**{"seed": 1, "temperature": 0} | sampling)
+        job = Job(id="r", model="tiny", prompt=pack(prompt), max_tokens=length, stop_tokens=stop, sampling=sampling)
+        job = job.model_copy(update={"steering": steering}) if steering else job
+        attempt = next(self._attempts)
+        self.replies[attempt] = Reply(attempt, list(prompt), list(reply))
+        self.engine.obey(Start(attempt=attempt, job=job, reply=pack(reply), restore=restore, take=frozenset()))
+        return self.replies[attempt]
+
+    def generate(self, prompt, length=12, **options):
+        reply = self.start(prompt, length, **options)
+        self.finish()
+        assert isinstance(reply.end, Halted), reply.end
+        return reply.tokens
+
+    def plan(self, **until):
+        live = [reply for reply in self.replies.values() if not reply.end]
+        for reply in live:
+            reply.until = until.get("until", len(reply.prompt) + len(reply.tokens) + self._lease)
+        leases = [Lease(attempt=reply.attempt, until=reply.until, **self._terms) for reply in live]
+        self.engine.obey(Plan(number=0, leases=leases))
+
+    def step(self, steps=1):
+        for _ in range(steps):
+            self.plan()
+            self.engine.loop.step()
+
+    def finish(self):
+        while not all(reply.end for reply in self.replies.values()):
+            self.plan()
+            assert self.engine.loop.busy
+            self.engine.loop.step()
+
+    def hear(self, report):
+        self.reports.append(report)
+        match report:
+            case Stepped(advances=advances):
+                for advance in advances:
+                    self._advance(self.replies[advance.attempt], advance)
+            case Halted(attempt=attempt):
+                reply = self.replies[attempt]
+                assert not reply.end
+                assert reply.computed <= report.computed <= len(reply.prompt) + len(reply.tokens)
+                reply.end = report
+            case Faulted(attempts=attempts):
+                for attempt in attempts:
+                    self.replies[attempt].end = report
+
+    @staticmethod
+    def _advance(reply, advance):
+        assert not reply.end
+        if advance.tokens:
+            assert advance.position == len(reply.tokens)
+            reply.tokens += unpack(advance.tokens)
+            reply.logprobs += advance.logprobs
+            reply.steps += 1
+        assert reply.computed <= advance.computed < len(reply.prompt) + len(reply.tokens)
+        assert advance.computed <= reply.until
+        reply.computed = advance.computed
