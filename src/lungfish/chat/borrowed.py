@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Literal
 
 
-def mlx_lm_module(folder: Literal["tool_parsers", "chat_templates"], name: str) -> ModuleType:
+def mlx_lm_module(folder: Literal["tool_parsers", "chat_templates"], name: str | None = None) -> ModuleType:
     package = f"lungfish_{folder}"
     if package not in sys.modules:
         installed = importlib.util.find_spec("mlx_lm")
@@ -18,4 +18,4 @@ def mlx_lm_module(folder: Literal["tool_parsers", "chat_templates"], name: str) 
         spec = ModuleSpec(package, None, is_package=True)
         spec.submodule_search_locations = [str(Path(installed.origin).parent / folder)]
         sys.modules.setdefault(package, importlib.util.module_from_spec(spec))
-    return importlib.import_module(f"{package}.{name}")
+    return importlib.import_module(f"{package}.{name}" if name else package)

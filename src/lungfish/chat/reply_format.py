@@ -26,6 +26,7 @@ class ReplyFormat(Message):
     thought: ThoughtMarkers | None = None
     calls: CallMarkers | None = None
     begins_in: Literal["opening", "thought", "answer"] = "opening"  # Where the prompt left off.
+    opens_with_thought: bool = False  # What to expect. The model may do otherwise.
     tools: dict[str, Signature] = {}  # Without any, what looks like a call is text.
     parallel_calls: bool = True
     structured: bool = False  # The answer is JSON, whose strings may spell markers.

@@ -1,0 +1,64 @@
+"""A grammar in the making, in llguidance's Lark syntax."""
+
+import json
+from collections.abc import Iterable
+
+from llguidance import LLMatcher
+
+from lungfish.chat.schema import Schema
+
+ANY = "/(?s:.*)/"
+GAP = r"/[ \n]{1,2}/?"
+
+# Space is bounded, or a weak model would write it for ever.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class SchemaError(Exception):
+    """A schema that cannot be enforced."""
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+class Lark:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+
+    def rule(self, body: str) -> str:
+        return self._add("r", f": {body}")
+
+    def terminal(self, body: str) -> str:
+        """One lexeme. The lexer never backs up, so text that only its end tells from other text has to be one."""
+        return self._add("T", f": {body}")
+
+    def shortest(self, body: str) -> str:
+        """A lexeme that ends as soon as it can."""
+        return self._add("r", f"[lazy]: {self.terminal(body)}")
+
+    def _add(self, prefix: str, definition: str) -> str:
+        name = f"{prefix}{len(self._lines)}"
+        self._lines.append(name + definition)
+        return name
+
+    def json(self, schema: Schema, lenient: bool = False) -> str:
+        """`lenient` passes over the keywords that llguidance lacks."""
+        node = schema.node if isinstance(schema.node, dict) else {"allOf": [schema.node]}
+        if node is not schema.root and '"$ref": "#' in json.dumps(node):
+            root = {key: value for key, value in schema.root.items() if key != "$id"}
+            text = json.dumps({"allOf": [node], "$defs": {"root": root}})
+            node = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+        return self.rule("%json " + json.dumps(node | {"x-guidance": _JSON_LAYOUT | {"lenient": lenient}}))
+
+    def finish(self, start: str) -> str:
+        # Forcing would allow only the tokenizer's own cut of a fixed text, and the model may prefer another.
+        grammar = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+        if failed:
+            raise SchemaError(messages[0].splitlines()[0].rpartition("): ")[2][:300])
+        return grammar

@@ -1,0 +1,93 @@
+"""A model's chat template, rendered as transformers renders it."""
+
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from lungfish.chat.borrowed import mlx_lm_module
+from lungfish.chat.files import damaged, read_object
+
+Json = dict[str, Any]
+
+
+class RenderError(Exception):
+    """The template rejects these messages, or trips over them."""
+
+
+@dataclass(frozen=True)
+class Template:
+    source: str
+    function: Callable[..., str]
+    special_tokens: dict[str, str]
+
+    def render(self, messages: list[Json], tools: list[Json], arguments: Json, prompt: bool = True) -> str:
+        fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
+        try:
+            return self.function(**{"documents": None} | arguments | self.special_tokens | fixed)
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise RenderError(str(error) or type(error).__name__) from None
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    """Such as `bos_token`, by name."""
+    config = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
+    named = {name: it.get("content") if isinstance(it, dict) else it for name, it in config.items()}
+    return {name: text for name, text in named.items() if name.endswith("_token") and isinstance(text, str)}
+
+
+def load_template(folder: Path) -> Template | None:
+    config = read_object(folder / "tokenizer_config.json")
+    try:
+        if kind := config.get("chat_template_type"):
+            module = mlx_lm_module("chat_templates", kind)
+            return Template(inspect.getsource(module), module.apply_chat_template, {})
+        if source := _source(folder, config):
+            return compile_template(source, special_tokens(folder))
+    except (TemplateError, ImportError, OSError, ValueError, KeyError, TypeError) as error:
+        raise damaged(f"the chat template in {folder}", error) from None
+    return None
+
+
+def _source(folder: Path, config: Json) -> str | None:
+    if (file := folder / "chat_template.jinja").exists():
+        return file.read_text(encoding="utf-8")
+    source = config.get("chat_template") or read_object(folder / "chat_template.json").get("chat_template")
+    if isinstance(source, list):
+        source = {named["name"]: named["template"] for named in source}["default"]
+    return source if isinstance(source, str) else None
+
+
+def compile_template(source: str, special_tokens: dict[str, str]) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
+    return Template(source, environment.from_string(source).render, special_tokens)
+
+
+class _Generation(Extension):
+    """The tag that marks an assistant's text for training. Here it has no effect."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
