@@ -21,7 +21,6 @@ _MAX_ORDERS = 1 << 16
 _MAX_WRITES = 2  # Of one runner, in memory at once. The rest wait on its side, where the ledger counts them.
 _TIDY_SECONDS = 1.0
 _LOOK_CLOSELY_EVERY = 60
-_READ_PATIENCE = 60.0  # A request waits on each read, so a hung disk must end in a miss.
 
 _Chore = tuple[Callable[[], None], Callable[[], None] | None]  # The work, and what to call after it.
 
@@ -85,22 +84,15 @@ class Persistence:
                 reads.receive_nowait()
 
     async def _serve_reads(self, reads: trio.MemoryReceiveChannel[Read], runner: Link[Packed, Packed]) -> None:
+        """The scheduler bounds how many are on their way, and gives up on a disk that hangs."""
         async for read in reads:
-            if packed := await self._read(read):
-                await runner.flush()
-                runner.send(packed)
-                self._actor.worked()
-                del packed
-
-    async def _read(self, read: Read) -> Packed | None:
-        try:
-            with trio.move_on_after(_READ_PATIENCE):
-                return await trio.to_thread.run_sync(self._store.read, read.setup, read.key, abandon_on_cancel=True)
-            raise TimeoutError(f"the disk gave nothing in {_READ_PATIENCE:.0f} s")
-        except (DamagedError, NewerFormatError, OSError) as error:
-            self._tell(Lost(setup=read.setup, keys=(read.key,)))
-            await self._chores.send((partial(self._store.reject, read.setup, read.key, error), None))
-            return None
+            setup, key = read.setup, read.key
+            try:
+                runner.send(await trio.to_thread.run_sync(self._store.read, setup, key, abandon_on_cancel=True))
+            except (DamagedError, NewerFormatError, OSError) as error:
+                self._tell(Lost(setup=setup, keys=(key,)))
+                await self._chores.send((partial(self._store.reject, setup, key, error), None))
+            self._actor.worked()
 
 
 async def main(actor: Actor) -> None:
