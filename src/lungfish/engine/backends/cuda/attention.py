@@ -26,7 +26,7 @@ class Step:
 
     kernel: Kernel
     slots: list[list[Any]]  # Each sequence's caches. Spare slots repeat the first, and no block takes them.
-    numbers: list[float]
+    numbers: list[int]
     blocks: tuple[int, int, int]
 
 
@@ -39,7 +39,6 @@ class Attention:
         first = layers[0]
         self._heads, self._kv_heads, self._head_size = first.n_heads, first.n_kv_heads, head_size
         normed = "q_norm" in first
-        self._constants = [float(first.scale), float(first.q_norm.eps) if normed else 0.0]
         self._shared_bytes = 4 * TILE * (head_size + 8) * 2
 
         frequencies = _frequencies(first.rope, head_size)
@@ -51,6 +50,7 @@ class Attention:
         mx.eval(self._inputs)
 
         macros = {"HEADS": self._heads, "KV_HEADS": self._kv_heads, "HEAD": head_size, "QK_NORM": int(normed)}
+        macros |= {"SCALE": first.scale, "EPSILON": first.q_norm.eps if normed else 0}
         self._kernels = {
             count: compiler.kernel("attend", {**macros, "EACH_SLOT(F)": " ".join(f"F({i})" for i in range(count))})
             for count in SLOT_COUNTS
@@ -62,7 +62,7 @@ class Attention:
         count = next(count for count in SLOT_COUNTS if count >= len(sequences))
         tiles = ceil_div(length * self._heads // self._kv_heads, TILE)
         split = split_keys([caches[0].offset + length for caches in sequences], self._kv_heads * tiles)
-        numbers = [length, split.span, *self._constants]
+        numbers = [length, split.span]
         for caches, first_part in zip(sequences, split.first_parts, strict=True):
             numbers += (first_part, caches[0].offset, self._prepare(caches, caches[0].offset + length))
         spare = count - len(sequences)

@@ -34,7 +34,7 @@ class Kernel:
         self,
         inputs: Sequence[mx.array],
         shape: tuple[int, ...],
-        numbers: Sequence[float],
+        numbers: Sequence[int],
         blocks: tuple[int, int, int],
         threads: int,
         shared_bytes: int = 0,
@@ -66,7 +66,7 @@ class Compiler:
         info = mx.device_info()
         return cls(folder, 10 * int(info["compute_capability_major"]) + int(info["compute_capability_minor"]))
 
-    def kernel(self, stem: str, macros: Mapping[str, int | str]) -> Kernel:
+    def kernel(self, stem: str, macros: Mapping[str, float | str]) -> Kernel:
         """kernels/`stem`.cu with these macros defined: from memory, from disk, or compiled now."""
         definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
         source = definitions + _source(stem)

@@ -37,14 +37,5 @@ def padded_tokens(tokens: int) -> int:
     return step * ceil_div(tokens, step)
 
 
-def share_depth(strips: int, blocks: int) -> tuple[int, int]:
-    """Warps in a block of project.cu, and loads that each keeps in flight. Few blocks need more warps each."""
-    warps = 16 if blocks < 256 else 8 if blocks < 1024 else 4
-    while warps > 1 and strips < 2 * warps:
-        warps //= 2
-    share = ceil_div(strips, warps)
-    return warps, ceil_div(share, ceil_div(share, 5))
-
-
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx import nn
 
 from lungfish.engine.backends.cuda.compiler import Compiler, UnsupportedError
-from lungfish.engine.backends.cuda.launches import FEW_TOKENS, ceil_div, share_depth
+from lungfish.engine.backends.cuda.launches import FEW_TOKENS, ceil_div
 
 PLAIN = (nn.Linear, nn.Embedding)
 QUANTISED = (nn.QuantizedLinear, nn.QuantizedEmbedding)
@@ -40,12 +40,11 @@ class Projection:
         unused = mx.zeros(8)
         self._inputs = [self._arrays.get(name, unused) for name in ("weight", "scales", "biases", "bias")]
         self._inputs.append(unused if norm is None else norm.weight)
-        self._epsilon = 0.0 if norm is None else float(norm.eps)
         self._blocks = ceil_div(self._columns, 8 if gated else 16)
-        self._warps, unroll = share_depth(ceil_div(depth * self._bits, 512), self._blocks)
-        macros = {"BITS": self._bits, "GROUP": self._group, "DEPTH": depth, "WARPS": self._warps, "UNROLL": unroll}
+        self._warps = 16 if self._blocks < 256 else 8  # Few blocks need more warps each to keep the memory busy.
+        macros = {"BITS": self._bits, "GROUP": self._group, "DEPTH": depth, "WARPS": self._warps}
         switches = {"NORM": norm is not None, "BIAS": "bias" in self._arrays, "GATED": gated, "RESIDUAL": residual}
-        macros |= {name: int(on) for name, on in switches.items()}
+        macros |= {name: int(on) for name, on in switches.items()} | {"EPSILON": 0 if norm is None else norm.eps}
         self._kernels = [(8 * tiles, compiler.kernel("project", macros | {"TILES": tiles})) for tiles in TILE_COUNTS]
         self._swiglu = compiler.kernel("swiglu", {})
 
@@ -62,7 +61,7 @@ class Projection:
         return kernel(
             [x, x if residual is None else residual, *self._inputs],
             (*shape, self._columns),
-            (tokens, self._columns, self._epsilon),
+            (tokens, self._columns),
             (ceil_div(tokens, per_block), self._blocks, 1),
             32 * self._warps,
         )

@@ -14,11 +14,12 @@ constexpr int PITCH = HEAD + 8;          // Staggers rows over the banks of shar
 constexpr int LANES = HEAD / 16;         // That rotate one head together.
 constexpr int PARTIAL_WIDTH = HEAD + 4;  // A row's weighted values, its peak score, its total weight, and padding.
 constexpr int APPEND = 1, ATTEND = 2;    // The bits of `stages`.
+constexpr float LOG2_SCALE = SCALE * 1.4426950409;  // Scores are exponents of 2, which the GPU raises in one step.
 constexpr float NO_SCORE = -1e30f;       // Finite, so that a part with no visible key merges as weight 0.
 
 using Tile = bf16[TILE][PITCH];
 
-inline void rotate(const bf16* from, bf16* to, const bf16* gains, const float* frequencies, int position, float epsilon) {
+inline void rotate(const bf16* from, bf16* to, const bf16* gains, const float* frequencies, int position) {
   const int front = threadIdx.x % LANES * 8, back = front + HEAD / 2;
   const Eight a = eight(from + front), b = eight(from + back);
   const Eight a_gain = QK_NORM ? eight(gains + front) : Eight{}, b_gain = QK_NORM ? eight(gains + back) : Eight{};
@@ -28,7 +29,7 @@ inline void rotate(const bf16* from, bf16* to, const bf16* gains, const float* f
   const unsigned peers = ((1u << LANES) - 1) << threadIdx.x % 32 / LANES * LANES;
 #pragma unroll
   for (int lane = 1; QK_NORM && lane < LANES; lane *= 2) squares += __shfl_xor_sync(peers, squares, lane);
-  const float factor = rsqrtf(squares / HEAD + epsilon);
+  const float factor = rsqrtf(squares / HEAD + float(EPSILON));
 
   float first[8], second[8];
 #pragma unroll
@@ -77,7 +78,7 @@ struct Softmax {
   float peak[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
 
   // Takes in a tile of keys, of which row r may see those up to `last_visible[r]`.
-  void add(const Eight (&queries)[HEAD / 16], const Tile& k, const Tile& v, const int (&last_visible)[2], float scale) {
+  void add(const Eight (&queries)[HEAD / 16], const Tile& k, const Tile& v, const int (&last_visible)[2]) {
     const int lane = threadIdx.x % 32;
     float scores[TILE / 8][4] = {};
 #pragma unroll
@@ -91,7 +92,7 @@ struct Softmax {
       }
     }
 #pragma unroll
-    for (int r = 0; r < 2; r++) weigh(scores, r, last_visible[r] - lane % 4 * 2, scale);
+    for (int r = 0; r < 2; r++) weigh(scores, r, last_visible[r] - lane % 4 * 2);
 #pragma unroll
     for (int n = 0; n < TILE / 8; n += 2) {
       const Pair p0 = pack(scores[n][0], scores[n][1]), p1 = pack(scores[n][2], scores[n][3]);
@@ -106,7 +107,7 @@ struct Softmax {
   }
 
   // Turns row r's scores into weights, and brings what was summed before to the same peak.
-  void weigh(float (&scores)[TILE / 8][4], int r, int last_visible, float scale) {
+  void weigh(float (&scores)[TILE / 8][4], int r, int last_visible) {
     float top = NO_SCORE;
 #pragma unroll
     for (int i = 0; i < TILE / 4; i++) {
@@ -115,13 +116,13 @@ struct Softmax {
       top = fmaxf(top, score);
     }
     top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-    top = fmaxf(fmaxf(top, __shfl_xor_sync(~0u, top, 2)) * scale, peak[r]);
+    top = fmaxf(fmaxf(top, __shfl_xor_sync(~0u, top, 2)) * LOG2_SCALE, peak[r]);
     const float fade = power_of_two(peak[r] - top);
     peak[r] = top, total[r] *= fade;
 #pragma unroll
     for (int i = 0; i < TILE / 4; i++) {
       float& score = scores[i / 2][2 * r + i % 2];
-      total[r] += score = power_of_two(score * scale - top);
+      total[r] += score = power_of_two(score * LOG2_SCALE - top);
     }
 #pragma unroll
     for (int i = 0; i < HEAD / 4; i++) values[i / 2][2 * r + i % 2] *= fade;
@@ -154,7 +155,7 @@ inline uint2 merge(const float* row, int column, int parts) {
 extern "C" __global__ void __launch_bounds__(THREADS, 3) KERNEL(
     const bf16* qkv, const bf16* after, const bf16* query_gains, const bf16* key_gains, const float* frequencies,
     float* partials, int* arrivals, EACH_SLOT(BUFFERS) bf16* out,
-    int stages, int length, int span, float scale, float epsilon EACH_SLOT(NUMBERS)) {
+    int stages, int length, int span EACH_SLOT(NUMBERS)) {
   bf16 *keys, *values;
   int sequence, first_part, offset, capacity;
   EACH_SLOT(CHOOSE)
@@ -171,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) KERNEL(
       const bf16* key = qkv + size_t(position - offset) * QKV_WIDTH + (HEADS + kv_head) * HEAD;
       const int column = threadIdx.x % LANES * 16;
       const Eight front = eight(key + KV_HEADS * HEAD + column), back = eight(key + KV_HEADS * HEAD + column + 8);
-      rotate(key, keys + position * HEAD, key_gains, frequencies, position, epsilon);
+      rotate(key, keys + position * HEAD, key_gains, frequencies, position);
       eight(values + position * HEAD + column) = front, eight(values + position * HEAD + column + 8) = back;
     }
     if (!(stages & ATTEND)) return;
@@ -190,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) KERNEL(
 #pragma unroll 1
   for (int row = threadIdx.x / LANES; row < rows; row += THREADS / LANES) {
     const bf16* query = qkv + size_t(token_of(row)) * QKV_WIDTH + head_of(row) * HEAD;
-    rotate(query, tiles[2][row], query_gains, frequencies, offset + token_of(row), epsilon);
+    rotate(query, tiles[2][row], query_gains, frequencies, offset + token_of(row));
   }
   __syncthreads();
   Eight queries[HEAD / 16];
@@ -205,7 +206,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) KERNEL(
     __syncthreads();
     if (at + TILE < stop) fetch(tiles[now ^ 2], keys, at + TILE, stop), fetch(tiles[now ^ 3], values, at + TILE, stop);
     const int last_visible[2] = {offset + token_of(own_row) - at, offset + token_of(own_row + 8) - at};
-    if (warp * 16 < rows) softmax.add(queries, tiles[now], tiles[now + 1], last_visible, scale * 1.442695f);
+    if (warp * 16 < rows) softmax.add(queries, tiles[now], tiles[now + 1], last_visible);
   }
 
   const int parts = (offset + length + span - 1) / span;

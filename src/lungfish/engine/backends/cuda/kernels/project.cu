@@ -4,7 +4,7 @@
 //   GATED     the weights are a gate's rows and then an up projection's; give their SwiGLU
 //   RESIDUAL  add the residual stream last
 // BITS is 16, or 4 or 8 for MLX's affine quantisation in groups of GROUP. A block multiplies 16 rows of weights by
-// TILES tiles of 8 tokens. Its WARPS warps share out the DEPTH, each with UNROLL loads a row in flight.
+// TILES tiles of 8 tokens. Its WARPS warps share out the DEPTH.
 //
 // A sum does not care for its order, so a lane gives `mma` whichever weights and inputs are adjacent in memory.
 
@@ -42,7 +42,7 @@ struct Weights {
 extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
     const bf16* __restrict__ x, const bf16* __restrict__ residual, const char* __restrict__ weights,
     const bf16* __restrict__ scales, const bf16* __restrict__ zeros, const bf16* __restrict__ bias,
-    const bf16* __restrict__ gains, bf16* __restrict__ out, int tokens, int columns, float epsilon) {
+    const bf16* __restrict__ gains, bf16* __restrict__ out, int tokens, int columns) {
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int first_token = blockIdx.x * TILES * 8, first_column = blockIdx.y * COLUMNS_PER_BLOCK;
   const size_t upper_row = min(first_column + g, columns - 1);
@@ -50,24 +50,22 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
 
   float sums[TILES][4] = {}, squares[TILES][4] = {};
 #pragma unroll 1
-  for (int start = warp * STRIP; start < DEPTH; start += WARPS * STRIP * UNROLL) {
-    Weights upper[UNROLL], lower[UNROLL];
-#pragma unroll
-    for (int u = 0; u < UNROLL; u++) {
-      const int k = start + u * WARPS * STRIP + t * PER_LOAD;
-      if (k >= DEPTH) continue;
-      upper[u].load(weights, scales, zeros, upper_row * DEPTH + k);
-      lower[u].load(weights, scales, zeros, lower_row * DEPTH + k);
+  for (int start = warp * STRIP; start < DEPTH; start += WARPS * STRIP) {
+    const int first = start + t * PER_LOAD;
+    const bool inside = DEPTH % STRIP == 0 || first < DEPTH;
+    Weights upper, lower;
+    if (inside) {
+      upper.load(weights, scales, zeros, upper_row * DEPTH + first);
+      lower.load(weights, scales, zeros, lower_row * DEPTH + first);
     }
 #pragma unroll
-    for (int step = 0; step < UNROLL * PER_LOAD / 8; step++) {
-      const int u = step / (PER_LOAD / 8), part = step % (PER_LOAD / 8);
-      const int k = start + u * WARPS * STRIP + t * PER_LOAD + part * 8;
-      const Eight gain = NORM && k < DEPTH ? eight(gains + k) : Eight{};
+    for (int part = 0; part < PER_LOAD / 8; part++) {
+      const int k = first + part * 8;
+      const Eight gain = NORM && inside ? eight(gains + k) : Eight{};
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) {
         const int token = first_token + tile * 8 + g;
-        const Eight input = token < tokens && k < DEPTH ? eight(x + token * DEPTH + k) : Eight{};
+        const Eight input = token < tokens && inside ? eight(x + token * DEPTH + k) : Eight{};
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
           Pair b0 = input.pairs[i], b1 = input.pairs[i + 1];
@@ -77,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
             b0 = multiply_add(b0, gain.pairs[i], 0), b1 = multiply_add(b1, gain.pairs[i + 1], 0);
           }
           const int p = part * 4 + i;
-          mma(sums[tile], upper[u].pair(p), lower[u].pair(p), upper[u].pair(p + 1), lower[u].pair(p + 1), b0, b1);
+          mma(sums[tile], upper.pair(p), lower.pair(p), upper.pair(p + 1), lower.pair(p + 1), b0, b1);
         }
       }
     }
@@ -105,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
       return sum;
     };
     const size_t at = size_t(token) * columns + column;
-    const float factor = NORM ? rsqrtf(total(SQUARES) / DEPTH + epsilon) : 1;
+    const float factor = NORM ? rsqrtf(total(SQUARES) / DEPTH + float(EPSILON)) : 1;
     float value = total(row) * factor + (BIAS ? widen(bias[column]) : 0);
     if (GATED) value = swiglu(value, total(row + 8) * factor + (BIAS ? widen(bias[columns + column]) : 0));
     if (RESIDUAL) value += widen(residual[at]);
