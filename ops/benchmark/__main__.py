@@ -1,0 +1,125 @@
+"""Measures Lungfish beside its peers, and writes results.json, results.md and results.png."""
+
+import argparse
+import os
+import platform
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+from huggingface_hub import snapshot_download
+
+from lungfish.engine.backends import inspect_installation
+from ops.benchmark import contenders
+from ops.benchmark.client import Failed
+from ops.benchmark.gguf_file import Unconvertible
+from ops.benchmark.report import Report
+from ops.benchmark.runs import Effort, measure, measure_bounds
+from ops.benchmark.scenarios import CPU_SIZES, GPU_SIZES, SCENARIOS
+from ops.benchmark.servers import Bench
+
+EVERYTHING = [*SCENARIOS, "bare"]
+QUICK = ["mixed", "first-token", "decode-1", "decode-8", "edit", "kill", "bare"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m ops.benchmark", description=__doc__)
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a Hub id (default: %(default)s)")
+    add("--bits", type=int, choices=(4, 8), help="quantise the model first, for every server")
+    add("--scenarios", nargs="+", choices=EVERYTHING, metavar="NAME", help=f"any of: {', '.join(EVERYTHING)}")
+    add("--peers", nargs="*", choices=contenders.PEERS, help="default: mlx_lm.server, and llama.cpp on CPU")
+    add("--only-peers", action="store_true", help="leave Lungfish's servers out")
+    add("--repeats", type=int, help="attempts at each scenario (default: 5)")
+    add("--allowance", type=float, help="seconds past which a scenario is not repeated (default: 20)")
+    add("--quick", action="store_true", help=f"3 repeats and 5 seconds of {', '.join(QUICK)}")
+    add("--out", type=Path, default=Path("build/benchmark"), help="for the results (default: %(default)s)")
+    add("--work", type=Path, help="for logs, converted weights and compiled kernels (default: OUT/work)")
+    add("--llama-server", type=Path, help="default: the one on PATH, or else conda-forge's by micromamba")
+    add("--gguf", type=Path, help="llama.cpp's weights (default: converted from the model)")
+    arguments = parser.parse_args()
+    if arguments.repeats is not None and arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    return arguments
+
+
+def describe(arguments: argparse.Namespace, backend: str) -> dict[str, str]:
+    processor = platform.machine()
+    with suppress(OSError, IndexError, subprocess.CalledProcessError):
+        if backend == "cuda":
+            processor = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True)
+        elif backend == "metal":
+            processor = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
+        else:
+            processor = Path("/proc/cpuinfo").read_text().split("model name\t:")[1].partition("\n")[0]
+    return {
+        "Model": arguments.model + (f", {arguments.bits}-bit" if arguments.bits else ""),
+        "machine": f"{processor.strip()}, {os.cpu_count()} CPUs, {psutil.virtual_memory().total / 2**30:.0f} GiB",
+        "versions": ", ".join(f"{name} {version(name)}" for name in ("mlx", "mlx-lm")),
+    }
+
+
+def line_up(
+    arguments: argparse.Namespace, bench: Bench, original: Path, chosen: list[str], report: Report
+) -> Iterator[contenders.Contender]:
+    usual = contenders.PEERS if bench.backend == "cpu" else contenders.PEERS[:1]
+    peers = usual if arguments.peers is None else arguments.peers
+    if not arguments.only_peers:
+        yield from contenders.lungfish(bench, chosen)
+    if "llama.cpp" in peers and chosen:
+        try:
+            yield contenders.llama_cpp(bench, chosen, original, arguments.llama_server, arguments.gguf)
+        except (Failed, Unconvertible, subprocess.CalledProcessError) as error:
+            report.fail("Setting up llama.cpp", error)
+    if "mlx_lm.server" in peers:
+        peer = contenders.mlx_lm(bench, chosen)
+        if skipped := [name for name in chosen if name not in peer.scenarios and not SCENARIOS[name].own]:
+            report.notes.append(
+                f"Skipped for mlx_lm.server, which needs minutes for each on CPU: {', '.join(skipped)}."
+            )
+        yield peer
+    if peers and (own := [name for name in chosen if SCENARIOS[name].own]):
+        report.notes.append(f"Skipped for the peers, which do not resume or reload by themselves: {', '.join(own)}.")
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `timeout` leaves no server behind.
+    backend = inspect_installation().backend
+    work = (arguments.work or arguments.out / "work").resolve()
+    for folder in (arguments.out, work):
+        folder.mkdir(parents=True, exist_ok=True)
+    original = Path(arguments.model).resolve()
+    if not original.is_dir():
+        original = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "model*.safetensors", "*.jinja"]))
+    bench = Bench(backend, contenders.quantised(original, arguments.bits, work) if arguments.bits else original, work)
+    wanted = arguments.scenarios or (QUICK if arguments.quick else EVERYTHING)
+    repeats, allowance = (3, 5) if arguments.quick else (5, 20)
+    sizes = CPU_SIZES if backend == "cpu" else GPU_SIZES
+    effort = Effort(sizes, arguments.repeats or repeats, arguments.allowance or allowance)
+
+    report = Report(describe(arguments, backend))
+    try:
+        if "bare" in wanted:
+            measure_bounds(bench, effort, report)
+        for contender in line_up(arguments, bench, original, [name for name in SCENARIOS if name in wanted], report):
+            if contender.scenarios:
+                measure(contender, effort, report)
+    finally:
+        report.save(arguments.out)
+        print(report.table())
+    try:
+        if report.samples:
+            report.plot(arguments.out / "results.png")
+    except ImportError:
+        print("There is no plot, since matplotlib is not installed.", file=sys.stderr)
+    return int(report.failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,66 @@
+"""Who is measured, on which weights and in which scenarios."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ops.benchmark import gguf_file
+from ops.benchmark.client import Failed
+from ops.benchmark.scenarios import SCENARIOS
+from ops.benchmark.servers import Bench, LlamaCpp, Lungfish, MlxLm, Server
+
+PEERS = ("mlx_lm.server", "llama.cpp")
+
+
+@dataclass(frozen=True)
+class Contender:
+    server: Server
+    scenarios: list[str]
+
+
+def lungfish(bench: Bench, chosen: list[str]) -> Iterator[Contender]:
+    """Speculation is off in the main column, so that it flatters no comparison."""
+    yield Contender(Lungfish("Lungfish", bench, "--no-speculation"), chosen)
+    speculating = [name for name in chosen if name in ("decode-1", "edit")]
+    yield Contender(Lungfish("Lungfish, speculating", bench), speculating)
+    without_disk = [name for name in chosen if name == "long"]
+    yield Contender(Lungfish("Lungfish, no disk tier", bench, "--no-speculation", "--disk-cache", 0), without_disk)
+
+
+def mlx_lm(bench: Bench, chosen: list[str]) -> Contender:
+    too_slow = bench.backend == "cpu"
+    scenarios = [name for name in chosen if not (SCENARIOS[name].own or (too_slow and SCENARIOS[name].heavy))]
+    return Contender(MlxLm("mlx_lm.server", bench), scenarios)
+
+
+def llama_cpp(bench: Bench, chosen: list[str], original: Path, program: Path | None, gguf: Path | None) -> Contender:
+    program = program or _find_llama_server(bench.folder)
+    if gguf is None:
+        bits = json.loads((bench.model / "config.json").read_text()).get("quantization", {}).get("bits")
+        gguf = gguf_file.convert(original, bench.folder / "F16.gguf")
+        gguf = gguf_file.quantise(gguf, bits, program.parent) if bits else gguf
+    return Contender(LlamaCpp("llama.cpp", bench, program, gguf), [n for n in chosen if not SCENARIOS[n].own])
+
+
+def quantised(model: Path, bits: int, folder: Path) -> Path:
+    target = folder / f"{bits}-bit"
+    shutil.rmtree(target, ignore_errors=True)
+    options = ["--hf-path", model, "--mlx-path", target, "--quantize", "--q-bits", str(bits)]
+    subprocess.run([sys.executable, "-m", "mlx_lm", "convert", *options], check=True, stdout=sys.stderr)
+    return target
+
+
+def _find_llama_server(folder: Path) -> Path:
+    if found := shutil.which("llama-server"):
+        return Path(found)
+    program = folder / "llama.cpp" / "bin" / "llama-server"
+    if not program.exists():
+        if not shutil.which("micromamba"):
+            raise Failed("there is no llama-server, and no micromamba to install it. Pass --llama-server")
+        install = ["micromamba", "create", "-qy", "-p", program.parents[1], "-c", "conda-forge", "llama.cpp=*=cpu*"]
+        subprocess.run(install, check=True, stdout=sys.stderr)
+    return program

@@ -1,0 +1,82 @@
+"""Puts one contender through its scenarios."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+from ops.benchmark.client import EndedEarly, Failed
+from ops.benchmark.contenders import Contender
+from ops.benchmark.report import Report
+from ops.benchmark.scenarios import MIB, SCENARIOS, SHORT_PROMPT, Attempt, Metric, Sizes, decode_metric
+from ops.benchmark.servers import Bench, Server
+from ops.benchmark.texts import Texts
+
+SPARE_ATTEMPTS = 5  # For prompts at which the model stops at once.
+
+
+@dataclass(frozen=True)
+class Effort:
+    sizes: Sizes
+    repeats: int
+    allowance: float  # Seconds. A scenario is not repeated if that would take it past them.
+
+
+def measure(contender: Contender, effort: Effort, report: Report) -> None:
+    server = contender.server
+    try:
+        with server:
+            report.add(server.name, Metric("start to first answer", "s"), server.start_seconds)
+            server.stream(Texts(server.bench.model, "warm-up").prose(SHORT_PROMPT), 8).finish()
+            for name in contender.scenarios:
+                try:
+                    _repeat(name, server, effort, report)
+                except Failed as error:
+                    report.fail(f"{name} on {server.name}", error)
+            report.add(server.name, Metric("peak memory, over its scenarios", "MiB"), server.memory.peak() / MIB)
+    except Failed as error:
+        report.fail(server.name, error)
+
+
+def _repeat(name: str, server: Server, effort: Effort, report: Report) -> None:
+    scenario = SCENARIOS[name]
+    rehearsals = scenario.rehearsed and server.bench.backend != "cpu"
+    counted, spent = 0, 0.0
+    for number in range(rehearsals + effort.repeats + SPARE_ATTEMPTS):
+        server.settle()
+        began = time.perf_counter()
+        try:
+            values = scenario.attempt(
+                Attempt(server, Texts(server.bench.model, f"{name} {number}"), effort.sizes, number)
+            )
+        except EndedEarly:
+            continue
+        if number < rehearsals:
+            continue
+        counted, spent = counted + 1, spent + time.perf_counter() - began
+        for metric, value in values.items():
+            report.add(server.name, metric, value)
+            print(f"{server.name}: {metric.label}: {value:,.1f} {metric.unit}", file=sys.stderr)
+        if counted == effort.repeats or spent + spent / counted > effort.allowance:
+            return
+    if not counted:
+        raise Failed("every reply ended early")
+
+
+def measure_bounds(bench: Bench, effort: Effort, report: Report) -> None:
+    arguments = [bench.model, bench.folder / "home", SHORT_PROMPT, effort.sizes.reply, effort.repeats]
+    with (bench.folder / "bare.log").open("w") as log:
+        command = [sys.executable, "-m", "ops.benchmark.bare", *map(str, arguments)]
+        finished = subprocess.run(command, stdout=subprocess.PIPE, stderr=log, check=False)
+    if finished.returncode:
+        report.fail("the bare loop", Failed(f"see {log.name}"))
+        return
+    bounds = json.loads(finished.stdout)
+    for streams, rates in bounds["rates"].items():
+        report.add("bare loop", decode_metric(int(streams)), *rates)
+    report.setup["compute path"] = bounds["compute_path"]
+    report.notes.append(
+        f"Memory was read at {bounds['bandwidth'] / 1e9:,.0f} GB/s, which limits one stream to {bounds['limit']:,.0f} "
+        "tok/s without speculation."
+    )

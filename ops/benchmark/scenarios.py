@@ -1,0 +1,204 @@
+"""What is measured. A scenario makes one attempt on a running server, and returns a value for each of its metrics."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from ops.benchmark.client import Failed, Stream, decode_rate, wait_until
+from ops.benchmark.servers import Lungfish, Server
+from ops.benchmark.texts import Texts, copied_share
+
+SHORT_PROMPT = 16
+LONG_PROMPT = 4000
+EDITED_FILE = 400
+TURNS = 20
+CHANCE_PREFIX = 8  # Tokens with which two passages may happen to begin alike.
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In tokens."""
+
+    prefill: int
+    new_length: int
+    reply: int
+    intruder: int
+    very_long: int
+    system: int
+    turn: int
+
+
+CPU_SIZES = Sizes(prefill=512, new_length=100, reply=64, intruder=2000, very_long=4000, system=600, turn=80)
+GPU_SIZES = Sizes(prefill=2048, new_length=700, reply=128, intruder=8000, very_long=32000, system=4000, turn=400)
+
+
+@dataclass(frozen=True)
+class Metric:
+    label: str
+    unit: str
+
+    @property
+    def more_is_better(self) -> bool:
+        return self.unit.endswith("/s")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    server: Server
+    texts: Texts
+    sizes: Sizes
+    number: int
+
+
+Values = dict[Metric, float]
+
+
+def prefill(a: Attempt) -> Values:
+    stream = _cold(a.server.stream(a.texts.prose(a.sizes.prefill), 1))
+    rate = (stream.usage["prompt_tokens"] - stream.cached_tokens) / stream.first_token_seconds
+    return {Metric(f"prefill, {a.sizes.prefill:,} tokens", "tok/s"): rate}
+
+
+def first_token(a: Attempt) -> Values:
+    length = a.sizes.new_length * (100 + 13 * a.number) // 100
+    seconds = _cold(a.server.stream(a.texts.prose(length), 1)).first_token_seconds
+    return {Metric(f"first token, new lengths from {a.sizes.new_length:,}", "ms"): seconds * 1000}
+
+
+def decode(count: int, a: Attempt) -> Values:
+    prompts = [a.texts.prose(SHORT_PROMPT) for _ in range(count)]
+    return {decode_metric(count): decode_rate([a.server.stream(prompt, a.sizes.reply) for prompt in prompts])}
+
+
+def decode_metric(count: int) -> Metric:
+    return Metric("decode, 1 stream" if count == 1 else f"decode, {count} streams", "tok/s")
+
+
+def edit(a: Attempt) -> Values:
+    source = a.texts.code(EDITED_FILE)
+    opening = source.partition("\n")[0].replace("self", "this")
+    prompt = f"Before:\n```python\n{source}\n```\n\nAfter renaming `self` to `this`:\n```python\n{opening}\n"
+    stream = a.server.stream(prompt, EDITED_FILE // 2)
+    return {
+        Metric("decode, an edit", "tok/s"): decode_rate([stream]),
+        Metric("share of the edit that copies its prompt", "%"): 100 * copied_share(prompt, stream.text),
+    }
+
+
+def long_prompt(a: Attempt) -> Values:
+    stream = _cold(a.server.stream(a.texts.prose(LONG_PROMPT), 2 * a.sizes.reply, **_endless(a.server)))
+    return {
+        Metric(f"first token, {LONG_PROMPT:,} tokens, cold", "ms"): stream.first_token_seconds * 1000,
+        Metric(f"decode after {LONG_PROMPT:,} tokens", "tok/s"): decode_rate([stream]),
+    }
+
+
+def mixed(a: Attempt) -> Values:
+    shorts = [a.texts.prose(SHORT_PROMPT) for _ in range(3)]
+    idle = a.server.memory.mark()
+    streams = [a.server.stream(a.texts.code(a.sizes.very_long), a.sizes.reply, **_endless(a.server))]
+    streams[0].wait_for_pieces(1)
+    streams += [a.server.stream(prompt, a.sizes.reply) for prompt in shorts]
+    label = f"one stream of {a.sizes.very_long:,} tokens and three short"
+    values = {Metric(f"decode, {label}", "tok/s"): decode_rate(streams)}
+    if a.number == 0:  # Later attempts reuse memory that the server has kept.
+        values[Metric(f"memory added by {label}", "MiB")] = a.server.memory.growth_since(idle) / MIB
+    return values
+
+
+def gap(a: Attempt) -> Values:
+    prompts = a.texts.prose(SHORT_PROMPT), a.texts.prose(a.sizes.intruder)
+    running = a.server.stream(prompts[0], LONG_PROMPT, **_endless(a.server))
+    running.wait_for_pieces(4)
+    intruder = _cold(a.server.stream(prompts[1], 1))
+    running.wait_for_pieces(len(running.times) + 1)
+    running.drop()
+    label = f"longest gap in a stream while {a.sizes.intruder:,} tokens arrive"
+    return {Metric(label, "ms"): running.longest_gap(intruder.sent) * 1000}
+
+
+def agent(restarts: bool, a: Attempt) -> Values:
+    """Each turn adds the last reply and a piece of a file. The time that the server is down is not counted."""
+    messages = [{"role": "system", "content": a.texts.prose(a.sizes.system)}]
+    seconds = 0.0
+    for turn in range(TURNS):
+        if restarts and turn == TURNS // 2:
+            a.server.restart()
+        messages.append({"role": "user", "content": f"What does this do?\n\n{a.texts.code(a.sizes.turn)}"})
+        stream = a.server.stream(messages, a.sizes.reply // 4).finish()
+        seconds += time.perf_counter() - stream.sent
+        messages.append({"role": "assistant", "content": stream.text})
+    return {Metric(f"{TURNS} agent turns" + (", restarted halfway" if restarts else ""), "s"): seconds}
+
+
+def restart(a: Attempt) -> Values:
+    prompt = a.texts.prose(LONG_PROMPT)
+    _cold(a.server.stream(prompt, 1))
+    a.server.restart()
+    seconds = a.server.stream(prompt, 1).finish().first_token_seconds
+    return {Metric(f"first token, {LONG_PROMPT:,} tokens, after a restart", "ms"): seconds * 1000}
+
+
+def kill(a: Attempt) -> Values:
+    server = a.server
+    assert isinstance(server, Lungfish)
+    prompt = a.texts.prose(LONG_PROMPT)
+    server.stream(prompt, 1).finish()
+    server.settle()
+    stream = server.stream(prompt, LONG_PROMPT // 4, **_endless(server))
+    stream.wait_for_pieces(8)
+    victim = server.actors("runner")[0]["pid"]
+    killed = time.perf_counter()
+    os.kill(victim, signal.SIGKILL)
+    wait_until(lambda: any(r["ready"] and r["pid"] != victim for r in server.actors("runner")), "a new runner")
+    replaced = time.perf_counter()
+    stream.wait_for_pieces(len(stream.times) + 1)
+    stream.drop()
+    return {
+        Metric(f"pause after a runner kill, {LONG_PROMPT:,} tokens", "ms"): stream.longest_gap(killed) * 1000,
+        Metric("of which until the new runner is ready", "ms"): (replaced - killed) * 1000,
+    }
+
+
+def _cold(stream: Stream) -> Stream:
+    if stream.finish().cached_tokens > CHANCE_PREFIX:
+        raise Failed(f"{stream.cached_tokens} tokens of a new prompt came from a cache")
+    return stream
+
+
+def _endless(server: Server) -> dict[str, dict[str, int]]:
+    """Bans the end of text, for a stream that has to outlast something. A bias costs time, so others go without."""
+    config = json.loads((server.bench.model / "config.json").read_text())
+    ends = config.get("eos_token_id", [])
+    return {"logit_bias": {str(token): -100 for token in (ends if isinstance(ends, list) else [ends])}}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    attempt: Callable[[Attempt], Values]
+    heavy: bool = False  # Thousands of tokens, which take MLX as it comes many minutes on a CPU.
+    own: bool = False  # Of something that only Lungfish has.
+    rehearsed: bool = False  # On a GPU the first attempt compiles kernels for its shapes, and is not counted.
+
+
+# In the order in which they run. Memory is measured first, and restarts come last since they cool a server.
+SCENARIOS = {
+    "mixed": Scenario(mixed, heavy=True),
+    "prefill": Scenario(prefill, rehearsed=True),
+    "first-token": Scenario(first_token),
+    "decode-1": Scenario(partial(decode, 1), rehearsed=True),
+    "decode-8": Scenario(partial(decode, 8), rehearsed=True),
+    "decode-32": Scenario(partial(decode, 32), heavy=True, rehearsed=True),
+    "edit": Scenario(edit, heavy=True, rehearsed=True),
+    "long": Scenario(long_prompt, heavy=True),
+    "gap": Scenario(gap, heavy=True),
+    "agent": Scenario(partial(agent, False), heavy=True),
+    "kill": Scenario(kill, own=True),
+    "restart": Scenario(restart, own=True),
+    "agent-restart": Scenario(partial(agent, True), heavy=True),
+}

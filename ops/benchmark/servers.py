@@ -1,0 +1,137 @@
+"""Starts and stops each contender on a free loopback port."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lungfish.cache.files import cache_root
+from ops.benchmark.client import Failed, Stream, get, wait_until
+from ops.benchmark.memory import MemoryWatch
+
+MOST_STREAMS = 32
+STOP_PATIENCE = 20
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What all contenders share."""
+
+    backend: str
+    model: Path
+    folder: Path  # For logs, converted weights and Lungfish's home.
+
+
+class Server:
+    """A context manager. A subclass gives the command."""
+
+    def __init__(self, name: str, bench: Bench, *arguments: Any) -> None:
+        self.name = name
+        self.bench = bench
+        self._arguments = arguments
+        self._log = bench.folder / f"{name.replace(', ', '-').replace(' ', '-')}.log"
+
+    def command(self) -> list[Any]:
+        raise NotImplementedError
+
+    def __enter__(self) -> "Server":
+        self.start()
+        self.memory = MemoryWatch(self.bench.backend, lambda: self._process.pid)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.memory.stop()
+        self.stop()
+
+    def stream(self, prompt: Any, max_tokens: int, **options: Any) -> Stream:
+        return Stream(self.port, prompt, max_tokens, **options)
+
+    def start(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(("LUNGFISH_", "LLAMA_"))}
+        variables |= {"LUNGFISH_HOME": str(self.bench.folder / "home"), "HF_HUB_OFFLINE": "1"}
+        command = [*self.command(), *self._arguments, "--host", "127.0.0.1", "--port", self.port]
+        began = time.perf_counter()
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                map(str, command), env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+            )
+        try:
+            wait_until(self._is_healthy, f"{self.name} to start")
+            self.stream("Hello", 1).finish()  # A server may call itself healthy before it has loaded the model.
+            self.start_seconds = time.perf_counter() - began
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(STOP_PATIENCE)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+        self.settle()
+
+    def settle(self) -> None:
+        """Waits for background work that would disturb a timing."""
+
+    def _is_healthy(self) -> bool:
+        if self._process.poll() is not None:
+            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise Failed(f"it exited with status {self._process.returncode}: {last_words}")
+        return get(self.port, "/health") is not None
+
+
+class Lungfish(Server):
+    def command(self) -> list[Any]:
+        serve = [sys.executable, "-m", "lungfish", "serve"]
+        return [*serve, "--model", self.bench.model, "--max-running-requests", MOST_STREAMS]
+
+    def __enter__(self) -> Server:
+        # Compiled kernels may outlive a run. Prompts may not, since each contender is sent the same ones.
+        shutil.rmtree(cache_root(self.bench.folder / "home"), ignore_errors=True)
+        return super().__enter__()
+
+    def status(self) -> dict[str, Any]:
+        return wait_until(lambda: get(self.port, "/status"), "/status")
+
+    def actors(self, role: str) -> list[dict[str, Any]]:
+        return [actor for actor in self.status()["actors"] if actor["role"] == role]
+
+    def wait_for_spare(self) -> None:
+        wait_until(lambda: any(spare["ready"] for spare in self.actors("spare")), "a spare runner", interval=0.2)
+
+    def wait_for_disk(self) -> None:
+        wait_until(lambda: not self.status()["cache"]["unsaved"], "the prompt cache to reach the disk")
+
+    def settle(self) -> None:
+        self.wait_for_spare()
+        self.wait_for_disk()
+
+
+class MlxLm(Server):
+    def command(self) -> list[Any]:
+        return [sys.executable, "-m", "mlx_lm", "server", "--model", self.bench.model]
+
+
+class LlamaCpp(Server):
+    def __init__(self, name: str, bench: Bench, program: Path, weights: Path) -> None:
+        super().__init__(name, bench)
+        self._program, self._weights = program, weights
+
+    def command(self) -> list[Any]:
+        slots = ["--parallel", MOST_STREAMS, "--kv-unified", "--ctx-size", 16384]
+        return [self._program, "--model", self._weights, "--offline", *slots]

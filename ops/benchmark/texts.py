@@ -1,0 +1,45 @@
+"""Prompts cut from text that every machine has: Python's language reference and its standard library."""
+
+import importlib
+import inspect
+import random
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from tokenizers import Tokenizer
+
+MODULES = ("argparse", "configparser", "difflib", "ftplib", "logging", "mailbox", "smtplib", "tarfile", "zipfile")
+CHARACTERS_PER_TOKEN = 12  # More than any tokenizer manages, even on indented code.
+
+
+class Texts:
+    """The same seed gives every server the same passages, and each passage starts at a new place."""
+
+    def __init__(self, model: Path, seed: str) -> None:
+        self._tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+        self._random = random.Random(seed)
+
+    def prose(self, tokens: int) -> str:
+        return self._passage("\n".join(dict.fromkeys(topics.values())), ". ", tokens)
+
+    def code(self, tokens: int) -> str:
+        source = "\n".join(inspect.getsource(importlib.import_module(name)) for name in MODULES)
+        return self._passage(source, "\n\n", tokens)
+
+    def _passage(self, text: str, boundary: str, tokens: int) -> str:
+        text += text
+        start = text.index(boundary, self._random.randrange(len(text) // 2)) + len(boundary)
+        text = text[start : start + tokens * CHARACTERS_PER_TOKEN].lstrip()
+        _, end = self._tokenizer.encode(text, add_special_tokens=False).offsets[tokens - 1]
+        return text[:end]
+
+
+def copied_share(prompt: str, reply: str) -> float:
+    """How many of the reply's runs of three words are in the prompt."""
+
+    def triples(text: str) -> list[tuple[str, ...]]:
+        words = text.split()
+        return list(zip(words, words[1:], words[2:], strict=False))
+
+    known, written = set(triples(prompt)), triples(reply)
+    return sum(triple in known for triple in written) / max(len(written), 1)
