@@ -40,7 +40,8 @@ class KVBuffers:
                 return State(keys.address, values.address, cache.offset, capacity)
         if not isinstance(cache, KVCache):
             raise TypeError(f"The CPU kernels cannot append to a {type(cache).__name__}.")
-        capacity = needed + -needed % KVCache.step
+        capacity = max(needed, 0 if cache.keys is None else cache.keys.shape[2])
+        capacity += -capacity % KVCache.step
         cache.keys, cache.values = (self._copy(old, cache.offset, capacity) for old in (cache.keys, cache.values))
         keys, values = (_Buffer(weakref.ref(array), address(array)) for array in (cache.keys, cache.values))
         self._made[cache] = keys, values, capacity

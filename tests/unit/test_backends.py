@@ -1,0 +1,102 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from mlx_lm.utils import load_model
+from structlog.testing import capture_logs
+
+from lungfish.engine.backends import inspect_installation, select_backend
+from lungfish.engine.backends.cpu import native
+from lungfish.engine.backends.cpu.threads import thread_count
+from lungfish.settings import ModelSpec, Settings
+from tests.support.models import tiny_model
+
+pytestmark = pytest.mark.skipif(inspect_installation().backend != "cpu", reason="these are about the CPU back end")
+
+IN_A_NEW_PROCESS = """
+import os, sys, time
+os.environ["OPENBLAS_NUM_THREADS"] = "2"
+from lungfish.engine.backends import inspect_installation, select_backend
+from lungfish.settings import ModelSpec, Settings
+assert inspect_installation().shortfall is None
+backend = select_backend(Settings(model=ModelSpec(name="m", path="m"), home="home"))
+assert "mlx.core" not in sys.modules
+
+import mlx.core as mx, mlx.nn as nn
+layer, x = nn.Linear(512, 512, bias=False), mx.random.normal((40, 512))
+layer.set_dtype(mx.bfloat16)
+by_mlx = x @ layer.weight.astype(mx.float32).T
+backend.tune(layer, 0)
+assert mx.array_equal(by_mlx, layer(x)), "MLX's float32 products do not go through the kernels"
+
+def spinning():
+    states = [open(f"/proc/self/task/{t}/stat").read().rpartition(") ")[2][0] for t in os.listdir("/proc/self/task")]
+    return states.count("R") - 1
+while spinning():
+    time.sleep(0.01)
+"""
+
+
+def settings(**model):
+    return Settings(model=ModelSpec(name="tiny", path=tiny_model(), **model), home=Path("unused"))
+
+
+def half_precision_model():
+    model, _ = load_model(tiny_model())
+    model.set_dtype(mx.bfloat16)
+    return model
+
+
+def test_the_kernels_take_over_mlx_products_and_their_threads_sleep_when_idle():
+    subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS], check=True, timeout=120)
+
+
+def test_tuning_changes_the_compute_path_with_the_dtype_of_state():
+    backend, model = select_backend(settings()), half_precision_model()
+    assert "float32" not in backend.compute_path
+    backend.tune(model, 2**30)
+    caches = model.make_cache()
+    backend.fast_forward(model)(mx.array([[1]]), [caches])
+    assert caches[0].keys.dtype == mx.float32
+    assert "float32" in backend.compute_path
+
+
+def test_a_model_with_no_room_to_widen_is_left_alone_and_the_log_says_why():
+    backend, model = select_backend(settings()), half_precision_model()
+    with capture_logs() as logs:
+        backend.tune(model, 100)
+    assert "--memory-budget" in logs[0]["event"]
+    assert model(mx.array([[1]])).dtype == mx.bfloat16
+    assert (backend.compute_path, backend.fast_forward(model)) == ("stock MLX", None)
+
+
+def test_quantised_kv_goes_by_the_generic_path():
+    backend, model = select_backend(settings(kv_bits=8)), half_precision_model()
+    backend.tune(model, 2**30)
+    assert backend.fast_forward(model) is None
+
+
+@pytest.mark.parametrize("builds", [{}, {"baseline": Path(__file__)}], ids=["not built", "damaged"])
+def test_without_kernels_the_model_still_runs_and_the_log_says_how_to_get_them(monkeypatch, builds):
+    monkeypatch.setattr(native, "usable_builds", lambda: builds)
+    with capture_logs() as logs:
+        backend, model = select_backend(settings()), half_precision_model()
+        backend.tune(model, 2**30)
+    assert "Install a C compiler" in logs[0]["event"]
+    assert model(mx.array([[1]])).dtype == mx.bfloat16
+    assert backend.fast_forward(model) is None
+
+
+def test_a_build_is_usable_only_with_all_its_instructions(monkeypatch):
+    monkeypatch.setattr(native, "_processor_features", lambda: {"avx2", "avx512f"})
+    assert list(native.usable_builds()) == ["baseline"]
+
+
+def test_threads_follow_the_variable_or_else_share_the_cores(monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "5")
+    assert thread_count(runners=2) == 5
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "many")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert thread_count(runners=10_000) == 1
