@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tracemalloc
 from collections import Counter
 from importlib.metadata import version
 from math import ceil
@@ -19,12 +20,11 @@ from lungfish.engine.state.layout import Layout
 from lungfish.engine.state.live import State
 from lungfish.errors import StartupError
 from lungfish.memory.ceiling import interpreter_growth
-from lungfish.memory.chunks import SAFETY
+from lungfish.memory.chunks import MIN_CHUNK, SAFETY
 from lungfish.memory.fitting import Sample, fit_decode, fit_prefill
 from lungfish.memory.footprint import Footprint, Window
 from lungfish.messages.base import Message
 from lungfish.sizes import format_size
-
 
 # Odd sizes, so that buffers of unlike kinds never happen to be of one size and share a place in the pool.
 _CHUNKS = {"cpu": (36, 100, 260, 516), "gpu": (36, 260, 516, 1028, 2052)}
@@ -35,6 +35,7 @@ _PAGE = {"cpu": 4096, "gpu": 16384}
 # A decode step is not paced, and MLX queues ten batches of ops ahead. They hold about this many layers.
 _LAYERS_AHEAD = {"cpu": 2, "gpu": 32}
 _SAMPLING_COPIES = 10  # Arrays of a vocabulary's length, when every sampling rule is on.
+_DRAFT_COPIES = {"cpu": 1, "gpu": 5}  # The CPU samples one row at a time.
 # Bounds for a probe whose cost is not yet known: 128 heads that expand their keys and values, and score in float32.
 _WORST_PER_CONTEXT = 64 * 1024
 _WORST_PER_PAIR = 1024
@@ -43,12 +44,15 @@ _WORST_PER_PAIR = 1024
 class _Record(Message):
     conditions: str
     footprint: Footprint  # Its `weights` are what the warm-up added to an idle runner.
+    samples: list[Sample]  # For whoever wonders where the figures came from.
 
 
 def measure_footprint(gauge: Gauge, model: Any, forward: Forward, layout: Layout, setup: str) -> Footprint:
     """Measures once for each setup, and remembers: a restarted runner has streams waiting."""
-    file = gauge.home / "footprints" / f"{setup}.json"
-    conditions = f"{version('lungfish')} {gauge.limit} {os.environ.get('MLX_DISABLE_COMPILE')}"
+    file = gauge.settings.home / "footprints" / f"{setup}.json"
+    conditions = (
+        f"{version('lungfish')} {gauge.limit} {gauge.settings.speculation} {os.environ.get('MLX_DISABLE_COMPILE')}"
+    )
     gauge.release()
     cold = gauge.resident()
     try:
@@ -56,10 +60,14 @@ def measure_footprint(gauge: Gauge, model: Any, forward: Forward, layout: Layout
     except (OSError, ValidationError):
         record = None
     if record is None or record.conditions != conditions:
-        footprint = WarmUp(gauge, model, forward, layout).footprint()
+        warm_up = WarmUp(gauge, model, forward, layout)
+        footprint, samples = warm_up.footprint(), warm_up.prefills + warm_up.decodes
+        del warm_up
         gauge.release()
         added = max(0, gauge.resident() - cold)
-        record = _Record(conditions=conditions, footprint=footprint.model_copy(update={"weights": added}))
+        record = _Record(
+            conditions=conditions, footprint=footprint.model_copy(update={"weights": added}), samples=samples
+        )
         # A torn or missing file only costs another warm-up.
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -104,13 +112,21 @@ class WarmUp:
         # Attention and dense layers cost the same for each token of a chunk. Windows and scans do not.
         straight = not self._traced.other and self._kind == "cpu"
         for chunk in [] if straight else larger:
-            last = max(self.prefills, key=lambda sample: (sample.tokens, -sample.context))
-            if shapes.state(near + chunk) + last.peak * (chunk / last.tokens) ** 2 > self._room:
+            so_far = fit_prefill(shapes, self.prefills, straight)
+            if so_far.state(near + chunk) + so_far.prefill(chunk, near + chunk) > self._room:
                 break
             self.prefills.append(self._prefill(chunk, near))
         self.decodes = [self._decode(context) for context in (near, far)]
-        sampling = _SAMPLING_COPIES * 4 * self._vocabulary
-        return fit_decode(fit_prefill(shapes, self.prefills, straight), self.decodes, sampling)
+        return self._with_decoding(fit_prefill(shapes, self.prefills, straight))
+
+    def _with_decoding(self, footprint: Footprint) -> Footprint:
+        row = mx.float32.size * self._vocabulary
+        if not self._gauge.settings.speculation:
+            return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row, drafts=0)
+        # State that cannot be trimmed is kept from before a draft, in case the draft is wrong.
+        kept = 0 if self._layout.trims else footprint.snapshot
+        drafts = MIN_CHUNK * _DRAFT_COPIES[self._kind] * row
+        return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row + kept, drafts)
 
     def _state_footprint(self) -> Footprint:
         windows: Counter[int] = Counter()
@@ -153,10 +169,16 @@ class WarmUp:
         mx.synchronize()
         self._gauge.release()
         with self._gauge.chunk(self._model, state, estimate=self._room) as cost:
+            # The CPU's own layers take some of their scratch from NumPy, which reports it here.
+            tracemalloc.start()
             logits = self._forward(self._tokens(tokens), [state.caches])
             mx.eval(state.arrays(), logits if tokens == 1 else [])
             size = logits.nbytes
             del logits
+            outside = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        if self._kind == "cpu":
+            cost.peak += outside
         return cost, size
 
     def _state_at(self, context: int, room_for: int) -> State:

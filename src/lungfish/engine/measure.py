@@ -13,7 +13,6 @@ import structlog
 
 from lungfish.engine.pacing import paced
 from lungfish.engine.state.live import State
-from lungfish.engine.state.snapshot import OpaqueError, apply, capture
 from lungfish.memory import malloc
 from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, host_pools, require_room
 from lungfish.memory.pool import Pool
@@ -56,9 +55,8 @@ class Gauge:
     """On CPU it counts the whole process. On a GPU it counts MLX's buffers, in use or pooled."""
 
     def __init__(self, settings: Settings) -> None:
-        self.home = settings.home
+        self.settings = settings
         self.device = _device()
-        self._budget = settings.memory_budget
         self._process = psutil.Process()
         self._slack = 0
         self.limit = self.ceiling().limit
@@ -68,15 +66,16 @@ class Gauge:
         mx.set_cache_limit(self.pool)
 
     def ceiling(self) -> Ceiling:
+        budget = self.settings.memory_budget
         match self.device:
             case "cpu":
-                return ceiling_of(host_pools(), self._budget)
+                return ceiling_of(host_pools(), budget)
             case "metal":
-                return ceiling_of(host_pools(), self._budget, int(mx.device_info()["max_recommended_working_set_size"]))
+                return ceiling_of(host_pools(), budget, int(mx.device_info()["max_recommended_working_set_size"]))
             case "cuda":
                 info = mx.device_info()
                 gpu = Pool("the GPU's memory", int(info["total_memory"]), int(info["free_memory"]))
-                return ceiling_of([gpu], self._budget)
+                return ceiling_of([gpu], budget)
 
     def resident(self) -> int:
         if self.device != "cpu":
@@ -126,17 +125,17 @@ class Gauge:
         """
         depth = 1 + self._slack // 2 // max(1, estimate)
         cost = Cost()
-        before, pooled = held_by_mlx(), mx.get_cache_memory()
+        in_use, pooled = mx.get_active_memory(), mx.get_cache_memory()
         mx.reset_peak_memory()
-        with self._pooling(depth * estimate), paced(model, depth) as pace:
-            yield cost
-            _shed_surplus(state)
+        with self._pooling(depth * estimate):
+            with paced(model, state, depth) as pace:
+                yield cost
+            cost.layers = pace.layers
             if depth == 1:
                 mx.synchronize()
-                in_use = mx.get_active_memory()
                 # State that the step created is not transient, and neither is what the pool held already.
-                cost.peak = max(0, max(held_by_mlx() - pooled, mx.get_peak_memory()) - max(in_use, before - pooled))
-            cost.layers = pace.layers
+                kept = max(mx.get_active_memory(), in_use)
+                cost.peak = max(0, max(held_by_mlx() - pooled, mx.get_peak_memory()) - kept)
 
     @contextmanager
     def _pooling(self, extra: int) -> Iterator[None]:
@@ -163,15 +162,3 @@ def _weights_size(folder: Path) -> int:
     # Training leaves numbered checkpoints beside an adapter, and some models ship a second copy under another name.
     files = [*folder.glob("model*.safetensors"), *folder.glob("adapters.safetensors")]
     return sum(file.stat().st_size for file in files if file.is_file())
-
-
-def _shed_surplus(state: State) -> None:
-    """A chunk leaves its whole length in each window, and behind each convolution's view of its last few inputs."""
-    for cache in state.other:
-        try:
-            snapshot = capture([cache], state.computed)
-        except OpaqueError:
-            continue
-        apply(snapshot, [cache])
-        mx.eval(snapshot.arrays)
-    mx.eval(state.arrays())

@@ -1,42 +1,58 @@
-"""Holds MLX to a few layers at a time.
+"""Holds a step of prefill to a few layers at a time.
 
 MLX allocates an op's output when it queues the op, and frees its inputs only when a whole batch of ops is done. Left
 alone it queues several layers ahead of the device, so the peak of a step depends on which of the two is faster.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import mlx.core as mx
 
+from lungfish.engine.state.live import State
+from lungfish.engine.state.pages import Cache
+from lungfish.engine.state.snapshot import OpaqueError, apply, capture
+
 
 class Pace:
-    def __init__(self, depth: int) -> None:
+    def __init__(self, state: State, depth: int, private_caches: bool) -> None:
         self.layers = 0
         self._depth = depth
+        self._unshed = {id(held): held for held in state.other}
+        self._private_caches = private_caches
+        self._last_caches: list[Cache] = []
         self._queued: deque[list[mx.array]] = deque()
 
-    def enter_layer(self, inputs: list[mx.array]) -> None:
+    def enter_layer(self, arguments: list[Any]) -> None:
         """Queues the layer before this one. Going by inputs leaves the last layer's output lazy, as prefill wants."""
         self.layers += 1
-        mx.async_eval(inputs)
-        self._queued.append(inputs)
+        arrays = [value for value in arguments if isinstance(value, mx.array)] + _shed(self._last_caches)
+        if self._private_caches:
+            self._last_caches = [self._unshed.pop(id(value)) for value in arguments if id(value) in self._unshed]
+        mx.async_eval(arrays)
+        self._queued.append(arrays)
         if len(self._queued) >= self._depth:
             mx.eval(self._queued.popleft())
             if self._depth == 1:
                 mx.synchronize()  # Only now are the layer's buffers back in the pool.
+
+    def finish(self) -> None:
+        self._queued.clear()
+        for held in [*self._last_caches, *self._unshed.values()]:
+            mx.eval(_shed([held]))
 
 
 _current: list[Pace] = []
 
 
 @contextmanager
-def paced(model: Any, depth: int) -> Iterator[Pace]:
-    """At most `depth` of the model's layers hold their scratch at once."""
-    pace = Pace(depth)
+def paced(model: Any, state: State, depth: int) -> Iterator[Pace]:
+    """At most `depth` of the model's layers hold their scratch at once, and none is left in `state` afterwards."""
+    # With fewer caches than layers, a later layer may read an earlier one's, and needs it whole.
+    pace = Pace(state, depth, private_caches=len(state.caches) == len(model.layers))
     layers = [(layer, type(layer)) for layer in model.layers] if depth < len(model.layers) else []
     _current.append(pace)
     for layer, kind in layers:
@@ -47,6 +63,21 @@ def paced(model: Any, depth: int) -> Iterator[Pace]:
         _current.pop()
         for layer, kind in layers:
             object.__setattr__(layer, "__class__", kind)
+    pace.finish()
+    mx.eval(state.arrays())
+
+
+def _shed(caches: Iterable[Cache]) -> list[mx.array]:
+    """A chunk leaves its whole length in each window, and behind each convolution's view of its last few inputs."""
+    arrays = []
+    for held in caches:
+        try:
+            snapshot = capture([held], 0)
+        except OpaqueError:
+            continue
+        apply(snapshot, [held])
+        arrays += snapshot.arrays
+    return arrays
 
 
 @cache
@@ -54,7 +85,7 @@ def _paced_kind(kind: type[Any]) -> type[Any]:
     """A subclass, since models read their layers' attributes and Python looks for `__call__` on the class."""
 
     def call(layer: Any, *arguments: Any, **keywords: Any) -> Any:
-        _current[-1].enter_layer([value for value in (*arguments, *keywords.values()) if isinstance(value, mx.array)])
+        _current[-1].enter_layer([*arguments, *keywords.values()])
         return kind.__call__(layer, *arguments, **keywords)
 
     return type(kind.__name__, (kind,), {"__call__": call})

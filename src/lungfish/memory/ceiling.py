@@ -37,7 +37,7 @@ def floor(total: int) -> int:
 
 def buffer_pool(device: str, limit: int) -> int:
     """The free buffers that MLX may keep between steps. A GPU pays far more than a CPU to get one back."""
-    return min(limit // 128, 32 * _MIB) if device == "cpu" else min(limit // 64, _GIB)
+    return min(limit // 128, 8 * _MIB) if device == "cpu" else min(limit // 256, 512 * _MIB)
 
 
 def interpreter_growth(device: str) -> int:

@@ -37,11 +37,11 @@ def fit_prefill(footprint: Footprint, samples: Sequence[Sample], straight: bool)
     return footprint.model_copy(update=figures)
 
 
-def fit_decode(footprint: Footprint, samples: Sequence[Sample], sampling: int) -> Footprint:
-    """The samples are one sequence's step at a near context and a far one."""
+def fit_decode(footprint: Footprint, samples: Sequence[Sample], each: int, drafts: int) -> Footprint:
+    """The samples are one sequence's step at a near context and a far one. `each` is what they leave out."""
     near, far = samples
-    figures = {"decode_per_sequence": _safe(near.peak + sampling), "decode_per_context": _safe(_per_context(near, far))}
-    return footprint.model_copy(update=figures)
+    figures = {"decode_per_sequence": _safe(near.peak + each), "decode_per_context": _safe(_per_context(near, far))}
+    return footprint.model_copy(update=figures | {"drafts": _safe(drafts)})
 
 
 def _per_context(near: Sample, far: Sample) -> float:

@@ -33,6 +33,7 @@ class Footprint(Message):
     move_per_token: int = 0  # One layer's KV, held twice while its buffer grows or moves.
     decode_per_sequence: int = 0  # Activations, logits, sampling, and the next recurrent state beside the last.
     decode_per_context: int = 0
+    drafts: int = 0  # The logits of a step that checks drafted tokens, whatever its batch.
 
     def state(self, tokens: int) -> int:
         """A live sequence with that many tokens computed, spare capacity included."""
@@ -63,12 +64,12 @@ class Footprint(Message):
         """The transient peak of one step of `batch` sequences, the longest of which has `context` tokens."""
         if not batch:
             return 0
-        step = batch * (self.decode_per_sequence + context * self.decode_per_context)
+        step = self.drafts + batch * (self.decode_per_sequence + context * self.decode_per_context)
         return max(step, self.move_per_token * context)
 
 
 def _along(curve: tuple[tuple[int, int], ...], chunk: int) -> int:
-    """Reads between the measured points. Past them it assumes the worst that a layer does: the square of the chunk."""
+    """Reads between the measured points. Past them it assumes the worst: that all growth is quadratic."""
     if not curve:
         return 0
     if chunk <= curve[0][0]:
@@ -76,5 +77,5 @@ def _along(curve: tuple[tuple[int, int], ...], chunk: int) -> int:
     for (left, low), (right, high) in pairwise(curve):
         if chunk <= right:
             return low + (high - low) * (chunk - left) // (right - left)
-    last, size = curve[-1]
-    return size * chunk**2 // last**2
+    (left, low), (right, high) = ((0, 0), *curve)[-2:]
+    return high + (high - low) * (chunk**2 - right**2) // (right**2 - left**2)
