@@ -27,7 +27,7 @@ from lungfish.messages.base import Message
 from lungfish.sizes import format_size
 
 # Odd sizes, so that buffers of unlike kinds never happen to be of one size and share a place in the pool.
-_CHUNKS = {"cpu": (36, 100, 260, 516), "gpu": (36, 260, 516, 1028, 2052)}
+_CHUNKS = {"cpu": (36, 100, 250, 506), "gpu": (36, 250, 506, 1018, 2042)}
 _SPAN = {"cpu": 2003, "gpu": 30011}  # Between the near context and the far one.
 _LEAST_SPAN = 131
 _NEAR = 43  # Tokens before a probe's chunk, beyond the widest window.

@@ -72,6 +72,8 @@ def _along(curve: tuple[tuple[int, int], ...], chunk: int) -> int:
     """Reads between the measured points. Past them it assumes the worst: that all growth is quadratic."""
     if not curve:
         return 0
+    # A back end may pad a chunk to one of four sizes in each doubling.
+    chunk += -chunk % (1 << max(0, chunk.bit_length() - 3))
     if chunk <= curve[0][0]:
         return curve[0][1]
     for (left, low), (right, high) in pairwise(curve):
