@@ -18,6 +18,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # From a cache hit on a GPU to a long prefill on a CPU.
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300, 600)
 _INTER_TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10, 60)
+_RATE_SECONDS = 5
 _RECENT = 1024  # Observations behind the percentiles of `summary`.
 
 
@@ -32,11 +33,12 @@ class Metrics:
         self._inter_token = _Latency("inter_token", "From one token of a reply to the next.", _INTER_TOKEN_BUCKETS)
         self._requests = Counter("lungfish_requests", "Requests for a reply.", ["model"], registry=None)
         self._refusals: Tally[str] = Tally()
+        self._rate = _Rate()
 
     def timer(self, model: str) -> "ReplyTimer":
         """Call it when a request for a reply arrives."""
         self._requests.labels(model).inc()
-        return ReplyTimer(model, self._clock, self._first_token, self._inter_token)
+        return ReplyTimer(model, self._clock, self._first_token, self._inter_token, self._rate)
 
     def refused(self, reason: str) -> None:
         self._refusals[reason] += 1
@@ -44,7 +46,7 @@ class Metrics:
     def summary(self) -> dict[str, Any]:
         """The front's part of `/status`."""
         latency = {"first_token": self._first_token.percentiles(), "inter_token": self._inter_token.percentiles()}
-        return {"latency": latency, "refusals": dict(self._refusals)}
+        return {"latency": latency, "tokens_per_second": self._rate.at(self._clock()), "refusals": dict(self._refusals)}
 
     def render(self, snapshot: Snapshot | None, actors: Sequence[ActorStatus]) -> bytes:
         families = [
@@ -77,8 +79,28 @@ class _Latency:
         return {f"p{rank}": ordered[len(ordered) * rank // 100] if ordered else None for rank in (50, 95)}
 
 
+class _Rate:
+    """Tokens a second, over the last few whole seconds."""
+
+    def __init__(self) -> None:
+        self._by_second: deque[list[int]] = deque(maxlen=_RATE_SECONDS + 1)
+
+    def add(self, now: float, tokens: int) -> None:
+        if not self._by_second or self._by_second[-1][0] != int(now):
+            self._by_second.append([int(now), 0])
+        self._by_second[-1][1] += tokens
+
+    def at(self, now: float) -> float:
+        return (
+            sum(tokens for second, tokens in self._by_second if 0 < int(now) - second <= _RATE_SECONDS) / _RATE_SECONDS
+        )
+
+
 class ReplyTimer:
-    def __init__(self, model: str, clock: Callable[[], float], first_token: _Latency, inter_token: _Latency) -> None:
+    def __init__(
+        self, model: str, clock: Callable[[], float], first_token: _Latency, inter_token: _Latency, rate: _Rate
+    ) -> None:
+        self._rate = rate
         self._model = model
         self._clock = clock
         self._first_token = first_token
@@ -91,6 +113,7 @@ class ReplyTimer:
         if count < 1:
             return
         now = self._clock()
+        self._rate.add(now, count)
         if self._started:
             self._inter_token.observe(self._model, (now - self._last) / count, count)
         else:

@@ -182,6 +182,11 @@ class Flags:
         flags: Flags = typer.main.get_command(app).main(arguments, "lungfish serve", standalone_mode=False)
         return flags
 
+    @staticmethod
+    def of_home(home: Path) -> "Flags":
+        """What the variables and that home's `[serve]` table say."""
+        return Flags.parse(["--home", str(home)])
+
     @property
     def model_overrides(self) -> dict[str, Any]:
         """What was said about the model, to be put above its entry in `models.toml`."""

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 from lungfish.cli.flags import Flags, flag
 from lungfish.errors import StartupError
+from lungfish.service.definition import KEY_FILE
 
 Url = Annotated[str | None, flag("--url", "URL", "The server. Default: the one that uses the home folder.")]
 
 RECORD = "server.json"
-KEY_FILE = "api-key"  # Where an installed service keeps its key.
 
 
 class Record:
@@ -28,14 +28,14 @@ class Record:
 
     def write(self, url: str) -> None:
         with contextlib.suppress(OSError):  # A full disk is no reason not to serve.
-            (self._home / RECORD).write_text(json.dumps({"version": 1, "url": reachable(url), "pid": os.getpid()}))
+            (self._home / RECORD).write_text(json.dumps({"version": 1, "url": url, "pid": os.getpid()}))
 
     def __exit__(self, *_: object) -> None:
-        if _recorded(self._home).get("pid") == os.getpid():
+        if recorded(self._home).get("pid") == os.getpid():
             (self._home / RECORD).unlink(missing_ok=True)
 
 
-def _recorded(home: Path) -> dict[str, Any]:
+def recorded(home: Path) -> dict[str, Any]:
     """Empty unless the server that wrote it is alive."""
     try:
         record = dict(json.loads((home / RECORD).read_bytes()))
@@ -43,11 +43,6 @@ def _recorded(home: Path) -> dict[str, Any]:
     except (OSError, ValueError, TypeError, KeyError):
         return {}
     return record
-
-
-def reachable(url: str) -> str:
-    """A URL to connect to, given one that may name every interface."""
-    return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
 @dataclass(frozen=True)
@@ -65,8 +60,9 @@ class Server:
         if key is None:
             with contextlib.suppress(OSError):
                 key = (home / KEY_FILE).read_text().strip()
-        host = f"[{flags.host}]" if ":" in flags.host else flags.host
-        return Server(_recorded(home).get("url") or reachable(f"http://{host}:{flags.port}"), key)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
+        expected = f"http://[{host}]:{flags.port}" if ":" in host else f"http://{host}:{flags.port}"
+        return Server(recorded(home).get("url") or expected, key)
 
     def get(self, route: str, timeout: float = 10) -> Any:
         """The route's JSON. `http.client` imports quickly, and neither follows a redirect nor uses a proxy."""

@@ -7,14 +7,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import structlog
 import typer
 
 from lungfish.cli import running
 from lungfish.cli.flags import Flags
 from lungfish.cli.progress import Bar
 from lungfish.errors import StartupError
-from lungfish.logs import configure_logging, send_output_to
 from lungfish.models.resolve import Resolver
 from lungfish.settings import Settings
 
@@ -27,6 +25,8 @@ def serve(**values: Any) -> None:
 
     Example: lungfish serve --model Qwen3.5-9B --memory-budget 12GiB
     """
+    from lungfish.logs import send_output_to  # Imported here, like the supervisor, to keep --help quick.
+
     flags = Flags(**values)
     make_home(flags.home)
     if flags.log_file:
@@ -39,7 +39,7 @@ def serve(**values: Any) -> None:
 
         def on_ready(url: str) -> None:
             record.write(url)
-            print(_greeting(running.reachable(url), url, settings), flush=True)
+            print(_greeting(url, settings), flush=True)
 
         raise typer.Exit(supervisor.run(settings, on_ready))
 
@@ -50,6 +50,10 @@ serve.__signature__ = inspect.signature(Flags)  # type: ignore[attr-defined]
 
 def prepare(flags: Flags) -> Settings:
     """Checks all that can be checked without loading the model, and downloads it if need be."""
+    import structlog
+
+    from lungfish.logs import configure_logging
+
     flags.key()
     configure_logging(flags, "supervisor")
     resolver = Resolver(flags.home, flags.memory_budget, warn=structlog.get_logger().warning)
@@ -67,10 +71,10 @@ def make_home(home: Path) -> None:
         ) from None
 
 
-def _greeting(local_url: str, url: str, settings: Settings) -> str:
+def _greeting(url: str, settings: Settings) -> str:
     body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64})
     key = ' -H "x-api-key: $LUNGFISH_API_KEY"' if settings.api_key else ""
     return (
         f"Lungfish is ready at {url} with {settings.model.name}. Open it in a browser, or try:\n"
-        f"  curl {local_url}/v1/chat/completions{key} -H 'content-type: application/json' -d {shlex.quote(body)}"
+        f"  curl {url}/v1/chat/completions{key} -H 'content-type: application/json' -d {shlex.quote(body)}"
     )

@@ -13,7 +13,7 @@ class Fit:
     weights: Weights
     size: int
     context: int | None  # What memory and the model allow. 0: they do not fit. None: only loading them would tell.
-    wanted: int  # `min_context`, or the model's limit if that is lower.
+    wanted: int  # `context` if set, else `min_context`; the model's limit if that is lower.
 
     @property
     def roomy(self) -> bool:

@@ -24,7 +24,7 @@ class Listing:
     metadata: Metadata
 
 
-def list_repo(repo: Repo, timeout: float = 15) -> Listing:
+def list_repo(repo: Repo, timeout: float) -> Listing:
     with explained(repo):
         api = HfApi()
         commit = api.model_info(repo.id, timeout=timeout).sha or "main"
@@ -59,8 +59,6 @@ def explained(repo: Repo) -> Iterator[None]:
         raise StartupError(
             f"{repo} is neither a folder nor a public model on the Hub. Check the name; if it is private, set HF_TOKEN."
         ) from None
-    except errors.OfflineModeIsEnabled:
-        raise Unreachable(f"{repo} is not downloaded, and HF_HUB_OFFLINE is set. Unset it to download.") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status == 429 or status >= 500:

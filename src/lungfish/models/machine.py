@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from lungfish.memory.ceiling import Ceiling, machine_ceiling, machine_device
+from lungfish.memory.geometry import UnknownGeometryError, context_limit, context_within
 from lungfish.models.choice import Fit
 from lungfish.models.config import ModelTable
 from lungfish.models.weights import Metadata, Weights
@@ -13,8 +14,8 @@ class Machine:
         self._budget = budget
 
     @cached_property
-    def has_gpu(self) -> bool:
-        return machine_device() != "cpu"
+    def device(self) -> str:
+        return machine_device()
 
     @cached_property
     def ceiling(self) -> Ceiling:
@@ -22,4 +23,9 @@ class Machine:
 
     def fit(self, weights: Weights, metadata: Metadata, table: ModelTable) -> Fit:
         """Goes by the ceiling's fixed limit, so that what is open today does not change the choice of weights."""
-        return Fit(weights, metadata.size, None if metadata.size < self.ceiling.limit else 0, table.min_context)
+        config, size, limit = metadata.config, metadata.size, self.ceiling.limit
+        try:
+            context = context_within(config, size, table.kv_bits, limit, self.device)
+        except UnknownGeometryError:
+            context = None if size < limit else 0
+        return Fit(weights, size, context, min(table.context or table.min_context, context_limit(config)))

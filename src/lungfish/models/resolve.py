@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lungfish.errors import StartupError
 from lungfish.models.catalogue import CPU_DEFAULTS, GPU_DEFAULTS, Catalogue, Model
@@ -29,29 +29,35 @@ from lungfish.models.weights import (
 from lungfish.settings import ModelSpec
 from lungfish.sizes import format_size
 
-_BRIEF = 2.0  # Seconds to wait for the Hub when downloaded weights could serve instead.
+if TYPE_CHECKING:
+    from lungfish.models.hub import Listing
+
+BRIEF = 2.0  # Seconds to wait for the Hub when there is a way to go on without it.
 
 
 class Resolver:
-    def __init__(self, home: Path, budget: int | None, warn: Callable[[str], object]) -> None:
+    def __init__(self, home: Path, budget: int | None, warn: Callable[[str], object], patience: float = 15) -> None:
         self.catalogue = Catalogue.read(home)
         self.machine = Machine(budget)
         self._home = home
         self._warn = warn
+        self._patience = patience
+        self._unreachable: Unreachable | None = None  # One wait for a silent Hub is enough.
 
     def resolve(self, name: str | None, overrides: dict[str, Any], progress: Progress) -> ModelSpec:
         """The model to serve, downloaded if need be."""
         model = self.find(name).override(overrides)
         if model.table.adapter:
             check_adapter(expand(model.table.adapter, self._home))
+        here = tuple(weights for weights in model.weights if weights.local())
         try:
-            path = self.fetch(self.pick(model).weights, progress)
+            path = self._fetch(self.pick(model).weights, progress, brief=bool(here))
         except Unreachable as error:
-            if not (here := tuple(weights for weights in model.weights if weights.local())):
+            if not here:
                 raise
             weights = self.pick(replace(model, weights=here)).weights
             self._warn(f"{error} Serving {weights} meanwhile.")
-            path = self.fetch(weights, progress)
+            path = self._fetch(weights, progress, brief=True)
         return model.spec(name or model.name, path, self._home)
 
     def find(self, name: str | None) -> Model:
@@ -72,11 +78,13 @@ class Resolver:
         """The weights to take. Warns if they are cramped, and raises if none fit."""
         fit = self.best(model)
         ceiling = self.machine.ceiling
+        if len(model.weights) == 1 and fit.weights.local() and fit.size < ceiling.limit:
+            return fit  # With nothing to choose or download, the runner's measurements say it better.
         if fit.context == 0:
             step = "Raise --memory-budget, or choose" if ceiling.source == "--memory-budget" else "Choose"
             raise StartupError(
                 f"{model.name} does not fit: its {'smallest ' * (len(model.weights) > 1)}weights need "
-                f"{format_size(fit.size)} beside a runner's own memory, and {ceiling.source} allows "
+                f"{format_size(fit.size)} beside the runner and a request, and {ceiling.source} allows "
                 f"{format_size(ceiling.limit)}. {step} a smaller model: see `lungfish models`."
             )
         if not fit.roomy:
@@ -89,39 +97,36 @@ class Resolver:
     def best(self, model: Model) -> Fit:
         return choose(self._fits(model))
 
-    def fetch(self, weights: Weights, progress: Progress) -> Path:
+    def update(self, repo: Repo, progress: Progress, brief: bool = False) -> Path:
+        """Downloads what is missing of the repository's newest commit."""
+        listing = self._list(repo, brief)
+        from lungfish.models.download import download
+
+        return download(listing, progress)
+
+    def _fetch(self, weights: Weights, progress: Progress, brief: bool) -> Path:
         match weights:
             case Folder(path):
                 return path
             case Repo():
-                return weights.local() or self.update(weights, progress)
-
-    def update(self, repo: Repo, progress: Progress) -> Path:
-        """Downloads what is missing of the repository's newest commit."""
-        from lungfish.models.download import download
-        from lungfish.models.hub import list_repo
-
-        return download(list_repo(repo), progress)
+                return weights.local() or self.update(weights, progress, brief)
 
     def _default(self) -> Model:
-        names = GPU_DEFAULTS if self.machine.has_gpu else CPU_DEFAULTS
+        names = CPU_DEFAULTS if self.machine.device == "cpu" else GPU_DEFAULTS
         models = [model for name in names if (model := self.catalogue.get(name))]
-        # One that is here already comes first, and the last one is taken whatever its room.
-        here = [model for model in models if any(weights.local() for weights in model.weights)]
-        return next((model for model in here + models[:-1] if self.best(model).roomy), models[-1])
+        for model in models:
+            here = tuple(weights for weights in model.weights if weights.local())
+            if here and self.best(replace(model, weights=here)).context != 0:
+                return replace(model, weights=here)
+        return next((model for model in models[:-1] if self.best(model).roomy), models[-1])
 
     def _fits(self, model: Model) -> Iterator[Fit]:
         """Passes over weights that cannot be had, unless that is all of them."""
         failures: list[StartupError] = []
-        any_here = any(weights.local() for weights in model.weights)
+        brief = any(weights.local() for weights in model.weights)
         for weights in model.weights:
-            offline = next((error for error in failures if isinstance(error, Unreachable)), None)
             try:
-                metadata = self._known(weights)
-                if metadata is None and offline:
-                    raise offline
-                if metadata is None:
-                    metadata = self._ask(Repo(str(weights)), _BRIEF if any_here else 15)
+                metadata = self._metadata(weights, brief)
             except StartupError as error:
                 failures.append(error)
                 continue
@@ -131,7 +136,7 @@ class Resolver:
         if len(failures) == len(model.weights):
             raise failures[0]
 
-    def _known(self, weights: Weights) -> Metadata | None:
+    def _metadata(self, weights: Weights, brief: bool) -> Metadata:
         if path := weights.local():
             return read_metadata(path)
         if isinstance(weights, Folder):
@@ -139,18 +144,28 @@ class Resolver:
         try:
             return Metadata(**json.loads(self._memo(weights).read_bytes()))
         except (OSError, ValueError, TypeError):
-            return None
+            return self._list(weights, brief).metadata
 
-    def _ask(self, repo: Repo, timeout: float) -> Metadata:
-        """Keeps the answer, so that weights which were passed over cost no question at the next start."""
-        from lungfish.models.hub import list_repo
+    def _list(self, repo: Repo, brief: bool) -> "Listing":
+        """Keeps the metadata, so that weights which were passed over cost no question at the next start."""
+        from huggingface_hub import constants
 
-        metadata = list_repo(repo, timeout).metadata
+        if constants.HF_HUB_OFFLINE:
+            raise Unreachable(f"{repo} is not downloaded, and HF_HUB_OFFLINE is set. Unset it to download.")
+        if self._unreachable:
+            raise self._unreachable
+        from lungfish.models.hub import list_repo  # Slow to import.
+
+        try:
+            listing = list_repo(repo, BRIEF if brief else self._patience)
+        except Unreachable as error:
+            self._unreachable = error
+            raise
         with contextlib.suppress(OSError):
             self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._memo(repo).parent.mkdir(exist_ok=True)
-            self._memo(repo).write_text(json.dumps(asdict(metadata)))
-        return metadata
+            self._memo(repo).write_text(json.dumps(asdict(listing.metadata)))
+        return listing
 
     def _memo(self, repo: Repo) -> Path:
         return self._home / "hub-v1" / f"{repo.id.replace('/', '--')}.json"

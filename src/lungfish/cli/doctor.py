@@ -1,0 +1,134 @@
+"""`lungfish doctor`."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import typer
+
+from lungfish.cli import running
+from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, flag
+from lungfish.cli.table import table
+from lungfish.errors import StartupError
+from lungfish.models.catalogue import Catalogue
+from lungfish.models.weights import Folder, check_adapter, expand, lack
+from lungfish.sizes import format_size
+
+_PROBE = "import mlx.core as mx; print(mx.__version__, mx.default_device().type.name)"
+_LEAST_MEMORY = 2**30  # About what the smallest built-in model takes on CPU.
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warning", "problem"]
+    subject: str
+    text: str  # Unless all is well, it ends with the fix.
+
+
+def doctor(
+    port: Annotated[str | None, flag("--port", "N", "The port to check. Default: the one that serve uses.")] = None,
+    home: Home = DEFAULT_HOME,
+) -> None:
+    """Check the back end, the fast path, memory, the home folder and the port.
+
+    Each finding comes with its fix. Exits 1 if something would stop the server.
+
+    Example: lungfish doctor --port 9000
+    """
+    findings = list(_installation())
+    try:
+        flags = Flags.parse(["--home", str(home), *(["--port", port] if port else [])])
+        findings += _models(flags)
+    except typer.TyperException as error:
+        findings.append(Finding("problem", "settings", error.format_message()))
+        flags = Flags(home=home)
+    except StartupError as error:
+        findings.append(Finding("problem", "settings", str(error)))
+        flags = Flags(home=home)
+    findings += [_memory(flags), _home(flags), _port(flags)]
+    print(table([(finding.level, finding.subject, finding.text) for finding in findings]))
+    raise typer.Exit(int(any(finding.level == "problem" for finding in findings)))
+
+
+def _installation() -> Iterator[Finding]:
+    from lungfish.engine.backends import inspect_installation
+
+    installation = inspect_installation()
+    # In a process of its own, since a broken build of MLX may abort.
+    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, check=False)
+    if probe.returncode:
+        cause = probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"
+        yield Finding("problem", "back end", f"MLX does not load ({cause}). Install Lungfish in a fresh environment.")
+        return
+    version, device = probe.stdout.split()[-2:]
+    if installation.backend != "cpu" and device == "cpu":
+        yield Finding("problem", "back end", f"MLX {version} finds no GPU. Check the driver, then install MLX again.")
+    elif installation.backend == "cpu" and shutil.which("nvidia-smi"):
+        fix = "To use the NVIDIA GPU, install MLX's CUDA build: see docs/gpu.md."
+        yield Finding("warning", "back end", f"MLX {version} on the CPU. {fix}")
+    else:
+        yield Finding("ok", "back end", f"MLX {version} on {installation.backend}")
+    yield Finding("warning" if installation.shortfall else "ok", "fast path", installation.shortfall or "installed")
+
+
+def _models(flags: Flags) -> list[Finding]:
+    flags.key()
+    own = [model for model in Catalogue.read(flags.home).models if not model.built_in]
+    findings = [Finding("ok", "settings", f"models in models.toml: {len(own)}")]
+    for model in own:
+        faults = [lack(weights.path) for weights in model.weights if isinstance(weights, Folder)]
+        try:
+            if model.table.adapter:
+                check_adapter(expand(model.table.adapter, flags.home))
+        except StartupError as error:
+            faults.append(str(error))
+        findings += [Finding("warning", "model", f"{model.name}: {fault}") for fault in faults if fault]
+    return findings
+
+
+def _memory(flags: Flags) -> Finding:
+    from lungfish.memory.ceiling import machine_ceiling
+
+    ceiling = machine_ceiling(flags.memory_budget)
+    text = f"{ceiling.source} allows {format_size(ceiling.limit)}, and {format_size(ceiling.now())} of it is free"
+    if ceiling.limit < _LEAST_MEMORY:
+        return Finding("warning", "memory", f"{text}. That holds only the very smallest models: raise it.")
+    if ceiling.now() < max(_LEAST_MEMORY, ceiling.limit // 4) and not running.recorded(flags.home):
+        return Finding("warning", "memory", f"{text}. Close other programs before you serve.")
+    return Finding("ok", "memory", text)
+
+
+def _home(flags: Flags) -> Finding:
+    home = flags.home
+    nearest = next(folder for folder in (home, *home.parents) if os.path.lexists(folder))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        return Finding("problem", "home", f"Cannot write to {home}. Point LUNGFISH_HOME at a folder of yours.")
+    free = shutil.disk_usage(nearest).free
+    text = f"{home} has {format_size(free)} free"
+    if nearest == home and home.stat().st_mode & 0o077:
+        return Finding("warning", "home", f"{text}, but other users can look into it. Run chmod 700 on it.")
+    if free < flags.disk_cache:
+        fix = "Make room, or lower --disk-cache."
+        return Finding(
+            "warning", "home", f"{text}, and the disk cache may reach {format_size(flags.disk_cache)}. {fix}"
+        )
+    return Finding("ok", "home", text)
+
+
+def _port(flags: Flags) -> Finding:
+    from lungfish.supervision.listener import is_loopback, listen
+
+    if (url := running.recorded(flags.home).get("url", "")).endswith(f":{flags.port}"):
+        return Finding("ok", "port", f"Lungfish is running at {url}")
+    try:
+        with listen(flags.host, flags.port) as listener:
+            private = is_loopback(listener)
+    except StartupError as error:
+        return Finding("problem", "port", str(error))
+    if not (private or flags.api_key or flags.api_key_file):
+        return Finding("warning", "port", f"Anyone who can reach {flags.host} could use the model. Set --api-key-file.")
+    return Finding("ok", "port", f"{flags.port} is free on {flags.host}")

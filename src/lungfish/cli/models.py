@@ -1,0 +1,75 @@
+"""`lungfish models`."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from typing import Annotated
+
+import typer
+
+from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, MemoryBudget
+from lungfish.cli.table import table
+from lungfish.errors import StartupError
+from lungfish.models.catalogue import Model
+from lungfish.models.resolve import BRIEF, Resolver
+from lungfish.models.weights import Unreachable
+from lungfish.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Row:
+    """The fields of `--json`."""
+
+    name: str
+    aliases: list[str]
+    built_in: bool
+    weights: str  # The ones that `serve` would take.
+    downloaded: bool
+    size: int | None = None
+    context: int | None = None
+    problem: str | None = None
+
+
+def models(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    memory_budget: MemoryBudget = None,
+    home: Home = DEFAULT_HOME,
+) -> None:
+    """List the models, with their size and the context that each would get here.
+
+    The Hub is asked once about weights that are not downloaded, and its answers are kept.
+
+    Example: lungfish models --memory-budget 16GiB
+    """
+    budget = memory_budget or Flags.of_home(home).memory_budget
+    resolver = Resolver(home, budget, warn=lambda _: None, patience=BRIEF)
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda model: _row(resolver, model), resolver.catalogue.models))
+    if as_json:
+        print(json.dumps([asdict(row) for row, _ in results], indent=2))
+        return
+    heading = ("NAME", "SIZE", "DOWNLOADED", "CONTEXT", "WEIGHTS")
+    print(table([heading, *(_cells(row) for row, _ in results)], right={1, 3}), flush=True)
+    for row, error in results:
+        if error and not isinstance(error, Unreachable):
+            print(f"{row.name}: {error}", file=sys.stderr)
+    if any(isinstance(error, Unreachable) for _, error in results):
+        print("?: the Hub cannot be asked just now.", file=sys.stderr)
+
+
+def _row(resolver: Resolver, model: Model) -> tuple[Row, StartupError | None]:
+    identity = (model.name, model.table.aliases, model.built_in)
+    try:
+        fit = resolver.best(model)
+    except StartupError as error:
+        return Row(*identity, str(model.weights[0]), downloaded=False, problem=str(error)), error
+    context = 0 if fit.context == 0 else model.table.context or fit.context
+    return Row(*identity, str(fit.weights), fit.weights.local() is not None, fit.size, context), None
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    name = f"{row.name} ({', '.join(row.aliases)})" if row.aliases else row.name
+    size = "?" if row.size is None else format_size(row.size)
+    context = "?" if row.context is None else f"{row.context:,}" if row.context else "too large"
+    return name, size, "yes" if row.downloaded else "no", context, row.weights

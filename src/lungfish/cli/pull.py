@@ -1,0 +1,74 @@
+"""`lungfish pull`."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, MemoryBudget
+from lungfish.cli.progress import Bar
+from lungfish.errors import StartupError
+from lungfish.models.resolve import Resolver
+from lungfish.models.weights import Folder, Progress, Unreachable
+
+
+def pull(
+    model: Annotated[
+        str | None, typer.Argument(help="A configured name or a Hub id. Default: what serve uses.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Report in JSON lines, for a program.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Download it even if it does not fit in memory.")] = False,
+    memory_budget: MemoryBudget = None,
+    home: Home = DEFAULT_HOME,
+) -> None:
+    """Download or update the weights that suit this machine.
+
+    Memory and disk are checked first. A download that was cut off goes on from where it stopped.
+
+    Example: lungfish pull Qwen3.5-9B
+    """
+
+    def run(warn: Callable[[str], None], progress: Progress) -> dict[str, str]:
+        flags = Flags.of_home(home)
+        resolver = Resolver(home, memory_budget or flags.memory_budget, warn)
+        found = resolver.find(model or flags.model)
+        weights = (resolver.best(found) if force else resolver.pick(found)).weights
+        path: Path | None
+        try:
+            path = weights.path if isinstance(weights, Folder) else resolver.update(weights, progress)
+        except Unreachable:
+            if not (path := weights.local()):
+                raise
+            warn(f"The Hub cannot be asked just now whether {weights} has changed.")
+        return {"model": found.name, "weights": str(weights), "path": str(path)}
+
+    if not as_json:
+        with Bar() as bar:
+            pulled = run(lambda message: print(message, file=sys.stderr), bar.show)
+        print(f"{pulled['model']} is ready, in {pulled['path']}")
+        return
+    try:
+        _say("done", **run(lambda message: _say("warning", message=message), _json_progress()))
+    except StartupError as error:
+        _say("error", message=str(error))
+        raise
+
+
+def _say(status: str, **fields: object) -> None:
+    print(json.dumps({"status": status, **fields}), flush=True)
+
+
+def _json_progress() -> Progress:
+    due = 0.0
+
+    def show(weights: str, done: int, total: int) -> None:
+        nonlocal due
+        if done == total or time.monotonic() >= due:
+            due = time.monotonic() + 0.2
+            _say("downloading", weights=weights, completed=done, total=total)
+
+    return show

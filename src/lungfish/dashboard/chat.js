@@ -1,0 +1,103 @@
+// The chat box.
+
+import { $, duration, element, plural, setText } from "./dom.js";
+import { events, get } from "./server.js";
+
+let history = [];
+let inFlight = null;
+
+export async function listModels() {
+  const names = (await get("v1/models")).data.map((model) => model.id);
+  const select = $("chat-model");
+  if (JSON.stringify(names) === JSON.stringify([...select.options].map((option) => option.value))) return;
+  const chosen = select.value;
+  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+}
+
+/** Makes a change, and follows the conversation's end unless the reader has scrolled away from it. */
+function following(change) {
+  const turns = $("turns");
+  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  change();
+  if (atEnd) turns.scrollTop = turns.scrollHeight;
+}
+
+function addReply() {
+  const view = { thought: element("p"), text: element("p.text") };
+  view.thinking = Object.assign(element("details", element("summary", "Thinking"), view.thought), { hidden: true });
+  view.turn = Object.assign(element("div.turn.assistant", view.thinking, view.text), { ariaBusy: "true" });
+  $("turns").append(view.turn);
+  $("turns").scrollTop = $("turns").scrollHeight;
+  return view;
+}
+
+/** Streams a reply into `view`, and returns a line about it. */
+async function stream(messages, view, signal) {
+  const request = { model: $("chat-model").value, messages, stream: true, stream_options: { include_usage: true } };
+  const start = performance.now();
+  let usage, finish;
+  for await (const event of events("v1/chat/completions", request, signal)) {
+    const { content, reasoning_content } = event.choices?.[0]?.delta ?? {};
+    usage = event.usage ?? usage;
+    finish = event.choices?.[0]?.finish_reason ?? finish;
+    following(() => {
+      if (content) view.text.append(content);
+      if (reasoning_content) view.thought.append(reasoning_content);
+      view.thinking.hidden = !view.thought.hasChildNodes();
+    });
+  }
+  const cached = usage.prompt_tokens_details?.cached_tokens;
+  return [
+    `${plural(usage.completion_tokens, "token")} in ${duration((performance.now() - start) / 1000)}`,
+    cached && `${plural(cached, "prompt token")} cached`,
+    finish === "length" && "the context is full",
+  ].filter(Boolean).join(" · ");
+}
+
+async function ask(content) {
+  const conversation = history; // Clear starts another.
+  const question = { role: "user", content };
+  $("turns").append(element("div.turn.user", content));
+  const view = addReply();
+  inFlight = new AbortController();
+  setText($("send"), "Stop");
+  let footer;
+  try {
+    footer = element("p.note", await stream([...conversation, question], view, inFlight.signal));
+  } catch (error) {
+    footer = inFlight.signal.aborted ? element("p.note", "Stopped") : element("p.error", error.message);
+    if (!inFlight.signal.aborted && !view.text.hasChildNodes()) $("prompt").value ||= content;
+  }
+  if (view.text.hasChildNodes()) {
+    const reasoning_content = view.thought.textContent || undefined;
+    conversation.push(question, { role: "assistant", content: view.text.textContent, reasoning_content });
+  }
+  following(() => view.turn.append(footer));
+  view.turn.ariaBusy = "false";
+  inFlight = null;
+  setText($("send"), "Send");
+}
+
+$("ask").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const content = $("prompt").value;
+  if (inFlight) {
+    inFlight.abort();
+  } else if (content.trim()) {
+    $("prompt").value = "";
+    ask(content);
+  }
+});
+
+$("prompt").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!inFlight) $("ask").requestSubmit();
+});
+
+$("clear").addEventListener("click", () => {
+  inFlight?.abort();
+  history = [];
+  $("turns").replaceChildren();
+  $("prompt").focus();
+});

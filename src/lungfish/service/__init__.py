@@ -1,0 +1,1 @@
+"""Running `lungfish serve` under systemd or launchd."""

@@ -1,0 +1,81 @@
+"""What a service runs, whichever manager runs it."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lungfish.errors import StartupError
+
+KEY_FILE = "api-key"  # In the home folder.
+STOP_SECONDS = 120  # Well past the standard --drain-timeout.
+
+# These say where weights and GPUs are. HF_TOKEN is a secret and stays out: `install` downloads the model itself.
+_CARRIED = (
+    "CUDA_HOME",
+    "CUDA_VISIBLE_DEVICES",
+    "HF_ENDPOINT",
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_HUB_OFFLINE",
+    "LD_LIBRARY_PATH",
+    "XDG_CACHE_HOME",
+)
+
+
+@dataclass(frozen=True)
+class Service:
+    command: tuple[str, ...]
+    home: Path
+    environment: Mapping[str, str] = field(default_factory=dict)
+    directory: Path | None = None  # Set only where something is named relative to it.
+    key: str | None = field(default=None, repr=False)  # For the key file alone.
+
+
+def define(arguments: Sequence[str], variables: Mapping[str, str]) -> Service:
+    """The service that does what `lungfish serve ARGUMENTS` would do here and now."""
+    environment = {
+        name: value for name, value in sorted(variables.items()) if name.startswith("LUNGFISH_") or name in _CARRIED
+    }
+    key, arguments = _take("--api-key", arguments)
+    key = key or environment.get("LUNGFISH_API_KEY") or None
+    environment.pop("LUNGFISH_API_KEY", None)
+    named_home = _take("--home", arguments)[0] or environment.get("LUNGFISH_HOME") or "~/.lungfish"
+    home = Path(os.path.expanduser(named_home)).absolute()  # noqa: PTH111  (pathlib raises for an unknown ~user)
+    environment["LUNGFISH_HOME"] = str(home)
+    if key:
+        environment["LUNGFISH_API_KEY_FILE"] = str(home / KEY_FILE)
+    texts = [*arguments, *environment.values()]
+    if any("\ud800" <= letter <= "\udfff" for text in texts for letter in text):
+        raise StartupError("An argument or variable is not UTF-8, so a service file cannot hold it. Rename the path.")
+    relative = any(_is_relative_path(text.partition("=")[2] if text.startswith("--") else text) for text in texts)
+    # -P keeps the working directory's files from being imported.
+    command = (sys.executable, "-P", "-m", "lungfish", "serve", *arguments)
+    return Service(command, home, environment, Path.cwd() if relative else None, key)
+
+
+def save_key(service: Service) -> None:
+    path = service.home / KEY_FILE
+    if service.key:
+        path.unlink(missing_ok=True)
+        path.touch(0o600, exist_ok=False)
+        path.write_text(service.key + "\n")
+
+
+def _take(flag: str, arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+    """A flag's last value, and the other arguments."""
+    value, others = None, []
+    words = iter(arguments)
+    for word in words:
+        if word == flag:
+            value = next(words, None)
+        elif word.startswith(f"{flag}="):
+            value = word.partition("=")[2]
+        else:
+            others.append(word)
+    return value, others
+
+
+def _is_relative_path(text: str) -> bool:
+    return not text.startswith("/") and (text.startswith(("./", "../")) or os.path.lexists(text))

@@ -1,0 +1,83 @@
+"""A launchd agent, which runs while its user is logged in."""
+
+import os
+import plistlib
+import re
+import time
+from pathlib import Path
+
+from lungfish.errors import StartupError
+from lungfish.service.definition import STOP_SECONDS, Service
+from lungfish.service.manager import ask, demand
+
+LABEL = "local.lungfish"
+
+
+class Launchd:
+    @property
+    def path(self) -> Path:
+        return Path.home() / "Library" / "LaunchAgents" / f"{LABEL}.plist"
+
+    def render(self, service: Service) -> str:
+        log = str(_log(service.home))
+        agent = {
+            "Label": LABEL,
+            "ProgramArguments": list(service.command),
+            # launchd can tell only 0 from the rest, so under LUNGFISH_SERVICE a mistake in the configuration exits 0.
+            # It never trims a log either, which the server does for its LUNGFISH_LOG_FILE.
+            "EnvironmentVariables": {"LUNGFISH_LOG_FILE": log, **service.environment, "LUNGFISH_SERVICE": "launchd"},
+            "StandardErrorPath": log,
+            "RunAtLoad": True,
+            "KeepAlive": {"SuccessfulExit": False},
+            "ThrottleInterval": 5,
+            "ExitTimeOut": STOP_SECONDS,
+            "ProcessType": "Interactive",  # Otherwise its CPU and disk use are throttled.
+            "Umask": 0o077,
+            "SoftResourceLimits": {"NumberOfFiles": 8192},  # The standard 256 is fewer than the queue holds.
+        } | ({"WorkingDirectory": str(service.directory)} if service.directory else {})
+        try:
+            return plistlib.dumps(agent, sort_keys=False).decode()
+        except ValueError:
+            raise StartupError("An argument holds a control character, which a plist cannot. Leave it out.") from None
+
+    def require(self) -> None:
+        demand("launchctl", "print", _domain(), remedy="An agent needs its user to be logged in at the screen.")
+
+    def install(self, service: Service) -> None:
+        text = self.render(service)
+        _log(service.home).parent.mkdir(exist_ok=True)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._unload()
+        self.path.write_text(text, "utf-8")
+        demand("launchctl", "enable", _target())
+        demand("launchctl", "bootstrap", _domain(), str(self.path))
+
+    def uninstall(self) -> None:
+        self._unload()
+        self.path.unlink()
+
+    def state(self) -> tuple[bool, str]:
+        state = re.search(r"^\s*state = (.+)$", ask("launchctl", "print", _target()).stdout, re.MULTILINE)
+        return (state[1] == "running", state[1]) if state else (False, "not loaded")
+
+    def advice(self, home: Path) -> str:
+        return f"Log: {_log(home)}"
+
+    def _unload(self) -> None:
+        """`bootout` returns before the server has drained, and `bootstrap` fails until it has."""
+        ask("launchctl", "bootout", _target())
+        deadline = time.monotonic() + STOP_SECONDS + 5
+        while ask("launchctl", "print", _target()).returncode == 0 and time.monotonic() < deadline:
+            time.sleep(0.2)
+
+
+def _domain() -> str:
+    return f"gui/{os.getuid()}"
+
+
+def _target() -> str:
+    return f"{_domain()}/{LABEL}"
+
+
+def _log(home: Path) -> Path:
+    return home / "logs" / "lungfish.log"

@@ -1,0 +1,47 @@
+"""Two models on one port, under a budget that holds only one."""
+
+import pytest
+
+from tests.support.models import tiny_model
+from tests.support.server import Server, wait_until
+
+PROMPT = [{"role": "user", "content": "A long enough prompt. " * 30}]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("several") / "home"
+    home.mkdir()
+    (home / "models.toml").write_text(
+        f"[models.one]\npath = '{tiny_model(seed=0)}'\n[models.two]\npath = '{tiny_model(seed=1)}'\naliases = ['deux']"
+    )
+    # A runner of a tiny model is mostly Python and MLX themselves.
+    with Server("one", "--memory-budget", "260MiB", home=home, env={"HF_HOME": str(home / "hf")}) as server:
+        yield server
+
+
+def ask(server, model):
+    body = {"model": model, "messages": PROMPT, "max_tokens": 16, "temperature": 0}
+    reply = server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
+    return reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def runners(server):
+    return [actor["model"] for actor in server.status()["actors"] if actor["role"] == "runner"]
+
+
+def test_both_models_are_listed(server):
+    assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == ["one", "two"]
+
+
+def test_two_models_alternate_and_each_finds_its_cache_again(server):
+    turns = []
+    for asked, loaded in (("one", "one"), ("two", "two"), ("unknown", "one"), ("deux", "two")):
+        turns.append(ask(server, asked))
+        assert wait_until(lambda loaded=loaded: runners(server) == [loaded], "the other runner to stop", timeout=10)
+
+    texts, cached = zip(*turns, strict=True)
+    assert texts[0] == texts[2] != texts[1] == texts[3]
+    assert cached[:2] == (0, 0)
+    assert min(cached[2:]) >= 512
+    assert server.status()["cache"]["disk"]["hit_tokens"] >= 1024

@@ -1,0 +1,102 @@
+"""Headless Chromium, driven over its DevTools protocol."""
+
+import base64
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import httpx
+from websockets.sync.client import connect
+
+from tests.support.server import PATIENCE, wait_until
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+_FLAGS = (
+    "--headless",
+    "--no-sandbox",  # It refuses to start as root otherwise.
+    "--disable-gpu",
+    "--disable-dev-shm-usage",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--hide-scrollbars",
+    "--remote-debugging-port=0",
+)
+_KEYS = {"Enter": {"windowsVirtualKeyCode": 13, "text": "\r"}, "Tab": {"windowsVirtualKeyCode": 9}}
+
+
+@contextlib.contextmanager
+def browser(profile):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen(
+        [CHROMIUM, *_FLAGS, f"--user-data-dir={profile}", "about:blank"], start_new_session=True, **quiet
+    )
+    try:
+        announced = profile / "DevToolsActivePort"
+        port = wait_until(lambda: announced.exists() and announced.read_text().split(), "Chromium")[0]
+
+        def pages():
+            targets = httpx.get(f"http://127.0.0.1:{port}/json", trust_env=False, timeout=PATIENCE).json()
+            return [target["webSocketDebuggerUrl"] for target in targets if target["type"] == "page"]
+
+        with connect(wait_until(pages, "a page")[0], max_size=None, proxy=None, ping_interval=None) as socket:
+            yield Page(socket)
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+class Page:
+    def __init__(self, socket):
+        self._socket = socket
+        self._ids = itertools.count(1)
+        self._events = []
+        for domain in ("Runtime", "Network", "Log"):
+            self.call(f"{domain}.enable")
+
+    def call(self, method, **params):
+        number = next(self._ids)
+        self._socket.send(json.dumps({"id": number, "method": method, "params": params}))
+        while (message := json.loads(self._socket.recv(PATIENCE))).get("id") != number:
+            self._events.append(message)
+        assert "error" not in message, message
+        return message["result"]
+
+    def events(self, method):
+        return [event["params"] for event in self._events if event.get("method") == method]
+
+    def open(self, url, width=1400, height=900):
+        self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=0, mobile=False)
+        self.call("Page.navigate", url=url)
+
+    def value(self, expression):
+        result = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
+        assert "exceptionDetails" not in result, result
+        return result["result"].get("value")
+
+    def texts(self, selector):
+        """Of the matching elements that are shown."""
+        matches = f"[...document.querySelectorAll({json.dumps(selector)})]"
+        return self.value(f"{matches}.filter((node) => node.checkVisibility()).map((node) => node.textContent)")
+
+    def wait_for(self, selector):
+        return wait_until(lambda: self.texts(selector), selector)
+
+    def focused(self):
+        return self.value("document.activeElement.id || document.activeElement.value")
+
+    def type(self, text):
+        self.call("Input.insertText", text=text)
+
+    def press(self, key):
+        for kind in ("keyDown", "keyUp"):
+            self.call("Input.dispatchKeyEvent", type=kind, key=key, **_KEYS[key])
+
+    def screenshot(self):
+        return base64.b64decode(self.call("Page.captureScreenshot")["data"])
