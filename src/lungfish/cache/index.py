@@ -11,7 +11,7 @@ SYSTEM_TOKENS = 65_536
 
 
 class Tier:
-    """The entries of one tier, least recently used first. A chain is touched from its end, so leaves go before roots."""
+    """A tier's entries, least recently used first. A chain is touched from its end, so leaves go before roots."""
 
     def __init__(self, size_of: Callable[[Entry], int] = lambda _entry: 0) -> None:
         self.bytes = 0

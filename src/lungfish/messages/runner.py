@@ -32,7 +32,7 @@ class Lease(Message):
 
 
 class Plan(Message):
-    """Replaces the last plan. A step decodes every sequence that can, and prefills a chunk of the first that needs to."""
+    """Replaces the last plan. A step decodes every sequence that can, and prefills the first that needs to."""
 
     number: int
     leases: tuple[Lease, ...]

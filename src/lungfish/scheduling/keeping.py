@@ -39,9 +39,13 @@ def hand_over(replica: Replica, attempt: int, chain: Chain, computed: int) -> No
     for entry in new:
         replica.ram.add(entry)
     # From the root outwards, so that eviction takes nothing that a later entry needs.
-    path = {entry.key: entry for entry in (*entries, *replica.ram.checkpoints(chain, computed))}
-    replica.ram.touch(sorted(path.values(), key=lambda entry: (entry.end, entry.kind == "checkpoint")))
-    _line_up(replica, entries)
+    checkpoints = (entry for tier in replica.tiers for entry in tier.checkpoints(chain, computed))
+    path = {entry.key: entry for entry in (*entries, *checkpoints)}
+    used = sorted(path.values(), key=lambda entry: (entry.end, entry.kind == "checkpoint"))
+    replica.ram.touch(used)
+    if replica.shelf:
+        replica.shelf.touch(used)
+    _line_up(replica, used)
 
 
 def _line_up_blocks(replica: Replica, sequence: Sequence) -> None:

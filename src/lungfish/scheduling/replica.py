@@ -55,6 +55,10 @@ class Replica:
     def anywhere(self) -> bool:
         return self.hello.reuse == "anywhere"
 
+    @property
+    def tiers(self) -> list[Tier]:
+        return [self.ram, self.shelf.tier] if self.shelf else [self.ram]
+
     def halt(self, sequence: Sequence) -> None:
         if not sequence.halting:
             sequence.halting = True

@@ -36,11 +36,11 @@ def try_start(replica: Replica, request: Request, attempt: int) -> Started | Wai
     entries = _best_match(replica, request.chain, with_disk=True)
     if _prefix_is_coming(replica, request, end_of(entries)):
         return Wait.PREFIX
+    replica.pinned |= {entry.key for entry in entries}
     reserved = _reservation(replica, request)
     if not reserved:
         return Wait.MEMORY
 
-    replica.pinned |= {entry.key for entry in entries}
     if missing := [entry for entry in entries if entry.key not in replica.ram and not replica.holder(entry)]:
         at_hand = _best_match(replica, request.chain, with_disk=False)
         size = sum(map(replica.footprint.entry, missing))
@@ -71,7 +71,7 @@ def _reservation(replica: Replica, request: Request) -> int | None:
 def _best_match(replica: Replica, chain: Chain, with_disk: bool) -> list[Entry]:
     if not replica.caching:
         return []
-    tiers = [replica.ram, replica.shelf.tier] if with_disk and replica.shelf else [replica.ram]
+    tiers = replica.tiers if with_disk else [replica.ram]
     live = max((min(each.computed, each.shared_with(chain)) for each in replica.sequences.values()), default=0)
     return match(chain, tiers, replica.anywhere, live // BLOCK)
 
@@ -117,10 +117,10 @@ def _start(
     replica: Replica, request: Request, attempt: int, reserved: int, entries: list[Entry], take: list[Entry]
 ) -> Started:
     taken = {entry.key for entry in take}
-    for entry in entries:
-        if entry.key not in replica.ram and entry.key not in taken and (holder := replica.holder(entry)):
-            replica.send(Keep(attempt=holder.attempt, entries=(entry,)))
-            taken.add(entry.key)
+    lent = tuple(entry for entry in entries if entry.key not in replica.ram and entry.key not in taken)
+    if lent and (holder := replica.holder(lent[-1])):
+        replica.send(Keep(attempt=holder.attempt, entries=lent))
+        taken.update(entry.key for entry in lent)
     for key in taken:
         replica.ram.remove(key)
     replica.ram.touch(entries)
@@ -137,6 +137,5 @@ def _start(
     sequence = replica.sequences[attempt] = Sequence(request, attempt, end_of(entries), reserved, marks, interval)
     if interval:
         # Where this prompt leaves a known one, the next is likely to leave too.
-        tiers = [replica.ram, replica.shelf.tier] if replica.shelf else [replica.ram]
-        marks.add(end_of(match(request.chain, tiers, anywhere=True)))
+        marks.add(end_of(match(request.chain, replica.tiers, anywhere=True)))
     return Started(sequence, from_disk)

@@ -25,6 +25,9 @@ def save(replica: Replica) -> None:
     shelf = replica.shelf
     while shelf and shelf.open and replica.unsaved:
         entry = next(iter(replica.unsaved.values()))
+        if not replica.sequences and not replica.saving and not replica.loading:
+            # Nothing else will free memory, so the end of a chain makes way for its start to be saved.
+            replica.ledger.make_room(replica.footprint.in_flight(entry), Urgency.FORCED)
         holder = replica.holder(entry)
         reachable = entry.parent == ROOT or entry.parent in shelf.tier or entry.parent in replica.saving
         if reachable and entry.key not in shelf.tier and (holder or entry.key in replica.ram):

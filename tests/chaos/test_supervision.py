@@ -1,0 +1,96 @@
+"""How the server starts, stops and gives up."""
+
+import os
+import shutil
+import signal
+import socket
+
+import psutil
+import pytest
+
+from lungfish.errors import EXIT_CONFIGURATION
+from tests.support.models import tiny_model
+from tests.support.server import PATIENCE, Server, wait_until
+from tests.support.streams import decoding, in_background, runner_held
+
+
+def all_gone(processes):
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(gone, processes))
+
+
+def test_ctrl_c_lets_a_reply_finish_cuts_an_endless_one_and_exits_0(tmp_path):
+    with Server(tiny_model(), "--drain-timeout", 6, home=tmp_path) as server:
+        children = server.children()
+        short, endless = in_background(server, [{"prompt": "a", "max_tokens": n} for n in (300, 130_000)])
+        with runner_held(server, decoding(2)) as let_go:
+            os.killpg(server.process.pid, signal.SIGINT)
+            let_go()
+        assert short.result()[2] == 300
+        with pytest.raises(AssertionError, match="error"):
+            endless.result()
+        assert server.process.wait(PATIENCE) == 0
+        wait_until(lambda: all_gone(children), "the children to go")
+        assert "Traceback" not in server.output
+
+
+def test_systemd_hears_ready_watchdog_and_stopping(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(folder / "notify"))
+        manager.settimeout(PATIENCE)
+
+        def hear(state):
+            while (heard := manager.recv(100)) != state:
+                assert heard == b"WATCHDOG=1"
+
+        server = Server(
+            tiny_model(),
+            home=folder / "home",
+            env={"NOTIFY_SOCKET": str(folder / "notify"), "WATCHDOG_USEC": "6000000"},
+        )
+        try:
+            hear(b"READY=1")
+            assert "ready at" in server.output
+            hear(b"WATCHDOG=1")
+            server.process.terminate()
+            hear(b"STOPPING=1")
+            assert server.process.wait(PATIENCE) == 0
+        finally:
+            server.kill_all()
+
+
+def test_a_spare_becomes_the_runner_and_no_child_outlives_a_killed_supervisor(tmp_path):
+    with Server(tiny_model(), home=tmp_path) as server:
+        [spare] = wait_until(lambda: [each for each in server.status()["actors"] if each["role"] == "spare"], "a spare")
+        server.signal("runner")
+        wait_until(lambda: server.actor("runner")["pid"] == spare["pid"], "the spare to take over")
+        children = server.children()
+        server.signal("admission", signal.SIGSTOP)
+        server.process.kill()
+        wait_until(lambda: all_gone(children), "the children to go")
+
+
+def test_a_crash_loop_ends_the_server_with_its_cause(tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    with Server(model, "--disk-cache", 0, home=tmp_path / "home") as server:
+        (model / "tokenizer.json").write_text("{")
+        server.signal("admission")
+        assert server.process.wait(PATIENCE) == 1
+        [last_words] = server.logged("giving up")
+        assert "admission died 8 times" in last_words["cause"]
+        assert "tokenizer" in last_words["cause"]
+
+
+def test_a_port_in_use_is_one_line(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        server = Server(tiny_model(), "--port", port, home=tmp_path)
+        [line] = server.failure().splitlines()
+    assert f"Port {port} is in use" in line
+    assert server.process.returncode == EXIT_CONFIGURATION
