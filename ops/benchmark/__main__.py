@@ -18,12 +18,13 @@ from lungfish.engine.backends import inspect_installation
 from ops.benchmark import contenders
 from ops.benchmark.client import Failed
 from ops.benchmark.gguf_file import Unconvertible
+from ops.benchmark.lookup import measure_lookup
 from ops.benchmark.report import Report
 from ops.benchmark.runs import Effort, measure, measure_bounds
 from ops.benchmark.scenarios import CPU_SIZES, GPU_SIZES, SCENARIOS
 from ops.benchmark.servers import Bench
 
-EVERYTHING = [*SCENARIOS, "bare"]
+EVERYTHING = [*SCENARIOS, "bare", "lookup"]
 QUICK = ["mixed", "first-token", "decode-1", "decode-8", "edit", "kill", "bare"]
 
 
@@ -105,6 +106,8 @@ def main() -> int:
 
     report = Report(describe(arguments, backend))
     try:
+        if "lookup" in wanted:
+            measure_lookup(effort.repeats, report)
         if "bare" in wanted:
             measure_bounds(bench, effort, report)
         for contender in line_up(arguments, bench, original, [name for name in SCENARIOS if name in wanted], report):

@@ -81,8 +81,8 @@ def decode_metric(count: int) -> Metric:
 
 def edit(a: Attempt) -> Values:
     source = a.texts.code(EDITED_FILE)
-    opening = source.partition("\n")[0].replace("self", "this")
-    prompt = f"Before:\n```python\n{source}\n```\n\nAfter renaming `self` to `this`:\n```python\n{opening}\n"
+    opening = "\n".join(source.splitlines()[:3]).replace("self", "this")
+    prompt = f"Before:\n```python\n{source}\n```\n\nAfter renaming `self` to `this`:\n```python\n{opening}"
     stream = a.server.stream(prompt, EDITED_FILE // 2)
     return {
         Metric("decode, an edit", "tok/s"): decode_rate([stream]),

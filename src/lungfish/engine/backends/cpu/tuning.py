@@ -1,7 +1,6 @@
 """Moves any model to float32 arithmetic. The large matrices keep their form, and only the rest is widened."""
 
 from collections.abc import Iterator
-from functools import cache
 
 import mlx.core as mx
 from mlx import nn
@@ -28,13 +27,17 @@ def growth(model: nn.Module) -> int:
 
 
 def tune(model: nn.Module, kernels: Kernels) -> None:
+    classes: dict[tuple[type, type], type] = {}
     for path, layer in model.named_modules():
         for name in list(_to_widen(layer)):
             layer[name] = layer[name].astype(mx.float32)
             mx.eval(layer[name])  # One at a time, which frees the narrow one before the next.
         if mixin := _mixin_for(layer):
             is_head = mixin is NativeLinear and "lm_head" in path.split(".")
-            layer.__class__ = _native_class(NativeHead if is_head else mixin, type(layer), kernels)
+            bases = NativeHead if is_head else mixin, type(layer)
+            if bases not in classes:
+                classes[bases] = type(f"Native{type(layer).__name__}", bases, {"kernels": kernels})
+            layer.__class__ = classes[bases]
         if type(layer) in _MIXINS or mixin:
             layer.update({name: mx.contiguous(array) for name, array in layer.items() if isinstance(array, mx.array)})
             mx.eval(layer.parameters())
@@ -53,8 +56,3 @@ def _to_widen(layer: nn.Module) -> Iterator[str]:
     for name, value in layer.items():
         if name != kept and isinstance(value, mx.array) and value.dtype in (mx.bfloat16, mx.float16):
             yield name
-
-
-@cache
-def _native_class(mixin: type[NativeLayer], original: type, kernels: Kernels) -> type:
-    return type(f"Native{original.__name__}", (mixin, original), {"kernels": kernels})
