@@ -1,0 +1,1 @@
+"""A seeded, time-bounded chaos soak: `python -m ops.soak --help`."""

@@ -1,0 +1,9 @@
+from ops.soak.run import soak
+
+
+def test_a_short_soak_loses_no_token_and_leaks_nothing(tmp_path):
+    report = soak("qwen3_5", seed=1, faults=15, seconds=150, folder=tmp_path)
+    assert report["problems"] == []
+    assert report["faults"] >= 5
+    assert report["replies"]["same"] > 10
+    assert report["cached_tokens"] > 0
