@@ -37,7 +37,8 @@ class Urgency(Enum):
 
 
 class Account(Protocol):
-    resident: int
+    @property
+    def resident(self) -> int: ...
 
     def usage(self) -> Usage: ...
 

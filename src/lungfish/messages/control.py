@@ -3,6 +3,7 @@
 from typing import Literal
 
 from lungfish.messages.base import Message
+from lungfish.messages.shard import Shard
 from lungfish.settings import ModelSpec
 
 Role = Literal["supervisor", "front", "admission", "scheduler", "runner", "persistence", "spare"]
@@ -29,7 +30,8 @@ class Assign(Message):
 
     name: ActorName
     model: ModelSpec
-    replica: int = 0
+    node: str = ""  # Goes before its device's name, to tell a worker's devices from this machine's.
+    shard: Shard | None = None
     restarted: bool = False  # The model has fitted before, so the runner waits for memory instead of failing.
 
 

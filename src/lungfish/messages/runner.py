@@ -11,6 +11,7 @@ from lungfish.links.link import End
 from lungfish.memory.footprint import Footprint
 from lungfish.messages.base import Message
 from lungfish.messages.job import Job, Logprobs
+from lungfish.messages.shard import Shard
 
 
 class Start(Message):
@@ -91,6 +92,7 @@ class Reading(Message):
 
     resident: int  # What this runner holds on its device.
     spare: int  # What the device can still give. Negative when other programs have eaten into the floor.
+    unplanned: int = 0  # What it holds beyond its arrays and what its footprint allows for, such as grammar tables.
 
 
 class Hello(Message):
@@ -105,6 +107,7 @@ class Hello(Message):
     ceiling: int  # The fixed limit, whatever other programs hold.
     reading: Reading
     footprint: Footprint
+    shard: Shard | None = None
     held: tuple[Entry, ...] = ()
     parked: tuple[Parked, ...] = ()
 

@@ -118,5 +118,5 @@ class Dispatcher:
             return None
         limit = max(self._models.room(model, each.hello.device, each.ledger.limit) for each in model.replicas.values())
         estimated = working_memory(next(iter(model.replicas.values())).footprint, request.known)
-        available = max(0, limit - model.weights)
+        available = max(0, limit - min(each.weights for each in model.replicas.values()))
         return OverBudget(estimated=estimated, available=available, limit=limit) if estimated > available else None

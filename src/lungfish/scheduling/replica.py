@@ -32,7 +32,7 @@ class Replica:
         self.shelf = shelf
         self.pace = pace
         self.caching = caching and hello.reuse != "never"
-        self.resident = hello.reading.resident
+        self.reading = hello.reading
         self.predictor = ChunkPredictor(hello.footprint)
         self.sequences: dict[int, Sequence] = {}
         self.plan = Plan(number=0, leases=())
@@ -50,6 +50,15 @@ class Replica:
 
     def send(self, command: Command) -> None:
         self.world.to_runner(self.index, command)
+
+    @property
+    def resident(self) -> int:
+        return self.reading.resident
+
+    @property
+    def weights(self) -> int:
+        """All that it holds when idle."""
+        return self.footprint.weights + self.reading.unplanned
 
     @property
     def anywhere(self) -> bool:
@@ -82,7 +91,7 @@ class Replica:
         live = sum(self.footprint.state(each.reserved) + sum(each.granted.values()) for each in self.sequences.values())
         arriving = sum(self.footprint.entry(load.entry) for load in self.loading.values())
         moving = sum(self.footprint.in_flight(each.entry) for each in (*self.saving.values(), *self.loading.values()))
-        return Usage(self.footprint.weights, live, self.ram.bytes, self.transient + arriving + moving)
+        return Usage(self.weights, live, self.ram.bytes, self.transient + arriving + moving)
 
     def _spared(self, urgency: Urgency) -> set[str]:
         return set() if urgency is Urgency.FORCED else {*self.pinned, *self.unsaved, *self.saving}

@@ -201,8 +201,8 @@ class Scheduler:
                 replica.drop([entry for key in keys if key not in replica.saving and (entry := replica.ram.get(key))])
                 for key in keys:
                     transfers.saved(replica, key)
-            case runner.Reading(resident=resident, spare=spare):
-                replica.resident = resident
+            case runner.Reading(spare=spare):
+                replica.reading = message
                 replica.ledger.read(spare)
 
     def _faulted(self, replica: Replica, fault: runner.Faulted) -> None:

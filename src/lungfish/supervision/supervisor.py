@@ -85,9 +85,9 @@ class Supervisor:
 
     def _start_model(self, model: ModelSpec) -> None:
         if not any(post.model == model.name and not post.closing for post in self._of("runner")):
-            for replica in range(self._settings.replicas):
+            for _ in range(self._settings.replicas):
                 name = ActorName(role="runner", index=next(self._runner_indexes))
-                self._open(Post(name, Assign(name=name, model=model, replica=replica)))
+                self._open(Post(name, Assign(name=name, model=model)))
 
     def _stop_model(self, model: str) -> None:
         for post in self._of("runner"):
