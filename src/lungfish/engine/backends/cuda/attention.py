@@ -76,13 +76,16 @@ class Attention:
         for caches in step.slots:
             cache = caches[layer]
             inputs += (cache.keys, cache.values)
-        stages = APPEND | ATTEND
-        if step.blocks[2] > 1:
-            # Blocks will read keys that other blocks append, and only the end of a launch orders them.
-            inputs[1] = step.kernel(inputs, (TILE,), [APPEND, *step.numbers], step.blocks, THREADS)
-            stages = ATTEND
+
+        def launch(stages: int, result: tuple[int, ...]) -> mx.array:
+            return step.kernel(inputs, result, [stages, *step.numbers], step.blocks, THREADS, self._shared_bytes)
+
         result = (*shape, self._heads * self._head_size)
-        return step.kernel(inputs, result, [stages, *step.numbers], step.blocks, THREADS, self._shared_bytes)
+        if step.blocks[2] == 1:
+            return launch(APPEND | ATTEND, result)
+        # Blocks will read keys that other blocks append, and only the end of a launch orders them.
+        inputs[1] = launch(APPEND, (TILE,))
+        return launch(ATTEND, result)
 
     def _prepare(self, caches: list[Any], needed: int) -> int:
         """The kernel trusts that all of a sequence's buffers are contiguous and of the capacity returned here."""

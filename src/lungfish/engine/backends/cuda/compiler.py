@@ -39,7 +39,10 @@ class Kernel:
         threads: int,
         shared_bytes: int = 0,
     ) -> mx.array:
-        """The kernel's parameters are `inputs`, then a bfloat16 result of this `shape`, then `numbers`."""
+        """The kernel's parameters are `inputs`, then a bfloat16 result of this `shape`, then `numbers`.
+
+        MLX sets a kernel's limit on `shared_bytes` at its first launch, so give the same every time.
+        """
         return mx.fast.precompiled_cuda_kernel(
             name=self.name,
             compiled_source=self.cubin,
