@@ -25,6 +25,7 @@ async def main(actor: Actor) -> None:
         nursery.start_soon(actor.serve, TO_SCHEDULER, front.scheduler.attach)
         nursery.start_soon(follow_roster)
         nursery.start_soon(server.run)
+        nursery.start_soon(front.warm_up)
         actor.ready()
         await actor.draining.wait()
         await server.drain()

@@ -12,6 +12,7 @@ import trio
 from quart import Response, g, request
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound, RequestEntityTooLarge, RequestTimeout
+from werkzeug.routing import PathConverter
 
 from lungfish import dashboard, models
 from lungfish.api import body, guards, replies
@@ -45,11 +46,19 @@ _REPLYING: dict[str, type[_Replying]] = {
 }
 
 
+class _Anything(PathConverter):
+    """A model's name may be a folder's path, leading slash and all."""
+
+    regex = ".+"
+    part_isolating = False
+
+
 def create_app(front: Front, loopback: bool) -> QuartTrio:
     app = QuartTrio("lungfish", static_folder=None)
     app.config.update(MAX_CONTENT_LENGTH=body.MAX_BYTES, BODY_TIMEOUT=_BODY_TIMEOUT, RESPONSE_TIMEOUT=None)
     app.url_map.strict_slashes = False
     app.url_map.merge_slashes = False
+    app.url_map.converters["anything"] = _Anything
     routes = _Routes(front, loopback)
     app.before_request(routes.guard)
     app.after_request(routes.label)
@@ -58,7 +67,7 @@ def create_app(front: Front, loopback: bool) -> QuartTrio:
         app.add_url_rule(path, path, routes.reply, methods=["POST"], defaults={"kind": kind})
     app.add_url_rule("/v1/messages/count_tokens", "count", routes.count, methods=["POST"])
     app.add_url_rule("/v1/models", "models", routes.models)
-    app.add_url_rule("/v1/models/<path:name>", "model", routes.model)
+    app.add_url_rule("/v1/models/<anything:name>", "model", routes.model)
     app.add_url_rule("/health", "health", routes.health)
     app.add_url_rule("/status", "status", routes.status)
     app.add_url_rule("/metrics", "metrics", routes.metrics)
@@ -104,9 +113,10 @@ class _Routes:
         clean_up = cast(dict[str, AsyncExitStack], request.scope)[CLEAN_UP]
         reply = await clean_up.enter_async_context(self._front.reply(g.id, asked))
         writer = shape.writer(reply, int(time.time()))
+        explain = partial(self._explain, g.id, kind.names)
         if not shape.stream:
-            return _json(await replies.whole(reply, writer))
-        frames = replies.stream(reply, writer, partial(self._explain, g.id, kind.names))
+            return Response(await replies.whole(reply, writer, explain), content_type="application/json")
+        frames = replies.stream(reply, writer, explain)
         return Response(frames, content_type="text/event-stream; charset=utf-8", headers=_STREAM_HEADERS)
 
     async def count(self) -> Response:
@@ -121,7 +131,8 @@ class _Routes:
 
     async def model(self, name: str) -> Response:
         served_as = models.lookup(name, self._front.settings).name
-        return _json(next(entry for entry in await self._models() if entry["id"] == served_as))
+        entries = await self._models()
+        return _json(next((entry for entry in entries if entry["id"] == served_as), entries[0]))
 
     async def health(self) -> Response:
         if await self._front.healthy():

@@ -4,25 +4,45 @@ from collections.abc import AsyncGenerator, Callable
 
 import trio
 
-from lungfish.api.errors import ApiError, Json
-from lungfish.api.writer import Writer
+from lungfish.api.errors import ApiError
+from lungfish.api.writer import Writer, dumps
 from lungfish.front.reply import Progress, Reply
+from lungfish.front.request import RefusedError
 
 KEEP_ALIVE = 5.0
+# Clients give up after 300 s of silence. Until this long, an answer that is not streamed keeps its choice of status.
+WHOLE_PATIENCE = 240.0
 # The first frame holds the usage, which is exact only once the request runs. It waits this long for that.
 _START_PATIENCE = 0.5
 
-
-async def whole(reply: Reply, writer: Writer) -> Json:
-    while writer.transcript.ended is None:
-        await reply.wait()
-        for _ in writer.feed(reply.take()):
-            pass
-        await trio.lowlevel.checkpoint()
-    return writer.whole()
+Explain = Callable[[Exception], ApiError]
 
 
-async def stream(reply: Reply, writer: Writer, explain: Callable[[Exception], ApiError]) -> AsyncGenerator[str]:
+async def whole(reply: Reply, writer: Writer, explain: Explain) -> str | AsyncGenerator[str]:
+    """The answer's JSON; if it is very long in coming, after a trickle of blanks."""
+
+    async def padded() -> AsyncGenerator[str]:
+        try:
+            while not await _finish(reply, writer, KEEP_ALIVE):
+                yield " "
+        except RefusedError as error:
+            # The status has been sent. Only a broken connection can still tell that this is no answer.
+            raise explain(error) from None
+        yield dumps(writer.whole())
+
+    return dumps(writer.whole()) if await _finish(reply, writer, WHOLE_PATIENCE) else padded()
+
+
+async def _finish(reply: Reply, writer: Writer, seconds: float) -> bool:
+    with trio.move_on_after(seconds):
+        while writer.transcript.ended is None:
+            await reply.wait()
+            for _ in writer.feed(reply.take()):
+                pass
+    return writer.transcript.ended is not None
+
+
+async def stream(reply: Reply, writer: Writer, explain: Explain) -> AsyncGenerator[str]:
     with trio.move_on_after(_START_PATIENCE):
         await reply.wait()
     yield writer.encode(writer.start())

@@ -72,7 +72,8 @@ class Server:
                 await TCPServer(ASGIWrapper(self._answer), self._config, self._context, {}, cast(Any, connection)).run()
             await connection.linger()
         except Exception as error:
-            log.warning("connection failed", exc_info=error)
+            # Hypercorn trips over its own state when a client leaves just as the headers are written.
+            (log.debug if connection.scope.cancel_called else log.warning)("connection failed", exc_info=error)
         finally:
             stream.socket.close()
             self._room.release()
@@ -87,8 +88,8 @@ class Server:
         try:
             async with AsyncExitStack() as clean_up:
                 await self._app(scope | {CLEAN_UP: clean_up}, receive, send)
-            self._worked()
         finally:
+            self._worked()
             self._answering -= 1
             self._answered.notify()
 

@@ -14,6 +14,7 @@ from lungfish.messages.job import SamplingWishes
 
 T = TypeVar("T")
 
+MAX_ITEMS = 100_000
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
@@ -63,6 +64,8 @@ def _explain(error: ErrorDetails) -> str:
             return "must be an object."
         case "too_short" | "string_too_short":
             return "must not be empty."
+        case "too_long" | "string_too_long":
+            return f"must be no longer than {error['ctx']['max_length']}."
         case "value_error":
             return str(error["ctx"]["error"])
     return error["msg"].replace("Input should", "must") + "."
@@ -111,7 +114,7 @@ class Other(Shape):
     kind: str
 
 
-Items = Annotated[list[T], Field(fail_fast=True)]
+Items = Annotated[list[T], Field(fail_fast=True, max_length=MAX_ITEMS)]
 Name = Annotated[str, Field(min_length=1)]
 Integer = Annotated[int, BeforeValidator(_integral)]
 _clamped = AfterValidator(lambda number: min(number, _MAX_INT))
@@ -129,9 +132,13 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
-def _token_keys(bias: dict[str, float]) -> dict[str, float]:
-    if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in bias):
-        raise ValueError('each key must be a token id, such as "1234".')
+def _check_bias(bias: dict[str, Any]) -> dict[str, Any]:
+    """Stops at the first fault, where pydantic would hold the interpreter while it listed them all."""
+    for key, value in bias.items():
+        if not (key.isascii() and key.isdigit() and len(key) < 10):
+            raise ValueError('each key must be a token id, such as "1234".')
+        if type(value) not in (int, float) or abs(value) > 100:
+            raise ValueError(f"the bias of token {key} must be a number from -100 to 100.")
     return bias
 
 
@@ -157,7 +164,7 @@ class Generating(Shape):
     repetition_penalty: Annotated[float, Field(gt=0, le=100)] | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    logit_bias: Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], AfterValidator(_token_keys)] = {}
+    logit_bias: Annotated[dict[str, Any], AfterValidator(_check_bias)] = {}
 
     def _request(
         self, prompt: Prompt, max_tokens: int | None, stop: list[str] | None = None, logprobs: int | None = None

@@ -11,6 +11,9 @@ from lungfish.front.reply import Progress, Score, Update, Usage
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
+# In ASCII, since some clients also split lines at U+2028 and its kin.
+dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=True).encode
+
 
 class Source(Protocol):
     """What a writer knows of the reply besides its updates."""
@@ -80,11 +83,6 @@ class Writer(ABC):
     @abstractmethod
     def whole(self) -> Json:
         """The answer to a request that is not streamed, once the reply has ended."""
-
-
-def dumps(value: object) -> str:
-    """In ASCII, since some clients also split lines at U+2028 and its kin."""
-    return json.dumps(value, separators=(",", ":"))
 
 
 def token_text(score: Score) -> str:

@@ -3,12 +3,13 @@
 import itertools
 import secrets
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import trio
 
 from lungfish import models
 from lungfish.chat.reader import ReplyReader, Vocabulary
+from lungfish.errors import StartupError
 from lungfish.front.admission import AdmissionClient
 from lungfish.front.live import Live
 from lungfish.front.reply import Reply
@@ -17,6 +18,7 @@ from lungfish.front.scheduler import SchedulerClient
 from lungfish.front.watch import Watch
 from lungfish.messages.admission import Admit, Admitted, Count, Counted, Refused
 from lungfish.messages.control import ActorStatus, Roster
+from lungfish.messages.refusal import Broken
 from lungfish.metrics import Metrics
 from lungfish.settings import ModelSpec, Settings
 
@@ -59,7 +61,7 @@ class Front:
         watch = Watch(id, spec.name, self.metrics)
         with self._until_stopped():
             admitted = await self._admit(id, spec, request)
-            vocabulary = await self.vocabulary(spec)
+            vocabulary = await self._vocabulary(spec)
         live = Live(admitted.job, arrival)
         reader = ReplyReader(vocabulary, admitted.job, admitted.reply_format, request.stop_strings)
         with self.scheduler.submit(spec, live, watch) as changed:
@@ -76,12 +78,17 @@ class Front:
                 self._replies.remove(reply)
                 watch.ended(live, reply.outcome or "client_left", reply.usage.reply)
 
-    async def vocabulary(self, spec: ModelSpec) -> Vocabulary:
+    async def _vocabulary(self, spec: ModelSpec) -> Vocabulary:
         if spec.name not in self._vocabularies:
             async with self._loading:
                 if spec.name not in self._vocabularies:
-                    self._vocabularies[spec.name] = await trio.to_thread.run_sync(Vocabulary.load, spec)
+                    self._vocabularies[spec.name] = await trio.to_thread.run_sync(_load_vocabulary, spec)
         return self._vocabularies[spec.name]
+
+    async def warm_up(self) -> None:
+        """Spares the first request the wait. If this fails, so does that request, with the reason."""
+        with suppress(RefusedError):
+            await self._vocabulary(self.settings.model)
 
     def stop(self) -> None:
         """Ends every request with an error that asks its client to try again."""
@@ -120,3 +127,10 @@ class Front:
             raise RefusedError(answer.refusal)
         assert isinstance(answer, Admitted)
         return answer
+
+
+def _load_vocabulary(spec: ModelSpec) -> Vocabulary:
+    try:
+        return Vocabulary.load(spec)
+    except StartupError as error:
+        raise RefusedError(Broken(message=str(error))) from None

@@ -13,6 +13,6 @@ class Signal:
         self._waiters.unpark_all()
 
     async def until(self, condition: Callable[[], object]) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()
+        await trio.lowlevel.checkpoint()
         while not condition():
             await self._waiters.park()

@@ -250,7 +250,7 @@ def _one_prompt(value: Any) -> Any:
 class CompletionBody(_Completing):
     names: ClassVar[dict[str, str]] = {"messages": "prompt"}
 
-    prompt: Annotated[Items[TokenId] | str, BeforeValidator(_one_prompt)]
+    prompt: Annotated[Annotated[list[TokenId], Field(fail_fast=True)] | str, BeforeValidator(_one_prompt)]
     max_tokens: MaxTokens = 16
     logprobs: TopLogprobs | None = None
     echo: bool = False

@@ -1,0 +1,205 @@
+"""What each dialect writes for a reply's events, as the official SDKs read it."""
+
+import json
+from types import SimpleNamespace
+
+import anthropic
+import httpx2
+import openai
+import pytest
+from anthropic.types import Message, RawMessageStreamEvent
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from lungfish.api.anthropic.request import MessagesBody
+from lungfish.api.errors import from_refusal
+from lungfish.api.openai.request import ChatBody
+from lungfish.api.responses.request import ResponsesBody
+from lungfish.chat.events import CallArguments, CallEnded, CallStarted, Ended, Text, Thought
+from lungfish.front.reply import Progress, Score, Usage
+from lungfish.messages.refusal import Broken
+from tests.support.http import frames
+
+HI = [{"role": "user", "content": "Hi"}]
+TOOL_LOOP = [
+    Thought("Let me"),
+    Thought(" see."),
+    Text("Read\u2028"),
+    Text("ing."),
+    CallStarted("read"),
+    CallArguments('{"path": {"a": 1}'),
+    CallArguments("}"),
+    CallEnded(complete=True),
+    CallStarted("list"),
+    CallEnded(complete=True),
+    Ended("tool_use"),
+]
+CUT_OFF = [CallStarted("read"), CallArguments('{"path": "a"}'), CallEnded(complete=False), Ended("length")]
+
+
+def writer_for(kind, thinks=False, **fields):
+    source = SimpleNamespace(id="1", model="m", opens_with_thought=thinks, usage=Usage(100, 60, 9, 2))
+    return kind.parse({"messages": HI, "input": HI, "max_tokens": 9} | fields).writer(source, 0)
+
+
+def written(writer, updates, waited=0):
+    text = writer.encode(writer.start())
+    if waited:
+        text += writer.encode(writer.keep_alive(waited))
+    return text + writer.encode(writer.feed(updates)) + writer.last_line
+
+
+def client(kind, text):
+    answer = httpx2.Response(200, headers={"content-type": "text/event-stream"}, text=text)
+    http = httpx2.Client(transport=httpx2.MockTransport(lambda _: answer))
+    return kind(api_key="none", base_url="http://localhost", http_client=http)
+
+
+def read_message(text):
+    with client(anthropic.Anthropic, text).messages.stream(model="m", max_tokens=9, messages=HI) as stream:
+        return stream.get_final_message()
+
+
+def read_chat(text):
+    with client(openai.OpenAI, text).chat.completions.stream(model="m", messages=HI) as stream:
+        return stream.get_final_completion()
+
+
+def read_response(text):
+    with client(openai.OpenAI, text).responses.stream(model="m", input="Hi") as stream:
+        return stream.get_final_response()
+
+
+def test_a_message_is_the_same_streamed_and_whole():
+    writer = writer_for(MessagesBody)
+    text = written(writer, TOOL_LOOP)
+    for frame in frames(text):
+        TypeAdapter(RawMessageStreamEvent).validate_python(frame)
+    for message in (read_message(text), Message.model_validate(writer.whole())):
+        thought, said, first, second = message.content
+        assert (thought.thinking, said.text, message.stop_reason) == ("Let me see.", "Read\u2028ing.", "tool_use")
+        assert thought.signature
+        assert [(call.name, call.input) for call in (first, second)] == [("read", {"path": {"a": 1}}), ("list", {})]
+        assert first.id != second.id
+        usage = message.usage
+        assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (40, 60, 9)
+
+
+def test_a_chat_completion_is_the_same_streamed_and_whole():
+    writer = writer_for(ChatBody, stream_options={"include_usage": True})
+    text = written(writer, TOOL_LOOP, waited=5)
+    for frame in frames(text):
+        ChatCompletionChunk.model_validate(frame)
+    for completion in (read_chat(text), ChatCompletion.model_validate(writer.whole())):
+        [choice] = completion.choices
+        assert (choice.message.reasoning_content, choice.message.content) == ("Let me see.", "Read\u2028ing.")
+        calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
+        assert (calls, choice.finish_reason) == ([("read", {"path": {"a": 1}}), ("list", {})], "tool_calls")
+        assert (completion.usage.total_tokens, completion.usage.prompt_tokens_details.cached_tokens) == (109, 60)
+
+
+def test_a_response_is_the_same_streamed_and_whole():
+    writer = writer_for(ResponsesBody)
+    text = written(writer, TOOL_LOOP, waited=5)
+    events = [TypeAdapter(ResponseStreamEvent).validate_python(frame) for frame in frames(text)]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    whole = Response.model_validate(writer.whole())
+    assert [event.item for event in events if event.type == "response.output_item.done"] == whole.output
+    for response in (read_response(text), whole):
+        thought, _, first, second = response.output
+        assert (thought.summary[0].text, response.output_text) == ("Let me see.", "Read\u2028ing.")
+        assert thought.encrypted_content
+        assert [(call.name, call.arguments) for call in (first, second)] == [
+            ("read", '{"path": {"a": 1}}'),
+            ("list", "{}"),
+        ]
+        assert (response.usage.total_tokens, response.usage.input_tokens_details.cached_tokens) == (109, 60)
+
+
+def test_calls_go_back_to_their_namespace_and_a_custom_tools_text_streams():
+    tools = [
+        {"type": "namespace", "name": "files", "tools": [{"type": "function", "name": "read"}]},
+        {"type": "custom", "name": "patch"},
+    ]
+    patch = [CallArguments('{"input": "+a\\'), CallArguments('n+b"}')]
+    updates = [CallStarted("files__read"), CallEnded(True), CallStarted("patch"), *patch, CallEnded(True)]
+    text = written(writer_for(ResponsesBody, tools=tools), [*updates, Ended("tool_use")])
+    read, custom = read_response(text).output
+    assert (read.type, read.namespace, read.name) == ("function_call", "files", "read")
+    assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", "+a\n+b")
+    deltas = [frame["delta"] for frame in frames(text) if frame["type"] == "response.custom_tool_call_input.delta"]
+    assert deltas == ["+a", "\n+b"]
+
+
+def test_a_call_that_is_cut_off_is_shown_and_never_parses():
+    message, chat, response = (writer_for(kind) for kind in (MessagesBody, ChatBody, ResponsesBody))
+    streamed = "".join(frame.get("delta", {}).get("partial_json", "") for frame in frames(written(message, CUT_OFF)))
+    written(chat, CUT_OFF)
+    written(response, CUT_OFF)
+    [choice], [item] = chat.whole()["choices"], response.whole()["output"]
+    assert (
+        streamed == choice["message"]["tool_calls"][0]["function"]["arguments"] == item["arguments"] == '{"path": "a"'
+    )
+    assert (message.whole()["stop_reason"], choice["finish_reason"]) == ("max_tokens", "length")
+    assert item["status"] == "incomplete"
+    assert message.whole()["content"] == [{"type": "text", "text": '[Incomplete call to read: {"path": "a"]'}]
+
+
+@pytest.mark.parametrize(("limit", "event"), [(9, "incomplete"), (None, "completed"), (10**6, "completed")])
+def test_response_incomplete_is_sent_only_for_the_clients_own_limit(limit, event):
+    last = frames(written(writer_for(ResponsesBody, max_output_tokens=limit), [Text("a"), Ended("length")]))[-1]
+    assert (last["type"], last["response"]["status"]) == (f"response.{event}", "incomplete")
+
+
+@pytest.mark.parametrize(
+    ("thinks", "update", "delta"),
+    [
+        (True, Thought("a"), {"type": "thinking_delta", "thinking": ""}),
+        (False, Text("a"), {"type": "text_delta", "text": ""}),
+    ],
+)
+def test_a_long_wait_is_filled_with_empty_deltas_of_the_block_that_follows(thinks, update, delta):
+    text = written(writer_for(MessagesBody, thinks), [update, Ended("end_turn")], waited=60)
+    assert delta in [frame.get("delta") for frame in frames(text)]
+    assert len(read_message(text).content) == 1
+
+
+def test_a_short_wait_leaves_no_empty_block_before_a_call():
+    text = written(writer_for(MessagesBody), TOOL_LOOP[4:], waited=5)
+    assert {"type": "ping"} in frames(text)
+    assert [block.type for block in read_message(text).content] == ["tool_use", "tool_use"]
+
+
+def test_each_openai_dialect_keeps_alive_in_the_way_that_its_client_honours():
+    [chunk], [event] = writer_for(ChatBody).keep_alive(5), writer_for(ResponsesBody).keep_alive(5)
+    assert (chunk["choices"][0]["delta"], event["type"]) == ({}, "response.in_progress")
+
+
+@pytest.mark.parametrize("kind", [MessagesBody, ChatBody, ResponsesBody])
+def test_prefill_progress_is_sent_only_when_asked_for(kind):
+    assert not list(writer_for(kind).feed([Progress(80)]))
+    [frame] = writer_for(kind, return_progress=True).feed([Progress(80)])
+    assert frame["prompt_progress"] == {"total": 100, "cache": 60, "processed": 80}
+
+
+def test_a_failure_in_mid_stream_reaches_each_sdk_with_its_message():
+    def failing(kind):
+        writer = writer_for(kind)
+        error = from_refusal(Broken(message="It broke."), {})
+        return writer.encode([*writer.start(), *writer.feed([Text("a")]), writer.failure(error)])
+
+    with pytest.raises(anthropic.APIError, match="It broke"):
+        read_message(failing(MessagesBody))
+    with pytest.raises(openai.APIError, match="It broke"):
+        read_chat(failing(ChatBody))
+    last = TypeAdapter(ResponseStreamEvent).validate_python(frames(failing(ResponsesBody))[-1])
+    assert (last.type, last.response.error.message) == ("response.failed", "It broke.")
+
+
+def test_logprobs_are_valid_json_even_for_half_a_character_and_no_chance():
+    score = Score(b"\xc3", -0.5, (Score(b"a", float("-inf")),))
+    [entry] = (
+        read_chat(written(writer_for(ChatBody, logprobs=True), [score, Ended("end_turn")])).choices[0].logprobs.content
+    )
+    assert (entry.bytes, entry.logprob, entry.top_logprobs[0].logprob) == ([0xC3], -0.5, -9999)
