@@ -9,6 +9,7 @@ import importlib.util
 import json
 import re
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 from tests.support.models import _cached, tiny_model
@@ -19,7 +20,7 @@ _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"
 _FAMILIES = {
     "qwen": _CHATML | {"added": _TAGS},
     "nemotron": _CHATML | {"added": _TAGS},
-    "smollm": _CHATML,
+    "smol": _CHATML,
     "glm": {
         "special": ["<|user|>", "<|observation|>", "<|assistant|>", "<|system|>", "[gMASK]", "<sop>"],
         "added": [*_TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
@@ -158,7 +159,7 @@ def _build(folder, scripts, template, context):
     for rank, chain in enumerate(chains):
         tokens = [*map(token, chain), eos]
         head[tokens[0], found_at + rank if rank else 0] += 2 if rank else 1
-        for current, following in zip(tokens, tokens[1:], strict=False):
+        for current, following in pairwise(tokens):
             embed[current, [-1, channel := next(channels)]] = 0, 1
             head[following, channel] += 5
 

@@ -12,7 +12,7 @@ from lungfish.chat.errors import RefusedError, invalid
 from lungfish.chat.expecting import Expectation, expect
 from lungfish.chat.prefixes import Outline, Prefixes, shared_length
 from lungfish.chat.rendering import Renderer
-from lungfish.chat.style import MARKERS, Style, discover
+from lungfish.chat.style import MARKERS, Style, discover, reading_plain_text
 from lungfish.chat.template import load_template, special_tokens
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.memory.capacity import Capacity
@@ -52,7 +52,8 @@ class Admitter:
         """Raises `StartupError` if the model's files are damaged."""
         self._spec = spec
         self._defaults = Defaults(spec.path)
-        self._template = load_template(spec.path)
+        template = load_template(spec.path)
+        self._template = reading_plain_text(template) if template else None
         vocabulary = Vocabulary.load(spec)
         self._drops_first_space = vocabulary.drops_first_space
         source = self._template.source if self._template else ""

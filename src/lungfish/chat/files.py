@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from lungfish.errors import StartupError
 from lungfish.settings import ModelSpec
@@ -37,6 +37,7 @@ def load_tokenizer(spec: ModelSpec) -> Tokenizer:
         if file.exists() and not (spec.trust_remote_code and "auto_map" in config):
             tokenizer = Tokenizer.from_file(str(file))
             _add_configured_tokens(tokenizer, config)
+            _split_as_mlx_lm_does(tokenizer, config)
         else:
             tokenizer = _through_transformers(spec, config)
     except StartupError:
@@ -54,6 +55,14 @@ def _add_configured_tokens(tokenizer: Tokenizer, config: dict[str, Any]) -> None
         if token["content"] not in known:
             flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
             tokenizer.add_tokens([AddedToken(token["content"], **flags)])
+
+
+def _split_as_mlx_lm_does(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
+    """Under this class transformers drops the file's rule for digits (SmolLM2 has one)."""
+    steps = tokenizer.pre_tokenizer
+    as_gpt2 = str(config.get("tokenizer_class")).startswith("GPT2Tokenizer")
+    if as_gpt2 and isinstance(steps, pre_tokenizers.Sequence) and isinstance(steps[0], pre_tokenizers.Digits):
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
 
 
 def _through_transformers(spec: ModelSpec, config: dict[str, Any]) -> Tokenizer:

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from lungfish.messages.base import Message
 
 
@@ -27,7 +29,7 @@ class ReplyFormat(Message):
     calls: CallMarkers | None = None
     begins_in: Literal["opening", "thought", "answer"] = "opening"  # Where the prompt left off.
     opens_with_thought: bool = False  # What to expect. The model may do otherwise.
-    tools: dict[str, Signature] = {}  # Without any, what looks like a call is text.
+    tools: dict[str, Signature] = Field(default_factory=dict)  # Without any, what looks like a call is text.
     parallel_calls: bool = True
     structured: bool = False  # The answer is JSON, whose strings may spell markers.
     drops_first_space: bool = False  # SentencePiece starts a turn with a space that is no part of it.

@@ -3,7 +3,7 @@
 import pkgutil
 import re
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from lungfish.chat.borrowed import mlx_lm_module
@@ -54,6 +54,7 @@ class Style:
     named_call_ids: bool
     system_first: bool
     system_anywhere: bool
+    after_results: frozenset[str]  # Which of the roles system and user may follow a tool's result.
     repeated_roles: bool
     thought: ThoughtMarkers | None
     thinks: bool
@@ -84,7 +85,8 @@ def discover(template: Template, tokens: Container[str]) -> Style:
         text_before_calls=not _in_order(probe.tool_loop(content="A1"), "V0", "A1"),
         named_call_ids=probe.named_ids,
         system_first=_in_order(probe.render([system, user]), "S1"),
-        system_anywhere=_in_order(probe.render([user, answer, _said("user", "Q2"), system]), "Q2", "S1"),
+        system_anywhere=_in_order(probe.render([user, system, answer, system, user]), "S1", "A1", "S1"),
+        after_results=frozenset(role for role in ("system", "user") if probe.can_follow_results(role)),
         repeated_roles=_in_order(probe.render([user, _said("user", "Q2"), answer, answer]), "Q1", "Q2"),
         thought=thought,
         thinks=bool(written),
@@ -92,6 +94,16 @@ def discover(template: Template, tokens: Container[str]) -> Style:
         skipped_thought=probe.skipped_thought(),
         efforts=_efforts(template.source, calls),
         after_answer=probe.render([user, answer], prompt=False).partition("A1")[2],
+    )
+
+
+def reading_plain_text(template: Template) -> Template:
+    """Some templates of vision models read only lists of parts, and render a string as nothing."""
+    in_parts, question = replace(template, wants_parts=True), [_said("user", "Q1")]
+    return (
+        in_parts
+        if "Q1" not in _Probe(template).render(question) and "Q1" in _Probe(in_parts).render(question)
+        else template
     )
 
 
@@ -137,6 +149,9 @@ class _Probe:
 
     def tool_loop(self, count: int = 1, **fields: str) -> str:
         return self.render(self._called(count, fields), tools=True)
+
+    def can_follow_results(self, role: str) -> bool:
+        return _in_order(self.render([*self._called(1, {}), _said(role, "F1")], tools=True), "R0", "F1")
 
     def skipped_thought(self) -> str:
         prompt = self.render([_said("user", "Q1")], tools=True, enable_thinking=False)

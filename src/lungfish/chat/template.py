@@ -28,8 +28,11 @@ class Template:
     source: str
     function: Callable[..., str]
     special_tokens: dict[str, str]
+    wants_parts: bool = False
 
     def render(self, messages: list[Json], tools: list[Json], arguments: Json, prompt: bool = True) -> str:
+        if self.wants_parts:
+            messages = [it | {"content": [{"type": "text", "text": it["content"]}]} for it in messages]
         fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
         try:
             return self.function(**{"documents": None} | arguments | self.special_tokens | fixed)

@@ -121,6 +121,8 @@ class Messages:
             last = folded[-1] if folded else None
             if entry.role == "system" and not last and not style.system_first:
                 carried += entry.texts
+            elif last and last.role == "tool" and entry.role in {"system", "user"} - style.after_results:
+                last.texts += entry.texts
             elif entry.role == "system" and last and (last.role == "system" or not style.system_anywhere):
                 # Not a new user turn where that can be helped: templates drop the thoughts before the latest.
                 if last.role == "assistant":

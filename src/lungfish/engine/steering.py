@@ -39,7 +39,7 @@ class Steerer:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check(self._matcher)
         allowed = np.unpackbits(bits, count=logits.shape[-1], bitorder="little").view(np.bool_)
-        return mx.where(mx.array(allowed), logits, -mx.inf)
+        return mx.where(mx.array(allowed), logits, -mx.inf)  # type: ignore[arg-type]
 
     def accept(self, token: int) -> int:
         """Returns the token to use in place of the sampled one, which is mostly the same."""

@@ -1,0 +1,211 @@
+import functools
+import json
+
+import jsonschema
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from lungfish.chat.budget import GRACE
+from lungfish.chat.events import Ended
+from lungfish.chat.reader import ReplyReader
+from lungfish.engine.steering import GrammarError, Steerers
+from lungfish.messages.conversation import NamedTool, Thinking, Tool
+from tests.support.chat import CALLS, STREAMED, THOUGHTS, WRITE, chat_model, summary
+
+SHORT = {"type": "string", "maxLength": 5}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "text": SHORT | {"minLength": 2},
+        "kind": {"enum": ["1", "true", "a b"]},
+        "maybe": {"anyOf": [SHORT, {"type": "null"}]},
+        "day": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "count": {"type": "integer", "minimum": 0, "maximum": 99},
+        "mixed": {"type": ["string", "boolean"], "maxLength": 4},
+        "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+        "origin": {"$ref": "#/$defs/point"},
+    },
+    "required": ["text", "count", "origin"],
+    "additionalProperties": False,
+    "$defs": {
+        "point": {"type": "object", "properties": {"x": {"type": "boolean"}, "y": SHORT}, "additionalProperties": False}
+    },
+}
+STRICT = Tool(name="pick", parameters=SCHEMA, strict=True)
+LINES = ("one", ".", ".\n", ".\n\n", "\n\n", "!\n\n", "```", "```py\n")
+
+
+@functools.cache
+def steerers(model):
+    return Steerers(model.spec)
+
+
+def allowed(model, steerer):
+    return np.flatnonzero(np.array(steerer.constrain(mx.zeros(model.vocabulary.size + 40))) == 0)
+
+
+def write_at_random(model, admitted, seed, resume_every=None):
+    random, job, tokens = np.random.default_rng(seed), admitted.job, []
+    steerer = steerers(model).start(job)
+    while not tokens or tokens[-1] not in job.stop_tokens:
+        assert len(tokens) < 3000
+        if resume_every and len(tokens) % resume_every == 0:
+            steerer = steerers(model).start(job, tokens)
+        choices = allowed(model, steerer)
+        # Mostly ASCII, or a thought would seldom come to the end of a line.
+        choices = choices[choices < 128] if choices[0] < 128 and random.random() < 0.5 else choices
+        tokens.append(steerer.accept(int(random.choice(choices))))
+    return tokens
+
+
+def read_tokens(model, admitted, tokens):
+    reader = ReplyReader(model.vocabulary, admitted.job, admitted.reply_format)
+    return summary(event for token in tokens for event in reader.feed(token))
+
+
+def permits(model, admitted, text):
+    steerer = steerers(model).start(admitted.job)
+    for token in [*model.tokens(text), min(admitted.job.stop_tokens)]:
+        if token not in allowed(model, steerer):
+            return False
+        steerer.accept(token)
+    return True
+
+
+@pytest.mark.parametrize("template", CALLS)
+def test_random_choices_give_valid_output_after_any_thought(template):
+    model = chat_model(template)
+    admitted = model.admit(output_schema=SCHEMA, thinking=Thinking(enabled=True, budget=4))
+    for seed in range(8):
+        reply = read_tokens(model, admitted, write_at_random(model, admitted, seed))
+        jsonschema.validate(json.loads(reply.text), SCHEMA)
+
+
+@pytest.mark.parametrize("template", CALLS)
+@pytest.mark.parametrize("strict", [True, False])
+def test_random_choices_give_a_valid_call_of_the_named_tool(template, strict):
+    model, tool = chat_model(template), STRICT.model_copy(update={"strict": strict})
+    admitted = model.admit(tools=[WRITE, tool], tool_choice=NamedTool(name="pick"), thinking=Thinking(budget=4))
+    for seed in range(8):
+        reply = read_tokens(model, admitted, write_at_random(model, admitted, seed))
+        assert ([call.name for call in reply.calls], reply.ended) == (["pick"], Ended("tool_use"))
+        jsonschema.validate(json.loads(reply.calls[0].json), SCHEMA)
+
+
+@pytest.mark.parametrize("template", ["qwen3_8", "glm4_7", "gptoss"])
+def test_a_resume_at_any_token_changes_nothing(template):
+    model = chat_model(template)
+    admitted = model.admit(output_schema=SCHEMA, thinking=Thinking(budget=4))
+    assert write_at_random(model, admitted, 1, resume_every=1) == write_at_random(model, admitted, 1)
+
+
+@pytest.mark.parametrize("template", STREAMED)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_grammar_permits_a_models_own_way_of_calling_and_no_other_tool(template, choice):
+    model, written = chat_model(template), THOUGHTS[template] + CALLS[template]
+    admitted = model.admit(tools=[WRITE.model_copy(update={"strict": True})], tool_choice=choice)
+    answer = THOUGHTS[template] + ("<|channel|>final<|message|>" if template == "gptoss" else "") + "No need."
+    assert permits(model, admitted, written)
+    assert permits(model, admitted, answer) == (choice == "auto")
+    assert not permits(model, admitted, written.replace("write", "erase"))
+    assert not permits(model, admitted, written.replace("path", "file"))
+
+
+@pytest.mark.parametrize("template", STREAMED)
+def test_a_tool_that_is_not_strict_stays_free_beside_one_that_is(template):
+    model = chat_model(template)
+    written = THOUGHTS[template] + CALLS[template].replace("path", "file")
+    assert permits(model, model.admit(tools=[WRITE, STRICT]), written)
+
+
+def test_several_forced_calls_need_the_clients_leave():
+    model, two = chat_model("qwen3"), CALLS["qwen3"] + "\n" + CALLS["qwen3"]
+    assert permits(model, model.admit(tools=[WRITE], tool_choice="required"), two)
+    assert not permits(model, model.admit(tools=[WRITE], tool_choice="required", parallel_calls=False), two)
+
+
+def test_with_tools_and_an_output_schema_a_reply_is_a_call_or_the_output():
+    model = chat_model("qwen3")
+    admitted = model.admit(tools=[WRITE], output_schema={"type": "object"})
+    assert [permits(model, admitted, text) for text in (CALLS["qwen3"], '{"a": 1}', "Hello")] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "nothing"},
+        {"$ref": "#/$defs/missing"},
+        {"$ref": "other.json"},
+        {"type": "object", "properties": 3},
+        {"properties": {"a": {"type": "string", "pattern": "("}}, "required": ["a"]},
+        {"type": "object", "properties": {"a": {"type": "integer", "minimum": 2, "maximum": 1}}, "required": ["a"]},
+    ],
+)
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_8"])
+def test_a_schema_that_cannot_be_compiled_is_refused_by_name(template, schema):
+    model, tool = chat_model(template), Tool(name="odd", parameters=schema)
+    assert model.admit(output_schema=schema).field == "output_schema"
+    assert "'odd'" in model.admit(tools=[WRITE, tool.model_copy(update={"strict": True})]).message
+    assert model.admit(tools=[tool]).job
+
+
+def test_a_token_that_breaks_the_grammar_is_an_error():
+    model = chat_model("smollm2")
+    with pytest.raises(GrammarError):
+        steerers(model).start(model.admit(output_schema=SCHEMA).job, model.tokens("No"))
+
+
+def steer(template, budget, wishes):
+    """The text that results when the model would write these tokens, with a resume before each."""
+    model = chat_model(template, LINES)
+    job, tokens = model.admit(thinking=Thinking(budget=budget)).job, []
+    ids = {model.vocabulary.token_bytes(token): token for token in range(model.vocabulary.size)}
+    steerer = steerers(model).start(job)
+    for wish in wishes:
+        if len(wishes) < 50:
+            steerer = steerers(model).start(job, tokens)
+        free = steerer.free_tokens()
+        tokens.append(steerer.accept(ids[wish.encode()]))
+        assert not free or tokens[-1] == ids[wish.encode()]
+    return model.text(tokens)
+
+
+@pytest.mark.parametrize(
+    ("wishes", "text"),
+    [
+        (["one", ".\n", "one", "one", ".\n", "x", "y"], "one.\noneone.\n</think>y"),
+        (["one", "one", "one", ".\n\n", "x", "y"], "oneoneone.\n</think>y"),
+        (["one", "one", "one", "!\n\n", "x"], "oneoneone\n</think>"),
+        (["one", "one", ".\n", "\n", "y"], "oneone.\n</think>y"),
+        (["one", "one", ".\n\n", "one", "\n\n", "x"], "oneone.\n\none\n</think>"),
+        (["```py\n", "a", "\n", "b", "\n\n", "```", "\n\n", "x"], "```py\na\nb\n\n```\n</think>"),
+        (["one", "one", "\n\n", "```py\n", "a", "\n", "b"], "oneone\n\n```py\na\nb"),
+        (["one", "</think>", "one", "one", "\n\n", "x"], "one</think>oneone\n\nx"),
+    ],
+)
+def test_past_its_budget_a_thought_closes_on_one_newline_outside_a_fence(wishes, text):
+    assert steer("qwen3_8", 3, wishes) == text
+
+
+def test_a_thought_closes_regardless_after_its_grace():
+    text = steer("qwen3_8", 3, ["```py\n"] + ["a"] * (GRACE + 5))
+    assert text == "```py\n" + "a" * (GRACE + 2) + "\n</think>a"
+
+
+def test_a_budget_applies_only_once_the_model_opens_a_thought():
+    assert steer("qwen3", 1, ["one", "one", "\n\n", "x"]) == "oneone\n\nx"
+    assert steer("qwen3", 1, ["<think>", "\n", "one", "\n\n", "x"]) == "<think>\none\n</think>"
+
+
+def test_a_thought_closes_as_its_own_template_will_render_it():
+    assert steer("glm4_7", 1, ["one", ".", "\n\n", "x"]) == "one.</think>x"
+    opening = ["<|channel|>", *"analysis", "<|message|>"]
+    assert steer("gptoss", 1, [*opening, "one", ".\n\n", *"x" * 12]).endswith("one.\n<|end|><|start|>assistantx")
+
+
+def test_a_sequence_runs_free_until_its_budget_and_after_its_thought():
+    model = chat_model("qwen3_8")
+    job = model.admit(thinking=Thinking(budget=100)).job
+    assert steerers(model).start(job, model.tokens("abc")).free_tokens() == 97
+    assert steerers(model).start(job, model.tokens("a</think>")).free_tokens() > job.max_tokens
