@@ -23,13 +23,17 @@ class Batcher:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._latent = any("embed_q" in module for module in model.modules())
-        self._stacks: dict[tuple[int, ...], _RecurrentRows] = {}
+        self._members: list[list[Any]] = []
+        self._stacks: dict[int, _RecurrentRows] = {}  # By the identity of the first sequence's cache.
         for kind in {type(module) for module in model.modules()}:
             namespace = getattr(kind.__call__, "__globals__", {})
             if _ATTENTION in namespace and not isinstance(namespace[_ATTENTION], _Attention):
                 namespace[_ATTENTION] = _Attention(namespace[_ATTENTION])
 
     def __call__(self, tokens: mx.array, caches: Sequence[list[Any]]) -> mx.array:
+        if list(map(id, caches)) != list(map(id, self._members)):
+            self.separate()
+            self._members = list(caches)
         offsets = cache(mx.array)  # Most layers ask for the same ones.
         layers = [self._stand_in(rows, offsets) for rows in zip(*caches, strict=True)]
         logits: mx.array = self._model(tokens, cache=layers)
@@ -39,6 +43,7 @@ class Batcher:
 
     def separate(self) -> None:
         """Gives each sequence its own recurrent state, where it had a view that keeps the whole batch's alive."""
+        self._members = []
         while self._stacks:
             self._stacks.popitem()[1].separate()
 
@@ -47,10 +52,9 @@ class Batcher:
             parts = zip(*(row.caches for row in rows), strict=True)
             return CacheList(*(self._stand_in(part, offsets) for part in parts))
         if isinstance(rows[0], ArraysCache):
-            members = tuple(map(id, rows))
-            if members not in self._stacks:
-                self._stacks[members] = _RecurrentRows(rows)
-            return self._stacks[members].gathered()
+            if id(rows[0]) not in self._stacks:
+                self._stacks[id(rows[0])] = _RecurrentRows(rows)
+            return self._stacks[id(rows[0])].gathered()
         return _AttentionRows(rows, offsets(tuple(row.offset for row in rows)), self._latent)
 
 

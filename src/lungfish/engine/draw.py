@@ -2,7 +2,7 @@
 
 A token is drawn by the Gumbel trick, with noise that is a hash of (seed, position, token). So a draw depends on
 neither its batch nor a restart, and rounding can change it only where the two best tokens all but tie.
-`xp` is the array library. Logits are (rows, vocabulary), and every setting is a column with a value for each row.
+`xp` is the array library. Logits are (rows, tokens), and every setting is a column with a value for each row.
 """
 
 import math
@@ -16,6 +16,8 @@ from lungfish.messages.job import Sampling
 _COLD = 1e-5
 # Just under 2**-32, so that the largest hash still rounds to a fraction below one.
 _HASH_TO_FRACTION = 2.3283e-10
+# No noise makes up a gap as wide as this.
+REACH = 26
 
 
 def is_greedy(sampling: Sampling) -> bool:
@@ -45,12 +47,13 @@ def rules_of(sampling: Sampling) -> tuple[float, float, float, float, float]:
     )
 
 
-def draw(xp: Any, logits: Any, rules: Any, keys: Any, ranked: bool) -> Any:
+def draw(xp: Any, logits: Any, tokens: Any, rules: Any, keys: Any, ranked: bool) -> Any:
+    """The winning column of each row. `tokens` are those that the columns stand for."""
     sharpness, noise, top_k, top_p, widest = xp.split(rules, 5, axis=1)
     gaps = (logits.max(axis=1, keepdims=True) - logits) * sharpness
     if ranked:
         widest = xp.minimum(widest, _widest_gap(xp, gaps, top_k, top_p))
-    waits = -xp.log1p(_uniform(xp, keys, logits.shape[1]) * -1)
+    waits = -xp.log1p(-_uniform(xp, keys, tokens))
     return xp.argmin(xp.where(gaps <= widest, gaps + noise * xp.log(waits), math.inf), axis=1)
 
 
@@ -64,10 +67,10 @@ def _widest_gap(xp: Any, gaps: Any, top_k: Any, top_p: Any) -> Any:
     return xp.where(kept, ordered, 0).max(axis=1, keepdims=True)
 
 
-def _uniform(xp: Any, keys: Any, size: int) -> Any:
+def _uniform(xp: Any, keys: Any, tokens: Any) -> Any:
     """The shifts and multipliers are those of Chris Wellons's hash lowbias32."""
     multiplier, addend = xp.split(keys, 2, axis=1)
-    bits = xp.arange(size, dtype=xp.uint32) * multiplier + addend
+    bits = tokens * multiplier + addend
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
         bits = (bits ^ (bits >> shift)) * xp.array(factor, dtype=xp.uint32)
     return ((bits ^ (bits >> 16)).astype(xp.float32) + 0.5) * _HASH_TO_FRACTION

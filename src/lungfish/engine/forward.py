@@ -19,9 +19,10 @@ log = structlog.get_logger()
 
 # The error of a row of logits, against their spread. Half precision stays far below it, and a mistake far above.
 _TOLERANCE = 0.1
-_PROMPT_LENGTHS = (2, 8)
+# No step has eight rows, from which CUDA compiles a quantised kernel for over a minute.
+_PROMPT_LENGTHS = (2, 7)
 _NARROW = (1, 1, 1)
-_WIDE = (4, 1)
+_WIDE = (3, 1)
 
 
 class Forwarder:

@@ -17,6 +17,7 @@ from lungfish.engine.measure import is_out_of_memory
 from lungfish.engine.sequence import Sequence
 from lungfish.engine.speculation import WIDTHS, Payoff
 from lungfish.engine.state import State
+from lungfish.memory.chunks import MIN_CHUNK
 from lungfish.messages.runner import Advance, Chunk, Faulted, Halted, Plan, Report, Stepped
 
 log = structlog.get_logger()
@@ -119,7 +120,8 @@ class Loop:
         confidences = [sequence.drafter.confidence for sequence in batch]
         if not (self._widths and any(confidences)):
             return 1
-        room = min(min(sequence.draft_room, sequence.lease.chunk // len(batch)) for sequence in batch)
+        # The ledger always holds the smallest chunk, and a draft takes its place.
+        room = min(MIN_CHUNK // len(batch), *(sequence.draft_room for sequence in batch))
         return self._payoff.best_width(confidences, [width for width in self._widths if width <= room])
 
     def _land(self, flight: Flight) -> None:
@@ -177,10 +179,12 @@ class Loop:
                 self._fault(sequences, "exception", error)
 
     def _fault(self, sequences: list[Sequence], cause: Literal["memory", "exception"], error: Exception) -> None:
-        attempts = tuple(sequence.attempt for sequence in sequences if sequence.attempt in self.sequences)
+        attempts = []
         for sequence in sequences:
-            log.warning("a sequence failed", request=sequence.job.id, cause=cause, exc_info=error)
             if state := self.remove(sequence.attempt):
+                log.warning("a sequence failed", request=sequence.job.id, cause=cause, exc_info=error)
                 state.free()
+                attempts.append(sequence.attempt)
         self._loaded.gauge.release()
-        self._report(Faulted(attempts=attempts, cause=cause, message=str(error)))
+        if attempts:
+            self._report(Faulted(attempts=tuple(attempts), cause=cause, message=str(error)))

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from lungfish.engine.draw import draw, is_greedy, key_at, needs_ranking, rules_of
+from lungfish.engine.draw import REACH, draw, is_greedy, key_at, needs_ranking, rules_of
 from lungfish.messages.job import Logprobs, Sampling
 
 
@@ -75,16 +75,26 @@ def sample_on_device(logits: mx.array, samplings: Sequence[Sampling], positions:
     return tokens
 
 
-_compiled_draw = mx.compile(lambda logits, *rest: draw(mx, logits.astype(mx.float32), *rest))
+@mx.compile
+def _compiled_draw(logits: mx.array, rules: mx.array, keys: mx.array, ranked: bool) -> Any:
+    return draw(mx, logits.astype(mx.float32), mx.arange(logits.shape[1], dtype=mx.uint32), rules, keys, ranked)
+
+
 _rules_on_device = lru_cache(maxsize=8)(partial(mx.array, dtype=mx.float32))
 
 
 def _sample_on_host(logits: Any, sampling: Sampling, position: int) -> int:
-    if is_greedy(sampling):
-        return int(logits.argmax())
+    """Only the tokens that can win are ranked and given noise, which the host can find out without waiting."""
+    best = int(logits.argmax())
+    if is_greedy(sampling) or not np.isfinite(logits[best]):
+        return best
     rules = np.array([rules_of(sampling)], np.float32)
+    floor = logits[best] - REACH / rules[0, 0]
+    if 0 < sampling.top_k < len(logits):
+        floor = max(floor, np.partition(logits, -sampling.top_k)[-sampling.top_k])
+    tokens = np.flatnonzero(logits >= floor).astype(np.uint32)
     keys = np.array([key_at(sampling.seed, position)], np.uint32)
-    return int(draw(np, logits[None], rules, keys, needs_ranking(sampling))[0])
+    return int(tokens[draw(np, logits[tokens][None], tokens, rules, keys, needs_ranking(sampling))[0]])
 
 
 @dataclass(frozen=True)
