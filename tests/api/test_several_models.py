@@ -2,8 +2,11 @@
 
 import pytest
 
+from lungfish.memory.ceiling import machine_device
 from tests.support.models import tiny_model
 from tests.support.server import Server, wait_until
+
+pytestmark = pytest.mark.skipif(machine_device() != "cpu", reason="only on CPU is a tiny model's runner this large")
 
 PROMPT = [{"role": "user", "content": "A long enough prompt. " * 30}]
 
@@ -15,8 +18,7 @@ def server(tmp_path_factory):
     (home / "models.toml").write_text(
         f"[models.one]\npath = '{tiny_model(seed=0)}'\n[models.two]\npath = '{tiny_model(seed=1)}'\naliases = ['deux']"
     )
-    # A runner of a tiny model is mostly Python and MLX themselves.
-    with Server("one", "--memory-budget", "260MiB", home=home, env={"HF_HOME": str(home / "hf")}) as server:
+    with Server("one", "--memory-budget", "200MiB", home=home, env={"HF_HOME": str(home / "hf")}) as server:
         yield server
 
 
@@ -35,10 +37,12 @@ def test_both_models_are_listed(server):
 
 
 def test_two_models_alternate_and_each_finds_its_cache_again(server):
+    memory = server.status()["memory"]
+    assert 2 * memory["weights"] > memory["ceiling"]
     turns = []
     for asked, loaded in (("one", "one"), ("two", "two"), ("unknown", "one"), ("deux", "two")):
         turns.append(ask(server, asked))
-        assert wait_until(lambda loaded=loaded: runners(server) == [loaded], "the other runner to stop", timeout=10)
+        wait_until(lambda loaded=loaded: runners(server) == [loaded], "the other runner to stop")
 
     texts, cached = zip(*turns, strict=True)
     assert texts[0] == texts[2] != texts[1] == texts[3]

@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import threading
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 
 from tests.support.cli import command, complaint, lungfish, variables
-from tests.support.hub import Hub, model_files
+from tests.support.hub import Hub, model_files, model_folder
 from tests.support.server import wait_until
 
 FILES = model_files()
@@ -105,6 +106,17 @@ def test_a_hub_that_is_down_gets_one_line(tmp_path):
     with Hub() as hub:
         pass
     assert "Cannot reach" in complaint(lungfish(tmp_path, "pull", "org/model", **hub.variables))
+
+
+def test_a_silent_hub_does_not_keep_downloaded_weights_from_serving(tmp_path):
+    model_folder(tmp_path / "home/here")
+    (tmp_path / "home/models.toml").write_text('[models.m]\nweights = ["org/better", "org/good", "./here"]')
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        port = silent.getsockname()[1]
+        online = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HUB_OFFLINE": None}
+        output = lungfish(tmp_path, "serve", "--model", "m", "--port", port, **online).stderr
+    assert "Passing over" in output
+    assert "is in use" in output  # It got as far as listening.
 
 
 def test_models_shows_size_and_context_before_a_download(tmp_path, hub):

@@ -114,6 +114,8 @@ def test_every_key_reaches_the_model_however_the_file_was_saved(tmp_path, monkey
         ("[models.a]\ncontext = 9", "models.a has no weights."),
         ("[models.a]\npath = 'x'\nweights = 'o/n'", "both path and weights"),
         ("[models.a]\npath = 'x'\n[models.b]\npath = 'y'\naliases = 'A'", "models.b and a both answer to A."),
+        ("```toml\n[models.a]", "Delete the lines of backticks"),
+        ("[models.a]\nadapter = ''", "models.a.adapter is empty."),
         ("version = 2\nnew = 1", "Upgrade Lungfish."),
         (b"\n# caf\xe9", "Line 2 is not UTF-8."),
         pytest.param("a = " + "[" * 5000, "nested too deeply", id="deep"),

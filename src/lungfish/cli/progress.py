@@ -18,7 +18,7 @@ class Bar(ExitStack):
 
     def show(self, weights: str, done: int, total: int) -> None:
         if sys.stderr.isatty():
-            self._draw(weights, done, total)
+            self._draw(weights.rpartition("/")[2], done, total)
         elif (tenths := 10 * done // max(total, 1)) != self._tenths:
             self._tenths = tenths
             print(f"Downloading {weights}: {10 * tenths}% of {format_size(total)}", file=sys.stderr, flush=True)

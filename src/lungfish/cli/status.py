@@ -62,11 +62,8 @@ def _figures(report: Status) -> Iterator[tuple[str, str]]:
         yield name.replace("_", " ").capitalize(), words
     yield "Throughput", f"{report['tokens_per_second']:,.1f} tokens/s"
     yield "Tokens", f"{counters['prefill_tokens']:,} prefilled, {counters['generated_tokens']:,} generated"
-    yield (
-        "Recovery",
-        f"{counters['resumed_streams']:,} streams resumed, {counters['preemptions']:,} preemptions, "
-        f"{counters['recomputed_tokens']:,} tokens recomputed",
-    )
+    recovery = ("resumed_streams", "preemptions", "recomputed_tokens")
+    yield "Recovery", ", ".join(f"{name.replace('_', ' ')} {counters[name]:,}" for name in recovery)
     uses = ", ".join(f"{use} {format_size(size)}" for use, size in memory.items() if use != "ceiling")
     yield "Memory", f"{format_size(memory['ceiling'])}: {uses}"
     for name, tier in (("RAM cache", report["cache"]["ram"]), ("Disk cache", report["cache"]["disk"])):

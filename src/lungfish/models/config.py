@@ -122,6 +122,8 @@ def _syntax_advice(line: str, error: str) -> str:
         return "Use straight quotes, not curly ones."
     if re.search("[\u00a0\u200b\u202f\ufeff]", line):
         return "The line holds an invisible character: type it again."
+    if line.startswith("```"):
+        return "Delete the lines of backticks that were copied with the example."
     if "\\" in line:
         return "Spaces need no backslash; write a path that has one in 'single quotes'."
     if line.lstrip().startswith("["):
@@ -154,6 +156,8 @@ def _explain(error: ErrorDetails) -> str:
         case "model_type" | "dict_type":
             heading = "models.NAME" if place == ("models",) else dotted(place)
             return f"{dotted(place)} must be a table, under a heading like [{heading}]."
+        case "string_too_short":
+            return f"{dotted(place)} is empty. Give it a value, or delete it."
         case "string_pattern_mismatch":
             return f"{dotted(place)} holds a control character. Write text with backslashes in 'single quotes'."
     value = json.dumps(error["input"], default=str)[:80]

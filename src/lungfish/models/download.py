@@ -10,8 +10,8 @@ import re
 import shutil
 from collections.abc import Callable
 from fnmatch import fnmatch
+from io import BufferedRandom
 from pathlib import Path
-from typing import BinaryIO
 
 import httpx2
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
@@ -99,7 +99,7 @@ def _fetch(listing: Listing, name: str, blob: Path, reached: Callable[[str, int]
         _partial(blob).rename(blob)
 
 
-def _append(url: str, file: BinaryIO, reached: Callable[[int], None]) -> None:
+def _append(url: str, file: BufferedRandom, reached: Callable[[int], None]) -> None:
     headers = build_hf_headers() | {"Accept-Encoding": "identity", "Range": f"bytes={file.tell()}-"}
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
@@ -112,9 +112,9 @@ def _append(url: str, file: BinaryIO, reached: Callable[[int], None]) -> None:
             reached(file.tell())
 
 
-def _is_whole(file: BinaryIO, size: int, etag: str) -> bool:
+def _is_whole(file: BufferedRandom, size: int, etag: str) -> bool:
     if file.seek(0, 2) != size:
         return False
     file.seek(0)
     # The Hub names a large file by its SHA-256.
-    return len(etag) != 64 or hashlib.file_digest(file, "sha256").hexdigest() == etag  # type: ignore[arg-type]
+    return len(etag) != 64 or hashlib.file_digest(file, "sha256").hexdigest() == etag

@@ -3,7 +3,6 @@
 from functools import cached_property
 
 from lungfish.memory.ceiling import Ceiling, machine_ceiling, machine_device
-from lungfish.memory.geometry import UnknownGeometryError, context_limit, context_within
 from lungfish.models.choice import Fit
 from lungfish.models.config import ModelTable
 from lungfish.models.weights import Metadata, Weights
@@ -23,7 +22,10 @@ class Machine:
 
     def fit(self, weights: Weights, metadata: Metadata, table: ModelTable) -> Fit:
         """Goes by the ceiling's fixed limit, so that what is open today does not change the choice of weights."""
+        from lungfish.memory.geometry import UnknownGeometryError, context_limit, context_within  # Slow to import.
+
         config, size, limit = metadata.config, metadata.size, self.ceiling.limit
+        context: int | None
         try:
             context = context_within(config, size, table.kv_bits, limit, self.device)
         except UnknownGeometryError:
