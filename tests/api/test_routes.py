@@ -353,3 +353,24 @@ def test_the_log_has_the_requests_id_and_none_of_its_text(server):
     assert answered.headers["request-id"] in [line["request"] for line in server.logged("replied")]
     assert refused.headers["request-id"] in [line["request"] for line in server.logged("refused")]
     assert secret not in server.output
+
+
+@pytest.mark.parametrize(
+    ("sending", "status"),
+    [
+        (b"not HTTP at all\r\n\r\n", b"400"),
+        (b"GET /\xff HTTP/1.1\r\nHost: localhost\r\n\r\n", b"400"),
+        (b"GET /health HTTP/1.0\r\n\r\n", b"200"),
+        (b"GET /%00%ff?%ff HTTP/1.1\r\nHost: localhost\r\n\r\n", b"401"),
+        (b"GET /health HTTP/1.1\r\nHost: \xff..\r\n\r\n", b"403"),
+        (
+            b"GET /v1/responses HTTP/1.1\r\nHost: localhost\r\nConnection: upgrade\r\nUpgrade: websocket\r\n"
+            b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n",
+            b"404",
+        ),
+    ],
+)
+def test_odd_http_is_answered_and_harms_nothing(server, sending, status):
+    with connect(server.url, sending) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 " + status
+    assert server.actor("front")["restarts"] == 0

@@ -44,7 +44,7 @@ def _path(value: Any, error: ErrorDetails) -> str:
     """The way to the fault in the body itself, without the labels of unions that pydantic adds."""
     path: list[str | int] = []
     for part in error["loc"]:
-        if (isinstance(value, dict) and value.get(part) is not None) or (isinstance(value, list) and type(part) is int):
+        if _holds(value, part):
             path.append(part)
             value = value[part]
     if error["type"] == "missing" and not (path and path[-1] == error["loc"][-1]):
@@ -52,6 +52,10 @@ def _path(value: Any, error: ErrorDetails) -> str:
     if error["type"] in ("union_tag_invalid", "union_tag_not_found") and isinstance(value, dict):
         path.append(error["ctx"]["discriminator"].strip("'"))
     return dotted(path)
+
+
+def _holds(value: object, part: str | int) -> bool:
+    return value.get(part) is not None if isinstance(value, dict) else isinstance(value, list) and isinstance(part, int)
 
 
 def _explain(error: ErrorDetails) -> str:
