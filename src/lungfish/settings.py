@@ -45,6 +45,11 @@ class Settings(Message):
     prompt_cache: int | None = None  # None: whatever is free.
     disk_cache: int = 20 * 10**9
     replicas: int = 1
+    shards: int = 1
+    split: Literal["tensor", "pipeline"] | None = None  # None: tensor, where the model allows it.
+    workers: tuple[str, ...] = ()  # Each is HOST:PORT.
+    secret_file: Path | None = None
+    rdma: tuple[str, ...] = ()
     speculation: bool = True
     idle_timeout: float | None = None  # Seconds after which an idle model's runners are stopped.
     heartbeat: float = 1.0

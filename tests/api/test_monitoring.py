@@ -3,9 +3,10 @@
 import json
 import re
 import shutil
-import signal
 import subprocess
+import time
 
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -25,7 +26,7 @@ def server(tmp_path_factory):
     home.mkdir()
     model = scripted_model(f"<think>\nPondering.\n</think>\n\n{ANSWER}")
     (home / "models.toml").write_text(f"[models.{json.dumps(MARKUP)}]\npath = '{model}'")
-    with Server(MARKUP, "--no-speculation", home=home, api_key=KEY) as server:
+    with Server(MARKUP, "--no-speculation", "--heartbeat", 10, home=home, api_key=KEY) as server:
         yield server
 
 
@@ -100,9 +101,19 @@ def test_a_chat_outlives_its_runner_and_the_restart_appears(server, page):
     unlock(page, server)
     page.value("document.getElementById('prompt').focus()")
     page.type(MARKUP)
+    runner = psutil.Process(server.actor("runner")["pid"])
+
+    def begun():
+        """Lets the runner work only in short bursts, so that it cannot finish while the browser lags."""
+        runner.resume()
+        time.sleep(0.005)
+        runner.suspend()
+        return any(page.texts(".assistant .text"))
+
+    runner.suspend()
     page.press("Enter")
-    wait_until(lambda: any(page.texts(".assistant .text")), "the reply to begin")
-    server.signal("runner", signal.SIGKILL)
+    wait_until(begun, "the reply to begin")
+    runner.kill()
 
     page.wait_for(".assistant[aria-busy=false]")
     assert page.texts(".assistant .error") == []

@@ -69,6 +69,12 @@ def test_a_flag_beats_its_variable_which_beats_the_file(home, monkeypatch):
     assert (settings.speculation, settings.idle_timeout) == (False, 90)
 
 
+def test_a_list_is_commas_in_a_flag_and_an_array_in_the_file(home):
+    (home / "models.toml").write_text('[serve]\nworkers = ["a:1", "b:2"]')
+    settings = Flags.parse(["--rdma", "-, rdma_en2"]).settings(MODEL)
+    assert (settings.workers, settings.rdma) == (("a:1", "b:2"), ("-", "rdma_en2"))
+
+
 def test_only_what_was_said_overrides_a_models_entry(monkeypatch):
     monkeypatch.setenv("LUNGFISH_KV_BITS", "8")
     assert Flags.parse(["--no-trust-remote-code"]).model_overrides == {"kv_bits": 8, "trust_remote_code": False}

@@ -40,6 +40,11 @@ def test_the_first_weights_that_leave_min_context_are_taken(two_sizes, budget, e
     assert (spec.path.name, warnings) == (expected, [])
 
 
+def test_shards_pool_their_machines_memory(two_sizes):
+    resolver = Resolver(two_sizes, 1800 * MIB, warn=print, shards=2)
+    assert resolver.resolve("m", {}, progress=None).path.name == "large"
+
+
 def test_a_lower_min_context_lets_better_weights_in(two_sizes):
     assert resolve(two_sizes, "m", 2000 * MIB, min_context=64)[0].path.name == "large"
 

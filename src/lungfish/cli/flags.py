@@ -13,11 +13,13 @@ import typer.main
 
 from lungfish.errors import StartupError
 from lungfish.models.config import FILE_NAME, read_config, suggestion
+from lungfish.models.weights import expand
 from lungfish.settings import ModelSpec, Settings
 from lungfish.sizes import parse_size
 
 # These belong to one model, or say where the file is, or are secret.
 _NOT_IN_FILE = {"adapter", "context", "kv_bits", "trust_remote_code", "home", "api_key"}
+_LISTS = {"workers", "rdma"}
 
 
 def _size(value: str | int) -> int:
@@ -73,6 +75,14 @@ def _filled(value: str) -> str:
     return value.strip()
 
 
+class Commas(tuple[str, ...]):
+    """A list in one argument. typer would take a plain tuple as several."""
+
+
+def _commas(value: str | Commas) -> Commas:
+    return Commas(filter(None, map(str.strip, value.split(",")))) if isinstance(value, str) else value
+
+
 def _defaults_from_file(context: typer.Context, home: Path) -> Path:
     """Puts the `[serve]` table below flags and variables."""
     known = {flag.name: flag for flag in context.command.params if flag.name and flag.name not in _NOT_IN_FILE}
@@ -84,7 +94,9 @@ def _defaults_from_file(context: typer.Context, home: Path) -> Path:
             raise StartupError(f"{where} cannot be set here. {advice}")
         if key not in known:
             raise StartupError(f"{where} is not a key. {suggestion(key, known)}")
-        text = str(home / os.path.expanduser(str(value))) if key.endswith("_file") else str(value)  # noqa: PTH111
+        text = ",".join(map(str, value)) if key in _LISTS and isinstance(value, list) else str(value)
+        if key.endswith("_file"):
+            text = str(expand(text, home))
         try:
             known[key].process_value(context, text)
         except typer.BadParameter as error:
@@ -107,6 +119,24 @@ _HOME = ("--home", "DIR", "The folder for models.toml, the prompt cache and logs
 Home = Annotated[Path, flag(*_HOME)]
 ApiKey = Annotated[str | None, flag("--api-key", "KEY", "The key that requests must carry.", _filled)]
 MemoryBudget = Annotated[int | None, flag("--memory-budget", "SIZE", "Lowers the memory ceiling.", _budget)]
+Workers = Annotated[
+    Commas, flag("--workers", "HOST:PORT,...", "Machines that run `lungfish worker`.", _commas, show_default=False)
+]
+SecretFile = Annotated[
+    Path | None,
+    flag("--secret-file", "FILE", "The secret shared with workers. Default: cluster-secret in the home folder.", _path),
+]
+Rdma = Annotated[
+    Commas,
+    flag(
+        "--rdma",
+        "DEVICE,...",
+        "This Mac's RDMA device towards each node, with - for itself.",
+        _commas,
+        show_default=False,
+    ),
+]
+NONE_LISTED = Commas()
 
 
 @dataclass(frozen=True)
@@ -146,6 +176,16 @@ class Flags:
     adapter: Annotated[Path | None, flag("--adapter", "DIR", "A LoRA adapter.", _path)] = None
     kv_bits: Annotated[int | None, flag("--kv-bits", "4|8|16", "The precision of KV. Default: 16.", _kv_bits)] = None
     replicas: Annotated[int, flag("--replicas", "N", "Copies of the model.", _whole(1, 64))] = _standard("replicas")
+    shards: Annotated[int, flag("--shards", "N", "Ranks that one copy is split over.", _whole(1, 64))] = _standard(
+        "shards"
+    )
+    split: Annotated[
+        Literal["tensor", "pipeline"] | None,
+        flag("--split", None, "How to split. Default: tensor, where the model allows."),
+    ] = None
+    workers: Workers = NONE_LISTED
+    secret_file: SecretFile = None
+    rdma: Rdma = NONE_LISTED
     speculation: Annotated[
         bool, flag("--speculation/--no-speculation", None, "Guess tokens ahead, and check them in one step.")
     ] = _standard("speculation")

@@ -42,8 +42,9 @@ def models(
 
     Example: lungfish models --memory-budget 16GiB
     """
-    budget = memory_budget or Flags.of_home(home).memory_budget
-    resolver = Resolver(home, budget, warn=lambda _: None, patience=BRIEF)
+    flags = Flags.of_home(home)
+    budget = memory_budget or flags.memory_budget
+    resolver = Resolver(home, budget, warn=lambda _: None, patience=BRIEF, shards=flags.shards)
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda model: _row(resolver, model), resolver.catalogue.models))
     if as_json:

@@ -34,7 +34,7 @@ def pull(
 
     def run(warn: Callable[[str], None], progress: Progress) -> dict[str, str]:
         flags = Flags.of_home(home)
-        resolver = Resolver(home, memory_budget or flags.memory_budget, warn)
+        resolver = Resolver(home, memory_budget or flags.memory_budget, warn, shards=flags.shards)
         found = resolver.find(model or flags.model)
         weights = (resolver.best(found) if force else resolver.pick(found)).weights
         path: Path | None

@@ -36,9 +36,11 @@ BRIEF = 2.0  # Seconds to wait for the Hub when there is a way to go on without 
 
 
 class Resolver:
-    def __init__(self, home: Path, budget: int | None, warn: Callable[[str], object], patience: float = 15) -> None:
+    def __init__(
+        self, home: Path, budget: int | None, warn: Callable[[str], object], patience: float = 15, shards: int = 1
+    ) -> None:
         self.catalogue = Catalogue.read(home)
-        self.machine = Machine(budget)
+        self.machine = Machine(budget, shards)
         self._home = home
         self._warn = warn
         self._patience = patience
@@ -78,18 +80,18 @@ class Resolver:
         """The weights to take. Warns if they are cramped, and raises if none fit."""
         fit = self.best(model)
         ceiling = self.machine.ceiling
-        if len(model.weights) == 1 and fit.weights.local() and fit.size < ceiling.limit:
+        if len(model.weights) == 1 and fit.weights.local() and fit.size < self.machine.limit:
             return fit  # With nothing to choose or download, the runner's measurements say it better.
         if fit.context == 0:
             step = "Raise --memory-budget, or choose" if ceiling.source == "--memory-budget" else "Choose"
             raise StartupError(
                 f"{model.name} does not fit: its {'smallest ' * (len(model.weights) > 1)}weights need "
                 f"{format_size(fit.size)} beside the runner and a request, and {ceiling.source} allows "
-                f"{format_size(ceiling.limit)}. {step} a smaller model: see `lungfish models`."
+                f"{format_size(self.machine.limit)}. {step} a smaller model: see `lungfish models`."
             )
         if not fit.roomy:
             self._warn(
-                f"{fit.weights} leaves a context of about {fit.context} tokens in {format_size(ceiling.limit)}, "
+                f"{fit.weights} leaves a context of about {fit.context} tokens in {format_size(self.machine.limit)}, "
                 f"short of the {fit.wanted} wanted. --kv-bits 8 or a smaller model would leave more."
             )
         return fit
