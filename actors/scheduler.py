@@ -9,6 +9,7 @@ from lungfish.links.link import Link
 from lungfish.messages import persistence, runner, scheduler
 from lungfish.messages.control import FromChild, ModelFailed, Running
 from lungfish.scheduling.scheduler import Scheduler
+from lungfish.scheduling.shards import ShardedScheduler
 from lungfish.settings import ModelSpec
 from lungfish.supervision.actor import Actor
 
@@ -57,7 +58,7 @@ async def main(actor: Actor) -> None:
     running = await actor.notices.receive()
     assert isinstance(running, Running)
     links = Links(actor)
-    core = Scheduler(links, actor.settings, running.models)
+    core = (ShardedScheduler if actor.settings.shards > 1 else Scheduler)(links, actor.settings, running.models)
 
     def settle() -> None:
         if core.due:

@@ -7,10 +7,14 @@ from collections.abc import Callable
 import structlog
 import trio
 
+from lungfish.cluster.nodes import survey
+from lungfish.cluster.seating import Seat, arrange, mismatch
+from lungfish.cluster.secret import secret_for
 from lungfish.errors import StartupError, first_error
 from lungfish.logs import configure_logging
 from lungfish.settings import Settings
 from lungfish.supervision.actor import STOP_SIGNALS
+from lungfish.supervision.hiring import Hiring
 from lungfish.supervision.listener import is_loopback, listen, url_of
 from lungfish.supervision.notify import Notifier
 from lungfish.supervision.supervisor import CrashLoopError, Supervisor
@@ -37,9 +41,21 @@ def run(settings: Settings, on_ready: Callable[[str], None]) -> int:
     return 0
 
 
+async def _find_seats(settings: Settings, secret: bytes) -> list[list[Seat]]:
+    nodes = await survey(settings.memory_budget, settings.rdma, settings.workers, secret)
+    crews = arrange(nodes, settings.replicas, settings.shards)
+    if problem := next(filter(None, map(mismatch, crews)), None):
+        raise StartupError(f"--shards {settings.shards} cannot be used: {problem}. --replicas would work.")
+    for idle in set(nodes[1:]) - {seat.node for crew in crews for seat in crew}:
+        log.warning("a worker is given nothing to run; raise --shards or --replicas", worker=idle.worker)
+    return crews
+
+
 async def _supervise(settings: Settings, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
     notifier = Notifier()
     url = url_of(listener)
+    secret = secret_for(settings.workers, settings.secret_file, settings.home)
+    seats = await _find_seats(settings, secret)
 
     async def announce() -> None:
         await supervisor.ready.wait()
@@ -48,6 +64,7 @@ async def _supervise(settings: Settings, listener: socket.socket, on_ready: Call
 
     async def drain() -> None:
         if supervisor.ready.is_set():
+            listener.close()
             await supervisor.drain()
         nursery.cancel_scope.cancel()
 
@@ -56,7 +73,7 @@ async def _supervise(settings: Settings, listener: socket.socket, on_ready: Call
         signal.signal(number, signal.SIG_IGN)
     with trio.open_signal_receiver(*STOP_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
-            supervisor = Supervisor(settings, listener, nursery)
+            supervisor = Supervisor(settings, seats, Hiring(settings, listener, secret, nursery), nursery)
             supervisor.start()
             nursery.start_soon(announce)
             nursery.start_soon(notifier.feed_watchdog)

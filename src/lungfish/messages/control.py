@@ -41,6 +41,7 @@ class ActorStatus(Message):
     restarts: int
     ready: bool
     model: str | None = None
+    worker: str | None = None  # Where `pid` is, if not on this machine.
 
 
 class Roster(Message):

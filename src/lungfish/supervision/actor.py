@@ -135,7 +135,12 @@ class Actor:
 
 
 def run_child(
-    role: Role, settings_json: str, control: socket.socket, side_channel: socket.socket, listener: socket.socket | None
+    role: Role,
+    settings_json: str,
+    control: socket.socket,
+    side_channel: socket.socket,
+    listener: socket.socket | None,
+    gpu: str | None,
 ) -> NoReturn:
     """The entry point of every child process."""
     # A terminal or a service manager signals the whole group. The supervisor alone decides the order of stopping.
@@ -148,6 +153,8 @@ def run_child(
     for inherited in (control, side_channel, listener):
         if inherited:
             inherited.set_inheritable(False)
+    if gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     settings = Settings.model_validate_json(settings_json)
     configure_logging(settings, role)
 

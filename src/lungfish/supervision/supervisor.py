@@ -2,35 +2,24 @@
 
 import itertools
 import os
-import socket
+from collections.abc import Iterable
 from functools import partial
 
 import structlog
 import trio
 
+from lungfish.cluster.nodes import free_port
+from lungfish.cluster.remote import RemoteChild
+from lungfish.cluster.seating import Seat, shards_of
 from lungfish.errors import StartupError
 from lungfish.links.link import socket_pair
-from lungfish.messages.control import (
-    ActorName,
-    ActorStatus,
-    Assign,
-    Drain,
-    Excuse,
-    Fatal,
-    FromChild,
-    Heartbeat,
-    ModelFailed,
-    Ready,
-    Role,
-    Roster,
-    Running,
-    StandingBy,
-    StartModel,
-    StopModel,
-)
+from lungfish.messages import control
+from lungfish.messages.control import ActorName, ActorStatus, Assign, FromChild, Role
+from lungfish.messages.shard import Shard
 from lungfish.settings import ModelSpec, Settings
-from lungfish.supervision.child import Child, spawn
-from lungfish.supervision.post import LINKS, Post
+from lungfish.supervision.child import Child
+from lungfish.supervision.hiring import Brief, Hiring
+from lungfish.supervision.post import LINKS, Crew, Post
 
 log = structlog.get_logger()
 
@@ -39,27 +28,32 @@ SPARE_DELAY = 3.0
 FLUSH_SECONDS = 30.0
 GRACE_SECONDS = 2.0  # For the front to tell its clients, once the time to drain is up.
 
+_SPARE = ActorName(role="spare")
+
 
 class CrashLoopError(Exception):
     """An actor keeps dying before it does anything useful."""
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, listener: socket.socket, nursery: trio.Nursery) -> None:
+    def __init__(self, settings: Settings, seats: list[list[Seat]], hiring: Hiring, nursery: trio.Nursery) -> None:
         self.ready = trio.Event()
         self._settings = settings
-        self._listener = listener
+        self._seats = seats
+        self._hiring = hiring
         self._nursery = nursery
         self._posts: dict[ActorName, Post] = {}
         self._runner_indexes = itertools.count()
+        self._groups = itertools.count()
 
     def start(self) -> None:
         self._start_model(self._settings.model)
-        for role in ("admission", "scheduler", "front"):
-            self._open(Post(ActorName(role=role)))
-        if self._settings.disk_cache:
-            self._open(Post(ActorName(role="persistence")))
-        self._nursery.start_soon(self._keep_spare)
+        roles: list[Role] = ["admission", "scheduler", "front", "persistence"]
+        for role in roles if self._settings.disk_cache else roles[:-1]:
+            self._open(Crew().add(ActorName(role=role)))
+        # A process is tied to one GPU as it starts, so a machine with several keeps no spare.
+        if self._seats[0][0].device.gpu is None:
+            self._nursery.start_soon(self._keep_spare)
 
     async def drain(self) -> None:
         """Lets the front finish its replies, then the scheduler flush the cache. Others are restarted meanwhile."""
@@ -69,153 +63,176 @@ class Supervisor:
         }
         for role, seconds in patience.items():
             for post in self._of(role):
-                post.closing = True
-                post.send(Drain())
-                self._listener.close()
+                post.crew.closing = True
+                post.send(control.Drain())
                 with trio.move_on_after(seconds):
-                    await post.closed.wait()
-                post.close()
+                    await post.crew.closed.wait()
+                post.crew.close()
 
     def _of(self, role: Role) -> list[Post]:
         return [post for post in self._posts.values() if post.name.role == role]
 
-    def _open(self, post: Post) -> None:
-        self._posts[post.name] = post
-        self._nursery.start_soon(self._staff, post)
+    def _running(self) -> dict[str, ModelSpec]:
+        return {
+            model.name: model for post in self._of("runner") if (model := post.crew.model) and not post.crew.closing
+        }
+
+    def _open(self, crew: Crew) -> None:
+        self._posts |= {post.name: post for post in crew.posts}
+        self._nursery.start_soon(self._staff, crew)
 
     def _start_model(self, model: ModelSpec) -> None:
-        if not any(post.model == model.name and not post.closing for post in self._of("runner")):
-            for _ in range(self._settings.replicas):
-                name = ActorName(role="runner", index=next(self._runner_indexes))
-                self._open(Post(name, Assign(name=name, model=model)))
+        for seats in self._seats if model.name not in self._running() else ():
+            crew = Crew(model)
+            for seat in seats:
+                crew.add(ActorName(role="runner", index=next(self._runner_indexes)), seat)
+            self._open(crew)
 
-    def _stop_model(self, model: str) -> None:
+    def _stop_model(self, name: str) -> None:
         for post in self._of("runner"):
-            if post.model == model:
-                post.close()
+            if post.crew.model and post.crew.model.name == name:
+                post.crew.close()
 
-    async def _staff(self, post: Post) -> None:
-        """Fills a post, again and again, until it is closed."""
-        while not post.closing:
-            child = await self._hire(post)
-            self._seat(post, child)
-            await child.gone.wait()
-            if post.steady:
-                post.restarts.worked()
-            post.child = post.ready_since = None
-            if not post.closing:
-                await trio.sleep(self._mourn(post, child.cause))
-        del self._posts[post.name]
-        post.closed.set()
+    async def _staff(self, crew: Crew) -> None:
+        """Fills a crew's posts, again and again, until it is closed."""
+        brief = None
+        while not crew.closing:
+            crew.fatal, crew.hiring = "", trio.CancelScope()
+            with crew.hiring:
+                try:
+                    brief = brief or (await self._hiring.brief(crew.model) if crew.model else None)
+                    await self._fill(crew, brief)
+                    await _first(child.gone for child in crew.children)
+                except StartupError as error:
+                    crew.fatal = str(error)
+            cause = next((child.cause for child in crew.children if child.gone.is_set()), "")
+            if crew.steady:
+                crew.restarts.worked()
+            for child in crew.children:
+                child.kill("another rank died")
+            for post in crew.posts:
+                await _first([post.child.gone] if post.child else [])
+                post.vacate()
+            if not crew.closing:
+                await trio.sleep(self._mourn(crew, crew.fatal or cause))
+        for post in crew.posts:
+            del self._posts[post.name]
+        crew.closed.set()
         self._publish()
 
-    async def _hire(self, post: Post) -> Child:
-        if not post.assignment:
-            return await self._spawn(post.name.role)
-        for leaving in [other for other in self._of("runner") if other.closing and other.child]:
+    async def _fill(self, crew: Crew, brief: Brief | None) -> None:
+        # The workers first, so that nothing here is held while one of them is out of reach.
+        for post in sorted(crew.posts, key=lambda post: not post.worker):
+            self._seat(post, await self._hire(post, brief))
+        shards: list[Shard] | list[None] = [None]
+        if brief and brief.split:
+            # Ranks wait for each other inside MLX, where they send no heartbeats, so all set out together.
+            for child in crew.children:
+                await _first([child.standing_by, *(each.gone for each in crew.children)])
+            ports = [child.port if isinstance(child, RemoteChild) else free_port() for child in crew.children]
+            shards = shards_of([post.seat for post in crew.posts if post.seat], ports, brief.split, next(self._groups))
+        for post, shard in zip(crew.posts, shards, strict=True):
+            if crew.model:
+                node = f"{post.worker}/" if post.worker else ""
+                post.send(Assign(name=post.name, model=crew.model, node=node, shard=shard, restarted=crew.was_ready))
+            elif post.name.role == "scheduler":
+                post.send(control.Running(models=tuple(self._running().values())))
+            self._link(post)
+
+    async def _hire(self, post: Post, brief: Brief | None) -> Child:
+        if not (post.seat and brief):
+            return await self._hiring.local(post.name.role)
+        for leaving in [other.crew for other in self._of("runner") if other.crew.closing]:
             await leaving.closed.wait()
-        for spare in self._of("spare"):
-            if spare.child and not spare.child.gone.is_set():
-                del self._posts[spare.name]
-                return spare.child
-        return await self._spawn("spare")
-
-    async def _spawn(self, role: Role) -> Child:
-        async def live(task_status: trio.TaskStatus[Child]) -> None:
-            async with spawn(role, self._settings, self._listener if role == "front" else None) as child:
-                task_status.started(child)
-                await child.watch(self._settings.heartbeat)
-
-        child = await self._nursery.start(live)
-        assert isinstance(child, Child)
-        return child
+        if post.worker:
+            return await self._hiring.remote(post.seat, brief)
+        if (spare := self._posts.pop(_SPARE, None)) and spare.child and not spare.child.gone.is_set():
+            return spare.child
+        return await self._hiring.local("spare", post.seat.device.gpu)
 
     async def _keep_spare(self) -> None:
         """Keeps one process with its imports done, ready to become a runner."""
         while True:
-            await trio.sleep(SPARE_DELAY)
-            for spare in self._of("spare"):
-                if spare.child and spare.child.gone.is_set():
-                    del self._posts[spare.name]
-                    self._publish()
-            now = trio.current_time()
-            settled = all(now - (post.ready_since or now) >= SPARE_DELAY for post in self._of("runner"))
-            if settled and not self._of("spare"):
-                child = await self._spawn("spare")
-                spare = self._posts[ActorName(role="spare")] = Post(ActorName(role="spare"))
-                self._seat(spare, child)
+            await trio.sleep(SPARE_DELAY / 3)
+            if (spare := self._posts.get(_SPARE)) and spare.child and spare.child.gone.is_set():
+                del self._posts[_SPARE]
+                self._publish()
+                await trio.sleep(SPARE_DELAY)
+            elif not spare and all(post.ready_for >= SPARE_DELAY for post in self._of("runner") if not post.worker):
+                child = await self._hiring.local("spare")
+                [self._posts[_SPARE]] = Crew().add(_SPARE).posts
+                self._seat(self._posts[_SPARE], child)
 
     def _seat(self, post: Post, child: Child) -> None:
-        post.child, post.fatal = child, ""
+        post.child = child
         child.listen = partial(self._hear, post)
-        if post.closing:
-            post.close()
-        if post.assignment:
-            child.send(post.assignment)
-        if post.name.role == "scheduler":
-            models = {
-                each.model: each.assignment.model for each in self._of("runner") if each.assignment and not each.closing
-            }
-            child.send(Running(models=tuple(models.values())))
-        for one, other in LINKS:
-            for pair in itertools.product(self._of(one), self._of(other)):
-                if post in pair:
-                    _wire(*pair)
         self._publish()
 
-    def _mourn(self, post: Post, cause: str) -> float:
+    def _link(self, post: Post) -> None:
+        post.on_duty = True
+        for roles in LINKS:
+            for one, other in itertools.product(*map(self._of, roles)):
+                if post in (one, other) and one.child and other.child and one.on_duty and other.on_duty:
+                    left, right = socket_pair()
+                    one.child.wire(other.name, left)
+                    other.child.wire(one.name, right)
+
+    def _mourn(self, crew: Crew, cause: str) -> float:
         """Decides what follows a death, and gives the seconds until the restart."""
-        cause = post.fatal or cause
-        delay = post.restarts.died()
-        if post.model not in (None, self._settings.model.name) and (post.fatal or post.restarts.looping):
-            assert post.model
-            log.error("model cannot be run", model=post.model, cause=cause)
-            self._stop_model(post.model)
+        delay, first = crew.restarts.died(), crew.posts[0]
+        if crew.model and crew.model.name != self._settings.model.name and (crew.fatal or crew.restarts.looping):
+            log.error("model cannot be run", model=crew.model.name, cause=cause)
+            self._stop_model(crew.model.name)
             for scheduler in self._of("scheduler"):
-                scheduler.send(ModelFailed(model=post.model, message=cause))
+                scheduler.send(control.ModelFailed(model=crew.model.name, message=cause))
             return 0.0
-        if post.essential and post.fatal and not self.ready.is_set():
-            raise StartupError(post.fatal)
-        if post.essential and post.restarts.looping:
-            raise CrashLoopError(f"The {post.name} died {post.restarts.fruitless} times in a row. Last cause: {cause}")
-        log.warning("actor died", actor=str(post.name), cause=cause, restart_in=delay)
+        if first.essential and crew.fatal and not self.ready.is_set():
+            raise StartupError(cause)
+        covered = any(post.ready and post.crew.model == crew.model for post in self._of(first.name.role))
+        if first.essential and crew.restarts.looping and not (covered and self.ready.is_set()):
+            raise CrashLoopError(f"The {first.name} died {crew.restarts.fruitless} times in a row. Last cause: {cause}")
+        log.warning("actor died", actor=str(first.name), cause=cause, restart_in=delay)
         self._publish()
         return delay
 
     def _hear(self, post: Post, message: FromChild) -> None:
         match message:
-            case Heartbeat(worked=True):
-                post.restarts.worked()
-            case Ready():
+            case control.Heartbeat(worked=True):
+                post.crew.restarts.worked()
+            case control.Ready():
                 self._became_ready(post)
-            case StandingBy() if post.name.role == "spare":
+            case control.StandingBy() if post.name == _SPARE:
                 self._became_ready(post)
-            case Fatal(message=text):
-                post.fatal = text
-            case StartModel(model=model):
+            case control.Fatal(message=text):
+                post.crew.fatal = post.crew.fatal or (f"On the worker {post.worker}: {text}" if post.worker else text)
+            case control.StartModel(model=model):
                 self._start_model(model)
-            case StopModel(model=name):
+            case control.StopModel(model=name):
                 self._stop_model(name)
-            case Excuse(runner=index) if blamed := self._posts.get(ActorName(role="runner", index=index)):
-                blamed.restarts.worked()
+            case control.Excuse(runner=index) if blamed := self._posts.get(ActorName(role="runner", index=index)):
+                blamed.crew.restarts.worked()
 
     def _became_ready(self, post: Post) -> None:
-        post.ready_since = trio.current_time()
-        if post.assignment:
-            post.assignment = post.assignment.model_copy(update={"restarted": True})
+        post.ready_since, post.crew.was_ready = trio.current_time(), True
         self._publish()
         if all(each.ready for each in self._posts.values() if each.essential):
             self.ready.set()
 
     def _publish(self) -> None:
         own = ActorStatus(role="supervisor", pid=os.getpid(), restarts=0, ready=True)
-        roster = Roster(actors=(own, *(post.status() for post in self._posts.values() if not post.closing)))
+        actors = (post.status() for post in self._posts.values() if not post.crew.closing)
+        roster = control.Roster(actors=(own, *actors))
         for front in self._of("front"):
             front.send(roster)
 
 
-def _wire(one: Post, other: Post) -> None:
-    if one.child and other.child:
-        left, right = socket_pair()
-        one.child.wire(other.name, left)
-        other.child.wire(one.name, right)
+async def _first(events: Iterable[trio.Event]) -> None:
+    """Waits until one of them is set, if there are any."""
+
+    async def wait(event: trio.Event) -> None:
+        await event.wait()
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for event in events:
+            nursery.start_soon(wait, event)

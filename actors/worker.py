@@ -1,0 +1,24 @@
+"""The worker: the process that `lungfish worker` becomes."""
+
+import socket
+from collections.abc import Callable
+
+import trio
+
+from lungfish.cluster.worker import Offer, Worker
+from lungfish.supervision.actor import STOP_SIGNALS
+
+
+def run(offer: Offer, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Serves until a signal comes. Its runners end with it, and their server moves their streams."""
+
+    async def serve() -> None:
+        listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
+        with trio.open_signal_receiver(*STOP_SIGNALS) as signals:
+            async with trio.open_nursery() as nursery:
+                await nursery.start(trio.serve_listeners, Worker(offer).serve, listeners)
+                on_ready()
+                await anext(signals)
+                nursery.cancel_scope.cancel()
+
+    trio.run(serve)

@@ -1,0 +1,39 @@
+"""Finds a worker's own copy of the weights that a server asks for. It never downloads."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from lungfish.cluster.fingerprint import fingerprint
+from lungfish.errors import StartupError
+from lungfish.messages.worker import Hire
+from lungfish.models.catalogue import Catalogue
+from lungfish.models.weights import expand, weights_from
+from lungfish.settings import ModelSpec
+
+
+def own_copy(order: Hire, home: Path, offered: Iterable[Path], trust_remote_code: bool) -> ModelSpec:
+    """Looks among the folders that the worker was given, under the model's name, and at the server's own path."""
+    spec = order.model
+    known = Catalogue.read(home).get(spec.name)
+    named = [weights.local() for weights in (known.weights if known else [weights_from(spec.name, home)])]
+    path = _matching(f"weights of {spec.name}", order.weights, [*offered, *named, spec.path])
+    adapter = None
+    if order.adapter:
+        configured = expand(known.table.adapter, home) if known and known.table.adapter else None
+        adapter = _matching(f"adapter of {spec.name}", order.adapter, [*offered, configured, spec.adapter])
+    trusted = spec.trust_remote_code and trust_remote_code
+    return spec.model_copy(update={"path": path, "adapter": adapter, "trust_remote_code": trusted})
+
+
+def _matching(what: str, wanted: str, folders: list[Path | None]) -> Path:
+    others = []
+    for folder in dict.fromkeys(filter(None, folders)):
+        with suppress(OSError):
+            if (found := fingerprint(folder)) == wanted:
+                return folder
+            others.append(f"{folder} is {found}")
+    step = "Put the server's copy there with `lungfish pull`, or name its folder with `lungfish worker --model`."
+    if others:
+        raise StartupError(f"has different {what}: {', '.join(others)}, and the server's is {wanted}. {step}")
+    raise StartupError(f"lacks the {what}. {step}")

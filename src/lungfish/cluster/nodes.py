@@ -1,0 +1,69 @@
+"""Finds out what this machine and each worker can offer."""
+
+import os
+import socket
+import subprocess
+
+import trio
+
+from lungfish.cluster.handshake import PATIENCE_SECONDS, detach, dial
+from lungfish.errors import StartupError, first_error
+from lungfish.links.link import End, open_link
+from lungfish.memory.ceiling import machine_ceiling, machine_device
+from lungfish.messages.control import ActorName
+from lungfish.messages.worker import Device, FromWorker, Node, Survey, ToWorker
+
+TO_WORKER = End[ToWorker, FromWorker](peer="spare", receives=FromWorker)
+
+
+def this_node(budget: int | None, rdma: tuple[str, ...]) -> Node:
+    """Several GPUs in one machine are taken to be alike. Each runner measures its own."""
+    kind, ceiling = machine_device(), machine_ceiling(budget).limit
+    gpus = _gpus() if kind == "cuda" else []
+    devices = [Device(ceiling=ceiling, gpu=gpu) for gpu in gpus] if len(gpus) > 1 else [Device(ceiling=ceiling)]
+    return Node.model_validate({"kind": kind, "devices": devices, "rdma": rdma})
+
+
+def _gpus() -> list[str]:
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return visible.replace(",", " ").split()
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    return subprocess.run(query, capture_output=True, text=True, timeout=10, check=False).stdout.split()
+
+
+async def survey(budget: int | None, rdma: tuple[str, ...], workers: tuple[str, ...], secret: bytes) -> list[Node]:
+    """This machine, then each worker."""
+    own, others = this_node(budget, rdma), []
+    for worker in dict.fromkeys(workers):
+        try:
+            node, own_address = await _ask(worker, secret)
+        except OSError as error:
+            raise StartupError(
+                f"Cannot reach the worker {worker}: {reason(error)}. "
+                "Start `lungfish worker` there with a --host that this machine can reach, or drop it from --workers."
+            ) from None
+        others.append(node)
+        own = own.model_copy(update={"address": own_address})
+    return [own, *others]
+
+
+async def _ask(worker: str, secret: bytes) -> tuple[Node, str]:
+    stream = await dial(worker, secret, Survey())
+    near, far = stream.socket.getsockname()[0], stream.socket.getpeername()[0]
+    async with open_link(detach(stream), ActorName(role="spare"), TO_WORKER) as link:
+        with trio.move_on_after(PATIENCE_SECONDS):
+            if isinstance(node := await anext(link, None), Node):
+                return node.model_copy(update={"worker": worker, "address": far}), near
+    raise ConnectionError("it did not say what it offers")
+
+
+def reason(error: OSError) -> str:
+    """trio wraps the error of each address that it tried."""
+    cause = first_error(error.__cause__ or error)
+    return os.strerror(cause.errno) if isinstance(cause, OSError) and cause.errno and cause.errno > 0 else str(cause)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port: int = probe.getsockname()[1]
+        return port

@@ -1,0 +1,98 @@
+"""Every way to put a model on some machines, judged from its metadata. Pure."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from math import ceil
+
+from lungfish.cluster.seating import Seat, arrange, mismatch, seats_of, transport_of
+from lungfish.cluster.splits import Verdict, best_split
+from lungfish.memory.capacity import longest_context
+from lungfish.memory.ceiling import buffer_pool
+from lungfish.memory.geometry import UnknownGeometryError, context_limit, rough_footprint
+from lungfish.messages.shard import Split, Transport, Unworkable
+from lungfish.messages.worker import Node
+from lungfish.models.weights import Metadata
+from lungfish.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a placement asks of one device."""
+
+    device: str
+    weights: int
+    ceiling: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The fields of `lungfish placement --json`."""
+
+    flags: str
+    replicas: int
+    shards: int
+    split: Split | None = None
+    transport: Transport | None = None
+    loads: tuple[Load, ...] = ()
+    context: int | None = None  # None also where only loading the model would tell.
+    problem: str | None = None
+
+
+def runner_counts(nodes: Sequence[Node]) -> range:
+    """Up to one runner a device, and two even on a single one."""
+    return range(1, max(2, len(seats_of(nodes))) + 1)
+
+
+def placements(
+    nodes: Sequence[Node], model: Metadata, kv_bits: int, verdicts: Sequence[Verdict]
+) -> Iterator[Placement]:
+    counts = runner_counts(nodes)
+    for shards, replicas in product(counts, counts):
+        if shards * replicas not in counts:
+            continue
+        crews = arrange(nodes, replicas, shards)
+        flags = [f"--replicas {replicas}"] * (replicas > 1) + [f"--shards {shards}"] * (shards > 1)
+        if shards == 1:
+            yield _sized(Placement(" ".join(flags), replicas, shards), crews, model, kv_bits, 1.0, 1.0)
+        for verdict in (each for each in verdicts if each.ranks == shards > 1):
+            named = [f"--split {verdict.split}"] * (verdict != best_split(verdicts, shards))
+            placement = Placement(" ".join(flags + named), replicas, shards, verdict.split, transport_of(crews[0]))
+            if isinstance(verdict, Unworkable):
+                yield replace(placement, problem=verdict.reason)
+            elif problem := next(filter(None, map(mismatch, crews)), None):
+                yield replace(placement, problem=problem)
+            else:
+                yield _sized(placement, crews, model, kv_bits, verdict.weights, verdict.state)
+
+
+def _sized(
+    placement: Placement, crews: list[list[Seat]], model: Metadata, kv_bits: int, weights: float, state: float
+) -> Placement:
+    size = ceil(model.size * weights)
+    runners = Counter(seat for crew in crews for seat in crew)
+    loads = tuple(Load(seat.name, size * count, seat.device.ceiling) for seat, count in runners.items())
+    contexts = [_context(seat, count, placement.shards, model, size, kv_bits, state) for seat, count in runners.items()]
+    for load, context in zip(loads, contexts, strict=True):
+        if context == 0:
+            problem = f"{load.device} allows {format_size(load.ceiling)}, and {format_size(load.weights)} of weights leave no room for a request"
+            return replace(placement, loads=loads, problem=problem)
+    return replace(placement, loads=loads, context=min(filter(None, contexts), default=None))
+
+
+def _context(
+    seat: Seat, runners: int, shards: int, model: Metadata, size: int, kv_bits: int, state: float
+) -> int | None:
+    kind, ceiling = seat.node.kind, seat.device.ceiling
+    try:
+        whole = rough_footprint(model.config, size, kv_bits, kind)
+    except UnknownGeometryError:
+        return None if size * runners < ceiling else 0
+    share = whole.model_copy(
+        update={"kv_per_token": ceil(whole.kv_per_token * state), "snapshot": ceil(whole.snapshot * state)}
+    )
+    # The ranks of one copy each need their part of a request. Other replicas need only stand idle.
+    together = min(runners, shards)
+    budget = (ceiling - (runners - together) * share.weights) // together
+    return longest_context(share, budget - buffer_pool(kind, budget), context_limit(model.config), checkpoints=True)

@@ -1,0 +1,52 @@
+"""The ways in which a model can be split, as mlx-lm's own model code decides."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import trio
+from pydantic import TypeAdapter
+
+from lungfish.errors import StartupError
+from lungfish.messages.shard import Split, Unworkable, Workable
+
+Verdict = Workable | Unworkable
+
+
+async def examine(config: dict[str, Any], ranks: Iterable[int]) -> list[Verdict]:
+    """Asks another process, since importing MLX would stay with this one for good."""
+    done = await trio.run_process(
+        [sys.executable, "-P", "-m", "lungfish.engine.splits"],
+        stdin=json.dumps({"config": config, "ranks": sorted(set(ranks))}).encode(),
+        capture_stdout=True,
+        capture_stderr=True,
+        check=False,
+    )
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise StartupError(f"Cannot tell how this model splits ({cause}). Try it without --shards first.")
+    return [TypeAdapter(Verdict).validate_json(line) for line in done.stdout.splitlines()]
+
+
+def best_split(verdicts: Sequence[Verdict], ranks: int, wanted: Split | None = None) -> Workable | None:
+    """By tensor where that works, since then all ranks compute at once."""
+    workable = [each for each in verdicts if isinstance(each, Workable) and each.ranks == ranks]
+    allowed = [each for each in workable if wanted in (None, each.split)]
+    return min(allowed, key=lambda each: each.split != "tensor", default=None)
+
+
+def require_split(model: str, verdicts: Sequence[Verdict], ranks: int, wanted: Split | None) -> Split:
+    if found := best_split(verdicts, ranks, wanted):
+        return found.split
+    reasons = [
+        f"by {each.split}, {each.reason}"
+        for each in verdicts
+        if isinstance(each, Unworkable) and each.ranks == ranks and wanted in (None, each.split)
+    ]
+    others = [each for count in sorted({each.ranks for each in verdicts}) if (each := best_split(verdicts, count))]
+    options = [f"--shards {each.ranks}" + (f" --split {each.split}" if wanted else "") for each in others]
+    raise StartupError(
+        f"{model} cannot be split over {ranks} ranks: {'; '.join(reasons)}. "
+        f"What would work: {', '.join([*options, f'--replicas {ranks}'])}."
+    )

@@ -1,0 +1,124 @@
+"""A child process on this machine."""
+
+import multiprocessing
+import signal
+import socket
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from multiprocessing import resource_tracker
+from multiprocessing.process import BaseProcess
+
+import psutil
+import trio
+
+from lungfish.links.link import End, Link, open_link, socket_pair
+from lungfish.messages.control import ActorName, FromChild, Heartbeat, Role, Stalled, ToChild, Wire, Wired
+from lungfish.settings import Settings
+from lungfish.supervision.actor import STOP_SIGNALS, run_child
+from lungfish.supervision.child import Child
+from lungfish.supervision.policy import Pulse
+
+
+class LocalChild(Child):
+    def __init__(self, process: BaseProcess, link: Link[ToChild, FromChild], side_channel: socket.socket) -> None:
+        super().__init__(process.pid or 0)
+        self._process = process
+        self._link = link
+        self._side_channel = side_channel
+        # macOS may discard a socket that is closed while in transit, so each is kept until the child has it.
+        self._in_transit: deque[socket.socket] = deque()
+        self._cpu_seconds = 0.0
+
+    def send(self, message: ToChild) -> None:
+        self._link.send(message)
+
+    def wire(self, peer: ActorName, connection: socket.socket) -> None:
+        try:
+            socket.send_fds(self._side_channel, [b"."], [connection.fileno()])
+        except OSError:
+            connection.close()
+            self.kill("")
+            return
+        self._in_transit.append(connection)
+        self.send(Wire(peer=peer))
+
+    def kill(self, cause: str) -> None:
+        self.cause = self.cause or cause
+        self._process.kill()
+
+    async def watch(self, interval: float) -> None:
+        """Passes on its messages, kills it if it hangs, and returns once its link has closed."""
+        pulse = Pulse(interval)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._take_pulse, pulse)
+            async for message in self._link:
+                match message:
+                    case Wired():
+                        self._in_transit.popleft().close()
+                    case Stalled():
+                        self.kill("a step made no progress")
+                    case _:
+                        if isinstance(message, Heartbeat):
+                            pulse.heard()
+                        self.hear(message)
+            nursery.cancel_scope.cancel()
+
+    async def _take_pulse(self, pulse: Pulse) -> None:
+        while not pulse.hung:
+            await trio.sleep(pulse.interval)
+            pulse.tick(busy=self._busy())
+        self.kill("its heartbeats stopped")
+
+    def _busy(self) -> bool:
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            before, self._cpu_seconds = self._cpu_seconds, sum(process.cpu_times()[:2])
+            return self._cpu_seconds > before or process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        return False
+
+    async def _bury(self) -> None:
+        self._process.kill()
+        for connection in self._in_transit:
+            connection.close()
+        # The next runner needs this one's memory. Joining on the loop's thread keeps reaping free of races.
+        with trio.CancelScope(shield=True):
+            while (status := self._process.exitcode) is None:  # noqa: ASYNC110
+                await trio.sleep(0.002)
+        self.cause = self.cause or (f"exit status {status}" if status >= 0 else f"signal {_signal_name(-status)}")
+        self.gone.set()
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else str(number)
+
+
+@asynccontextmanager
+async def spawn(
+    role: Role, settings: Settings, listener: socket.socket | None = None, gpu: str | None = None
+) -> AsyncIterator[LocalChild]:
+    """The child is dead when the block is left."""
+    control, their_control = socket_pair()
+    side_channel, their_side_channel = socket_pair()
+    side_channel.setblocking(False)
+    process = multiprocessing.get_context("spawn").Process(
+        target=run_child,
+        args=(role, settings.model_dump_json(), their_control, their_side_channel, listener, gpu),
+        name=f"lungfish {role}",
+    )
+    # The child inherits the blocked signals, so a Ctrl-C cannot catch it before it has set them aside.
+    # Starting the resource tracker unblocks them, hence that comes first.
+    resource_tracker.ensure_running()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        with their_control, their_side_channel:
+            process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with side_channel:
+        async with open_link(control, ActorName(role=role), End[ToChild, FromChild](role, FromChild)) as link:
+            child = LocalChild(process, link, side_channel)
+            try:
+                yield child
+            finally:
+                await child._bury()
