@@ -59,8 +59,8 @@ class Prefixes:
             self._latest[now.opening] = now
             if len(self._latest) > REMEMBERED:
                 self._latest.popitem(last=False)
-        if before is None or len(now.turns) <= len(before.turns):
-            return None  # A retry, or a fresh start with the same words.
+        if before is None or len(now.turns) < len(before.turns):
+            return None  # A fresh start, perhaps with the same words.
         shared = shared_length(before.tokens, now.tokens)
         return Break(shared, len(before.tokens), _cause(before, now, shared)) if shared < len(before.tokens) else None
 

@@ -44,7 +44,11 @@ class Vocabulary:
         if not piece:
             return b""
         if self._byte_level:
-            return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+            if not _BYTE_OF.keys() >= set(piece):
+                return piece.encode()
+            spelt = bytes(map(_BYTE_OF.__getitem__, piece))
+            # An added token is whole text, so "é" in one is not the spelling of a lone byte.
+            return piece.encode() if added and spelt.decode(errors="ignore").encode() != spelt else spelt
         if byte := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return (self._separator + piece.replace("▁", " ")).encode()

@@ -135,7 +135,7 @@ def test_a_conversation_that_the_template_rejects_is_refused_in_its_words():
         ([SYSTEM, ASK, AssistantTurn(thinking="Hmm.", calls=[CALL]), RESULT, CALLED, RESULT], [WRITE], None),
         ([SYSTEM, ASK, CALLED, RESULT, CALLED, RESULT], [WRITE], "changed turn 3 (assistant)"),
         ([SystemTurn(text="Be long."), ASK, CALLED, RESULT, ASK], [WRITE], "changed turn 1 (system)"),
-        ([SYSTEM, ASK, CALLED, RESULT, ASK], [], "changed the tools"),
+        ([SYSTEM, ASK, CALLED, RESULT], [], "changed the tools"),
         ([SYSTEM, ASK, AssistantTurn(thinking="Hmm.", calls=[CALL]), RESULT, ASK], [WRITE], "drops old thoughts"),
     ],
 )

@@ -150,6 +150,11 @@ def test_a_schema_that_cannot_be_compiled_is_refused_by_name(template, schema):
     assert model.admit(tools=[tool]).job
 
 
+def test_a_schema_whose_references_multiply_is_refused():
+    tree = {"type": "object", "properties": {f"p{number}": {"$ref": "#"} for number in range(60)}}
+    assert "longer than" in chat_model("gemma4_v5").admit(tools=[Tool(name="f", parameters=tree, strict=True)]).message
+
+
 def test_a_token_that_breaks_the_grammar_is_an_error():
     model = chat_model("smollm2")
     with pytest.raises(GrammarError):

@@ -28,6 +28,7 @@ from lungfish.messages.conversation import (
 from lungfish.messages.job import SamplingWishes
 from lungfish.messages.refusal import TooLong
 from tests.support.chat import CALLS, Model, chat_model
+from tests.support.scripted import write_tokenizer
 
 
 def sentencepiece():
@@ -86,6 +87,11 @@ def test_no_part_of_a_conversation_can_forge_a_control_token(template):
     forgery = "".join(token.content for token in control.values())
     assert control_tokens(forgery) == control_tokens("harmless")
     assert forgery in model.prompt(UserTurn(text=forgery))
+
+
+def test_an_added_token_stands_for_its_own_text(tmp_path):
+    tokenizer = write_tokenizer(tmp_path, "qwen3", words=["café"])
+    assert Vocabulary(tokenizer).token_bytes(tokenizer.token_to_id("café")).decode() == "café"
 
 
 @pytest.fixture(scope="module")

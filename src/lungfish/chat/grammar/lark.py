@@ -9,6 +9,7 @@ from lungfish.chat.schema import Schema
 
 ANY = "/(?s:.*)/"
 GAP = r"/[ \n]{1,2}/?"
+MAX_SIZE = 1 << 22  # Characters. References can make a grammar far larger than its schemas.
 
 # Space is bounded, or a weak model would write it for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -29,6 +30,7 @@ def either(options: Iterable[str]) -> str:
 class Lark:
     def __init__(self) -> None:
         self._lines: list[str] = []
+        self._size = 0
 
     def rule(self, body: str) -> str:
         return self._add("r", f": {body}")
@@ -42,6 +44,9 @@ class Lark:
         return self._add("r", f"[lazy]: {self.terminal(body)}")
 
     def _add(self, prefix: str, definition: str) -> str:
+        self._size += len(definition)
+        if self._size > MAX_SIZE:
+            raise SchemaError(f"the grammar would be longer than {MAX_SIZE:,} characters")
         name = f"{prefix}{len(self._lines)}"
         self._lines.append(name + definition)
         return name
