@@ -4,12 +4,14 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
+from mlx_lm.models import base, gated_delta, llama
 from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
 
 from lungfish.engine.backends import inspect_installation, select_backend
 from lungfish.engine.backends.cpu import native
 from lungfish.engine.backends.cpu.threads import thread_count
+from lungfish.errors import StartupError
 from lungfish.settings import ModelSpec, Settings
 from tests.support.models import tiny_model
 
@@ -43,8 +45,15 @@ def settings(**model):
     return Settings(model=ModelSpec(name="tiny", path=tiny_model(), **model), home=Path("unused"))
 
 
-def half_precision_model():
-    model, _ = load_model(tiny_model())
+@pytest.fixture(autouse=True)
+def _mlx_lm_is_put_back(monkeypatch):
+    """Tuning rebinds these, and other tests take mlx-lm as their reference."""
+    monkeypatch.setattr(llama, "scaled_dot_product_attention", base.scaled_dot_product_attention)
+    monkeypatch.setattr(gated_delta, "gated_delta_ops", gated_delta.gated_delta_ops)
+
+
+def half_precision_model(kind="llama"):
+    model, _ = load_model(tiny_model(kind))
     model.set_dtype(mx.bfloat16)
     return model
 
@@ -61,6 +70,7 @@ def test_tuning_changes_the_compute_path_with_the_dtype_of_state():
     backend.fast_forward(model)(mx.array([[1]]), [caches])
     assert caches[0].keys.dtype == mx.float32
     assert "float32" in backend.compute_path
+    assert llama.scaled_dot_product_attention is not base.scaled_dot_product_attention
 
 
 def test_a_model_with_no_room_to_widen_is_left_alone_and_the_log_says_why():
@@ -87,6 +97,16 @@ def test_without_kernels_the_model_still_runs_and_the_log_says_how_to_get_them(m
     assert "Install a C compiler" in logs[0]["event"]
     assert model(mx.array([[1]])).dtype == mx.bfloat16
     assert backend.fast_forward(model) is None
+
+
+def test_without_kernels_experts_are_widened_or_refused_since_mlx_runs_them_only_in_float32(monkeypatch):
+    monkeypatch.setattr(native, "usable_builds", dict)
+    backend, model = select_backend(settings()), half_precision_model("qwen3_moe")
+    with pytest.raises(StartupError, match="only in float32"):
+        backend.tune(model, 100)
+    backend.tune(model, 2**30)
+    assert mx.isfinite(model(mx.array([[1]]))).all()
+    assert "float32" in backend.compute_path
 
 
 def test_a_build_is_usable_only_with_all_its_instructions(monkeypatch):

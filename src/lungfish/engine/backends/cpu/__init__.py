@@ -9,13 +9,16 @@ import structlog
 from lungfish.engine.backends.base import Backend, Forward
 from lungfish.engine.backends.cpu import native
 from lungfish.engine.backends.cpu.threads import thread_count
+from lungfish.errors import StartupError
 from lungfish.settings import Settings
+from lungfish.sizes import format_size
 
 if TYPE_CHECKING:
     from mlx import nn
 
 log = structlog.get_logger()
 
+_MAKE_ROOM = "Raise --memory-budget, or choose a smaller --model."
 _REMEDY = (
     "Install a C compiler (on Debian or Ubuntu: apt install build-essential), "
     "then install Lungfish again with pip's --force-reinstall --no-deps --no-cache-dir."
@@ -38,19 +41,27 @@ class CpuBackend(Backend):
         self._tuned = False
 
     def tune(self, model: nn.Module, room_bytes: int) -> None:
-        if self._kernels is None:
-            return
-        from lungfish.engine.backends.cpu import tuning
+        from lungfish.engine.backends.cpu import mixing, tuning
 
-        if (growth := tuning.growth(model)) > max(room_bytes, 0):
+        room_bytes = max(room_bytes, 0)
+        if self._kernels and (growth := tuning.growth(model)) > room_bytes:
             log.warning(
-                f"Computing in float32 adds {growth:,} bytes to the weights and there is room for {room_bytes:,}, "
-                "so this model runs over ten times slower. Raise --memory-budget, or choose a smaller model."
+                f"Computing in float32 adds {format_size(growth)} to the weights and there is room for "
+                f"{format_size(room_bytes)}, so this model runs over ten times slower. {_MAKE_ROOM}"
             )
-            return
-        tuning.tune(model, self._kernels)
-        self._tuned = True
-        self.compute_path = f"float32, native {self._kernels.instruction_set} kernels and OpenBLAS"
+        elif self._kernels:
+            tuning.tune(model, self._kernels)
+            mixing.install(model, self._kernels)
+            self._tuned = True
+            self.compute_path = f"float32, native {self._kernels.instruction_set} kernels and OpenBLAS"
+        if not self._tuned and tuning.has_narrow_experts(model):
+            if (growth := tuning.growth(model, native=False)) > room_bytes:
+                raise StartupError(
+                    f"MLX runs this model's experts on a CPU only in float32, which adds {format_size(growth)} to "
+                    f"the weights, and there is room for {format_size(room_bytes)}. {_MAKE_ROOM}"
+                )
+            tuning.widen(model, native=False)
+            self.compute_path = "float32, stock MLX"
 
     def fast_forward(self, model: nn.Module) -> Forward | None:
         if not (self._kernels and self._tuned and self._plain_kv):

@@ -41,11 +41,22 @@ class Matrix(Structure):
 
 
 class State(Structure):
-    _fields_ = _fields(c_void_p, "keys values") + _fields(c_int64, "past capacity")
+    _fields_ = (
+        *_fields(c_void_p, "keys values"),
+        *_fields(c_int64, "past capacity"),
+        *_fields(c_void_p, "key_scales key_minima value_scales value_minima"),
+    )
 
 
 class Heads(Structure):
-    _fields_ = _fields(c_int32, "query kv size") + _fields(c_float, "scale")
+    _fields_ = _fields(c_int32, "query kv size") + _fields(c_float, "scale") + _fields(c_int32, "format group_size")
+
+
+class Recurrence(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "queries keys values decays strengths"),
+        *_fields(c_int32, "sequences length key_heads value_heads key_size value_size"),
+    )
 
 
 class Layer(Structure):
@@ -94,6 +105,8 @@ def load(instruction_set: str, threads: int) -> Kernels:
     scope = ctypes.RTLD_LOCAL if "mlx.core" in sys.modules else ctypes.RTLD_GLOBAL
     library = ctypes.CDLL(str(usable_builds()[instruction_set]), scope)
     library.lf_matmul.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
+    library.lf_attend.argtypes = (Heads, POINTER(State), c_int, c_int, c_void_p, c_void_p)
+    library.lf_recur.argtypes = (POINTER(Recurrence), c_void_p, c_void_p, c_void_p)
     library.lf_decode.argtypes = (POINTER(Decoder), POINTER(Batch), c_void_p, c_void_p)
     library.lf_scratch_size.argtypes = (POINTER(Decoder), c_int)
     library.lf_scratch_size.restype = c_size_t

@@ -21,27 +21,37 @@ _MIXINS: dict[type, type[NativeLayer]] = {
 }
 
 
-def growth(model: nn.Module) -> int:
-    """The bytes that `tune` adds to the weights."""
-    return sum(layer[name].nbytes for layer in model.modules() for name in _to_widen(layer))
+def growth(model: nn.Module, native: bool = True) -> int:
+    """The bytes that widening adds to the weights. With `native`, what the kernels can read stays as it is."""
+    return sum(layer[name].nbytes for layer in model.modules() for name in _to_widen(layer, native))
+
+
+def widen(model: nn.Module, native: bool) -> None:
+    for layer in model.modules():
+        for name in list(_to_widen(layer, native)):
+            layer[name] = layer[name].astype(mx.float32)
+            mx.eval(layer[name])  # One at a time, which frees the narrow one before the next.
 
 
 def tune(model: nn.Module, kernels: Kernels) -> None:
+    widen(model, native=True)
     classes: dict[tuple[type, type], type] = {}
     for path, layer in model.named_modules():
-        for name in list(_to_widen(layer)):
-            layer[name] = layer[name].astype(mx.float32)
-            mx.eval(layer[name])  # One at a time, which frees the narrow one before the next.
+        if type(layer) in _MIXINS:
+            layer.update({name: mx.contiguous(array) for name, array in layer.items() if isinstance(array, mx.array)})
+            mx.eval(layer.parameters())
         if mixin := _mixin_for(layer):
             is_head = mixin is NativeLinear and "lm_head" in path.split(".")
             bases = NativeHead if is_head else mixin, type(layer)
             if bases not in classes:
                 classes[bases] = type(f"Native{type(layer).__name__}", bases, {"kernels": kernels})
             layer.__class__ = classes[bases]
-        if type(layer) in _MIXINS or mixin:
-            layer.update({name: mx.contiguous(array) for name, array in layer.items() if isinstance(array, mx.array)})
-            mx.eval(layer.parameters())
     mx.clear_cache()
+
+
+def has_narrow_experts(model: nn.Module) -> bool:
+    """MLX cannot run these on a CPU."""
+    return any(type(layer) is SwitchLinear and layer.weight.dtype != mx.float32 for layer in model.modules())
 
 
 def _mixin_for(layer: nn.Module) -> type[NativeLayer] | None:
@@ -51,8 +61,8 @@ def _mixin_for(layer: nn.Module) -> type[NativeLayer] | None:
     return _MIXINS[type(layer)]
 
 
-def _to_widen(layer: nn.Module) -> Iterator[str]:
-    kept = "weight" if isinstance(layer, NativeLayer) or _mixin_for(layer) else None
+def _to_widen(layer: nn.Module, native: bool) -> Iterator[str]:
+    kept = "weight" if native and (isinstance(layer, NativeLayer) or _mixin_for(layer)) else None
     for name, value in layer.items():
         if name != kept and isinstance(value, mx.array) and value.dtype in (mx.bfloat16, mx.float16):
             yield name

@@ -75,6 +75,20 @@ INLINE void mix(floats *mixed, int height, int width, const float *values, int c
     }
 }
 
+// Some keys or values as floats, padded to whole tiles. They are copied to `spare` unless they lie so already.
+static const float *read_rows(const struct matrix *m, int first, int count, float *spare) {
+    const size_t size = m->columns;
+    if (m->format == FLOAT32) {
+        const float *rows = (const float *)m->weights + first * size;
+        if (count % MAX_HEIGHT == 0) return rows;
+        memcpy(spare, rows, count * size * sizeof(float));
+    } else {
+        for (int i = 0; i < count; i++) unpack_row(m, first + i, spare + i * size);
+    }
+    memset(spare + count * size, 0, (-count & (MAX_HEIGHT - 1)) * size * sizeof(float));
+    return spare;
+}
+
 INLINE void attend_block(const struct job *job, int task, int height, int width) {
     const struct heads h = job->heads;
     const int group = h.query / h.kv, lanes = width * LANES;
@@ -96,13 +110,18 @@ INLINE void attend_block(const struct job *job, int task, int height, int width)
         for (int d = 0; d < h.size; d++) ((float *)queries)[d * lanes + q] = job->queries[places[q] + d] * h.scale;
     }
 
+    const struct matrix keys = {.weights = state->keys, .scales = state->key_scales, .minima = state->key_minima,
+                                .format = h.format, .columns = h.size, .group_size = h.group_size};
+    struct matrix values = keys;
+    values.weights = state->values, values.scales = state->value_scales, values.minima = state->value_minima;
+    float spare[KEY_BLOCK * h.size];
+
     const int seen_by_all = state->past + first / group + 1, seen = state->past + (first + count - 1) / group + 1;
     for (int key = 0; key < seen; key += KEY_BLOCK) {
-        const int keys = MIN(KEY_BLOCK, seen - key);
-        const size_t at = (kv_head * state->capacity + key) * h.size;
-        score(scores, height, width, state->keys + at, keys, queries, h.size);
-        weigh(scores, width, key, keys, key + keys > seen_by_all, &r);
-        mix(mixed, height, width, state->values + at, keys, scores, r.fade, h.size);
+        const int rows = MIN(KEY_BLOCK, seen - key), row = kv_head * state->capacity + key;
+        score(scores, height, width, read_rows(&keys, row, rows, spare), rows, queries, h.size);
+        weigh(scores, width, key, rows, key + rows > seen_by_all, &r);
+        mix(mixed, height, width, read_rows(&values, row, rows, spare), rows, scores, r.fade, h.size);
     }
 
     for (int d = 0; d < h.size; d++)
@@ -114,8 +133,8 @@ INLINE void attend_block(const struct job *job, int task, int height, int width)
 static void attend_narrow(const void *job, int task) { attend_block(job, task, MAX_HEIGHT, 1); }
 static void attend_wide(const void *job, int task) { attend_block(job, task, 4, WIDE); }
 
-void attend(struct heads heads, const struct state *states, int sequences, int length, const float *queries,
-            float *output) {
+void lf_attend(struct heads heads, const struct state *states, int sequences, int length, const float *queries,
+               float *output) {
     const int per_kv_head = length * heads.query / heads.kv;
     const int width = per_kv_head >= 2 * WIDE * LANES ? WIDE : 1;
     const struct job job = {heads, states, queries, output, length, CEIL_DIV(per_kv_head, width * LANES)};

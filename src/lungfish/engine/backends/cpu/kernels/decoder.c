@@ -73,8 +73,8 @@ static void place_in_sequence(const struct step *s, size_t token) {
         const size_t from = (token * h.kv + head) * h.size;
         const size_t to = (head * state->capacity + state->past + token % s->batch->length) * h.size;
         norm_and_rotate(s, token, s->layer->key_norm, s->keys + from);
-        memcpy(state->keys + to, s->keys + from, h.size * sizeof(float));
-        memcpy(state->values + to, s->values + from, h.size * sizeof(float));
+        memcpy((float *)state->keys + to, s->keys + from, h.size * sizeof(float));
+        memcpy((float *)state->values + to, s->values + from, h.size * sizeof(float));
     }
 }
 
@@ -96,7 +96,7 @@ static void run_layer(struct step *s) {
     const struct product qkv[] = {{&l->query, s->queries}, {&l->key, s->keys}, {&l->value, s->values}};
     matmul_each(qkv, 3, s->normed, tokens);
     each_token(s, place_in_sequence);
-    attend(s->decoder->heads, s->states, s->batch->sequences, s->batch->length, s->queries, s->attended);
+    lf_attend(s->decoder->heads, s->states, s->batch->sequences, s->batch->length, s->queries, s->attended);
     lf_matmul(&l->output, s->attended, tokens, s->update);
 
     s->norm = l->mlp_norm;

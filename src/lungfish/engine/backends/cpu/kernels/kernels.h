@@ -30,15 +30,24 @@ struct product {
     float *output;
 };
 
-// One sequence's keys and values in one layer, each (kv_heads, capacity, head_size). The capacity is a multiple of 8.
+// One sequence's keys and values in one layer, each (kv_heads, capacity, head_size).
 struct state {
-    float *keys, *values;
+    void *keys, *values;
     int64_t past, capacity;
+    const float *key_scales, *key_minima, *value_scales, *value_minima;  // If they are quantised.
 };
 
 struct heads {
     int32_t query, kv, size;  // The size is a multiple of 8.
     float scale;
+    int32_t format, group_size;  // Of keys and values: FLOAT32, or an affine format.
+};
+
+// The gated delta rule's inputs, each (sequences, length, heads, ...).
+struct recurrence {
+    const float *queries, *keys, *values, *decays, *strengths;
+    int32_t sequences, length, key_heads, value_heads;
+    int32_t key_size, value_size;  // Multiples of COLUMN_STEP.
 };
 
 struct layer {
@@ -74,8 +83,11 @@ void matmul_each(const struct product *products, int n, const float *input, int 
 void unpack_row(const struct matrix *matrix, int row, float *output);
 
 // attention.c: causal. Queries and output are (sequences, length, heads, head_size); the states hold the new tokens.
-void attend(struct heads heads, const struct state *states, int sequences, int length, const float *queries,
-            float *output);
+EXPORT void lf_attend(struct heads heads, const struct state *states, int sequences, int length, const float *queries,
+                      float *output);
+
+// recurrence.c: states are (sequences, value_heads, value_size, key_size), and the output is shaped like the values.
+EXPORT void lf_recur(const struct recurrence *inputs, const float *before, float *after, float *output);
 
 // decoder.c: advances the states, and writes the final hidden states. Scratch is counted in floats.
 EXPORT size_t lf_scratch_size(const struct decoder *decoder, int tokens);

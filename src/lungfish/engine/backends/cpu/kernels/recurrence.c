@@ -1,0 +1,49 @@
+// The gated delta rule of linear attention. Each row of a head's state evolves alone, so four rows at a time stay in
+// the nearest cache for a whole chunk.
+#include "kernels.h"
+#include "simd.h"
+
+struct job {
+    const struct recurrence *inputs;
+    const float *before;
+    float *after, *output;
+};
+
+// Sets each of four rows to row * keep + amount * key, and returns their products with the probe.
+INLINE quad update(floats *rows, int vectors, float keep, quad amounts, const float *key, const float *probe) {
+    floats sums[4] = {0};
+    for (int i = 0; i < vectors; i++)
+        UNROLL for (int r = 0; r < 4; r++) {
+            rows[r * vectors + i] = rows[r * vectors + i] * keep + amounts[r] * load(key + i * LANES);
+            sums[r] += rows[r * vectors + i] * load(probe + i * LANES);
+        }
+    return sum_each(sums[0], sums[1], sums[2], sums[3]);
+}
+
+static void run_head(const void *context, int task) {
+    const struct job *job = context;
+    const struct recurrence *in = job->inputs;
+    const size_t sequence = task / in->value_heads, head = task % in->value_heads;
+    const size_t key_head = head / (in->value_heads / in->key_heads);
+    const int vectors = in->key_size / LANES;
+    floats rows[4 * vectors];
+    for (int row = 0; row < in->value_size; row += 4) {
+        const size_t place = ((size_t)task * in->value_size + row) * in->key_size;
+        memcpy(rows, job->before + place, sizeof rows);
+        for (size_t token = sequence * in->length; token < (sequence + 1) * in->length; token++) {
+            const size_t gate = token * in->value_heads + head, value = gate * in->value_size + row;
+            const size_t key = (token * in->key_heads + key_head) * in->key_size;
+            quad wanted;
+            memcpy(&wanted, in->values + value, sizeof wanted);
+            const quad recalled = update(rows, vectors, in->decays[gate], (quad){0}, in->keys + key, in->keys + key);
+            const quad correction = (wanted - recalled) * in->strengths[gate];
+            const quad read = update(rows, vectors, 1, correction, in->keys + key, in->queries + key);
+            memcpy(job->output + value, &read, sizeof read);
+        }
+        memcpy(job->after + place, rows, sizeof rows);
+    }
+}
+
+void lf_recur(const struct recurrence *inputs, const float *before, float *after, float *output) {
+    parallel(inputs->sequences * inputs->value_heads, run_head, &(struct job){inputs, before, after, output});
+}
