@@ -189,7 +189,7 @@ def measure(case: Case, scale: Scale, folder: Path, raw_file: Path | None) -> Ro
     if faults := [report.message for report in reports if isinstance(report, Faulted)]:
         raise RuntimeError(faults[0])
 
-    transient = max(footprint.prefill(scale.chunk, case.prompt), footprint.decode(1, tokens))
+    transient = footprint.prefill(scale.chunk, case.prompt) + footprint.decode(1, tokens)
     chunks = [report.chunk for report in reports if isinstance(report, Stepped) and report.chunk]
     raw = {
         "footprint": footprint.model_dump(),

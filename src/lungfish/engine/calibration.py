@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 import tracemalloc
 from collections import Counter
 from importlib.metadata import version
@@ -30,6 +31,8 @@ from lungfish.sizes import format_size
 _CHUNKS = {"cpu": (36, 100, 250, 506), "gpu": (36, 250, 506, 1018, 2042)}
 _SPAN = {"cpu": 2003, "gpu": 30011}  # Between the near context and the far one.
 _LEAST_SPAN = 131
+_TRIES = 3
+_QUICK_SECONDS = 0.05  # Of processor time, which other programs do not stretch.
 _NEAR = 43  # Tokens before a probe's chunk, beyond the widest window.
 _PAGE = {"cpu": 4096, "gpu": 16384}
 # A decode step is not paced, and MLX queues ten batches of ops ahead. They hold about this many layers.
@@ -73,6 +76,7 @@ def measure_footprint(gauge: Gauge, model: Any, forward: Forward, layout: Layout
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(record.model_dump_json())
     idle = cold + record.footprint.weights + gauge.pool + interpreter_growth(gauge.device)
+    gauge.plan_for(idle)
     return record.footprint.model_copy(update={"weights": idle})
 
 
@@ -156,8 +160,12 @@ class WarmUp:
         return ceil(max(0, sizes[1] - sizes[0]) / (2 * BLOCK))
 
     def _prefill(self, chunk: int, context: int) -> Sample:
-        cost, _ = self._step(chunk, context)
-        return Sample(chunk, context + chunk, cost.peak)
+        """The worst case is a device slower than the host, as it is on real work. A quick step may miss it."""
+        peaks: list[int] = []
+        deadline = time.process_time() + _QUICK_SECONDS
+        while not peaks or (len(peaks) < _TRIES and time.process_time() < deadline):
+            peaks.append(self._step(chunk, context)[0].peak)
+        return Sample(chunk, context + chunk, max(peaks))
 
     def _decode(self, context: int) -> Sample:
         cost, logits = self._step(1, context)
@@ -184,7 +192,7 @@ class WarmUp:
     def _state_at(self, context: int, room_for: int) -> State:
         """What a step costs depends on the shapes of the state and not on its values, so zeros will do."""
         state = self._layout.new_state()
-        state.reserve(context + room_for)
+        state.reserve(context + 1 + room_for)
         if not self._known:
             for start in range(0, context, _CHUNKS["cpu"][0]):
                 self._forward(self._tokens(min(_CHUNKS["cpu"][0], context - start)), [state.caches])
@@ -198,7 +206,9 @@ class WarmUp:
             elif held := pages.pages_of(traced):
                 pages.install(cache, pages.blank(held, cache.max_size))
                 cache.offset, cache._idx = context, cache.max_size
-        state.computed = context
+        if not state.other:
+            # A back end may move KV that it did not write into buffers of its own. That is no cost of every step.
+            self._forward(self._tokens(1), [state.caches])
         mx.eval(state.arrays())
         return state
 

@@ -1,6 +1,7 @@
 """The runner's view of its device's memory, and its hold on what MLX keeps beyond the arrays in use."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from lungfish.sizes import format_size
 log = structlog.get_logger()
 
 _WAIT_INTERVAL = 0.5
+_OVERHEAD_READINGS = 4
 _OUT_OF_MEMORY = (
     "[malloc] unable to allocate",  # Metal and CUDA
     "[metal::malloc]",  # A buffer, or a number of them, past the device's limit
@@ -59,6 +61,10 @@ class Gauge:
         self.device = _device()
         self._process = psutil.Process()
         self._slack = 0
+        self._in_chunk = False
+        self._planned_overhead = 0
+        # What the process holds outside MLX. The least of a few leaves out copies on their way to or from disk.
+        self._overheads = deque([0], maxlen=_OVERHEAD_READINGS)
         self.limit = self.ceiling().limit
         self.pool = buffer_pool(self.device, self.limit)  # Free buffers that MLX may keep between steps.
         if self.device == "cpu":
@@ -85,7 +91,19 @@ class Gauge:
 
     def reading(self) -> Reading:
         """Safe from any thread."""
-        return Reading(resident=self.resident(), spare=self.ceiling().spare)
+        resident = self.resident()
+        if not self._in_chunk:
+            self._note_overhead(resident)
+        unplanned = max(0, min(self._overheads) - self._planned_overhead)
+        return Reading(resident=resident, spare=self.ceiling().spare, unplanned=unplanned)
+
+    def plan_for(self, idle: int) -> None:
+        """Readings will tell how far the process has grown past the `idle` size that the ledger holds for it."""
+        self._planned_overhead = idle - self.pool - mx.get_active_memory()
+
+    def _note_overhead(self, resident: int) -> None:
+        if self.device == "cpu":
+            self._overheads.append(resident - held_by_mlx())
 
     def room(self) -> int:
         """What this runner could still take, were it the only one."""
@@ -141,15 +159,15 @@ class Gauge:
     def _pooling(self, extra: int) -> Iterator[None]:
         standing = self.pool + self._slack // 2
         mx.set_cache_limit(standing + extra)
-        # Past its memory limit MLX waits for queued work before it allocates more. On CPU, waiting costs nothing.
-        guideline = mx.set_memory_limit(0) if self.device == "cpu" else None
+        self._in_chunk = True
         try:
             yield
         finally:
+            self._in_chunk = False
             mx.set_cache_limit(standing)
-            if guideline is not None:
-                mx.set_memory_limit(guideline)
+            if self.device == "cpu":
                 self.release()  # The CPU's pool evicts nothing, so sizes that never come again would fill it.
+                self._note_overhead(self.resident())
 
 
 def _device() -> Literal["cpu", "metal", "cuda"]:

@@ -58,10 +58,13 @@ class Footprint(Message):
             return 0
         scratch = self.scratch + chunk * self.scratch_per_token + _along(self.scratch_curve, chunk)
         attention = context * (self.scratch_per_context + chunk * self.scores_per_pair)
-        return max(scratch + attention, self.move_per_token * context)
+        return scratch + attention
 
     def decode(self, batch: int, context: int) -> int:
-        """The transient peak of one step of `batch` sequences, the longest of which has `context` tokens."""
+        """The transient peak of one step of `batch` sequences, the longest of which has `context` tokens.
+
+        It also covers moving one of their KV buffers, so a plan holds it beside a chunk's peak even if none decodes.
+        """
         if not batch:
             return 0
         step = self.drafts + batch * (self.decode_per_sequence + context * self.decode_per_context)

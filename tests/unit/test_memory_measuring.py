@@ -1,0 +1,136 @@
+"""Footprints against what real models hold."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models.cache import ConcatenateKVCache
+from mlx_lm.utils import load_model
+
+from lungfish.engine.calibration import WarmUp, measure_footprint
+from lungfish.engine.measure import Gauge, is_out_of_memory
+from lungfish.engine.state import Layout
+from lungfish.memory.geometry import UnknownGeometryError, context_within, rough_footprint
+from lungfish.settings import Settings
+from tests.support.engine import prepared, text
+from tests.support.models import KINDS, tiny_model
+
+MIB, GIB = 2**20, 2**30
+
+
+def prefill(loaded, chunks):
+    """The state after those chunks, and the peak of the last."""
+    state = loaded.layout.new_state()
+    state.reserve(sum(chunks))
+    for chunk in chunks:
+        state.computed += chunk
+        with loaded.gauge.chunk(loaded.model, state, GIB) as cost:
+            loaded.forward(mx.array([text(chunk)]), [state.caches])
+            mx.eval(state.arrays())
+    return state, cost.peak
+
+
+@pytest.mark.parametrize(
+    ("kind", "kv_bits"),
+    [*((kind, 16) for kind in ("llama", "qwen3_moe", "nemotron_h", "gemma4_text", "deepseek_v3")), ("gemma3_text", 4)],
+)
+def test_the_estimate_covers_a_longer_chunk_and_context_than_were_measured(kind, kv_bits):
+    loaded = prepared(tiny_model(kind), kv_bits=kv_bits)
+    before = mx.get_active_memory()
+    state, peak = prefill(loaded, [448] * 6)
+    footprint = loaded.footprint
+    assert peak <= footprint.prefill(448, state.computed) <= 1.3 * peak
+    # The process's own count, which a view of a larger buffer cannot fool.
+    assert footprint.state(state.computed) == pytest.approx(mx.get_active_memory() - before, abs=footprint.padding * 2)
+
+
+@pytest.mark.parametrize(("kind", "kv_bits"), [*((kind, 16) for kind in KINDS), ("gpt_oss", 8), ("deepseek_v3", 8)])
+def test_config_json_alone_gives_the_state_that_the_model_has(kind, kv_bits):
+    model, _ = load_model(tiny_model(kind))
+    layout = Layout(model, kv_bits)
+    state = layout.new_state()
+    state.reserve(256)
+    model(mx.array([text(256)]), cache=state.caches)
+    rough = rough_footprint(json.loads((tiny_model(kind) / "config.json").read_text()), 0, kv_bits)
+    assert rough.state(256) == state.paged_bytes + sum(array.nbytes for array in state.mark().arrays)
+
+
+def test_config_json_gives_the_context_that_a_ceiling_leaves():
+    language = {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
+    config = {"text_config": language | {"head_dim": 128, "max_position_embeddings": 262144}}  # 96 KiB a token.
+    assert context_within(config, 16 * GIB, 16, 15 * GIB) == 0
+    assert 75_000 < context_within(config, 16 * GIB, 16, 24 * GIB) < 8 * GIB / (96 * 1024)
+    assert 135_000 < context_within(config, 16 * GIB, 8, 24 * GIB) < 8 * GIB / (51 * 1024)
+    assert context_within(config, 16 * GIB, 16, 96 * GIB) == 262144
+    with pytest.raises(UnknownGeometryError):
+        context_within({"model_type": "other"}, GIB, 16, 24 * GIB)
+
+
+def test_judging_a_config_does_not_import_mlx():
+    code = "import sys, lungfish.memory.geometry; sys.exit('mlx' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_cache_of_an_unknown_kind_is_sized_by_measuring_it():
+    loaded = prepared(tiny_model("llama"))
+    model, _ = load_model(tiny_model("llama"))
+    model.make_cache = lambda: [ConcatenateKVCache() for _ in model.layers]
+    layout = Layout(model)
+
+    def forward(tokens, caches):
+        return model(tokens, cache=caches[0])
+
+    footprint = WarmUp(loaded.gauge, model, forward, layout).footprint()
+    state, peak = prefill(replace(loaded, model=model, layout=layout, forward=forward), [256] * 8)
+    assert layout.kv_per_token == 0
+    assert state.other_bytes <= footprint.state(2048) <= 1.2 * state.other_bytes
+    assert peak <= footprint.prefill(256, 2048)
+
+
+def test_a_warm_up_is_remembered_and_a_damaged_record_is_measured_again(tmp_path):
+    loaded = prepared(tiny_model("llama"))
+    gauge, steps = Gauge(Settings(model=loaded.spec, home=tmp_path)), []
+
+    def counted(tokens, caches):
+        steps.append(tokens.size)
+        return loaded.forward(tokens, caches)
+
+    def measures():
+        steps.clear()
+        assert measure_footprint(gauge, loaded.model, counted, loaded.layout, loaded.setup).scores_per_pair
+        return bool(steps)
+
+    assert [measures(), measures()] == [True, False]
+    next(tmp_path.glob("footprints/*")).write_text('{"conditions": ')
+    assert [measures(), measures()] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("error", "is_memory"),
+    [
+        (MemoryError(), True),
+        (RuntimeError("[malloc] Unable to allocate 1024 bytes."), True),
+        (RuntimeError("[metal::malloc] Resource limit (499000) exceeded."), True),
+        (RuntimeError("cudaMallocAsync(&data, size, stream) failed: out of memory"), True),
+        (RuntimeError("cudaGraphLaunch(graph_exec, stream_) failed: an illegal memory access was encountered"), False),
+        (ValueError("the grammar has no rule named 'out of memory'"), False),
+    ],
+)
+def test_running_out_of_memory_is_told_from_other_errors(error, is_memory):
+    assert is_out_of_memory(error) == is_memory
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only on CPU does the whole process count")
+def test_lasting_growth_outside_mlx_is_reported_and_a_passing_copy_is_not(tmp_path):
+    gauge = Gauge(Settings(model=prepared(tiny_model("llama")).spec, home=tmp_path))
+    gauge.release()
+    gauge.plan_for(gauge.resident() + gauge.pool + 8 * MIB)
+    gauge.reading()
+    tables = b"x" * (40 * MIB)
+    first, *_, last = (gauge.reading().unplanned for _ in range(5))
+    assert (first, last) == (0, pytest.approx(32 * MIB, abs=4 * MIB))
+    del tables
+    assert gauge.reading().unplanned == 0
