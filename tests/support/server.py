@@ -25,21 +25,26 @@ def wait_until(condition, what="a condition", timeout=PATIENCE):
     return value
 
 
+def environment(home, changes=None):
+    """A None among the changes removes a variable."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("LUNGFISH_")}
+    variables |= {"LUNGFISH_HOME": str(home), "LUNGFISH_LOG_FORMAT": "json", "HF_HUB_OFFLINE": "1"}
+    variables |= {"MLX_DISABLE_COMPILE": "1", "OPENBLAS_NUM_THREADS": "1"} | (changes or {})
+    return {name: value for name, value in variables.items() if value is not None}
+
+
 class Server:
-    """Use it in a `with`. `env` adds variables, and a None among them removes one."""
+    """Use it in a `with`. `env` changes its variables."""
 
     def __init__(self, model, *flags, home, env=None, api_key=None):
         self.home = Path(home)
         self.home.mkdir(parents=True, exist_ok=True)
         self._output = self.home.parent / f"{self.home.name}-{time.monotonic_ns()}.log"
         self._headers = {"x-api-key": api_key} if api_key else {}
-        variables = {name: value for name, value in os.environ.items() if not name.startswith("LUNGFISH_")}
-        variables |= {"LUNGFISH_HOME": str(self.home), "LUNGFISH_LOG_FORMAT": "json", "LUNGFISH_API_KEY": api_key}
-        variables |= {"MLX_DISABLE_COMPILE": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"} | (env or {})
         with self._output.open("wb") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "lungfish", "serve", "--model", str(model), "--port", "0", *map(str, flags)],
-                env={name: value for name, value in variables.items() if value is not None},
+                env=environment(self.home, {"LUNGFISH_API_KEY": api_key} | (env or {})),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

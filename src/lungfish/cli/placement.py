@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lungfish.cli.flags import DEFAULT_HOME, NO_NAMES, Flags, Home, MemoryBudget, Rdma, SecretFile, Workers
+from lungfish.cli.flags import DEFAULT_HOME, NONE_LISTED, Flags, Home, MemoryBudget, Rdma, SecretFile, Workers
 from lungfish.cli.table import printable, table
 from lungfish.models.resolve import Resolver
 from lungfish.sizes import format_size
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 def placement(
     model: Annotated[str, typer.Argument(help="A configured name, a folder or a Hub id.")],
-    workers: Workers = NO_NAMES,
+    workers: Workers = NONE_LISTED,
     secret_file: SecretFile = None,
     memory_budget: MemoryBudget = None,
-    rdma: Rdma = NO_NAMES,
+    rdma: Rdma = NONE_LISTED,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     home: Home = DEFAULT_HOME,
 ) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lungfish.cli.flags import DEFAULT_HOME, NO_NAMES, Flags, Home, MemoryBudget, Rdma, SecretFile
+from lungfish.cli.flags import DEFAULT_HOME, NONE_LISTED, Flags, Home, MemoryBudget, Rdma, SecretFile
 from lungfish.cli.serve import make_home
 
 
@@ -29,7 +29,7 @@ def worker(
     ] = None,
     secret_file: SecretFile = None,
     memory_budget: MemoryBudget = None,
-    rdma: Rdma = NO_NAMES,
+    rdma: Rdma = NONE_LISTED,
     trust_remote_code: Annotated[
         bool, typer.Option(envvar="LUNGFISH_TRUST_REMOTE_CODE", help="Run Python code that comes with the model.")
     ] = False,
@@ -50,8 +50,10 @@ def worker(
 
     make_home(home)
     configure_logging(Flags.of_home(home), "worker")
-    if not secret_file and not (secret_file := home / secret.FILE_NAME).exists():
-        secret.create_secret(secret_file)
+    if secret_file is None:
+        secret_file = home / secret.FILE_NAME
+        if not secret_file.exists():
+            secret.create_secret(secret_file)
     node = this_node(memory_budget, rdma)
     offer = Offer(node, home, secret.read_secret(secret_file), tuple(model or ()), memory_budget, trust_remote_code)
     with listen(host, port) as listener:

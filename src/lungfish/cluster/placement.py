@@ -76,7 +76,8 @@ def _sized(
     contexts = [_context(seat, count, placement.shards, model, size, kv_bits, state) for seat, count in runners.items()]
     for load, context in zip(loads, contexts, strict=True):
         if context == 0:
-            problem = f"{load.device} allows {format_size(load.ceiling)}, and {format_size(load.weights)} of weights leave no room for a request"
+            allowed, held = format_size(load.ceiling), format_size(load.weights)
+            problem = f"{load.device} allows {allowed}, and {held} of weights leave no room for a request"
             return replace(placement, loads=loads, problem=problem)
     return replace(placement, loads=loads, context=min(filter(None, contexts), default=None))
 

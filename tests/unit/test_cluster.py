@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from lungfish.cluster.handshake import split_address
+from lungfish.cluster.placement import placements
+from lungfish.cluster.seating import arrange, shards_of, transport_of
+from lungfish.cluster.secret import read_secret
+from lungfish.errors import StartupError
+from lungfish.messages.shard import Unworkable, Workable
+from lungfish.messages.worker import Device, Node
+from lungfish.models.weights import Metadata
+
+GIB = 2**30
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+VERDICTS = [
+    Workable(split="tensor", ranks=2, weights=0.52, state=0.5),
+    Unworkable(split="pipeline", ranks=2, reason="it has no pipeline"),
+]
+
+
+def mac(worker=None, rdma=(), gib=36):
+    return Node(
+        kind="metal", devices=(Device(ceiling=gib * GIB),), worker=worker, rdma=rdma, address=worker or "server"
+    )
+
+
+def gpus(count):
+    return Node(kind="cuda", devices=tuple(Device(ceiling=80 * GIB, gpu=str(number)) for number in range(count)))
+
+
+def test_replicas_get_a_device_each_and_groups_never_half_overlap():
+    assert [seat.device.gpu for [seat] in arrange([gpus(2)], 3, 1)] == ["0", "1", "0"]
+    assert [[seat.device.gpu for seat in crew] for crew in arrange([gpus(5)], 3, 2)] == [
+        ["0", "1"],
+        ["2", "3"],
+        ["0", "1"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "transport"),
+    [
+        ([gpus(2)], "nccl"),
+        ([gpus(1)], "ring"),
+        ([mac(), mac("b")], "ring"),
+        ([mac(rdma=("-", "rdma_en2")), mac("b")], "ring"),
+        ([mac(rdma=("-", "rdma_en2")), mac("b", ("rdma_en3", "-"))], "jaccl"),
+    ],
+)
+def test_the_fastest_back_end_that_every_rank_has_is_used(nodes, transport):
+    assert transport_of(*arrange(nodes, 1, 2)) == transport
+
+
+def test_jaccl_ranks_are_told_the_coordinator_and_the_cabling():
+    [seats] = arrange([mac(rdma=("-", "rdma_en2")), mac("b", ("rdma_en3", "-"))], 1, 2)
+    _, second = shards_of(seats, [5000, 6000], "tensor", group=0)
+    assert second.variables == {"MLX_JACCL_COORDINATOR": "server:5000", "MLX_RANK": "1"}
+    assert json.loads(second.files["MLX_IBV_DEVICES"]) == [[None, "rdma_en2"], ["rdma_en3", None]]
+
+
+def test_a_model_that_fits_on_neither_mac_is_placed_on_both_and_the_tighter_sets_the_context():
+    def preview(*nodes):
+        return {each.flags: each for each in placements(nodes, Metadata(CONFIG, 40 * GIB), 16, VERDICTS)}
+
+    found = preview(mac(), mac("b"))
+    assert [flags for flags, each in found.items() if not each.problem] == ["--shards 2"]
+    assert "this machine allows 36.0 GiB" in found[""].problem
+    assert found["--shards 2 --split pipeline"].problem == "it has no pipeline"
+    assert 0 < preview(mac(), mac("b", gib=24))["--shards 2"].context < found["--shards 2"].context
+    assert "one kind of device" in preview(mac(), gpus(1))["--shards 2"].problem
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [("studio.local", ("studio.local", 8687)), ("[::1]:9", ("::1", 9)), ("[::1]", ("::1", 8687)), ("a:1", ("a", 1))],
+)
+def test_a_workers_address_may_leave_out_the_port(text, address):
+    assert split_address(text) == address
+
+
+def test_a_secret_survives_an_editor_but_may_not_be_short(tmp_path):
+    file = tmp_path / "secret"
+    file.write_bytes(b"\xef\xbb\xbf0123456789abcdef\r\n")
+    assert read_secret(file) == b"0123456789abcdef"
+    file.write_text("hunter2")
+    with pytest.raises(StartupError, match="under 16 characters"):
+        read_secret(file)
