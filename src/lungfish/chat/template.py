@@ -81,7 +81,7 @@ def compile_template(source: str, special_tokens: dict[str, str]) -> Template:
 class _Generation(Extension):
     """The tag that marks an assistant's text for training. Here it has no effect."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)

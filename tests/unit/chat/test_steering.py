@@ -119,10 +119,11 @@ def test_a_tool_that_is_not_strict_stays_free_beside_one_that_is(template):
     assert permits(model, model.admit(tools=[WRITE, STRICT]), written)
 
 
-def test_several_forced_calls_need_the_clients_leave():
+def test_several_forced_calls_need_the_clients_leave_and_come_to_an_end():
     model, two = chat_model("qwen3"), CALLS["qwen3"] + "\n" + CALLS["qwen3"]
     assert permits(model, model.admit(tools=[WRITE], tool_choice="required"), two)
     assert not permits(model, model.admit(tools=[WRITE], tool_choice="required", parallel_calls=False), two)
+    assert not permits(model, model.admit(tools=[WRITE], tool_choice="required"), CALLS["qwen3"] * 9)
 
 
 def test_with_tools_and_an_output_schema_a_reply_is_a_call_or_the_output():

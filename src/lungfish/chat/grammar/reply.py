@@ -11,6 +11,8 @@ from lungfish.chat.reply_format import CallMarkers, ThoughtMarkers
 from lungfish.chat.schema import Schema
 from lungfish.messages.conversation import Conversation, NamedTool, Tool
 
+MOST_CALLS = 8  # Where nothing but calls may be written, a weak model repeats itself until `max_tokens`.
+
 
 def callable_tools(conversation: Conversation) -> list[Tool]:
     match conversation.tool_choice:
@@ -53,7 +55,8 @@ def reply_grammar(conversation: Conversation, calls: CallMarkers, thought: Thoug
         else:
             several = conversation.parallel_calls and calls.close and conversation.tool_choice in ("auto", "required")
             one = lark.terminal(f"{GAP} {literal(calls.open)}") + f" {call}"
-            answer = either([f"({one}){'+' if several else ''}"] * bool(call) + [f"{GAP} {output}"] * bool(output))
+            most = MOST_CALLS if several else 1
+            answer = either([f"({one}){{1,{most}}}"] * bool(call) + [f"{GAP} {output}"] * bool(output))
         return lark.finish(f"{_thought(lark, thought, stage)} {answer}")
 
 
