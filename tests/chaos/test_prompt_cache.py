@@ -1,4 +1,4 @@
-"""The prompt cache on a real server. A cold reply is computed here, from no state at all."""
+"""The prompt cache on a real server. Cold replies come from no state at all."""
 
 import json
 import random
@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 
 import mlx.core as mx
@@ -23,6 +23,7 @@ from tests.support.models import CONTROL, tiny_model
 from tests.support.server import Server, wait_until
 
 REPLY = 16
+LONG = 20_000  # Tokens whose prefill lasts long enough to be interrupted.
 NARROW = {"num_attention_heads": 1, "num_key_value_heads": 1}  # Long prompts then cost little.
 STATES = {
     "plain": ("llama", 16),
@@ -113,19 +114,27 @@ def await_caught_up(server, tokens):
     return wait_until(caught_up, "the disk to catch up")
 
 
+def delete_folder(server):
+    await_saved(server)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(cache_root(server.home).rename(server.home / "deleted"))
+
+
 def stored(server):
     return set(cache_root(server.home).glob("*/*.safetensors"))
 
 
 @pytest.mark.parametrize("state", STATES)
 def test_warm_replies_equal_cold_ones_from_ram_and_after_every_process_is_killed(state, tmp_path):
-    system, question = words("system", 2900), words("question", 70)
+    # Cold replies of the last two are slow to compute, and their paths through the cache are those of the others.
+    length = 1100 if state in ("recurrent", "mla") else 2950
+    system, question = words("system", length), words("question", 20)
     with serve(state, tmp_path / "home") as server:
         reply, share = ask(server, chat(system, question))
         assert share == 0
         retried, share = ask(server, chat(system, question))
         assert (retried, share > 0.9) == (reply, True)
-        assert server.status()["cache"]["ram"]["hit_tokens"] > 2700
+        assert server.status()["cache"]["ram"]["hit_tokens"] > 0.9 * length
         await_saved(server)
     with serve(state, tmp_path / "home") as server:
         wait_until(lambda: server.status()["cache"]["ram"]["entries"], "the newest conversation to be warmed")
@@ -143,36 +152,46 @@ def servers(tmp_path_factory):
         )
 
 
-@pytest.mark.parametrize(("state", "allowed"), [("plain", 2 * BLOCK), ("recurrent", INTERVAL)])
-def test_a_runner_killed_mid_reply_recomputes_only_the_tail(servers, state, allowed):
-    server, messages = servers(state), chat(words("mid-reply", 3000), "Go on.")
-    with streaming(server, messages, 1400) as pieces:
-        before = await_caught_up(server, 3600)["counters"]
+@pytest.mark.parametrize(
+    ("state", "prompt", "killed_at", "reply", "allowed"),
+    [
+        ("plain", 3000, 3650, 1200, 2 * BLOCK),
+        ("window", 100, 1200, 1400, INTERVAL),
+        ("recurrent", 1100, 1150, 200, INTERVAL),
+    ],
+)
+def test_a_runner_killed_mid_reply_recomputes_only_the_tail(servers, state, prompt, killed_at, reply, allowed):
+    server, messages = servers(state), chat(words("mid-reply", prompt), "Go on.")
+    with streaming(server, messages, reply) as pieces:
+        before = await_caught_up(server, killed_at)["counters"]
         server.signal("runner")
         text = "".join(pieces)
     after = server.status()["counters"]
     assert after["resumed_streams"] == before["resumed_streams"] + 1
     assert after["recomputed_tokens"] - before["recomputed_tokens"] <= allowed
     assert after["prefill_tokens"] - before["prefill_tokens"] <= allowed
-    assert text == ask(server, messages, 1400)[0]
+    delete_folder(server)
+    assert ask(server, messages, reply) == (text, 0)
 
 
-@pytest.mark.parametrize("state", ["plain", "recurrent"])
-def test_a_runner_killed_mid_prefill_goes_on_from_where_the_disk_had_got_to(servers, state):
-    server, length, saved = servers(state), 9000, 3 * INTERVAL
-    messages, old = chat(words("mid-prefill", length), "Go on."), stored(server)
+@pytest.mark.parametrize(("state", "length"), [("plain", LONG), ("recurrent", 3000)])
+def test_a_runner_killed_mid_prefill_goes_on_from_where_the_disk_had_got_to(servers, state, length):
+    server, messages = servers(state), chat(words("mid-prefill", length), "Go on.")
+    delete_folder(server)
     with streaming(server, messages, REPLY) as pieces:
-        wait_until(lambda: len(stored(server) - old) > saved // BLOCK + 2, "part of the prompt to be on disk")
+        wait_until(lambda: len(stored(server)) > INTERVAL // BLOCK + 1, "part of the prompt to be on disk")
         server.signal("runner")
         wait_until(lambda: not server.actor("runner")["ready"], "the runner to be gone")
         killed = server.status()
         text = "".join(pieces)
     assert killed["requests"][0]["reply_tokens"] == 0
-    assert server.status()["counters"]["prefill_tokens"] - killed["counters"]["prefill_tokens"] < length - saved + 50
-    assert text == cold(state, messages)
+    afterwards = server.status()["counters"]["prefill_tokens"] - killed["counters"]["prefill_tokens"]
+    assert afterwards < length - INTERVAL + 50
+    delete_folder(server)
+    assert ask(server, messages) == (text, 0)
 
 
-@pytest.mark.parametrize("state", ["plain", "recurrent"])
+@pytest.mark.parametrize("state", ["plain", "window"])
 def test_edited_shortened_and_branched_histories_get_their_cold_replies(servers, state):
     server, system = servers(state), words("histories", 600)
     history = [words(turn, 150) for turn in range(5)]
@@ -184,7 +203,7 @@ def test_edited_shortened_and_branched_histories_get_their_cold_replies(servers,
     assert reused(server, state, chat("X" + system[1:], *history)) == 0
 
 
-@pytest.mark.parametrize("state", ["plain", "recurrent"])
+@pytest.mark.parametrize("state", ["plain", "window"])
 def test_requests_that_arrive_together_compute_their_shared_prefix_once(state, tmp_path):
     chats = [chat(words("together", 1500), f"Question {number}.") for number in range(4)]
     with serve(state, tmp_path / "home") as server, ThreadPoolExecutor(len(chats)) as pool:
@@ -194,11 +213,11 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once(state, t
 
 
 def test_a_cancelled_prefill_keeps_what_it_computed(servers):
-    server, messages = servers("plain"), chat(words("cancelled", 9000), "Go on.")
+    server, messages = servers("plain"), chat(words("cancelled", LONG), "Go on.")
     with streaming(server, messages, REPLY):
         wait_until(lambda: any(it["computed_tokens"] > 2000 for it in server.status()["requests"]), "some prefill")
     await_saved(server)
-    assert 0.2 < ask(server, messages)[1] < 0.99
+    assert 0.08 < ask(server, messages)[1] < 0.99
 
 
 def test_a_damaged_file_costs_a_miss_and_one_line_and_then_heals(servers):
@@ -217,8 +236,7 @@ def test_a_damaged_file_costs_a_miss_and_one_line_and_then_heals(servers):
 def test_a_folder_deleted_while_serving_costs_a_miss_and_fills_again(servers):
     server, messages = servers("plain"), chat(words("deleted", 600), "Go on.")
     ask(server, messages)
-    await_saved(server)
-    shutil.rmtree(cache_root(server.home).rename(server.home / "deleted"))
+    delete_folder(server)
     assert reused(server, "plain", messages) == 0
     await_saved(server)
     assert reused(server, "plain", messages) > 0.7
