@@ -21,6 +21,7 @@ from typing import Any, Literal
 
 from lungfish.engine.backends import inspect_installation, select_backend
 from lungfish.logs import configure_logging
+from lungfish.memory.capacity import step_peak
 from lungfish.messages.base import pack
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.runner import Faulted, Lease, Plan, Report, Start, Stepped
@@ -44,14 +45,12 @@ _NARROW = {
 MODELS: dict[str, dict[str, Any]] = {
     "dense": {  # Qwen3-0.6B
         "model_type": "qwen3",
-        "num_hidden_layers": 12,
         "num_attention_heads": 16,
         "num_key_value_heads": 8,
         "head_dim": 128,
     },
     "MoE": {  # Qwen3-Coder-30B-A3B
         "model_type": "qwen3_moe",
-        "num_hidden_layers": 4,
         "num_attention_heads": 32,
         "num_key_value_heads": 4,
         "head_dim": 128,
@@ -64,7 +63,6 @@ MODELS: dict[str, dict[str, Any]] = {
     },
     "sliding window": {  # Gemma 3 12B
         "model_type": "gemma3_text",
-        "num_hidden_layers": 7,
         "num_attention_heads": 16,
         "num_key_value_heads": 8,
         "head_dim": 256,
@@ -73,7 +71,6 @@ MODELS: dict[str, dict[str, Any]] = {
     },
     "recurrent": {  # Qwen3.5-4B
         "model_type": "qwen3_5",
-        "num_hidden_layers": 3,
         "full_attention_interval": 2,
         "num_attention_heads": 16,
         "num_key_value_heads": 4,
@@ -91,10 +88,13 @@ class Scale:
     prompts: tuple[int, int]
     chunk: int
     budget: int
+    layers: dict[str, int]
 
 
-CPU = Scale(prompts=(1536, 4096), chunk=512, budget=4096 * MIB)
-GPU = Scale(prompts=(16384, 65536), chunk=2048, budget=16384 * MIB)
+CPU = Scale(prompts=(1536, 4096), chunk=512, budget=4096 * MIB, layers=dict(zip(MODELS, (28, 12, 12, 8), strict=True)))
+GPU = Scale(
+    prompts=(8192, 32768), chunk=2048, budget=16384 * MIB, layers=dict(zip(MODELS, (28, 48, 48, 4), strict=True))
+)
 
 
 @dataclass(frozen=True)
@@ -136,11 +136,14 @@ class Peak:
     """On CPU, the kernel's high-water mark of the resident size. On a GPU, MLX's buffers, in use or pooled."""
 
     def __init__(self, gauge: Any) -> None:
+        import mlx.core as mx
+
         self._gauge = gauge
         self._highest = 0
         if gauge.device == "cpu":
             Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
         else:
+            mx.reset_peak_memory()
             threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
@@ -183,13 +186,15 @@ def measure(case: Case, scale: Scale, folder: Path, raw_file: Path | None) -> Ro
         id="", model=spec.name, prompt=prompt, max_tokens=REPLY, stop_tokens=frozenset(), sampling=Sampling(seed=0)
     )
     engine.obey(Start(attempt=0, job=job, reply=b"", restore=(), take=frozenset()))
-    engine.obey(Plan(number=0, leases=(Lease(attempt=0, reserved=tokens, until=tokens, chunk=scale.chunk),)))
-    while engine.loop.busy:
-        engine.loop.step()
+    # The prompt fills its blocks, so the reply makes every KV buffer grow.
+    for number, until in enumerate((case.prompt, tokens)):
+        engine.obey(Plan(number=number, leases=(Lease(attempt=0, reserved=until, until=until, chunk=scale.chunk),)))
+        while engine.loop.busy:
+            engine.loop.step()
     if faults := [report.message for report in reports if isinstance(report, Faulted)]:
         raise RuntimeError(faults[0])
 
-    transient = footprint.prefill(scale.chunk, case.prompt) + footprint.decode(1, tokens)
+    transient = step_peak(footprint, 1, tokens, footprint.prefill(scale.chunk, case.prompt))
     chunks = [report.chunk for report in reports if isinstance(report, Stepped) and report.chunk]
     raw = {
         "footprint": footprint.model_dump(),
@@ -232,7 +237,8 @@ def main() -> int:
     ):
         folder = Path(scratch)
         names = {case.model for case in cases}
-        list(pool.map(write_model, [folder / name for name in names], [_NARROW | MODELS[name] for name in names]))
+        configs = [_NARROW | MODELS[name] | {"num_hidden_layers": scale.layers[name]} for name in names]
+        list(pool.map(write_model, [folder / name for name in names], configs))
         for case, running in [(case, pool.submit(measure, case, scale, folder, arguments.raw)) for case in cases]:
             if error := running.exception():
                 print(f"{case} failed: {error!r}", error.__cause__, file=sys.stderr, flush=True)

@@ -77,7 +77,7 @@ def measure_footprint(gauge: Gauge, model: Any, forward: Forward, layout: Layout
             file.write_text(record.model_dump_json())
     idle = cold + record.footprint.weights + gauge.pool + interpreter_growth(gauge.device)
     gauge.plan_for(idle)
-    return record.footprint.model_copy(update={"weights": idle})
+    return record.footprint.model_copy(update={"weights": idle, "pool": gauge.pool})
 
 
 class WarmUp:
@@ -90,6 +90,7 @@ class WarmUp:
         self._layout = layout
         self._kind = "cpu" if gauge.device == "cpu" else "gpu"
         self._room = gauge.room()
+        self._own_layers = False  # Whether the back end has a forward pass of its own.
         self.prefills: list[Sample] = []
         self.decodes: list[Sample] = []
         # Never evaluated: it has the shapes of all state, at no cost.
@@ -121,6 +122,7 @@ class WarmUp:
                 break
             self.prefills.append(self._prefill(chunk, near))
         self.decodes = [self._decode(context) for context in (near, far)]
+        shapes = shapes.model_copy(update={"moves_in_chunk": self._own_layers})
         return self._with_decoding(fit_prefill(shapes, self.prefills, straight))
 
     def _with_decoding(self, footprint: Footprint) -> Footprint:
@@ -169,13 +171,12 @@ class WarmUp:
 
     def _decode(self, context: int) -> Sample:
         cost, logits = self._step(1, context)
+        self._own_layers = not cost.layers and len(self._model.layers) > 1
         ahead = max(1, min(cost.layers, _LAYERS_AHEAD[self._kind]))
         return Sample(1, context + 1, max(0, cost.peak - logits) * ahead + logits)
 
     def _step(self, tokens: int, context: int) -> tuple[Cost, int]:
         state = self._state_at(context, room_for=tokens)
-        mx.synchronize()
-        self._gauge.release()
         with self._gauge.chunk(self._model, state, estimate=self._room) as cost:
             # The CPU's own layers take some of their scratch from NumPy, which reports it here.
             tracemalloc.start()

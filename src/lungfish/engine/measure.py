@@ -60,7 +60,7 @@ class Gauge:
         self.settings = settings
         self.device = _device()
         self._process = psutil.Process()
-        self._slack = 0
+        self._half_slack = 0
         self._in_chunk = False
         self._planned_overhead = 0
         # What the process holds outside MLX. The least of a few leaves out copies on their way to or from disk.
@@ -110,12 +110,13 @@ class Gauge:
         resident = self.resident()
         return self.ceiling().now(resident) - resident
 
-    def make_room(self, spec: ModelSpec, wait: bool = False) -> int:
+    def make_room(self, spec: ModelSpec, wait: bool = False, share: float = 1) -> int:
         """Refuses weights that cannot fit, and returns what tuning may add to them.
 
         With `wait` it sits out a shortage that other programs cause: a runner that has run before should not give up.
+        One rank of a sharded model loads only its `share`.
         """
-        weights = _weights_size(spec.path) + (_weights_size(spec.adapter) if spec.adapter else 0)
+        weights = int(share * sum(_weights_size(folder) for folder in (spec.path, spec.adapter) if folder))
         if wait and self.room() < weights <= self.limit - self.resident():
             log.warning(f"waiting for {format_size(weights)} of memory to load the weights")
             while self.room() < weights <= self.limit - self.resident():
@@ -125,10 +126,10 @@ class Gauge:
         return max(0, self.room() - weights) // 2
 
     def allow(self, slack: int) -> None:
-        """Lets a GPU spend memory that nothing else needs on speed. A CPU has nothing to gain by it."""
+        """Lets a GPU spend memory that nothing else needs on speed: half on its pool, half on running ahead."""
         if self.device != "cpu":
-            self._slack = slack
-            mx.set_cache_limit(self.pool + slack // 2)
+            self._half_slack = slack // 2
+            self._limit_pool(self.pool + self._half_slack)
 
     def release(self) -> None:
         """Gives all free memory back to the system."""
@@ -141,33 +142,40 @@ class Gauge:
 
         Each layer reuses the buffers of the one before, so the pool may grow by the estimate, and counts in the peak.
         """
-        depth = 1 + self._slack // 2 // max(1, estimate)
+        depth = 1 + self._half_slack // max(1, estimate)
         cost = Cost()
-        in_use, pooled = mx.get_active_memory(), mx.get_cache_memory()
-        mx.reset_peak_memory()
         with self._pooling(depth * estimate):
+            in_use, pooled = mx.get_active_memory(), mx.get_cache_memory()
+            mx.reset_peak_memory()
             with paced(model, state, depth) as pace:
                 yield cost
             cost.layers = pace.layers
-            if depth == 1:
-                mx.synchronize()
-                # State that the step created is not transient, and neither is what the pool held already.
+            mx.synchronize()
+            if depth == 1 and not pooled:
+                # State that the step created is not transient.
                 kept = max(mx.get_active_memory(), in_use)
-                cost.peak = max(0, max(held_by_mlx() - pooled, mx.get_peak_memory()) - kept)
+                cost.peak = max(kept, held_by_mlx(), mx.get_peak_memory()) - kept
 
     @contextmanager
     def _pooling(self, extra: int) -> Iterator[None]:
-        standing = self.pool + self._slack // 2
-        mx.set_cache_limit(standing + extra)
+        mx.synchronize()
+        self._limit_pool(self._half_slack)
+        mx.set_cache_limit(self._half_slack + extra)
         self._in_chunk = True
         try:
             yield
         finally:
             self._in_chunk = False
-            mx.set_cache_limit(standing)
+            self._limit_pool(self.pool + self._half_slack)
             if self.device == "cpu":
                 self.release()  # The CPU's pool evicts nothing, so sizes that never come again would fill it.
                 self._note_overhead(self.resident())
+
+    def _limit_pool(self, size: int) -> None:
+        """A GPU applies a lower limit only at its next allocation, by when the limit may be up again."""
+        mx.set_cache_limit(size)
+        if mx.get_cache_memory() > size:
+            mx.clear_cache()
 
 
 def _device() -> Literal["cpu", "metal", "cuda"]:

@@ -48,6 +48,12 @@ class Pace:
 _current: list[Pace] = []
 
 
+def keep_pace(arguments: list[Any]) -> None:
+    """Comes before each layer, with its arguments. A forward pass that calls none of the model's layers calls this."""
+    if _current:
+        _current[-1].enter_layer(arguments)
+
+
 @contextmanager
 def paced(model: Any, state: State, depth: int) -> Iterator[Pace]:
     """At most `depth` of the model's layers hold their scratch at once, and none is left in `state` afterwards."""
@@ -85,7 +91,7 @@ def _paced_kind(kind: type[Any]) -> type[Any]:
     """A subclass, since models read their layers' attributes and Python looks for `__call__` on the class."""
 
     def call(layer: Any, *arguments: Any, **keywords: Any) -> Any:
-        _current[-1].enter_layer([*arguments, *keywords.values()])
+        keep_pace([*arguments, *keywords.values()])
         return kind.__call__(layer, *arguments, **keywords)
 
     return type(kind.__name__, (kind,), {"__call__": call})

@@ -34,10 +34,17 @@ class Capacity(Message):
         return None
 
 
+def step_peak(footprint: Footprint, sequences: int, longest: int, chunk_peak: int = 0) -> int:
+    """The transient peak of a step, which decodes and then prefills. There is always room for the smallest chunk."""
+    # A step that checks drafts is as wide as the smallest chunk.
+    least = footprint.prefill(MIN_CHUNK, longest) + footprint.decode(sequences, longest)
+    return max(least, chunk_peak - footprint.pool + footprint.moves_in_chunk * footprint.move_per_token * longest)
+
+
 def working_memory(footprint: Footprint, tokens: int, sequences: int = 1, checkpoints: bool = False) -> int:
     """The least that sequences of that length can run in, beside the weights."""
     each = footprint.state(tokens) + (footprint.snapshot_at(tokens) if checkpoints else 0)
-    return sequences * each + footprint.prefill(MIN_CHUNK, tokens) + footprint.decode(sequences, tokens)
+    return sequences * each + step_peak(footprint, sequences, tokens)
 
 
 def longest_context(footprint: Footprint, budget: int, limit: int, checkpoints: bool = False) -> int:

@@ -18,6 +18,7 @@ class Window(Message):
 
 class Footprint(Message):
     weights: int  # All that an idle runner holds.
+    pool: int = 0  # Of that, MLX's free buffers. They are given up for a chunk.
 
     kv_per_token: int  # Of the layers that keep every token.
     windows: tuple[Window, ...] = ()
@@ -31,6 +32,7 @@ class Footprint(Message):
     scratch_per_context: int = 0  # Keys and values that attention expands or copies.
     scores_per_pair: int = 0  # For each query and key, where attention or its mask is materialised.
     move_per_token: int = 0  # One layer's KV, held twice while its buffer grows or moves.
+    moves_in_chunk: bool = False  # The back end copies restored KV into buffers of its own, beside a chunk's scratch.
     decode_per_sequence: int = 0  # Activations, logits, sampling, and the next recurrent state beside the last.
     decode_per_context: int = 0
     drafts: int = 0  # The logits of a step that checks drafted tokens, whatever its batch.
@@ -63,7 +65,7 @@ class Footprint(Message):
     def decode(self, batch: int, context: int) -> int:
         """The transient peak of one step of `batch` sequences, the longest of which has `context` tokens.
 
-        It also covers moving one of their KV buffers, so a plan holds it beside a chunk's peak even if none decodes.
+        It also covers moving one of their KV buffers, so a plan holds it even if none of them decodes.
         """
         if not batch:
             return 0
