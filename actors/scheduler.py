@@ -26,6 +26,7 @@ class Links:
         self.persistence: Link[persistence.Order, persistence.News] | None = None
         self.runners: dict[int, Link[runner.Command, runner.Report]] = {}
         self._actor = actor
+        self._rates = actor.settings.home / "prefill-rates"
 
     @property
     def now(self) -> float:
@@ -49,6 +50,16 @@ class Links:
         with suppress(OSError):
             return sum(file.stat().st_size for file in model.path.glob("*.safetensors"))
         return 0
+
+    def recall_rate(self, setup: str) -> float:
+        with suppress(OSError, ValueError):
+            return float(abs(int((self._rates / setup).read_text()[:9])))
+        return 0.0
+
+    def remember_rate(self, setup: str, rate: float) -> None:
+        with suppress(OSError):
+            self._rates.mkdir(exist_ok=True)
+            (self._rates / setup).write_text(str(int(rate)))
 
     def log(self, event: str, *, warning: bool = False, **facts: object) -> None:
         (log.warning if warning else log.info)(event, **facts)

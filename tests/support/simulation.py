@@ -178,7 +178,7 @@ class Runner:
             end = min(live.computed + lease.chunk, len(live.tokens), lease.until, *stops)
             if len(live.tokens) - live.computed > 1:
                 tokens = end - live.computed
-                chunk = runner.Chunk(tokens=tokens, context=end, seconds=tokens / 500, peak=0)
+                chunk = runner.Chunk(tokens=tokens, context=end, seconds=tokens / self.world.prefill_rate, peak=0)
                 self.world.prefilled += tokens
             live.computed = end
             live.snapshots |= {end} & set(stops)
@@ -241,7 +241,8 @@ class Simulation:
         self.faulted = False
         self.strict = True
         self.poison = set()
-        self.clients, self.runners, self.files = {}, {}, {}
+        self.clients, self.runners, self.files, self.rates = {}, {}, {}, {}
+        self.prefill_rate = 500
         self.disk_orders, self.disk_news = deque(), deque()
         self.disk_works = True
         self._runner_indexes = iter(range(10**6))
@@ -283,6 +284,12 @@ class Simulation:
 
     def weights_on_disk(self, _model):
         return WEIGHTS
+
+    def recall_rate(self, setup):
+        return self.rates.get(setup, 0.0)
+
+    def remember_rate(self, setup, rate):
+        self.rates[setup] = rate
 
     def log(self, *_args, **_facts):
         pass

@@ -161,6 +161,15 @@ def test_with_no_ram_tier_state_still_passes_through_the_disk():
     assert world.status().cache.disk.hit_tokens == 2999
 
 
+@pytest.mark.parametrize(("prefill_rate", "loads"), [(100, True), (10**6, False)])
+def test_after_a_restart_a_prompt_is_loaded_unless_recomputing_is_clearly_quicker(prefill_rate, loads):
+    world = Simulation(prompt_cache=0)
+    world.prefill_rate = prefill_rate
+    world.ask(text(60_000))
+    world.restart_everything()
+    assert (world.ask(text(60_000)).cached == 59_999) is loads
+
+
 def test_the_newest_conversations_are_warmed_at_start():
     world = Simulation()
     for seed in range(6):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from lungfish.cache.entry import Entry
 from lungfish.cache.index import Tier
-from lungfish.memory.chunks import MIN_CHUNK, ChunkPredictor
+from lungfish.memory.capacity import step_peak
+from lungfish.memory.chunks import ChunkPredictor
 from lungfish.memory.ledger import Ledger, Urgency, Usage
 from lungfish.messages.runner import Command, Drop, Halt, Hello, Plan
 from lungfish.scheduling.disk import Shelf
@@ -78,10 +79,7 @@ class Replica:
         lengths = [sequence.reserved for sequence in self.sequences.values()] + [joining] * (joining > 0)
         if not lengths:
             return 0
-        longest = max(lengths)
-        # The smallest chunk is held at the figure that admission judges by, so what it lets in can run.
-        prefill = max(self.footprint.prefill(MIN_CHUNK, longest), self.predictor.peak(chunk, context))
-        return prefill + self.footprint.decode(len(lengths), longest)
+        return step_peak(self.footprint, len(lengths), max(lengths), self.predictor.peak(chunk, context))
 
     @property
     def transient(self) -> int:

@@ -160,6 +160,7 @@ class Scheduler:
         shelf = self.shelves.get(hello.setup)
         replica = Replica(self._world, index, hello, self.models.ledger(hello.device), shelf, model.pace, caching)
         self.models.join(model, replica)
+        model.pace.remembered_rate = self._world.recall_rate(hello.setup)
         for entry in sorted(hello.held, key=lambda entry: -entry.end):
             replica.ram.add(entry)
         for parked in hello.parked:
@@ -173,7 +174,8 @@ class Scheduler:
         if step.chunk:
             self.due = True
             replica.predictor.observe(step.chunk)
-            replica.pace.prefilled(step.chunk)
+            if replica.pace.prefilled(step.chunk):
+                self._world.remember_rate(replica.hello.setup, replica.pace.remembered_rate)
             replica.oldest_first = not replica.oldest_first
         for advance in step.advances:
             if not (sequence := replica.sequences.get(advance.attempt)):

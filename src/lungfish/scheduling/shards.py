@@ -105,6 +105,12 @@ class Fanout:
     def weights_on_disk(self, model: ModelSpec) -> int:
         return self._world.weights_on_disk(model)
 
+    def recall_rate(self, setup: str) -> float:
+        return self._world.recall_rate(setup.partition(_JOIN)[0])
+
+    def remember_rate(self, setup: str, rate: float) -> None:
+        self._world.remember_rate(setup.partition(_JOIN)[0], rate)
+
     def log(self, event: str, *, warning: bool = False, **facts: object) -> None:
         self._world.log(event, warning=warning, **facts)
 

@@ -23,4 +23,9 @@ class World(Protocol):
 
     def weights_on_disk(self, model: ModelSpec) -> int: ...
 
+    def recall_rate(self, setup: str) -> float:
+        """The prefill rate that was last remembered for a setup, or 0."""
+
+    def remember_rate(self, setup: str, rate: float) -> None: ...
+
     def log(self, event: str, *, warning: bool = False, **facts: object) -> None: ...

@@ -19,6 +19,8 @@ from lungfish.supervision.actor import STOP_SIGNALS, run_child
 from lungfish.supervision.child import Child
 from lungfish.supervision.policy import Pulse
 
+_EXIT_SECONDS = 2.0
+
 
 class LocalChild(Child):
     def __init__(self, process: BaseProcess, link: Link[ToChild, FromChild], side_channel: socket.socket) -> None:
@@ -63,6 +65,9 @@ class LocalChild(Child):
                             pulse.heard()
                         self.hear(message)
             nursery.cancel_scope.cancel()
+        # Killing it now would hide its own exit status, and perhaps its traceback.
+        with trio.move_on_after(_EXIT_SECONDS):
+            await self._exit_status()
 
     async def _take_pulse(self, pulse: Pulse) -> None:
         while not pulse.hung:
@@ -77,14 +82,19 @@ class LocalChild(Child):
             return self._cpu_seconds > before or process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
         return False
 
+    async def _exit_status(self) -> int:
+        """Polls, since `multiprocessing` reaps children on whichever thread starts the next."""
+        while (status := self._process.exitcode) is None:  # noqa: ASYNC110
+            await trio.sleep(0.002)
+        return status
+
     async def _bury(self) -> None:
         self._process.kill()
         for connection in self._in_transit:
             connection.close()
-        # The next runner needs this one's memory. Joining on the loop's thread keeps reaping free of races.
+        # The next runner needs this one's memory.
         with trio.CancelScope(shield=True):
-            while (status := self._process.exitcode) is None:  # noqa: ASYNC110
-                await trio.sleep(0.002)
+            status = await self._exit_status()
         self.cause = self.cause or (f"exit status {status}" if status >= 0 else f"signal {_signal_name(-status)}")
         self.gone.set()
 
