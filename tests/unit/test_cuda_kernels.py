@@ -8,10 +8,11 @@ import mlx.core as mx
 import pytest
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
 from mlx_lm.tuner.lora import LoRALinear
 from mlx_lm.utils import dequantize_model
 
+from lungfish.engine.backends.cuda import quantised_kv
 from lungfish.engine.backends.cuda.compiler import Compiler, UnsupportedError
 from lungfish.engine.backends.cuda.dense import DenseForward
 
@@ -130,6 +131,28 @@ def test_the_plain_model_and_the_kernels_can_take_turns_on_one_cache(compiler):
     forward(tokens[:, :300], [caches])
     logits = [model(tokens[:, 300:301], cache=caches), forward(tokens[:, 301:], [caches])]
     assert error(mx.concatenate(logits, axis=1), reference("qwen3", 16)(tokens)[:, 300:]) < TOLERANCE
+
+
+def test_steps_queued_ahead_of_the_host_see_each_others_tokens(compiler):
+    model = build("qwen3")
+    forward = DenseForward(model, compiler)
+
+    def reply(evaluate):
+        sequences, drawn = [make_prompt_cache(model) for _ in range(3)], [mx.array([[1], [2], [3]])]
+        for _ in range(300):
+            drawn.append((forward(drawn[-1], sequences).argmax(axis=-1) + len(drawn)) % VOCABULARY)
+            evaluate(drawn[-1])
+        return mx.concatenate(drawn, axis=1).tolist()
+
+    assert reply(mx.async_eval) == reply(lambda tokens: (mx.eval(tokens), mx.synchronize()))
+
+
+def test_quantised_kv_gives_nearly_the_plain_logits():
+    quantised_kv.install()
+    model, tokens = build("qwen3"), mx.array([text(41, seed=5)])
+    caches = [QuantizedKVCache(64, 8) for _ in model.layers]
+    logits = mx.concatenate([model(tokens[:, :40], cache=caches), model(tokens[:, 40:], cache=caches)], axis=1)
+    assert error(logits, reference("qwen3", 16)(tokens)) < 2 * TOLERANCE
 
 
 def test_joining_the_projections_keeps_no_second_copy(compiler):

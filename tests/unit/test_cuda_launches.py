@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lungfish.engine.backends.cuda.launches import MAX_PARTIALS, TILE, padded_tokens, split_keys
+from lungfish.engine.backends.cuda.launches import MAX_PARTIALS, TILE, most_parts, padded_tokens, split_keys
 
 
 @settings(derandomize=True, deadline=None)
@@ -12,7 +12,9 @@ def test_parts_cover_every_key_and_their_partial_results_fit(lengths, blocks_per
     for length, first, stop in zip(lengths, split.first_parts, stops, strict=True):
         assert (stop - first - 1) * split.span < length <= (stop - first) * split.span
     assert split.span % TILE == 0
-    assert split.parts == len(lengths) or split.parts * blocks_per_part <= MAX_PARTIALS
+    launched = most_parts(len(lengths), blocks_per_part)
+    assert split.parts <= launched
+    assert split.parts == len(lengths) or launched * blocks_per_part <= MAX_PARTIALS
 
 
 def test_a_long_sequence_among_short_ones_is_spread_over_the_gpu():

@@ -1,7 +1,6 @@
-"""Attention over each sequence's own KV buffers, in one op a layer whatever their lengths."""
+"""Attention over each sequence's own KV buffers, in one kernel a layer whatever their lengths."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -10,24 +9,13 @@ from mlx import nn
 from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
-from lungfish.engine.backends.cuda.compiler import Compiler, Kernel, UnsupportedError
-from lungfish.engine.backends.cuda.launches import MAX_PARTIALS, TILE, ceil_div, split_keys
+from lungfish.engine.backends.cuda.compiler import Compiler, Launch, UnsupportedError
+from lungfish.engine.backends.cuda.launches import MAX_PARTIALS, TILE, ceil_div, most_parts, split_keys
 
-SLOT_COUNTS = (2, 8, 32)  # Sequences in one launch. Every count is a kernel of its own.
+MAX_SEQUENCES = 32  # A warp searches the table in one step.
 HEAD_SIZES = (64, 128)
 THREADS = 128
 APPEND, ATTEND = 1, 2
-NO_PART = 2**31 - 1
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """What the launches of one step share, in all layers."""
-
-    kernel: Kernel
-    slots: list[list[Any]]  # Each sequence's caches. Spare slots repeat the first, and no block takes them.
-    numbers: list[int]
-    blocks: tuple[int, int, int]
 
 
 class Attention:
@@ -38,54 +26,61 @@ class Attention:
             raise UnsupportedError(f"heads of size {head_size} have no kernel")
         first = layers[0]
         self._heads, self._kv_heads, self._head_size = first.n_heads, first.n_kv_heads, head_size
+        self.columns = self._heads * head_size
         normed = "q_norm" in first
         self._shared_bytes = 4 * TILE * (head_size + 8) * 2
 
         frequencies = _frequencies(first.rope, head_size)
         scratch = [mx.zeros((MAX_PARTIALS, TILE, head_size + 4)), mx.zeros((MAX_PARTIALS,), mx.int32)]
+        self._table = mx.zeros((MAX_SEQUENCES, 1 + len(layers), 2), mx.uint64)  # Of `Sequence`, in prelude.cu.
         gains = [[layer.q_norm.weight, layer.k_norm.weight] if normed else [] for layer in layers]
         if any(gain.dtype != mx.bfloat16 for pair in gains for gain in pair):
             raise UnsupportedError("a norm's weights are not bfloat16")
-        self._inputs = [[*(pair or [frequencies] * 2), frequencies, *scratch] for pair in gains]
+        self._inputs = [[*(pair or [frequencies] * 2), frequencies, self._table, *scratch] for pair in gains]
         mx.eval(self._inputs)
 
         macros = {"HEADS": self._heads, "KV_HEADS": self._kv_heads, "HEAD": head_size, "QK_NORM": int(normed)}
         macros |= {"SCALE": first.scale, "EPSILON": first.q_norm.eps if normed else 0}
-        self._kernels = {
-            count: compiler.kernel("attend", {**macros, "EACH_SLOT(F)": " ".join(f"F({i})" for i in range(count))})
-            for count in SLOT_COUNTS
-        }
+        self._attend = compiler.kernel("attend", macros | {"LAYERS": len(layers)})
+        each_layer = " ".join(f"F({index})" for index in range(len(layers)))
+        self._enrol = compiler.kernel("enrol", {"LAYERS": len(layers), "EACH_LAYER(F)": each_layer})
         self._prepared: WeakValueDictionary[int, mx.array] = WeakValueDictionary()
 
-    def plan(self, sequences: Sequence[list[Any]], length: int) -> Step:
-        """Makes room for `length` more tokens in each sequence."""
-        count = next(count for count in SLOT_COUNTS if count >= len(sequences))
-        tiles = ceil_div(length * self._heads // self._kv_heads, TILE)
-        split = split_keys([caches[0].offset + length for caches in sequences], self._kv_heads * tiles)
-        numbers = [length, split.span]
-        for caches, first_part in zip(sequences, split.first_parts, strict=True):
-            numbers += (first_part, caches[0].offset, self._prepare(caches, caches[0].offset + length))
-        spare = count - len(sequences)
-        slots = [*sequences, *[sequences[0]] * spare]
-        return Step(
-            self._kernels[count], slots, numbers + [NO_PART, 0, 0] * spare, (split.parts, self._kv_heads, tiles)
-        )
+    def enrol(self, sequences: Sequence[list[Any]], length: int) -> list[mx.array]:
+        """Makes room for `length` more tokens in each sequence. Evaluate the result before the step's launches."""
+        ends = [caches[0].offset + length for caches in sequences]
+        split = split_keys(ends, self._kv_heads * self._tiles(length))
+        enrolled = []
+        for index, caches in enumerate(sequences):
+            numbers = (
+                index,
+                split.first_parts[index],
+                split.span,
+                caches[0].offset,
+                self._prepare(caches, ends[index]),
+            )
+            enrolled.append(Launch(self._enrol, [self._table, *buffers_of(caches)], numbers, (1, 1, 1), 1).run())
+        return enrolled
 
-    def __call__(self, step: Step, layer: int, qkv: mx.array, shape: tuple[int, ...]) -> mx.array:
-        inputs = [qkv, qkv, *self._inputs[layer]]
-        for caches in step.slots:
-            cache = caches[layer]
-            inputs += (cache.keys, cache.values)
+    def passes(self, length: int) -> tuple[int, ...]:
+        """With several tiles, blocks read keys that others append, and only the end of a launch orders them."""
+        return (APPEND | ATTEND,) if self._tiles(length) == 1 else (APPEND, ATTEND)
 
-        def launch(stages: int, result: tuple[int, ...]) -> mx.array:
-            return step.kernel(inputs, result, [stages, *step.numbers], step.blocks, THREADS, self._shared_bytes)
+    def launch(self, layer: int, qkv: mx.array, after: mx.array, sequences: int, length: int, stages: int) -> Launch:
+        tiles = self._tiles(length)
+        blocks = (most_parts(sequences, self._kv_heads * tiles), self._kv_heads, tiles)
+        numbers = (stages, layer, sequences, length)
+        return Launch(self._attend, [qkv, after, *self._inputs[layer]], numbers, blocks, THREADS, self._shared_bytes)
 
-        result = (*shape, self._heads * self._head_size)
-        if step.blocks[2] == 1:
-            return launch(APPEND | ATTEND, result)
-        # Blocks will read keys that other blocks append, and only the end of a launch orders them.
-        inputs[1] = launch(APPEND, (TILE,))
-        return launch(ATTEND, result)
+    def __call__(self, layer: int, qkv: mx.array, sequences: int, length: int) -> mx.array:
+        result = qkv
+        for stages in self.passes(length):
+            launch = self.launch(layer, qkv, result, sequences, length, stages)
+            result = launch.run((len(qkv), self.columns)) if stages & ATTEND else launch.run()
+        return result
+
+    def _tiles(self, length: int) -> int:
+        return ceil_div(length * self._heads // self._kv_heads, TILE)
 
     def _prepare(self, caches: list[Any], needed: int) -> int:
         """The kernel trusts that all of a sequence's buffers are contiguous and of the capacity returned here."""
@@ -108,6 +103,10 @@ class Attention:
             return mx.contiguous(buffer)
         room = mx.zeros((1, self._kv_heads, capacity - used, self._head_size), mx.bfloat16)
         return room if buffer is None else mx.concatenate([buffer[:, :, :used], room], axis=2)
+
+
+def buffers_of(caches: list[Any]) -> list[mx.array]:
+    return [buffer for cache in caches for buffer in (cache.keys, cache.values)]
 
 
 def _frequencies(rope: nn.Module, head_size: int) -> mx.array:

@@ -1,4 +1,4 @@
-"""Compiles the files in kernels/ with NVRTC, and runs them as MLX ops.
+"""Compiles the files in kernels/ with NVRTC.
 
 `mx.fast.cuda_kernel` would compile them too, but anew in every process, which a restarted runner cannot afford. Nor
 does it take plain numbers as arguments, and an array of lengths made on the host costs a page fault on the GPU.
@@ -30,29 +30,30 @@ class Kernel:
     name: str
     cubin: bytes
 
-    def __call__(
-        self,
-        inputs: Sequence[mx.array],
-        shape: tuple[int, ...],
-        numbers: Sequence[int],
-        blocks: tuple[int, int, int],
-        threads: int,
-        shared_bytes: int = 0,
-    ) -> mx.array:
-        """The kernel's parameters are `inputs`, then a bfloat16 result of this `shape`, then `numbers`.
 
-        MLX sets a kernel's limit on `shared_bytes` at its first launch, so give the same every time.
-        """
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """A kernel's parameters are `inputs`, then its result, then `numbers`."""
+
+    kernel: Kernel
+    inputs: Sequence[mx.array]
+    numbers: Sequence[int]
+    blocks: tuple[int, int, int]
+    threads: int
+    shared_bytes: int = 0  # The same in every launch of a kernel, since its limit is set at the first.
+
+    def run(self, shape: tuple[int, ...] = (8,), dtype: mx.Dtype = mx.bfloat16) -> mx.array:
+        """As a lazy MLX op. A kernel that works in place has a result too, by which it is evaluated."""
         return mx.fast.precompiled_cuda_kernel(
-            name=self.name,
-            compiled_source=self.cubin,
-            inputs=inputs,
+            name=self.kernel.name,
+            compiled_source=self.kernel.cubin,
+            inputs=self.inputs,
             output_shapes=[shape],
-            output_dtypes=[mx.bfloat16],
-            scalars=numbers,
-            grid=(blocks[0] * threads, blocks[1], blocks[2]),
-            threadgroup=(threads, 1, 1),
-            shared_memory=shared_bytes,
+            output_dtypes=[dtype],
+            scalars=self.numbers,
+            grid=(self.blocks[0] * self.threads, self.blocks[1], self.blocks[2]),
+            threadgroup=(self.threads, 1, 1),
+            shared_memory=self.shared_bytes,
         )[0]
 
 

@@ -29,6 +29,11 @@ def split_keys(lengths: Sequence[int], blocks_per_part: int) -> KeySplit:
         span *= 2
 
 
+def most_parts(sequences: int, blocks_per_part: int) -> int:
+    """A bound on `split_keys` for any lengths, so that one launch's shape serves them all."""
+    return max(sequences, min(sequences + BUSY_BLOCKS // blocks_per_part, MAX_PARTIALS // blocks_per_part))
+
+
 def padded_tokens(tokens: int) -> int:
     """Long chunks come in few sizes, so that MLX reuses their buffers and cuBLAS its kernels."""
     if tokens <= FEW_TOKENS:

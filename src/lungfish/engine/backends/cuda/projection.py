@@ -1,13 +1,12 @@
 """Linear layers that share an input, joined with the norm before them and the gate or residual after them."""
 
 from collections.abc import Sequence
-from math import prod
 
 import mlx.core as mx
 from mlx import nn
 
-from lungfish.engine.backends.cuda.compiler import Compiler, UnsupportedError
-from lungfish.engine.backends.cuda.launches import FEW_TOKENS, ceil_div
+from lungfish.engine.backends.cuda.compiler import Compiler, Launch, UnsupportedError
+from lungfish.engine.backends.cuda.launches import ceil_div
 
 PLAIN = (nn.Linear, nn.Embedding)
 QUANTISED = (nn.QuantizedLinear, nn.QuantizedEmbedding)
@@ -30,8 +29,8 @@ class Projection:
         self._arrays = {name: _join(layers, name) for name in layers[0]}
         weight = self._arrays["weight"]
         depth = weight.shape[1] * weight.itemsize * 8 // self._bits
-        self._columns = weight.shape[0] // 2 if gated else weight.shape[0]
-        if depth % 8 or (gated and self._columns % 8):
+        self.columns = weight.shape[0] // 2 if gated else weight.shape[0]
+        if depth % 8 or (gated and self.columns % 8):
             raise UnsupportedError("a layer's width is not a multiple of 8")
         if norm is not None and norm.weight.dtype != mx.bfloat16:
             raise UnsupportedError("a norm's weights are not bfloat16")
@@ -40,7 +39,7 @@ class Projection:
         unused = mx.zeros(8)
         self._inputs = [self._arrays.get(name, unused) for name in ("weight", "scales", "biases", "bias")]
         self._inputs.append(unused if norm is None else norm.weight)
-        self._blocks = ceil_div(self._columns, 8 if gated else 16)
+        self._blocks = ceil_div(self.columns, 8 if gated else 16)
         self._warps = 16 if self._blocks < 256 else 8  # Few blocks need more warps each to keep the memory busy.
         macros = {"BITS": self._bits, "GROUP": self._group, "DEPTH": depth, "WARPS": self._warps}
         switches = {"NORM": norm is not None, "BIAS": "bias" in self._arrays, "GATED": gated, "RESIDUAL": residual}
@@ -48,25 +47,16 @@ class Projection:
         self._kernels = [(8 * tiles, compiler.kernel("project", macros | {"TILES": tiles})) for tiles in TILE_COUNTS]
         self._swiglu = compiler.kernel("swiglu", {})
 
-    def __call__(self, x: mx.array, shape: tuple[int, ...], residual: mx.array | None = None) -> mx.array:
-        """`shape` is that of the tokens in `x`."""
-        if prod(shape) <= FEW_TOKENS:
-            return self.in_one_op(x, shape, residual)
-        return self._with_cublas(x, residual)
-
-    def in_one_op(self, x: mx.array, shape: tuple[int, ...], residual: mx.array | None = None) -> mx.array:
-        """Takes the first `shape` tokens of `x`. It needs no memory but the result's."""
-        tokens = prod(shape)
+    def launch(self, x: mx.array, tokens: int, residual: mx.array | None = None) -> Launch:
+        """One kernel for the first `tokens` rows of `x`. It needs no memory but the result's."""
         per_block, kernel = self._kernels[(tokens > 8) + (tokens > 16)]
-        return kernel(
-            [x, x if residual is None else residual, *self._inputs],
-            (*shape, self._columns),
-            (tokens, self._columns),
-            (ceil_div(tokens, per_block), self._blocks, 1),
-            32 * self._warps,
+        inputs = [x, x if residual is None else residual, *self._inputs]
+        return Launch(
+            kernel, inputs, (tokens, self.columns), (ceil_div(tokens, per_block), self._blocks, 1), 32 * self._warps
         )
 
-    def _with_cublas(self, x: mx.array, residual: mx.array | None) -> mx.array:
+    def __call__(self, x: mx.array, residual: mx.array | None = None) -> mx.array:
+        """For a long chunk, where cuBLAS is faster."""
         weight = self._arrays["weight"]
         if self._bits < 16:
             # MLX's quantised product is slower on long chunks, and takes minutes to compile.
@@ -75,8 +65,8 @@ class Projection:
         if "bias" in self._arrays:
             y = y + self._arrays["bias"]
         if self._gated:
-            blocks = (y.shape[0], ceil_div(self._columns, 8 * SWIGLU_THREADS), 1)
-            y = self._swiglu([y], (y.shape[0], self._columns), (self._columns,), blocks, SWIGLU_THREADS)
+            blocks = (y.shape[0], ceil_div(self.columns, 8 * SWIGLU_THREADS), 1)
+            y = Launch(self._swiglu, [y], [self.columns], blocks, SWIGLU_THREADS).run((y.shape[0], self.columns))
         return y if residual is None else y + residual
 
 

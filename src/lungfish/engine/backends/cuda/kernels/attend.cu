@@ -1,10 +1,9 @@
 // Causal attention for `length` new tokens in each of several sequences, over each sequence's own KV buffers.
 // From the fused QKV projection it normalises (if QK_NORM) and rotates queries and keys, appends keys and values to
-// the buffers in place, and attends. Every length is an argument, so no new one compiles anything.
+// the buffers in place, and attends. Every length is data, so no new one compiles anything.
 //
 // A row is one query head of one token. A block takes one KV head (y), a tile of the rows that share it (z), and a
 // part of one sequence's keys, `span` long (x). The last of a sequence's parts to finish merges their results.
-// EACH_SLOT(F) is F(0) F(1) ..., once for each sequence that the parameters have room for.
 
 constexpr int THREADS = 128;
 constexpr int TILE = 64;  // Of rows, 16 a warp; and of keys.
@@ -145,22 +144,21 @@ inline uint2 merge(const float* row, int column, int parts) {
   return {pack(sum.x * factor, sum.y * factor), pack(sum.z * factor, sum.w * factor)};
 }
 
-#define BUFFERS(i) bf16 *keys##i, bf16 *values##i,
-#define NUMBERS(i) , int first_part##i, int offset##i, int capacity##i
-#define CHOOSE(i)                 \
-  if (blockIdx.x >= first_part##i) \
-    sequence = i, keys = keys##i, values = values##i, first_part = first_part##i, offset = offset##i, capacity = capacity##i;
-
 // `after` is not read: it makes MLX run this launch after the one that gave it. `arrivals` is zero before and after.
 extern "C" __global__ void __launch_bounds__(THREADS, 3) KERNEL(
     const bf16* qkv, const bf16* after, const bf16* query_gains, const bf16* key_gains, const float* frequencies,
-    float* partials, int* arrivals, EACH_SLOT(BUFFERS) bf16* out,
-    int stages, int length, int span EACH_SLOT(NUMBERS)) {
-  bf16 *keys, *values;
-  int sequence, first_part, offset, capacity;
-  EACH_SLOT(CHOOSE)
+    const Sequence* table, float* partials, int* arrivals, bf16* out, int stages, int layer, int sequences, int length) {
   const int kv_head = blockIdx.y, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  // Each lane reads one entry, and the one whose sequence owns this part hands it to the others.
+  const Sequence& entry = table[min(lane, sequences - 1)];
+  const int sequence = __popc(__ballot_sync(~0u, lane < sequences && entry.first_part <= blockIdx.x)) - 1;
+  const auto chosen = [&](auto field) { return __shfl_sync(~0u, field, sequence); };
+  const int first_part = chosen(entry.first_part), span = chosen(entry.span);
+  const int offset = chosen(entry.offset), capacity = chosen(entry.capacity);
+  bf16* keys = reinterpret_cast<bf16*>(chosen(reinterpret_cast<unsigned long long>(entry.layers[layer].keys)));
+  bf16* values = reinterpret_cast<bf16*>(chosen(reinterpret_cast<unsigned long long>(entry.layers[layer].values)));
   const int start = (blockIdx.x - first_part) * span, end = min(start + span, offset + length);
+  if (start >= end) return;
   keys += size_t(kv_head) * capacity * HEAD, values += size_t(kv_head) * capacity * HEAD;
   qkv += size_t(sequence) * length * QKV_WIDTH, out += size_t(sequence) * length * HEADS * HEAD;
 

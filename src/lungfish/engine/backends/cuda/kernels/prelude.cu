@@ -42,3 +42,11 @@ inline void mma(float (&c)[4], Pair a0, Pair a1, Pair a2, Pair a3, Pair b0, Pair
 }
 
 inline float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+
+#ifdef LAYERS
+// All that changes from step to step. Its keys are attended to in parts of `span`, numbered from `first_part`.
+struct alignas(16) Sequence {
+  int first_part, span, offset, capacity;
+  struct { bf16 *keys, *values; } layers[LAYERS];  // Each is (KV heads, capacity, head size).
+};
+#endif
