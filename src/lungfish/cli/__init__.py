@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import typer
 
 # Each is a module here, with a function of the same name or, for a group of commands, a typer `app`.
-COMMANDS = ("serve", "models", "pull", "status", "doctor", "service", "cache", "placement", "worker")
+COMMANDS = ("serve", "launch", "models", "pull", "status", "doctor", "service", "cache", "placement", "worker")
 
 
 def main() -> NoReturn:

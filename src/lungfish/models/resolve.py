@@ -128,7 +128,7 @@ class Resolver:
         brief = any(weights.local() for weights in model.weights)
         for weights in model.weights:
             try:
-                metadata = self._metadata(weights, brief)
+                metadata = self.metadata(weights, brief)
             except StartupError as error:
                 failures.append(error)
                 continue
@@ -138,7 +138,7 @@ class Resolver:
         if len(failures) == len(model.weights):
             raise failures[0]
 
-    def _metadata(self, weights: Weights, brief: bool) -> Metadata:
+    def metadata(self, weights: Weights, brief: bool) -> Metadata:
         if path := weights.local():
             return read_metadata(path)
         if isinstance(weights, Folder):

@@ -1,0 +1,108 @@
+"""What each coding agent must be told to use this server. All of it goes in variables and arguments, none in files."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+KEY_VARIABLE = "LUNGFISH_API_KEY"
+_PROVIDER = "lungfish"
+_LONGEST_REPLY = 32_000
+
+
+class Secret(Enum):
+    """Stands for the key, so that a set-up can be printed."""
+
+    KEY = KEY_VARIABLE
+
+
+Variables = Mapping[str, str | Secret | None]  # None removes one.
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    model: str
+    context: int
+    keyed: bool
+
+    @property
+    def reply_room(self) -> int:
+        """Agents keep this much of the context free. Their own defaults would take all of a small one."""
+        return max(1, min(_LONGEST_REPLY, self.context // 4))
+
+
+@dataclass(frozen=True)
+class Setup:
+    variables: Variables
+    arguments: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Agent:
+    title: str
+    package: str  # On npm.
+    least_context: int  # Below this, its own instructions leave it little room to work.
+    setup: Callable[[Target], Setup]
+
+
+def _claude(target: Target) -> Setup:
+    roles = ["MODEL", *(f"DEFAULT_{size}_MODEL" for size in ("FABLE", "OPUS", "SONNET", "HAIKU"))]
+    clouds = ("BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "GATEWAY")
+    return Setup(
+        {
+            "ANTHROPIC_BASE_URL": target.url,
+            # With no token it would ask for a login, or send the one that it has.
+            "ANTHROPIC_AUTH_TOKEN": Secret.KEY if target.keyed else "none",
+            **{f"ANTHROPIC_{role}": target.model for role in roles},
+            "CLAUDE_CODE_SUBAGENT_MODEL": target.model,
+            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.reply_room),
+            # Or else a provider in its settings.json would win over these variables.
+            "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "ANTHROPIC_API_KEY": None,
+            **{f"CLAUDE_CODE_USE_{cloud}": None for cloud in clouds},
+        }
+    )
+
+
+def _codex(target: Target) -> Setup:
+    provider = {"name": "Lungfish", "base_url": f"{target.url}/v1", "wire_api": "responses"}
+    if target.keyed:
+        provider["env_key"] = KEY_VARIABLE
+    settings = {
+        "model_provider": _PROVIDER,
+        **{f"model_providers.{_PROVIDER}.{name}": value for name, value in provider.items()},
+        "model": target.model,
+        "model_context_window": target.context,
+        "model_auto_compact_token_limit": target.context - target.reply_room,
+        "web_search": "disabled",
+    }
+    # A value is read as TOML, which writes these strings and numbers as JSON does.
+    pairs = (("-c", f"{name}={json.dumps(value, ensure_ascii=False)}") for name, value in settings.items())
+    return Setup({KEY_VARIABLE: Secret.KEY} if target.keyed else {}, [word for pair in pairs for word in pair])
+
+
+def _opencode(target: Target) -> Setup:
+    limit = {"context": target.context, "output": target.reply_room}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "name": "Lungfish",
+        "env": [KEY_VARIABLE],
+        "options": {"baseURL": f"{target.url}/v1"},
+        "models": {target.model: {"limit": limit, "reasoning": True, "tool_call": True}},
+    }
+    model = f"{_PROVIDER}/{target.model}"
+    config = {"provider": {_PROVIDER: provider}, "enabled_providers": [_PROVIDER], "model": model, "small_model": model}
+    # opencode fills in {env:...} and {file:...} wherever they stand, before it reads the JSON.
+    text = re.sub(r"\{(?=env:|file:)", r"\\u007b", json.dumps(config))
+    return Setup({"OPENCODE_CONFIG_CONTENT": text, **({KEY_VARIABLE: Secret.KEY} if target.keyed else {})})
+
+
+AGENTS = {
+    "claude": Agent("Claude Code", "@anthropic-ai/claude-code", 48_000, _claude),
+    "codex": Agent("Codex", "@openai/codex", 24_000, _codex),
+    "opencode": Agent("opencode", "opencode-ai", 24_000, _opencode),
+}
