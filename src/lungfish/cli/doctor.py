@@ -68,7 +68,7 @@ def _installation() -> Iterator[Finding]:
     if installation.backend != "cpu" and device == "cpu":
         yield Finding("problem", "back end", f"MLX {version} finds no GPU. Check the driver, then install MLX again.")
     elif installation.backend == "cpu" and shutil.which("nvidia-smi"):
-        fix = "To use the NVIDIA GPU, install MLX's CUDA build: see docs/gpu.md."
+        fix = "To use the NVIDIA GPU, install MLX's CUDA build, as the README shows."
         yield Finding("warning", "back end", f"MLX {version} on the CPU. {fix}")
     else:
         yield Finding("ok", "back end", f"MLX {version} on {installation.backend}")
