@@ -70,7 +70,9 @@ def assert_close(got, expected, tolerance=2e-5):
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_layer_multiplies_as_mlx_does_in_float32(kernels, form):
     mx.random.seed(0)
-    model = stored_as(nn.Sequential(nn.Linear(192, 203)), form)  # Not a whole number of tiles.
+    layer = nn.Linear(192, 203)  # Not a whole number of tiles.
+    layer.weight = mx.random.normal(layer.weight.shape)  # Unlike uniform weights, these use every code.
+    model = stored_as(nn.Sequential(layer), form)
     inputs = [mx.random.normal((count, 192)) for count in (1, 2, 3, 4, 5, 6, 7, 18, 19, 50)]
     narrow = model.parameters()
     model.set_dtype(mx.float32)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
+_LOSS = "so models run over ten times slower"
 _MAKE_ROOM = "Raise --memory-budget, or choose a smaller --model."
 _REMEDY = (
     "Install a C compiler (on Debian or Ubuntu: apt install build-essential), "
@@ -28,7 +29,7 @@ _REMEDY = (
 def shortfall() -> str | None:
     if native.usable_builds():
         return None
-    return f"The CPU kernels were not built at install, so models run over ten times slower. {_REMEDY}"
+    return f"The CPU kernels were not built at install, {_LOSS}. {_REMEDY}"
 
 
 class CpuBackend(Backend):
@@ -37,19 +38,27 @@ class CpuBackend(Backend):
 
     def __init__(self, settings: Settings) -> None:
         self._plain_kv = settings.model.kv_bits == 16
-        self._kernels = _load_kernels(thread_count(settings.replicas))
         self._tuned = False
+        self._kernels: native.Kernels | None = None
+        self._shortfall = shortfall()
+        if not self._shortfall:
+            try:
+                self._kernels = native.load(next(iter(native.usable_builds())), thread_count(settings.replicas))
+            except (ImportError, OSError, AttributeError) as error:
+                self._shortfall = f"The CPU kernels did not load ({error}), {_LOSS}. {_REMEDY}"
 
     def tune(self, model: nn.Module, room_bytes: int) -> None:
         from lungfish.engine.backends.cpu import mixing, tuning
 
         room_bytes = max(room_bytes, 0)
-        if self._kernels and (growth := tuning.growth(model)) > room_bytes:
+        if not self._kernels:
+            log.warning(self._shortfall)
+        elif (growth := tuning.growth(model)) > room_bytes:
             log.warning(
                 f"Computing in float32 adds {format_size(growth)} to the weights and there is room for "
                 f"{format_size(room_bytes)}, so this model runs over ten times slower. {_MAKE_ROOM}"
             )
-        elif self._kernels:
+        else:
             tuning.tune(model, self._kernels)
             mixing.install(model, self._kernels)
             self._tuned = True
@@ -69,14 +78,3 @@ class CpuBackend(Backend):
         from lungfish.engine.backends.cpu.decoder import native_forward
 
         return native_forward(model, self._kernels)
-
-
-def _load_kernels(threads: int) -> native.Kernels | None:
-    if lost := shortfall():
-        log.warning(lost)
-        return None
-    try:
-        return native.load(next(iter(native.usable_builds())), threads)
-    except (ImportError, OSError, AttributeError) as error:
-        log.warning(f"The CPU kernels did not load ({error}), so models run over ten times slower. {_REMEDY}")
-        return None

@@ -1,0 +1,57 @@
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from ops.benchmark.client import EndedEarly, Failed, decode_rate
+from ops.benchmark.texts import Texts, copied_share
+from tests.support.models import tiny_model
+
+
+def stream(times, tokens=None):
+    finished = SimpleNamespace(times=list(times), tokens=tokens or len(times))
+    finished.finish = lambda: finished
+    return finished
+
+
+def test_the_decode_rate_counts_only_the_time_in_which_all_streams_ran():
+    assert decode_rate([stream(range(20))]) == 1
+    assert decode_rate([stream(range(20)), stream(range(10, 30))]) == 2
+
+
+def test_a_piece_of_several_tokens_counts_for_them_all():
+    assert decode_rate([stream(range(5), tokens=13)]) == 3
+
+
+def test_streams_that_give_no_rate_are_not_given_one():
+    with pytest.raises(Failed, match="never ran all at once"):
+        decode_rate([stream(range(10)), stream(range(10, 20))])
+    with pytest.raises(EndedEarly):
+        decode_rate([stream(range(3))])
+
+
+def test_every_server_gets_the_same_passages_and_no_two_begin_alike():
+    ours, theirs = (Texts(tiny_model(), "seed") for _ in range(2))
+    passages = [ours.prose(60) for _ in range(8)]
+    assert passages == [theirs.prose(60) for _ in range(8)]
+    assert len(set(passages)) == 8
+    assert len(ours.code(32_000).encode()) == 32_000  # This model's tokens are bytes.
+
+
+def test_the_copied_share_tells_an_edit_from_new_text():
+    assert copied_share("a b c d e", "b c d x") == 0.5
+
+
+def test_one_command_measures_lungfish_beside_mlx_lm(tmp_path):
+    options = ["--model", tiny_model(), "--out", tmp_path, "--repeats", "2", "--peers", "mlx_lm.server"]
+    command = [sys.executable, "-m", "ops.benchmark", *options, "--scenarios", "prefill", "decode-8"]
+    table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    metrics = {row["label"]: row["results"] for row in json.loads((tmp_path / "results.json").read_text())["metrics"]}
+    for label in ("prefill, 512 tokens", "decode, 8 streams"):
+        assert list(metrics[label]) == ["Lungfish", "mlx_lm.server"]
+        assert all(result["min"] > 0 for result in metrics[label].values())
+        assert f"| {label} (tok/s) |" in table
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
