@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from lungfish.engine.backends import select_backend
-from lungfish.engine.worker import Worker
+from lungfish.engine.worker import Steps, Worker
 from lungfish.links.link import Link
 from lungfish.messages.bulk import TO_PERSISTENCE, Packed
 from lungfish.messages.control import Assign
@@ -33,8 +33,11 @@ async def main(actor: Actor) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(send_readings, link)
             async for command in link:
-                worker.post(engine.obey, command)
+                worker.post(obey, command)
             nursery.cancel_scope.cancel()
+        if order.shard:
+            # The ranks may have heard different last commands, so they start again together.
+            whole.cancel_scope.cancel()
         worker.post(engine.disconnect)
 
     async def send_readings(link: Link[Report, Command]) -> None:
@@ -48,20 +51,31 @@ async def main(actor: Actor) -> None:
             worker.post(engine.admit, packed)
         engine.to_persistence = None
 
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(worker.run)
-        start_engine = await worker.call(_stand_by, actor.settings)
-        engine = await worker.call(start_engine, await actor.assignment())
-        worker.loop = engine.loop
-        nursery.start_soon(actor.serve, TO_PERSISTENCE, serve_persistence)
-        nursery.start_soon(actor.serve, TO_SCHEDULER, serve_scheduler)
+    async with trio.open_nursery() as whole:
+        whole.start_soon(worker.run)
+        start = await worker.call(_stand_by, actor.settings)
+        order = await actor.assignment()
+        engine, worker.loop, obey = await worker.call(start, order)
+        whole.start_soon(actor.serve, TO_PERSISTENCE, serve_persistence)
+        whole.start_soon(actor.serve, TO_SCHEDULER, serve_scheduler)
         actor.ready()
 
 
-def _stand_by(settings: Settings) -> Callable[[Assign], Engine]:
+def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Steps, Callable[[Command], None]]]:
     backend = select_backend(settings)
     # Only now may MLX be imported: it binds the libraries that the back end has just loaded.
     from lungfish.engine.commands import Engine
     from lungfish.engine.loading import prepare
+    from lungfish.engine.ranks.loading import prepare_rank
+    from lungfish.engine.ranks.lockstep import Lockstep
 
-    return lambda order: Engine(prepare(order.model, settings, backend, order.restarted), settings.speculation)
+    def start(order: Assign) -> tuple[Engine, Steps, Callable[[Command], None]]:
+        if not order.shard:
+            engine = Engine(prepare(order.model, settings, backend, order.restarted), settings.speculation, order.node)
+            return engine, engine.loop, engine.obey
+        loaded = prepare_rank(order.model, order.shard, settings, backend, order.restarted)
+        engine = Engine(loaded, speculation=False, node=order.node)
+        lockstep = Lockstep(engine, loaded.peers)
+        return engine, lockstep, lockstep.obey
+
+    return start

@@ -6,6 +6,7 @@ import pytest
 
 from lungfish.cache.entry import Chain
 from lungfish.engine.commands import Engine
+from lungfish.engine.peers import Peers
 from lungfish.messages.base import pack, unpack
 from lungfish.messages.runner import Halt, Hello, Keep, Loaded, Missed, Plan, Release, Save, Stepped
 from lungfish.messages.steering import Steering
@@ -187,23 +188,49 @@ class Failing:
         pass
 
 
-def failing_driver(error):
+def driver_with(**parts):
     driver = Driver(tiny_model())
-    driver.engine = Engine(replace(driver.loaded, forward=Failing(error)), speculation=False)
+    driver.engine = Engine(replace(driver.loaded, **parts), speculation=False)
     driver.engine.connect(driver.hear)
     return driver
 
 
 @pytest.mark.parametrize(("error", "cause"), [(MemoryError(), "memory"), (ValueError("shape"), "exception")])
 def test_a_failed_chunk_is_reported_with_its_cause(error, cause):
-    driver = failing_driver(error)
+    driver = driver_with(forward=Failing(error))
     reply = driver.start(text(10))
     driver.finish()
     assert (reply.end.cause, driver.engine.loop.sequences) == (cause, {})
 
 
 def test_a_device_error_ends_the_runner():
-    driver = failing_driver(RuntimeError("[METAL] Command buffer execution failed"))
+    driver = driver_with(forward=Failing(RuntimeError("[METAL] Command buffer execution failed")))
     driver.start(text(10))
     with pytest.raises(RuntimeError):
+        driver.finish()
+
+
+class PeersWithNoCache(Peers):
+    alone = False
+
+    def least(self, value):
+        return 0
+
+    def same(self, value):
+        return True
+
+
+def test_a_rank_starts_from_nothing_when_another_lacks_the_state():
+    driver = driver_with(peers=PeersWithNoCache())
+    expected = driver.generate(text(10))
+    checkpoint = Chain(pack(text(10))).checkpoint(8)
+    driver.engine.obey(Release(attempt=1, keep=(checkpoint,)))
+    assert (driver.generate(text(10), restore=(checkpoint.key,)), chunks(driver)) == (expected, [9, 9])
+    assert not any(isinstance(report, Missed) for report in driver.reports)
+
+
+def test_running_out_of_memory_ends_a_rank_since_the_others_are_still_in_the_step():
+    driver = driver_with(forward=Failing(MemoryError()), peers=PeersWithNoCache())
+    driver.start(text(10))
+    with pytest.raises(MemoryError):
         driver.finish()

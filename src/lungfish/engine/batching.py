@@ -15,6 +15,7 @@ from mlx import nn
 from mlx_lm.models.cache import ArraysCache, CacheList
 
 _ATTENTION = "scaled_dot_product_attention"
+_NO_KEYS = mx.array(0)
 
 
 class Batcher:
@@ -55,7 +56,7 @@ class Batcher:
             if id(rows[0]) not in self._stacks:
                 self._stacks[id(rows[0])] = _RecurrentRows(rows)
             return self._stacks[id(rows[0])].gathered()
-        return _AttentionRows(rows, offsets(tuple(row.offset for row in rows)), self._latent)
+        return _AttentionRows(rows, offsets(tuple(row.offset for row in rows)), self._latent, _NO_KEYS)
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,12 @@ class _Fetched:
     latent: bool
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _AttentionRows:
     caches: Sequence[Any]
     offset: mx.array
     latent: bool
+    keys: mx.array  # A stage of a pipeline ties its output to these, to have it sent.
 
     def make_mask(self, *args: Any, **options: Any) -> _Masks | None:
         masks = [row.make_mask(*args, **options) for row in self.caches]

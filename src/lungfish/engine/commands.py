@@ -1,6 +1,7 @@
 """A runner's side of its links: what each command does, and what a new scheduler is told."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import structlog
 
@@ -38,11 +39,12 @@ log = structlog.get_logger()
 class Engine:
     """All of it belongs to the one thread that uses MLX."""
 
-    def __init__(self, loaded: LoadedModel, speculation: bool) -> None:
+    def __init__(self, loaded: LoadedModel, speculation: bool, node: str = "") -> None:
         self.loop = Loop(loaded, speculation, self._report)
         self.to_persistence: Callable[[Packed], None] | None = None
         self._to_scheduler: Callable[[Report], None] | None = None
         self._loaded = loaded
+        self._node = node
         self._tier = RamTier(loaded.layout, loaded.setup)
         self._steerers = Steerers(loaded.spec)
 
@@ -56,13 +58,14 @@ class Engine:
         hello = Hello(
             model=loaded.spec.name,
             setup=loaded.setup,
-            device=loaded.backend.device,
+            device=self._node + loaded.backend.device,
             compute_path=loaded.backend.compute_path,
             reuse=loaded.layout.reuse,
             context_limit=loaded.context_limit,
             ceiling=loaded.gauge.limit,
             reading=self.reading(),
             footprint=loaded.footprint,
+            shard=loaded.shard,
             held=self._tier.held(),
             parked=tuple(parked),
         )
@@ -120,25 +123,29 @@ class Engine:
         try:
             sequence = Sequence(start, self._restore(start), self._steerers, self._loaded.vocabulary)
         except Exception as error:
+            cause: Literal["memory", "exception"] = "memory" if is_out_of_memory(error) else "exception"
+            if cause == "memory" and not self._loaded.peers.alone:
+                raise
             log.warning("a sequence could not start", request=start.job.id, exc_info=error)
-            memory = is_out_of_memory(error)
-            self._report(
-                Faulted(attempts=(start.attempt,), cause="memory" if memory else "exception", message=str(error))
-            )
-            return
-        self.loop.sequences[start.attempt] = sequence
-        if sequence.complete:
-            self.loop.halt(sequence)
+            self._report(Faulted(attempts=(start.attempt,), cause=cause, message=str(error)))
+        else:
+            self.loop.sequences[start.attempt] = sequence
+            if sequence.complete:
+                self.loop.halt(sequence)
+        if not self._loaded.peers.same(start.attempt in self.loop.sequences):
+            raise RuntimeError("a sequence started on some ranks and not on others")
 
     def _restore(self, start: Start) -> State:
-        """A chain that cannot be used is only a miss."""
+        """A chain that cannot be used, here or on another rank, is only a miss."""
+        state = None
         try:
-            return self._tier.restore(start.restore, start.take)
+            state = self._tier.restore(start.restore, start.take)
         except (AbsentError, ValueError) as error:
             log.warning("cached state could not be restored", request=start.job.id, cause=str(error))
             if isinstance(error, AbsentError):
                 self._report(Missed(keys=error.keys))
-            return self._loaded.layout.new_state()
+        everywhere = self._loaded.peers.least(state is not None)
+        return state if state and everywhere else self._loaded.layout.new_state()
 
     def _store(
         self,

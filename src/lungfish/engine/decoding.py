@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from lungfish.engine.backends import Forward
+from lungfish.engine.loading import LoadedModel
 from lungfish.engine.sampling import Scores, sample
 from lungfish.engine.sequence import Sequence
 from lungfish.engine.state import Snapshot
@@ -47,22 +47,15 @@ class Flight:
         return advances
 
 
-def launch(
-    forward: Forward,
-    evaluate: Callable[..., None],
-    batch: list[Sequence],
-    width: int = 1,
-    trims: bool = True,
-    after: Flight | None = None,
-) -> Flight:
+def launch(loaded: LoadedModel, batch: list[Sequence], width: int, after: Flight | None) -> Flight:
     """Starts a step of `width` tokens for each sequence, of which all but the first are drafted."""
-    rows = [_row(sequence, width, trims) for sequence in batch]
+    rows = [_row(sequence, width, loaded.layout.trims) for sequence in batch]
     inputs = after.tokens if after else mx.array([[row.sequence.tokens[-1], *row.draft] for row in rows], mx.uint32)
-    logits = forward(inputs, [sequence.state.caches for sequence in batch])
+    logits = loaded.forward(inputs, [sequence.state.caches for sequence in batch])
     samplings = [sequence.job.sampling for sequence in batch for _ in range(width)]
     positions = [row.start + 1 + column for row in rows for column in range(width)]
     shaped = _shaped(rows, logits, inputs, counted=0 if after else 1)
-    tokens = sample(shaped, samplings, positions).reshape(len(batch), width)
+    tokens = loaded.peers.leaders(sample(shaped, samplings, positions)).reshape(len(batch), width)
     extras = []
     for number, row in enumerate(rows):
         if (alternatives := row.sequence.job.sampling.logprobs) is not None:
@@ -71,6 +64,7 @@ def launch(
         # The logits depend on all attention KV, but not on all other state.
         if row.sequence.state.other:
             extras += row.sequence.state.arrays()
+    evaluate: Callable[..., None] = mx.async_eval if loaded.backend.pipelined else mx.eval
     evaluate(tokens, extras)
     for sequence in batch:
         sequence.advance(width)

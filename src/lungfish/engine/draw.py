@@ -7,6 +7,7 @@ neither its batch nor a restart, and rounding can change it only where the two b
 
 import math
 import struct
+from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any
 
@@ -47,9 +48,9 @@ def rules_of(sampling: Sampling) -> tuple[float, float, float, float, float]:
     )
 
 
-def draw(xp: Any, logits: Any, tokens: Any, rules: Any, keys: Any, ranked: bool) -> Any:
+def draw(xp: Any, logits: Any, tokens: Any, rules: Sequence[Any], keys: Sequence[Any], ranked: bool) -> Any:
     """The winning column of each row. `tokens` are those that the columns stand for."""
-    sharpness, noise, top_k, top_p, widest = xp.split(rules, 5, axis=1)
+    sharpness, noise, top_k, top_p, widest = rules
     gaps = (logits.max(axis=1, keepdims=True) - logits) * sharpness
     if ranked:
         widest = xp.minimum(widest, _widest_gap(xp, gaps, top_k, top_p))
@@ -67,9 +68,9 @@ def _widest_gap(xp: Any, gaps: Any, top_k: Any, top_p: Any) -> Any:
     return xp.where(kept, ordered, 0).max(axis=1, keepdims=True)
 
 
-def _uniform(xp: Any, keys: Any, tokens: Any) -> Any:
+def _uniform(xp: Any, keys: Sequence[Any], tokens: Any) -> Any:
     """The shifts and multipliers are those of Chris Wellons's hash lowbias32."""
-    multiplier, addend = xp.split(keys, 2, axis=1)
+    multiplier, addend = keys
     bits = tokens * multiplier + addend
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
         bits = (bits ^ (bits >> shift)) * xp.array(factor, dtype=xp.uint32)

@@ -37,7 +37,7 @@ class Forwarder:
         self._passed = passed
         self._batcher = Batcher(model)
         self._fast: Forward | None = None
-        self._batches_one = self._batches_many = False
+        self.batches_one = self._batches_many = False
         reference = cache(lambda widths: self._trial(self._one_at_a_time, widths))
         if fast:
             if not (flaw := self._flaw("fast", fast, _WIDE + _NARROW, reference)):
@@ -47,17 +47,17 @@ class Forwarder:
         if flaw := self._flaw("batched", self._batched, _NARROW, reference):
             log.warning("this model cannot be batched, so its sequences take their steps one at a time", reason=flaw)
             return
-        self._batches_one = True
+        self.batches_one = True
         self._batches_many = not self._flaw("wide", self._batched, _WIDE, reference)
 
     @property
     def path(self) -> str:
-        return "fast" if self._fast else "batched" if self._batches_one else "one at a time"
+        return "fast" if self._fast else "batched" if self.batches_one else "one at a time"
 
     def __call__(self, tokens: mx.array, caches: Sequence[list[Any]]) -> mx.array:
         if self._fast:
             return self._fast(tokens, caches)
-        batches = self._batches_one if tokens.shape[1] == 1 else self._batches_many
+        batches = self.batches_one if tokens.shape[1] == 1 else self._batches_many
         return self._batched(tokens, caches) if batches else self._one_at_a_time(tokens, caches)
 
     def separate(self) -> None:
@@ -87,8 +87,9 @@ class Forwarder:
         finally:
             self.separate()
         spread = np.linalg.norm(expected - expected.mean(axis=-1, keepdims=True), axis=-1)
+        spread += 1e-3 * np.linalg.norm(expected, axis=-1) + 1e-9  # Logits that are all alike differ only by rounding.
         # The median, because rounding may send the odd token to another expert.
-        worst = np.median(errors / (spread + 1e-9), axis=-1).max()
+        worst = np.median(errors / spread, axis=-1).max()
         if not worst < _TOLERANCE:
             return f"its logits are off by {worst:.0%}"
         if record:

@@ -1,6 +1,7 @@
 """The step loop: obey the scheduler's commands, decode what can be decoded, prefill a chunk.
 
-Given the same commands between the same steps it does the same things, except where `Payoff` picks a width.
+Given the same commands between the same steps it does the same things, except where `Payoff` picks a width. The ranks
+of a split model rely on that.
 """
 
 import time
@@ -33,7 +34,6 @@ class Loop:
         self._planned: list[Sequence] = []
         self._batch: list[Sequence] = []
         self._flight: Flight | None = None
-        self._evaluate = mx.async_eval if loaded.backend.pipelined else mx.eval
         self._payoff = Payoff(redoes=not loaded.layout.trims)
         self._widths = [width for width in WIDTHS if loaded.backend.chunk_size(width) == width]
         if not speculation or loaded.layout.reuse == "never":
@@ -100,7 +100,7 @@ class Loop:
         before, self._flight = self._flight, None
         width = 1 if before else self._width(batch)
         with self._guard(batch):
-            flight = launch(self._loaded.forward, self._evaluate, batch, width, self._loaded.layout.trims, before)
+            flight = launch(self._loaded, batch, width, before)
             if before:
                 self._land(before)
             if self._loaded.backend.pipelined and width == 1:
@@ -171,6 +171,8 @@ class Loop:
         try:
             yield
         except Exception as error:
+            if not self._loaded.peers.alone:
+                raise  # The other ranks are still in the step.
             if is_out_of_memory(error):
                 self._fault(sequences, "memory", error)
             elif isinstance(error, RuntimeError) or len(sequences) > 1:

@@ -71,16 +71,23 @@ def sample_on_device(logits: mx.array, samplings: Sequence[Sampling], positions:
         return mx.argmax(logits, axis=1)
     keys = [key_at(sampling.seed, position) for sampling, position in zip(samplings, positions, strict=True)]
     rules = _rules_on_device(tuple(map(rules_of, samplings)))
-    tokens: mx.array = _compiled_draw(logits, rules, mx.array(keys, mx.uint32), any(map(needs_ranking, samplings)))
+    ranked = any(map(needs_ranking, samplings))
+    tokens: mx.array = _compiled_draw(logits, _all_tokens(logits.shape[1]), rules, _columns(keys, mx.uint32), ranked)
     return tokens
 
 
 @mx.compile
-def _compiled_draw(logits: mx.array, rules: mx.array, keys: mx.array, ranked: bool) -> Any:
-    return draw(mx, logits.astype(mx.float32), mx.arange(logits.shape[1], dtype=mx.uint32), rules, keys, ranked)
+def _compiled_draw(logits: mx.array, *rest: Any) -> Any:
+    return draw(mx, logits.astype(mx.float32), *rest)
 
 
-_rules_on_device = lru_cache(maxsize=8)(partial(mx.array, dtype=mx.float32))
+def _columns(rows: Sequence[tuple[float, ...]], dtype: mx.Dtype) -> list[mx.array]:
+    """Made apart, since cutting one array up would add ops to every step."""
+    return [mx.array([[value] for value in column], dtype) for column in zip(*rows, strict=True)]
+
+
+_rules_on_device = lru_cache(maxsize=8)(partial(_columns, dtype=mx.float32))
+_all_tokens = lru_cache(maxsize=1)(partial(mx.arange, dtype=mx.uint32))
 
 
 def _sample_on_host(logits: Any, sampling: Sampling, position: int) -> int:
@@ -88,13 +95,13 @@ def _sample_on_host(logits: Any, sampling: Sampling, position: int) -> int:
     best = int(logits.argmax())
     if is_greedy(sampling) or not np.isfinite(logits[best]):
         return best
-    rules = np.array([rules_of(sampling)], np.float32)
-    floor = logits[best] - REACH / rules[0, 0]
+    rules = np.array(rules_of(sampling), np.float32)
+    floor = logits[best] - REACH / rules[0]
     if 0 < sampling.top_k < len(logits):
         floor = max(floor, np.partition(logits, -sampling.top_k)[-sampling.top_k])
     tokens = np.flatnonzero(logits >= floor).astype(np.uint32)
-    keys = np.array([key_at(sampling.seed, position)], np.uint32)
-    return int(tokens[draw(np, logits[tokens][None], tokens, rules, keys, needs_ranking(sampling))[0]])
+    keys = np.array(key_at(sampling.seed, position), np.uint32)[:, None, None]
+    return int(tokens[draw(np, logits[tokens][None], tokens, list(rules), list(keys), needs_ranking(sampling))[0]])
 
 
 @dataclass(frozen=True)

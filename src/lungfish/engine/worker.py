@@ -1,19 +1,14 @@
 """The one thread that uses MLX. It runs errands in order, and steps the engine whenever it has none."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import trio
 
 from lungfish.supervision.actor import Actor
-
-if TYPE_CHECKING:
-    from lungfish.engine.loop import Loop
 
 T = TypeVar("T")
 
@@ -22,9 +17,19 @@ _PATIENCE = 180.0
 _PATIENCE_PER_TOKEN = 1.0
 
 
+class Steps(Protocol):
+    @property
+    def busy(self) -> bool: ...
+
+    @property
+    def step_tokens(self) -> int: ...
+
+    def step(self) -> None: ...
+
+
 class Worker:
     def __init__(self, actor: Actor) -> None:
-        self.loop: Loop | None = None
+        self.loop: Steps | None = None
         self._actor = actor
         # Bounded by its senders: the scheduler answers reports, and limits what it has persistence load.
         self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()

@@ -1,0 +1,1 @@
+"""One model split over several runners, with MLX's collectives and mlx-lm's sharding."""

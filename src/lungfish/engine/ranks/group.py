@@ -1,0 +1,57 @@
+"""Joining the other ranks, and doing without them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import mlx.core as mx
+
+from lungfish.engine.peers import Peers
+from lungfish.messages.shard import Shard
+
+
+class Ranks(Peers):
+    alone = False
+
+    def __init__(self, shard: Shard) -> None:
+        """Waits until all have connected."""
+        os.environ.update(shard.variables)
+        with TemporaryDirectory() as folder:
+            for variable, text in shard.files.items():
+                file = Path(folder, variable)
+                file.write_text(text)
+                os.environ[variable] = str(file)
+            self.group = mx.distributed.init(strict=True, backend=shard.transport)
+
+    def least(self, value: int) -> int:
+        return int(mx.distributed.all_min(mx.array([value], mx.int32), group=self.group))
+
+    def leaders(self, tokens: mx.array) -> mx.array:
+        return mx.distributed.all_sum(tokens if self.group.rank() == 0 else tokens * 0, group=self.group)
+
+
+@contextmanager
+def offline(ranks: int) -> Iterator[None]:
+    """Has each collective give a local result of the right shape.
+
+    A rank can then trace, check and measure its part of the model by itself, with probes that suit its own memory, and
+    skip what it remembers from an earlier start.
+    """
+    stand_ins: dict[str, Callable[..., mx.array]] = {
+        "all_sum": lambda x, **_: x * ranks,
+        "all_gather": lambda x, **_: mx.concatenate([x] * ranks),
+        "send": lambda x, *_, **__: x,
+        "recv_like": lambda x, *_, **__: x,
+        "recv": lambda shape, dtype, *_, **__: mx.ones(shape, dtype),
+    }
+    real = {name: getattr(mx.distributed, name) for name in stand_ins}
+    vars(mx.distributed).update(stand_ins)
+    mx.disable_compile()  # A function compiled now would keep its stand-ins for ever.
+    try:
+        yield
+    finally:
+        vars(mx.distributed).update(real)
+        if "MLX_DISABLE_COMPILE" not in os.environ:
+            mx.enable_compile()

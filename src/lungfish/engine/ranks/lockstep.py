@@ -1,0 +1,34 @@
+"""Keeps ranks on the same step. They get the same commands in the same order, but not at the same time."""
+
+from collections import deque
+
+from lungfish.engine.commands import Engine
+from lungfish.engine.peers import Peers
+from lungfish.messages.runner import Command
+
+
+class Lockstep:
+    """A rank with nothing to do waits on its own queue, and enters a collective only when all will."""
+
+    def __init__(self, engine: Engine, peers: Peers) -> None:
+        self._engine = engine
+        self._peers = peers
+        self._waiting: deque[Command] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting) or self._engine.loop.busy
+
+    @property
+    def step_tokens(self) -> int:
+        # A step may obey the plan that starts a chunk.
+        leases = [lease for command in self._waiting for lease in getattr(command, "leases", ())]
+        return max([self._engine.loop.step_tokens, *(lease.chunk for lease in leases)])
+
+    def obey(self, command: Command) -> None:
+        self._waiting.append(command)
+
+    def step(self) -> None:
+        for _ in range(self._peers.least(len(self._waiting))):
+            self._engine.obey(self._waiting.popleft())
+        self._engine.loop.step()

@@ -1,0 +1,94 @@
+"""Tells how a model could be split over ranks, from its config alone. It is a program, so that its callers need no MLX.
+
+It reads `{"config": {...}, "ranks": [2, 3]}`, and prints a `Workable` or an `Unworkable` for each split and number.
+"""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm import utils
+
+from lungfish.engine.ranks.group import offline
+from lungfish.engine.ranks.splitting import SplitError, split_model
+from lungfish.engine.state import Layout
+from lungfish.messages.shard import Split, Unworkable, Workable
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Stands in for a group that has not been started."""
+
+    number: int
+    of: int
+
+    def rank(self) -> int:
+        return self.number
+
+    def size(self) -> int:
+        return self.of
+
+
+def judge(config: dict[str, Any], split: Split, ranks: int) -> Workable | Unworkable:
+    try:
+        weights, state = map(max, zip(*_shares(config, split, ranks), strict=True))
+    except SplitError as error:
+        return Unworkable(split=split, ranks=ranks, reason=str(error))
+    except (AssertionError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        return Unworkable(split=split, ranks=ranks, reason=f"mlx-lm cannot run it that way ({error})")
+    return Workable(split=split, ranks=ranks, weights=weights, state=state)
+
+
+def _shares(config: dict[str, Any], split: Split, ranks: int) -> Iterator[tuple[float, float]]:
+    """Of the weights and of a sequence's state, for each rank that may differ from the others."""
+    if "model_file" in config:
+        raise SplitError("it brings Python code of its own")
+    whole = _state_sizes(_outline(config))
+    for rank in range(ranks if split == "pipeline" else 1):
+        model = _outline(config)
+        weights = split_model(model, config, split, _Place(rank, ranks))
+        with offline(ranks):
+            part = _state_sizes(model)
+        yield weights, max(some / total for some, total in zip(part, whole, strict=True) if total)
+
+
+def _outline(config: dict[str, Any]) -> nn.Module:
+    """Its weights have shapes and types, and are never evaluated."""
+    model_class, arguments_class = utils._get_classes(config)
+    model = model_class(arguments_class.from_dict(deepcopy(config)))
+    model.eval()
+    model.set_dtype(mx.bfloat16)
+    if rules := config.get("quantization"):
+        size = rules["group_size"]
+
+        def rule_for(path: str, layer: nn.Module) -> Any:
+            return rules.get(path, hasattr(layer, "to_quantized") and layer.weight.shape[-1] % size == 0)
+
+        nn.quantize(model, size, rules["bits"], mode=rules.get("mode", "affine"), class_predicate=rule_for)
+    return model
+
+
+def _state_sizes(model: nn.Module) -> tuple[int, int]:
+    layout = Layout(model)
+    state = layout.new_state()
+    model(mx.array([[0, 0]]), cache=state.caches)
+    return layout.kv_per_token, state.other_bytes
+
+
+def main() -> None:
+    question = json.load(sys.stdin)
+    config = utils._decode_tagged_floats(question["config"])
+    with redirect_stdout(sys.stderr):
+        verdicts = [judge(config, split, ranks) for ranks in question["ranks"] for split in get_args(Split)]
+    for verdict in verdicts:
+        print(verdict.model_dump_json())
+
+
+if __name__ == "__main__":
+    main()
