@@ -1,0 +1,1 @@
+"""Trials of the real coding agents against a real server."""

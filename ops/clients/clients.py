@@ -1,0 +1,131 @@
+"""The real clients: how each is installed, kept to itself, and run without a terminal."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from lungfish.cli.agents import AGENTS
+from tests.support.cli import command
+from tests.support.server import Server
+
+KEY = "not-a-secret"
+
+# Telemetry, update checks, model lists, plugins and downloads.
+_SWITCHES = (
+    *("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING"),
+    *("DISABLE_AUTOUPDATER", "OPENCODE_DISABLE_AUTOUPDATE", "OPENCODE_DISABLE_MODELS_FETCH"),
+    *("OPENCODE_DISABLE_DEFAULT_PLUGINS", "OPENCODE_DISABLE_LSP_DOWNLOAD", "OPENCODE_PURE"),
+)
+_CODEX_CONFIG = """\
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+
+[features]
+api_key_model_discovery = false
+apps = false
+daemon_auto_start = false
+daemon_updates = false
+model_catalog_lookup = false
+plugins = false
+remote_plugin = false
+"""
+
+
+@dataclass(frozen=True)
+class Client:
+    name: str
+    arguments: tuple[str, ...]  # Before the prompt.
+    again: tuple[str, ...]  # Between those and the prompt, to go on with the last session.
+    shell: tuple[str, str]  # The tool that runs a command, and its argument.
+    write: tuple[str, str] | None  # The tool that writes a file, and its argument for the path.
+    # With a token a byte: a context in which it works without compacting, and the kB of tool output that overflow it.
+    context: int
+    flood: int
+
+
+CLIENTS = {
+    client.name: client
+    for client in (
+        Client(
+            "claude",
+            ("--allowedTools=Write,Bash(cat:*)", "--permission-mode=dontAsk", "--print"),
+            ("--continue",),
+            ("Bash", "command"),
+            ("Write", "file_path"),
+            context=108_000,
+            flood=56,
+        ),
+        Client(
+            "codex",
+            ("exec", "--skip-git-repo-check", "--sandbox=workspace-write"),
+            ("resume", "--last"),
+            ("exec_command", "cmd"),
+            None,
+            context=76_000,
+            flood=32,
+        ),
+        Client("opencode", ("run",), ("--continue",), ("bash", "command"), ("write", "filePath"), 64_000, flood=32),
+    )
+}
+
+
+def install(folder: Path) -> dict[str, str]:
+    """The newest releases, unless the folder has some already. Returns their versions."""
+    packages = [agent.package for agent in AGENTS.values()]
+    npm = [shutil.which("npm") or "npm", "--prefix", str(folder), "--no-audit", "--no-fund", "--no-update-notifier"]
+    if not all((folder / "node_modules" / package).exists() for package in packages):
+        subprocess.run([*npm, "install", "--ignore-scripts", *packages], check=True, stdout=subprocess.DEVNULL)
+    # Their scripts put the programs in place and try them, so they get the clean environment.
+    variables = environment(folder, folder / "home")
+    subprocess.run([*npm, "rebuild"], env=variables, check=True, stdout=subprocess.DEVNULL)
+    return {name: subprocess.check_output([name, "--version"], env=variables, text=True).strip() for name in CLIENTS}
+
+
+def environment(installed: Path, home: Path) -> dict[str, str]:
+    """Makes a scratch home. Nothing of the real home or of this shell's variables reaches a client."""
+    (home / ".codex").mkdir(parents=True, exist_ok=True)
+    if not (config := home / ".codex" / "config.toml").exists():
+        config.write_text(_CODEX_CONFIG)
+    tools = [str(Path(found).parent) for name in ("node", "rg") if (found := shutil.which(name))]
+    path = os.pathsep.join([str(installed / "node_modules" / ".bin"), *tools, os.defpath])
+    return {"HOME": str(home), "PATH": path, "npm_config_offline": "true", **dict.fromkeys(_SWITCHES, "1")}
+
+
+@dataclass(frozen=True)
+class Session:
+    """One client's home and project, for one or more runs."""
+
+    client: Client
+    installed: Path
+    folder: Path
+
+    @property
+    def project(self) -> Path:
+        (self.folder / "project").mkdir(parents=True, exist_ok=True)
+        return self.folder / "project"
+
+    @property
+    def answer(self) -> str:
+        return (self.folder / "stdout").read_text()
+
+    @property
+    def output(self) -> str:
+        return self.answer + (self.folder / "stderr").read_text()
+
+    def start(self, server: Server, prompt: str, *, again: bool = False) -> subprocess.Popen:
+        client = self.client
+        arguments = [*client.arguments, *(client.again if again else ()), prompt]
+        variables = environment(self.installed, self.folder / "home")
+        with (self.folder / "stdout").open("a") as stdout, (self.folder / "stderr").open("a") as stderr:
+            return subprocess.Popen(
+                command("launch", client.name, "--url", server.url, "--", *arguments),
+                env=variables | {"LUNGFISH_API_KEY": KEY, "PWD": str(self.project)},
+                cwd=self.project,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )

@@ -1,0 +1,147 @@
+"""What each client is put through. A trial returns what it saw, or raises `Failure`."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ops.clients import scripts
+from ops.clients.clients import KEY, Session
+from tests.support.server import Server, wait_until
+
+PATIENCE = 600
+LEAST_REUSE = 0.95
+# Past the longest silence that any client bears: Claude Code's, on pings alone.
+LONG_WAIT = 640
+_TASK = "Please do the task."
+
+
+class Failure(Exception):
+    pass
+
+
+def loop(session: Session) -> str:
+    """Writes a file with a tool, then takes a second prompt."""
+    with _serving(session, scripts.writer(session.client)) as server:
+        _run(session, server)
+        _check_written(session)
+        _run(session, server, again=True)
+        turns = _turns(server)
+    _check(len(turns) == 3, f"{len(turns)} requests were made, and not 3")
+    first, second, third = turns
+    shares = [min(1, now["cached_tokens"] / before["prompt_tokens"]) for before, now in [turns[:2], (second, third)]]
+    seen = f"{shares[0]:.1%} of {first['prompt_tokens']:,} tokens reused, and {shares[1]:.1%} at the next prompt"
+    _check(min(shares) >= LEAST_REUSE, seen)
+    return seen
+
+
+def kill(session: Session) -> str:
+    """The same, with the runner killed in the middle of the call."""
+    with _serving(session, scripts.writer(session.client)) as server, _running(session, server) as process:
+
+        def written() -> int:
+            _check(process.poll() is None, "the client ended before the runner could be killed")
+            requests = server.status().get("requests", [])
+            return max((it["reply_tokens"] for it in requests if _is_turn(it) and it["reply_tokens"] > 50), default=0)
+
+        tokens = wait_until(written, "a call", PATIENCE)
+        server.signal("runner")
+        _check(process.wait(PATIENCE) == 0, "the client failed")
+        _check_written(session)
+        _check(server.status()["counters"]["resumed_streams"] > 0, "the kill came too late to meet a stream")
+        turns = _turns(server)
+    _check([turn["reason"] for turn in turns] == ["tool_use", "end_turn"], "the client had to ask again")
+    share = min(1, turns[1]["cached_tokens"] / turns[0]["prompt_tokens"])
+    seen = f"killed about {tokens} tokens into {turns[0]['reply_tokens']}; no retry; {share:.1%} reused"
+    _check(share >= LEAST_REUSE, seen)
+    return seen
+
+
+def overflow(session: Session) -> str:
+    """Tool output takes the conversation past the context in one step."""
+    client = session.client
+    for name in scripts.parts(client):
+        (session.project / name).write_text(f"{name[-1] * 79}\n" * (scripts.PART_SIZE // 80))
+    with _serving(session, scripts.reader(client), "--context", client.context) as server:
+        with _running(session, server) as process:
+            stopped = process.wait(PATIENCE) != 0
+        if stopped:
+            _check("context" in session.output.splitlines()[-1].lower(), "the client failed and did not say why")
+            _run(session, server, again=True)
+        refusals = [line["cause"] for line in server.logged("refused")]
+    _check(set(refusals) == {"context_length_exceeded"}, f"the server's refusals were {refusals}")
+    _check(scripts.ANSWER in session.answer, "the client did not get to the answer")
+    return "reports it, and compacts at the next prompt" if stopped else "compacts and goes on"
+
+
+def small(session: Session) -> str:
+    """The client's own instructions do not fit."""
+    with _serving(session, scripts.talker(), "--context", 4096) as server, _running(session, server) as process:
+        status = process.wait(PATIENCE)
+        refusals = len(server.logged("refused"))
+    _check(status != 0, "the client claimed success")
+    lines = [line for line in session.output.splitlines() if not line.startswith("lungfish:")]
+    _check(any(word in line.lower() for line in lines for word in ("too long", "too large", "context")), "no reason")
+    return f"says so and stops, after {refusals} refused"
+
+
+def wait(session: Session) -> str:
+    """The runner is frozen for longer than any client bears silence."""
+    with _serving(session, scripts.talker(), "--heartbeat", "1h") as server:
+        runner = server.signal("runner", signal.SIGSTOP)
+        with _running(session, server) as process:
+            wait_until(lambda: any(map(_is_turn, server.status()["requests"])), "a request", PATIENCE)
+            time.sleep(LONG_WAIT)
+            _check(server.actor("runner")["pid"] == runner, "the frozen runner was replaced, which cut the wait short")
+            os.kill(runner, signal.SIGCONT)
+            _check(process.wait(PATIENCE) == 0 and scripts.ANSWER in session.answer, "the client failed")
+        turns = _turns(server)
+    _check([turn["reason"] for turn in turns] == ["end_turn"], "the client gave up and asked again")
+    return f"waited {turns[0]['first_token_seconds']:.0f} s for its first token, with no retry"
+
+
+TRIALS = {trial.__name__: trial for trial in (loop, kill, overflow, small, wait)}
+
+
+def _serving(session: Session, model: Path, *flags: object) -> Server:
+    return Server(model, *flags, home=session.folder / "server", api_key=KEY)
+
+
+@contextlib.contextmanager
+def _running(session: Session, server: Server, *, again: bool = False) -> Iterator[subprocess.Popen]:
+    process = session.start(server, "Please go on." if again else _TASK, again=again)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _run(session: Session, server: Server, *, again: bool = False) -> None:
+    with _running(session, server, again=again) as process:
+        _check(process.wait(PATIENCE) == 0, "the client failed")
+
+
+def _is_turn(request: dict) -> bool:
+    """opencode also asks for a title, in a short request."""
+    return request["prompt_tokens"] > 10_000
+
+
+def _turns(server: Server) -> list[dict]:
+    wait_until(lambda: not server.status()["requests"], "the server to be idle")
+    return list(filter(_is_turn, server.logged("replied")))
+
+
+def _check_written(session: Session) -> None:
+    path = session.project / scripts.FILE
+    _check(path.exists() and path.read_text() == scripts.CONTENT, "the file is not what the model wrote")
+    _check(scripts.ANSWER in session.answer, "the client did not show the answer")
+
+
+def _check(holds: bool, problem: str) -> None:
+    if not holds:
+        raise Failure(problem)
