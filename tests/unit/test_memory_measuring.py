@@ -134,3 +134,17 @@ def test_lasting_growth_outside_mlx_is_reported_and_a_passing_copy_is_not(tmp_pa
     assert (first, last) == (0, pytest.approx(32 * MIB, abs=4 * MIB))
     del tables
     assert gauge.reading().unplanned == 0
+
+
+def test_a_decode_step_with_large_layers_is_paced_and_gives_the_same_logits():
+    loaded = prepared(tiny_model("gemma3_text"))
+
+    def step(layer_bytes):
+        state, _ = prefill(loaded, [40])
+        footprint = loaded.footprint.model_copy(update={"layer_per_sequence": layer_bytes})
+        with loaded.gauge.decode(loaded.model, footprint, 1, 40) as pace:
+            logits = loaded.forward(mx.array([[65]]), [state.caches])
+        return pace and pace.layers, logits.tolist()
+
+    (unpaced, expected), (layers, logits) = step(MIB), step(GIB)
+    assert (unpaced, layers, logits) == (None, len(loaded.model.layers), expected)

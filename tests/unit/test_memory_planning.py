@@ -25,7 +25,7 @@ curves = st.lists(st.tuples(st.integers(1, 600), sizes), max_size=4, unique_by=l
 )
 footprints = st.builds(
     Footprint,
-    **dict.fromkeys(Footprint.model_fields.keys() - {"windows", "scratch_curve"}, sizes),
+    **dict.fromkeys([name for name, field in Footprint.model_fields.items() if field.annotation is int], sizes),
     windows=st.lists(st.builds(Window, size=st.integers(1, 4096), per_token=sizes), max_size=2).map(tuple),
     scratch_curve=curves,
 )

@@ -35,9 +35,9 @@ _TRIES = 3
 _QUICK_SECONDS = 0.05  # Of processor time, which other programs do not stretch.
 _NEAR = 43  # Tokens before a probe's chunk, beyond the widest window.
 _PAGE = {"cpu": 4096, "gpu": 16384}
-# A decode step is not paced, and MLX queues ten batches of ops ahead. They hold about this many layers.
+# Unpaced, MLX queues ten batches of ops ahead. They hold about this many layers.
 _LAYERS_AHEAD = {"cpu": 2, "gpu": 32}
-_SAMPLING_COPIES = 10  # Arrays of a vocabulary's length, when every sampling rule is on.
+_SAMPLING_COPIES = 10  # The logits and their copies, when every sampling rule is on.
 _DRAFT_COPIES = {"cpu": 1, "gpu": 5}  # The CPU samples one row at a time.
 # Bounds for a probe whose cost is not yet known: 128 heads that expand their keys and values, and score in float32.
 _WORST_PER_CONTEXT = 64 * 1024
@@ -90,7 +90,7 @@ class WarmUp:
         self._layout = layout
         self._kind = "cpu" if gauge.device == "cpu" else "gpu"
         self._room = gauge.room()
-        self._own_layers = False  # Whether the back end has a forward pass of its own.
+        self._paced_layers = 0  # In a decode step. None, where the back end has a forward pass of its own.
         self.prefills: list[Sample] = []
         self.decodes: list[Sample] = []
         # Never evaluated: it has the shapes of all state, at no cost.
@@ -122,10 +122,12 @@ class WarmUp:
                 break
             self.prefills.append(self._prefill(chunk, near))
         self.decodes = [self._decode(context) for context in (near, far)]
-        shapes = shapes.model_copy(update={"moves_in_chunk": self._own_layers})
         return self._with_decoding(fit_prefill(shapes, self.prefills, straight))
 
     def _with_decoding(self, footprint: Footprint) -> Footprint:
+        # A pipelined GPU has two steps queued. A step that was not paced has been measured whole.
+        ahead = min(2 * max(1, self._paced_layers), _LAYERS_AHEAD[self._kind])
+        footprint = footprint.model_copy(update={"layers_ahead": ahead, "moves_in_chunk": not self._paced_layers})
         row = mx.float32.size * self._vocabulary
         if not self._gauge.settings.speculation:
             return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row, drafts=0)
@@ -171,9 +173,8 @@ class WarmUp:
 
     def _decode(self, context: int) -> Sample:
         cost, logits = self._step(1, context)
-        self._own_layers = not cost.layers and len(self._model.layers) > 1
-        ahead = max(1, min(cost.layers, _LAYERS_AHEAD[self._kind]))
-        return Sample(1, context + 1, max(0, cost.peak - logits) * ahead + logits)
+        self._paced_layers = cost.layers
+        return Sample(1, context + 1, max(0, cost.peak - logits))
 
     def _step(self, tokens: int, context: int) -> tuple[Cost, int]:
         state = self._state_at(context, room_for=tokens)

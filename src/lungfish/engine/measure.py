@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from lungfish.engine.pacing import paced
 from lungfish.engine.state.live import State
 from lungfish.memory import malloc
 from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, host_pools, require_room
+from lungfish.memory.footprint import Footprint
 from lungfish.memory.pool import Pool
 from lungfish.messages.runner import Reading
 from lungfish.settings import ModelSpec, Settings
@@ -136,18 +137,24 @@ class Gauge:
         mx.clear_cache()
         malloc.trim()
 
+    def decode(self, model: Any, footprint: Footprint, batch: int, longest: int) -> AbstractContextManager[object]:
+        """Surrounds the forward pass of a decode step. It does nothing unless a layer's scratch is large."""
+        layer = footprint.decode_layer(batch, longest)
+        room = footprint.decode_layers(batch, longest) + self._half_slack
+        return nullcontext() if room >= footprint.layers_ahead * layer else paced(model, _depth(room, layer))
+
     @contextmanager
     def chunk(self, model: Any, state: State, estimate: int) -> Iterator[Cost]:
         """Surrounds one step of prefill, from its forward pass to its evaluation.
 
         Each layer reuses the buffers of the one before, so the pool may grow by the estimate, and counts in the peak.
         """
-        depth = 1 + self._half_slack // max(1, estimate)
+        depth = _depth(estimate + self._half_slack, estimate)
         cost = Cost()
         with self._pooling(depth * estimate):
             in_use, pooled = mx.get_active_memory(), mx.get_cache_memory()
             mx.reset_peak_memory()
-            with paced(model, state, depth) as pace:
+            with paced(model, depth, state) as pace:
                 yield cost
             cost.layers = pace.layers
             mx.synchronize()
@@ -176,6 +183,11 @@ class Gauge:
         mx.set_cache_limit(size)
         if mx.get_cache_memory() > size:
             mx.clear_cache()
+
+
+def _depth(room: int, layer: int) -> int:
+    """Unless they run strictly in turn, a layer's buffers outlast it by a moment, so one more must fit."""
+    return max(1, room // max(1, layer) - 1)
 
 
 def _device() -> Literal["cpu", "metal", "cuda"]:

@@ -1,4 +1,4 @@
-"""Holds a step of prefill to a few layers at a time.
+"""Holds a step to a few layers at a time.
 
 MLX allocates an op's output when it queues the op, and frees its inputs only when a whole batch of ops is done. Left
 alone it queues several layers ahead of the device, so the peak of a step depends on which of the two is faster.
@@ -18,10 +18,10 @@ from lungfish.engine.state.snapshot import OpaqueError, apply, capture
 
 
 class Pace:
-    def __init__(self, state: State, depth: int, private_caches: bool) -> None:
+    def __init__(self, depth: int, to_shed: list[Cache], private_caches: bool) -> None:
         self.layers = 0
         self._depth = depth
-        self._unshed = {id(held): held for held in state.other}
+        self._unshed = {id(held): held for held in to_shed}
         self._private_caches = private_caches
         self._last_caches: list[Cache] = []
         self._queued: deque[list[mx.array]] = deque()
@@ -55,10 +55,11 @@ def keep_pace(arguments: list[Any]) -> None:
 
 
 @contextmanager
-def paced(model: Any, state: State, depth: int) -> Iterator[Pace]:
-    """At most `depth` of the model's layers hold their scratch at once, and none is left in `state` afterwards."""
+def paced(model: Any, depth: int, prefilling: State | None = None) -> Iterator[Pace]:
+    """At most `depth` of the model's layers hold their scratch at once, and none is left in `prefilling` afterwards."""
     # With fewer caches than layers, a later layer may read an earlier one's, and needs it whole.
-    pace = Pace(state, depth, private_caches=len(state.caches) == len(model.layers))
+    private = prefilling is not None and len(prefilling.caches) == len(model.layers)
+    pace = Pace(depth, prefilling.other if prefilling else [], private)
     layers = [(layer, type(layer)) for layer in model.layers] if depth < len(model.layers) else []
     _current.append(pace)
     for layer, kind in layers:
@@ -69,8 +70,9 @@ def paced(model: Any, state: State, depth: int) -> Iterator[Pace]:
         _current.pop()
         for layer, kind in layers:
             object.__setattr__(layer, "__class__", kind)
-    pace.finish()
-    mx.eval(state.arrays())
+    if prefilling:
+        pace.finish()
+        mx.eval(prefilling.arrays())
 
 
 def _shed(caches: Iterable[Cache]) -> list[mx.array]:

@@ -38,10 +38,15 @@ def fit_prefill(footprint: Footprint, samples: Sequence[Sample], straight: bool)
 
 
 def fit_decode(footprint: Footprint, samples: Sequence[Sample], each: int, drafts: int) -> Footprint:
-    """The samples are one sequence's step at a near context and a far one. `each` is what they leave out."""
+    """The samples are one layer of a step, at a near context and a far one. `each` is a sequence's other needs."""
     near, far = samples
-    figures = {"decode_per_sequence": _safe(near.peak + each), "decode_per_context": _safe(_per_context(near, far))}
-    return footprint.model_copy(update=figures | {"drafts": _safe(drafts)})
+    figures = {
+        "layer_per_sequence": near.peak,
+        "layer_per_context": _per_context(near, far),
+        "decode_per_sequence": each,
+        "drafts": drafts,
+    }
+    return footprint.model_copy(update={name: _safe(size) for name, size in figures.items()})
 
 
 def _per_context(near: Sample, far: Sample) -> float:

@@ -8,6 +8,8 @@ from itertools import pairwise
 from lungfish.cache.entry import BLOCK, Entry
 from lungfish.messages.base import Message
 
+_RUN_AHEAD = 128 * 2**20  # A decode step is paced once the layers that MLX would queue hold more than this.
+
 
 class Window(Message):
     """The layers that attend to the last `size` tokens only."""
@@ -33,8 +35,10 @@ class Footprint(Message):
     scores_per_pair: int = 0  # For each query and key, where attention or its mask is materialised.
     move_per_token: int = 0  # One layer's KV, held twice while its buffer grows or moves.
     moves_in_chunk: bool = False  # The back end copies restored KV into buffers of its own, beside a chunk's scratch.
-    decode_per_sequence: int = 0  # Activations, logits, sampling, and the next recurrent state beside the last.
-    decode_per_context: int = 0
+    decode_per_sequence: int = 0  # Logits, sampling, and the state from before a draft.
+    layer_per_sequence: int = 0  # One layer of a decode step: activations, and the next recurrent state.
+    layer_per_context: int = 0
+    layers_ahead: int = 1  # How many of those MLX queues at once when nothing paces it.
     drafts: int = 0  # The logits of a step that checks drafted tokens, whatever its batch.
 
     def state(self, tokens: int) -> int:
@@ -69,8 +73,16 @@ class Footprint(Message):
         """
         if not batch:
             return 0
-        step = self.drafts + batch * (self.decode_per_sequence + context * self.decode_per_context)
+        step = self.drafts + batch * self.decode_per_sequence + self.decode_layers(batch, context)
         return max(step, self.move_per_token * context)
+
+    def decode_layer(self, batch: int, context: int) -> int:
+        return batch * (self.layer_per_sequence + context * self.layer_per_context)
+
+    def decode_layers(self, batch: int, context: int) -> int:
+        """The room for the layers of a decode step that are queued at once."""
+        layer = self.decode_layer(batch, context)
+        return min(self.layers_ahead * layer, max(layer, _RUN_AHEAD))
 
 
 def _along(curve: tuple[tuple[int, int], ...], chunk: int) -> int:

@@ -15,12 +15,12 @@ from lungfish.memory.footprint import Footprint, Window
 Config = Mapping[str, Any]
 _Kind = Literal["full", "window", "recurrent", "stateless"]
 
-UNSTATED_LIMIT = 32768
+_UNSTATED_LIMIT = 32768  # Purely recurrent models state none.
 _CPU_RUNNER = 160 * 2**20  # Python, MLX and their libraries.
 _FLOAT32 = 4
-_LIMIT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "seq_length")
+_LIMIT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "seq_length", "n_ctx")
 _KINDS: dict[str, _Kind] = {
-    **dict.fromkeys(("sliding_attention",), "window"),
+    "sliding_attention": "window",
     **dict.fromkeys(("linear_attention", "mamba", "conv", "M"), "recurrent"),
     **dict.fromkeys(("moe", "mlp", "E", "-"), "stateless"),
 }
@@ -112,7 +112,14 @@ class _Shape:
 
 def context_limit(config: Config) -> int:
     """The longest sequence that the model was made for."""
-    return _shape(config).get(*_LIMIT_KEYS, default=UNSTATED_LIMIT)
+    shape = _shape(config)
+    stated = shape.get(*_LIMIT_KEYS, default=_UNSTATED_LIMIT)
+    # People turn YaRN on by adding it to config.json, and leave the stated length as it was.
+    match shape.config.get("rope_scaling") or shape.config.get("rope_parameters"):
+        case {"factor": int() | float() as factor, "original_max_position_embeddings": int(original), **rope}:
+            if "yarn" in (rope.get("rope_type"), rope.get("type")):
+                return max(stated, int(factor * original))
+    return stated
 
 
 def rough_footprint(config: Config, weights: int, kv_bits: int = 16, device: str = "metal") -> Footprint:
@@ -141,6 +148,7 @@ def rough_footprint(config: Config, weights: int, kv_bits: int = 16, device: str
         scores_per_pair=2 * shape.heads * width,
         move_per_token=layer_kv,
         decode_per_sequence=40 * shape.get("vocab_size", default=2**18) + layers["recurrent"] * recurrent,
+        layer_per_context=shape.kv_values("full") * width if quantised else 0,
     )
 
 
