@@ -47,7 +47,7 @@ class State:
             return
         for cache, shapes in zip(self.paged, self._shapes, strict=True):
             if _grow(cache, shapes, capacity):
-                mx.eval(pages.pages_of(cache))
+                pages.settle(pages.pages_of(cache))
 
     def snapshot(self) -> None:
         """Copies the state that cannot be cut back, for a checkpoint that will end at `computed`."""

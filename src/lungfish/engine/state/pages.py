@@ -55,5 +55,11 @@ def join(parts: Sequence[Pages]) -> Pages:
     return [mx.concatenate(list(pieces), axis=TOKENS) for pieces in zip(*parts, strict=True)]
 
 
+def settle(arrays: Pages | list[Pages]) -> None:
+    """Evaluates, and waits until the inputs are freed, which on a GPU comes a little later."""
+    mx.eval(arrays)
+    mx.synchronize()
+
+
 def capacity_for(tokens: int) -> int:
     return -(-tokens // BLOCK) * BLOCK

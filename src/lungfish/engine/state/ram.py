@@ -100,7 +100,7 @@ class RamTier:
             del parts
             for run in taken.intersection(ends):
                 run.layers[number] = []
-            mx.eval(pages.pages_of(cache))
+            pages.settle(pages.pages_of(cache))
         state.computed = last.end
         mx.eval(state.arrays())
 
@@ -124,9 +124,9 @@ class RamTier:
             paged = list(state.paged)
             state.free()
             for array in (array for run in runs if run.snapshot for array in run.snapshot.arrays):
-                mx.eval(array)
+                pages.settle([array])
             for cache in paged:
-                mx.eval(_cut_into(runs, pages.pages_of(cache), 0))
+                pages.settle(_cut_into(runs, pages.pages_of(cache), 0))
                 cache.keys = cache.values = None
             self._add(runs)
         return tuple(entry.key for entry in entries if entry.key not in self._held)
@@ -190,7 +190,7 @@ class RamTier:
                 del self._held[entry.key]
             pieces = [_Run(group) for inside, group in groups if keep_them or not inside]
             while pieces and run.layers:
-                mx.eval(_cut_into(pieces, run.layers.pop(0), run.start))
+                pages.settle(_cut_into(pieces, run.layers.pop(0), run.start))
             self._add(pieces)
 
 
