@@ -23,8 +23,8 @@ _LARGEST_HEAD = 1024  # A few blocks of heads are held on the stack.
 def install(model: nn.Module, kernels: Kernels) -> None:
     for kind in {type(module) for module in model.modules()}:
         namespace = getattr(kind.__call__, "__globals__", {})
-        if namespace.get(_ATTENTION) is base.scaled_dot_product_attention:
-            namespace[_ATTENTION] = Attention(kernels, base.scaled_dot_product_attention)
+        if _ATTENTION in namespace and namespace[_ATTENTION] is base.scaled_dot_product_attention:
+            namespace[_ATTENTION] = Attention(kernels, namespace[_ATTENTION])
     if not isinstance(gated_delta.gated_delta_ops, DeltaRule):
         gated_delta.gated_delta_ops = DeltaRule(kernels, gated_delta.gated_delta_ops)
 
@@ -81,7 +81,8 @@ def _with_one_capacity(views: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], i
     capacity = views[0].strides[1] // (4 * width) if heads > 1 else context
 
     def lies_so(view: NDArray[Any]) -> bool:
-        return view[0, 0].flags.c_contiguous and (heads == 1 or view.strides[1] == 4 * capacity * view.shape[-1])
+        evenly_spaced = heads == 1 or view.strides[1] == 4 * capacity * view.shape[-1]
+        return bool(evenly_spaced and view[0, 0].flags.c_contiguous)
 
     if capacity >= context and all(map(lies_so, views)):
         return views, capacity
