@@ -35,7 +35,7 @@ def prefill(loaded, chunks):
 
 @pytest.mark.parametrize(
     ("kind", "kv_bits"),
-    [*((kind, 16) for kind in ("llama", "qwen3_moe", "nemotron_h", "gemma4_text", "deepseek_v3")), ("gemma3_text", 4)],
+    [*((kind, 16) for kind in ("llama", "qwen3_moe", "nemotron_h", "gemma3_text", "deepseek_v3")), ("llama", 4)],
 )
 def test_the_estimate_covers_a_longer_chunk_and_context_than_were_measured(kind, kv_bits):
     loaded = prepared(tiny_model(kind), kv_bits=kv_bits)

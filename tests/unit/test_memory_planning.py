@@ -28,6 +28,7 @@ footprints = st.builds(
     **dict.fromkeys([name for name, field in Footprint.model_fields.items() if field.annotation is int], sizes),
     windows=st.lists(st.builds(Window, size=st.integers(1, 4096), per_token=sizes), max_size=2).map(tuple),
     scratch_curve=curves,
+    scores_per_pair=st.floats(0, 1000),
 )
 
 

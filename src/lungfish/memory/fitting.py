@@ -26,7 +26,7 @@ def fit_prefill(footprint: Footprint, samples: Sequence[Sample], straight: bool)
     per_context = max(0.0, low - per_pair * small.tokens)
     near = [small, large, *larger]
     rest = [max(0.0, sample.peak - sample.context * (per_context + per_pair * sample.tokens)) for sample in near]
-    figures: dict[str, object] = {"scores_per_pair": _safe(per_pair), "scratch_per_context": _safe(per_context)}
+    figures: dict[str, object] = {"scores_per_pair": MARGIN * per_pair, "scratch_per_context": _safe(per_context)}
     if straight:
         per_token = max(0.0, (rest[1] - rest[0]) / (large.tokens - small.tokens))
         fixed = max(0.0, rest[0] - per_token * small.tokens)

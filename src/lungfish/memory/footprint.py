@@ -4,6 +4,7 @@ Every figure is monotone in every argument, so a planner may search over them.
 """
 
 from itertools import pairwise
+from math import ceil
 
 from lungfish.cache.entry import BLOCK, Entry
 from lungfish.messages.base import Message
@@ -32,7 +33,7 @@ class Footprint(Message):
     scratch_per_token: int = 0
     scratch_curve: tuple[tuple[int, int], ...] = ()  # (chunk, bytes), rising, where the cost is not a straight line.
     scratch_per_context: int = 0  # Keys and values that attention expands or copies.
-    scores_per_pair: int = 0  # For each query and key, where attention or its mask is materialised.
+    scores_per_pair: float = 0  # For each query and key, where attention or its mask is materialised.
     move_per_token: int = 0  # One layer's KV, held twice while its buffer grows or moves.
     moves_in_chunk: bool = False  # The back end copies restored KV into buffers of its own, beside a chunk's scratch.
     decode_per_sequence: int = 0  # Logits, sampling, and the state from before a draft.
@@ -63,7 +64,7 @@ class Footprint(Message):
         if not chunk:
             return 0
         scratch = self.scratch + chunk * self.scratch_per_token + _along(self.scratch_curve, chunk)
-        attention = context * (self.scratch_per_context + chunk * self.scores_per_pair)
+        attention = context * self.scratch_per_context + ceil(chunk * context * self.scores_per_pair)
         return scratch + attention
 
     def decode(self, batch: int, context: int) -> int:
