@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 
-from lungfish.engine.loading import context_limit, load_model
+from lungfish.engine.loading import load_model
 from lungfish.errors import StartupError
+from lungfish.memory.geometry import context_limit
 from lungfish.settings import ModelSpec
 from tests.support.engine import PlainBackend
 from tests.support.models import tiny_adapter, tiny_model

@@ -19,13 +19,12 @@ from lungfish.engine.sampling import warm_up
 from lungfish.engine.state import Layout, setup_of
 from lungfish.errors import StartupError
 from lungfish.memory.footprint import Footprint
+from lungfish.memory.geometry import context_limit
 from lungfish.messages.shard import Shard
 from lungfish.settings import ModelSpec, Settings
 
 log = structlog.get_logger()
 
-_CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "seq_length", "n_ctx")
-_UNSTATED_CONTEXT = 32768  # Purely recurrent models state none.
 _LONGEST_CAUSE = 200
 
 
@@ -117,16 +116,6 @@ def _add_adapter(model: nn.Module, folder: Path, name: str) -> None:
         raise StartupError(f"Cannot load the adapter in {folder} ({_cause(error)}). {step}") from error
     # New layers start in training mode, with their dropout on.
     model.eval()
-
-
-def context_limit(config: dict[str, Any]) -> int:
-    config = config | (config.get("text_config") or {})
-    stated = next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), _UNSTATED_CONTEXT)
-    # People turn YaRN on by adding it to config.json, and leave the stated length as it was.
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if rope.get("rope_type", rope.get("type")) == "yarn":
-        return max(stated, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", 0)))
-    return int(stated)
 
 
 def _cause(error: Exception) -> str:
