@@ -46,6 +46,15 @@ INLINE words load_codes(const uint8_t *row, int bits, size_t column) {
     return codes & ((1 << bits) - 1);
 }
 
+#if LANES == 16
+// One vector holds all that four bits can stand for, and the permutation ignores an index's higher bits.
+INLINE floats look_up_nibbles(const void *from, floats table) {
+    const __m512i two_words = _mm512_castsi128_si512(_mm_loadl_epi64(from));
+    const words spread = (words)_mm512_permutexvar_epi32((__m512i)(LANE_NUMBERS / 8), two_words);
+    return _mm512_permutexvar_ps((__m512i)(spread >> LANE_NUMBERS % 8 * 4), table);
+}
+#endif
+
 // A sign, and one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
 INLINE floats from_fp4(words codes) {
     floats step = to_floats(codes & 7);
@@ -66,7 +75,12 @@ INLINE floats load_weights(const struct matrix *m, enum format format, struct ro
     }
     default: {
         float scale = ((const float *)m->scales)[row.first_group + group];
-        return to_floats(load_codes(row.weights, bits_of(format), column)) * scale + m->minima[row.first_group + group];
+        float minimum = m->minima[row.first_group + group];
+#if LANES == 16
+        if (format == AFFINE4)
+            return look_up_nibbles(row.weights + column / 2, to_floats(LANE_NUMBERS) * scale + minimum);
+#endif
+        return to_floats(load_codes(row.weights, bits_of(format), column)) * scale + minimum;
     }
     }
 }

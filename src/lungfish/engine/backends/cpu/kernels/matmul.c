@@ -6,7 +6,6 @@
 #define TILE_INPUTS (REGISTERS == 32 ? 6 : 3)  // As many as leave registers for the operands.
 #define PANEL_ROWS 16
 #define PANEL_FLOATS (TILE_ROWS * MAX_COLUMNS)
-#define STREAMED_INPUTS (3 * TILE_INPUTS)
 #define READ_AHEAD_BYTES 4096
 #define TASKS_PER_THREAD 4
 #define SMALLEST_TASK 32768  // Multiplications that are worth handing to another thread.
@@ -78,8 +77,9 @@ INLINE void multiply_block(const struct block *b, enum format format) {
 
 static void multiply_floats(const struct block *b) { multiply_block(b, FLOAT32); }
 
-// False for the rarer formats, which have no kernel of their own.
+// False where unpacking once costs less than converting for each tile of inputs, and for the rarer formats.
 static bool multiply_streaming(const struct block *b) {
+    if (b->count > (is_grouped(b->matrix->format) ? 3 : 8) * TILE_INPUTS) return false;
     switch (b->matrix->format) {
     case FLOAT32: multiply_floats(b); return true;
 #define CASE(format) case format: multiply_block(b, format); return true;
@@ -137,7 +137,7 @@ static void multiply_task(const void *context, int task) {
     const int panel_rows = MIN(PANEL_ROWS, PANEL_FLOATS / m->columns / TILE_ROWS * TILE_ROWS);
     for (int row = task * job->task_rows; row < end; row += panel_rows) {
         const struct block b = {m, row, MIN(end, row + panel_rows), job->input, job->count, product->output, m->rows};
-        if (job->count > STREAMED_INPUTS || !multiply_streaming(&b)) multiply_unpacked(&b);
+        if (!multiply_streaming(&b)) multiply_unpacked(&b);
         if (m->bias) add_bias(&b);
     }
 }
