@@ -76,11 +76,11 @@ def install(folder: Path) -> dict[str, str]:
     """The newest releases, unless the folder has some already. Returns their versions."""
     packages = [agent.package for agent in AGENTS.values()]
     npm = [shutil.which("npm") or "npm", "--prefix", str(folder), "--no-audit", "--no-fund", "--no-update-notifier"]
+    variables = environment(folder, folder / "home")
     if not all((folder / "node_modules" / package).exists() for package in packages):
         subprocess.run([*npm, "install", "--ignore-scripts", *packages], check=True, stdout=subprocess.DEVNULL)
-    # Their scripts put the programs in place and try them, so they get the clean environment.
-    variables = environment(folder, folder / "home")
-    subprocess.run([*npm, "rebuild"], env=variables, check=True, stdout=subprocess.DEVNULL)
+        # Their scripts put the programs in place and try them, so they get the clean environment.
+        subprocess.run([*npm, "rebuild"], env=variables, check=True, stdout=subprocess.DEVNULL)
     return {name: subprocess.check_output([name, "--version"], env=variables, text=True).strip() for name in CLIENTS}
 
 

@@ -1,0 +1,156 @@
+"""`lungfish launch` against a real server. A stand-in for each client reports how it was started."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from lungfish.cli.agents import AGENTS, Target
+from tests.support.cli import complaint, lungfish, variables
+from tests.support.models import tiny_model
+from tests.support.server import Server
+
+KEY = 'a "secret" $key'
+STAND_IN = f"""#!{sys.executable}
+import json, os, sys
+print(json.dumps({{"arguments": sys.argv[1:], "variables": dict(os.environ)}}))
+sys.exit(7)
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("launch") / "home"
+    home.mkdir()
+    (home / "models.toml").write_text(
+        f"[models.'org/one.5']\npath = '{tiny_model(seed=0)}'\ncontext = 1000\n"
+        f"[models.two]\npath = '{tiny_model(seed=1)}'\n"
+    )
+    with Server("org/one.5", home=home, api_key=KEY, env={"HF_HOME": str(home / "hf")}) as server:
+        yield server
+
+
+@pytest.fixture
+def programs(tmp_path):
+    (tmp_path / "bin").mkdir()
+    for name in AGENTS:
+        (tmp_path / "bin" / name).write_text(STAND_IN)
+        (tmp_path / "bin" / name).chmod(0o755)
+    return tmp_path / "bin"
+
+
+@pytest.fixture
+def launch(server, programs, tmp_path):
+    def launch(*arguments, **more):
+        usual = {"PATH": programs, "LUNGFISH_HOME": server.home, "LUNGFISH_API_KEY": KEY}
+        return lungfish(tmp_path, "launch", *arguments, **usual | more)
+
+    return launch
+
+
+def started(result):
+    assert result.returncode == 7, result.stderr
+    report = json.loads(result.stdout)
+    assert not any("secret" in argument for argument in report["arguments"])
+    return report["arguments"], report["variables"]
+
+
+def codex_settings(arguments):
+    assert set(arguments[::2]) == {"-c"}
+    return tomllib.loads("\n".join(arguments[1::2]))
+
+
+def test_claude_code_gets_the_server_in_place_of_the_users_provider(launch, server):
+    result = launch(
+        "claude", "--", "--print", "a b", "--", "-h", ANTHROPIC_API_KEY="theirs", CLAUDE_CODE_USE_VERTEX="1"
+    )
+    arguments, given = started(result)
+    assert arguments == ["--print", "a b", "--", "-h"]
+    assert (given["ANTHROPIC_BASE_URL"], given["ANTHROPIC_AUTH_TOKEN"]) == (server.url, KEY)
+    assert given["ANTHROPIC_MODEL"] == given["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == "org/one.5"
+    assert (given["CLAUDE_CODE_MAX_CONTEXT_TOKENS"], given["CLAUDE_CODE_MAX_OUTPUT_TOKENS"]) == ("1000", "250")
+    assert not {"ANTHROPIC_API_KEY", "CLAUDE_CODE_USE_VERTEX"} & set(given)
+    assert "org/one.5 has 1,000" in result.stderr
+
+
+def test_codex_gets_a_provider_and_the_key_from_the_servers_key_file(launch, server, tmp_path):
+    (tmp_path / "key").write_text(KEY)
+    result = launch("codex", "--", "exec", "x", LUNGFISH_API_KEY=None, LUNGFISH_API_KEY_FILE=tmp_path / "key")
+    arguments, given = started(result)
+    settings = codex_settings(arguments[:-2])
+    provider = settings["model_providers"][settings["model_provider"]]
+    assert (provider["base_url"], given[provider["env_key"]]) == (f"{server.url}/v1", KEY)
+    assert (settings["model"], settings["model_context_window"], arguments[-2:]) == ("org/one.5", 1000, ["exec", "x"])
+
+
+def test_opencode_gets_one_provider_and_no_file_is_written(launch, server, tmp_path):
+    before = set(tmp_path.rglob("*"))
+    _, given = started(launch("opencode"))
+    config = json.loads(given["OPENCODE_CONFIG_CONTENT"])
+    provider = config["provider"]["lungfish"]
+    assert (provider["options"]["baseURL"], given[provider["env"][0]]) == (f"{server.url}/v1", KEY)
+    assert config["model"] == config["small_model"] == "lungfish/org/one.5"
+    assert provider["models"]["org/one.5"]["limit"] == {"context": 1000, "output": 250}
+    assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("client", AGENTS)
+def test_what_is_printed_hides_the_key_and_starts_the_client_in_the_same_way(launch, programs, tmp_path, client):
+    theirs = {"ANTHROPIC_API_KEY": "theirs"}
+    printed = launch(client, "--print", "--", "it's $x", PATH="").stdout
+    assert "secret" not in printed
+    shell = variables(tmp_path, PATH=programs, LUNGFISH_API_KEY=KEY, **theirs)
+    pasted = started(subprocess.run(["/bin/sh", "-c", printed], env=shell, capture_output=True, text=True))
+    direct = started(launch(client, "--", "it's $x", **theirs))
+    assert pasted[0] == direct[0]
+    names = AGENTS[client].setup(Target("", "", 2, keyed=True)).variables
+    assert [pasted[1].get(name) for name in names] == [direct[1].get(name) for name in names]
+
+
+def test_a_model_that_is_not_loaded_is_loaded_to_learn_its_context(launch, server):
+    result = launch("claude", "--model", "TWO")
+    _, given = started(result)
+    assert "Waiting for two" in result.stderr
+    [context] = [model["context"] for model in server.status()["models"] if model["name"] == "two"]
+    assert (given["ANTHROPIC_MODEL"], given["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == ("two", str(context))
+
+
+def test_the_server_is_reached_past_a_proxy(launch, server):
+    _, given = started(launch("codex", HTTPS_PROXY=server.url, NO_PROXY="a.test, b.test"))
+    assert given["no_proxy"] == given["NO_PROXY"] == "a.test,b.test,127.0.0.1"
+
+
+def test_the_client_has_the_usual_signals(launch, programs):
+    (programs / "codex").write_text("#!/bin/sh\nkill -PIPE $$\n")
+    assert launch("codex").returncode == -signal.SIGPIPE
+
+
+def test_each_mistake_is_one_line_with_the_next_step(launch, programs):
+    assert "npm i -g @openai/codex" in complaint(launch("codex", PATH=""))
+    assert "'claude', 'codex', 'opencode'" in complaint(launch("cursor"))
+    assert "one of: org/one.5, two" in complaint(launch("codex", "--model", "three"))
+    assert "LUNGFISH_API_KEY" in complaint(launch("codex", LUNGFISH_API_KEY="wrong"))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert "lungfish serve" in complaint(launch("codex", "--url", f"127.0.0.1:{closed.getsockname()[1]}"))
+    (programs / "codex").write_bytes(b"\0")
+    assert "Install it again" in launch("codex").stderr.splitlines()[-1]
+
+
+def test_a_models_name_stays_text_in_each_clients_settings():
+    target = Target("http://127.0.0.1:1", 'é "🐟" \\ {env:HOME} {file:x}', 8, keyed=False)
+    assert codex_settings(AGENTS["codex"].setup(target).arguments)["model"] == target.model
+    text = AGENTS["opencode"].setup(target).variables["OPENCODE_CONFIG_CONTENT"]
+    assert "{env:" not in text
+    assert "{file:" not in text
+    assert list(json.loads(text)["provider"]["lungfish"]["models"]) == [target.model]
+
+
+def test_without_a_key_no_client_is_left_to_ask_for_one():
+    target = Target("http://127.0.0.1:1", "m", 8, keyed=False)
+    assert "env_key" not in codex_settings(AGENTS["codex"].setup(target).arguments)["model_providers"]["lungfish"]
+    assert AGENTS["claude"].setup(target).variables["ANTHROPIC_AUTH_TOKEN"] == "none"
