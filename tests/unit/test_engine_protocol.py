@@ -229,6 +229,17 @@ def test_a_rank_starts_from_nothing_when_another_lacks_the_state():
     assert not any(isinstance(report, Missed) for report in driver.reports)
 
 
+def test_a_lost_rank_is_not_blamed_on_the_request_that_was_starting():
+    class LostPeers(PeersWithNoCache):
+        def least(self, value):
+            raise RuntimeError("[ring] connection to a peer was lost")
+
+    driver = driver_with(peers=LostPeers())
+    with pytest.raises(RuntimeError):
+        driver.start(text(10))
+    assert driver.replies[1].end is None
+
+
 def test_running_out_of_memory_ends_a_rank_since_the_others_are_still_in_the_step():
     driver = driver_with(forward=Failing(MemoryError()), peers=PeersWithNoCache())
     driver.start(text(10))

@@ -121,19 +121,28 @@ class Engine:
 
     def _start(self, start: Start) -> None:
         try:
-            sequence = Sequence(start, self._restore(start), self._steerers, self._loaded.vocabulary)
+            state = self._restore(start)
         except Exception as error:
-            cause: Literal["memory", "exception"] = "memory" if is_out_of_memory(error) else "exception"
-            if cause == "memory" and not self._loaded.peers.alone:
+            # A device's error or a lost rank is not the request's fault, and ends the process.
+            if not (is_out_of_memory(error) and self._loaded.peers.alone):
                 raise
-            log.warning("a sequence could not start", request=start.job.id, exc_info=error)
-            self._report(Faulted(attempts=(start.attempt,), cause=cause, message=str(error)))
+            self._refuse(start, error)
+            return
+        try:
+            sequence = Sequence(start, state, self._steerers, self._loaded.vocabulary)
+        except Exception as error:
+            self._refuse(start, error)
         else:
             self.loop.sequences[start.attempt] = sequence
             if sequence.complete:
                 self.loop.halt(sequence)
         if not self._loaded.peers.same(start.attempt in self.loop.sequences):
             raise RuntimeError("a sequence started on some ranks and not on others")
+
+    def _refuse(self, start: Start, error: Exception) -> None:
+        log.warning("a sequence could not start", request=start.job.id, exc_info=error)
+        cause: Literal["memory", "exception"] = "memory" if is_out_of_memory(error) else "exception"
+        self._report(Faulted(attempts=(start.attempt,), cause=cause, message=str(error)))
 
     def _restore(self, start: Start) -> State:
         """A chain that cannot be used, here or on another rank, is only a miss."""
