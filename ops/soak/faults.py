@@ -14,12 +14,12 @@ from tests.support.server import wait_until
 
 ROLES = ("runner", "scheduler", "persistence", "admission", "front")
 _WEIGHTS = {
-    "kill": 12,
-    "freeze": 4,
-    "pause": 3,
-    "disconnect": 6,
+    "kill": 8,
+    "freeze": 3,
+    "pause": 5,
+    "disconnect": 7,
     "truncate": 2,
-    "flip a bit": 3,
+    "flip a bit": 4,
     "overwrite": 2,
     "swap": 1,
     "delete": 2,

@@ -28,11 +28,12 @@ def soak(kind, seed, faults, seconds, folder):
         with _conversing(clients):
             wait_until(lambda: all(len(client.exchanges) > 1 for client in clients), "the warm-up")
         censuses = [Census.take(server)]
-        for spared in ROLES:
-            goal, deadline = len(saboteur.faults) + -(-faults // len(ROLES)), time.monotonic() + seconds / len(ROLES)
+        started = time.monotonic()
+        for number, spared in enumerate(ROLES, start=1):
+            goal, deadline = faults * number / len(ROLES), started + seconds * number / len(ROLES)
             with _conversing(clients):
                 while len(saboteur.faults) < goal and time.monotonic() < deadline:
-                    _await_progress(clients, dice.randint(1, 150))
+                    _await_progress(clients, dice.choice((1, 1, 10, 40, 150)))
                     saboteur.strike(spared)
             censuses.append(Census.take(server))
         crashes = server.logged("crashed")
