@@ -29,6 +29,8 @@ def environment(home, changes=None):
     """A None among the changes removes a variable."""
     variables = {name: value for name, value in os.environ.items() if not name.startswith("LUNGFISH_")}
     variables |= {"LUNGFISH_HOME": str(home), "LUNGFISH_LOG_FORMAT": "json", "HF_HUB_OFFLINE": "1"}
+    # Every actor would otherwise compile its sources afresh.
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
     variables |= {"MLX_DISABLE_COMPILE": "1", "OPENBLAS_NUM_THREADS": "1"} | (changes or {})
     return {name: value for name, value in variables.items() if value is not None}
 
