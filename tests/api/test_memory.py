@@ -2,6 +2,7 @@
 
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -138,9 +139,10 @@ def test_without_a_context_flag_the_context_is_what_memory_holds(tmp_path):
         context = server.status()["models"][0]["context"]
         assert 1000 < context < 4000
         assert server.http.post(COMPLETIONS, json=completion(context, seed=0)).status_code == 400
-        with resident_sizes(server.actor("runner")["pid"]) as sizes:
-            assert stream(server, completion(context - 10, seed=0, reply=500))[1:] == (context - 10, 10)
-        assert max(sizes) <= 220 * MIB
+        assert stream(server, completion(context - 10, seed=0, reply=500))[1:] == (context - 10, 10)
+        # The kernel's high-water mark covers loading and the warm-up too.
+        status = Path(f"/proc/{server.actor('runner')['pid']}/status").read_text()
+        assert 190 * MIB < 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) <= 220 * MIB
 
 
 def test_weights_that_cannot_fit_are_refused_with_the_numbers(tmp_path):

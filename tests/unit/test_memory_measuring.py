@@ -148,3 +148,14 @@ def test_a_decode_step_with_large_layers_is_paced_and_gives_the_same_logits():
 
     (unpaced, expected), (layers, logits) = step(MIB), step(GIB)
     assert (unpaced, layers, logits) == (None, len(loaded.model.layers), expected)
+
+
+def test_a_warm_up_tells_recurrent_layers_from_attention():
+    loaded = prepared(tiny_model("nemotron_h"))
+    warm_up = WarmUp(loaded.gauge, loaded.model, loaded.forward, loaded.layout)
+    warm_up.footprint()
+    _, _, near, far, *_ = warm_up.prefills
+    scores = 4 * mx.float32.size * far.tokens * (far.context - near.context)
+    assert near.recurrent > near.peak / 2
+    assert far.recurrent == pytest.approx(near.recurrent, rel=0.3)
+    assert (far.peak - far.recurrent) - (near.peak - near.recurrent) == pytest.approx(scores, rel=0.15)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lungfish.errors import StartupError
-from lungfish.memory.capacity import MODEST_REPLY, STANDARD_RUNNING, plan_capacity, working_memory
+from lungfish.memory.capacity import MODEST_REPLY, STANDARD_RUNNING, plan_capacity, step_peak, working_memory
 from lungfish.memory.chunks import MIN_CHUNK, SAFETY, ChunkPredictor
 from lungfish.memory.fitting import MARGIN, Sample, fit_prefill
 from lungfish.memory.footprint import Footprint, Window
@@ -42,6 +42,7 @@ def plan(footprint, budget, limit=131072, context=None, running=None, checkpoint
 def test_more_tokens_never_cost_less(footprint, count, context, more, longer):
     assert footprint.state(context) <= footprint.state(context + longer)
     assert footprint.prefill(count, context) <= footprint.prefill(count + more, context + longer)
+    assert step_peak(footprint, count + 1, context) <= step_peak(footprint, count + 1 + more, context + longer)
     assert footprint.decode(count, context) <= footprint.decode(count + more, context + longer)
 
 
@@ -126,3 +127,10 @@ def test_a_fit_covers_chunks_and_contexts_far_beyond_its_samples(straight, cost)
     for context in (2048, 100_000):
         assert all(cost(chunk, context) <= fitted.prefill(chunk, context) for chunk in range(1, 2049))
         assert all(fitted.prefill(chunk, context) <= 1.15 * cost(chunk, context) for chunk in (64, 128, 256, 512))
+
+
+def test_what_recurrent_layers_vary_by_is_not_taken_for_a_cost_of_the_context():
+    scans = {(36, 79): 170 * MIB, (36, 30090): 200 * MIB, (250, 293): 1080 * MIB, (250, 30304): 900 * MIB}
+    samples = [Sample(chunk, context, 32 * chunk * context + scan, scan) for (chunk, context), scan in scans.items()]
+    fitted = fit_prefill(Footprint(weights=0, kv_per_token=0), samples, straight=False)
+    assert (fitted.scores_per_pair, fitted.scratch_per_context) == (pytest.approx(32 * MARGIN), 0)

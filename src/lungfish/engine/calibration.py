@@ -165,16 +165,17 @@ class WarmUp:
 
     def _prefill(self, chunk: int, context: int) -> Sample:
         """The worst case is a device slower than the host, as it is on real work. A quick step may miss it."""
-        peaks: list[int] = []
+        costs: list[Cost] = []
         deadline = time.process_time() + _QUICK_SECONDS
-        while not peaks or (len(peaks) < _TRIES and time.process_time() < deadline):
-            peaks.append(self._step(chunk, context)[0].peak)
-        return Sample(chunk, context + chunk, max(peaks))
+        while not costs or (len(costs) < _TRIES and time.process_time() < deadline):
+            costs.append(self._step(chunk, context)[0])
+        worst = max(costs, key=lambda cost: cost.peak)
+        return Sample(chunk, context + chunk, worst.peak, worst.recurrent)
 
     def _decode(self, context: int) -> Sample:
         cost, logits = self._step(1, context)
         self._paced_layers = cost.layers
-        return Sample(1, context + 1, max(0, cost.peak - logits))
+        return Sample(1, context + 1, max(0, cost.peak - logits), cost.recurrent)
 
     def _step(self, tokens: int, context: int) -> tuple[Cost, int]:
         state = self._state_at(context, room_for=tokens)

@@ -12,7 +12,7 @@ import mlx.core as mx
 import psutil
 import structlog
 
-from lungfish.engine.pacing import paced
+from lungfish.engine.pacing import held_by_mlx, paced
 from lungfish.engine.state.live import State
 from lungfish.memory import malloc
 from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, host_pools, require_room
@@ -44,13 +44,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError)
 
 
-def held_by_mlx() -> int:
-    return mx.get_active_memory() + mx.get_cache_memory()
-
-
 @dataclass
 class Cost:
     peak: int = 0  # Bytes above the weights and all state. 0 when the chunk had slack to use, which hides its need.
+    recurrent: int = 0  # Of that, what recurrent layers added.
     layers: int = 0  # How many were paced. A back end's own forward pass may call none.
 
 
@@ -137,10 +134,13 @@ class Gauge:
         mx.clear_cache()
         malloc.trim()
 
-    def decode(self, model: Any, footprint: Footprint, batch: int, longest: int) -> AbstractContextManager[object]:
+    def decode(
+        self, model: Any, footprint: Footprint, batch: int, longest: int, width: int = 1
+    ) -> AbstractContextManager[object]:
         """Surrounds the forward pass of a decode step. It does nothing unless a layer's scratch is large."""
-        layer = footprint.decode_layer(batch, longest)
-        room = footprint.decode_layers(batch, longest) + self._half_slack
+        drafted = footprint.prefill(batch * width, longest) if width > 1 else 0
+        layer = footprint.decode_layer(batch, longest) + drafted
+        room = footprint.decode_layers(batch, longest) + drafted + self._half_slack
         return nullcontext() if room >= footprint.layers_ahead * layer else paced(model, _depth(room, layer))
 
     @contextmanager
@@ -156,7 +156,7 @@ class Gauge:
             mx.reset_peak_memory()
             with paced(model, depth, state) as pace:
                 yield cost
-            cost.layers = pace.layers
+            cost.layers, cost.recurrent = pace.layers, pace.recurrent
             mx.synchronize()
             if depth == 1 and not pooled:
                 # State that the step created is not transient.

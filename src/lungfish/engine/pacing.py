@@ -11,15 +11,22 @@ from functools import cache
 from typing import Any
 
 import mlx.core as mx
+from mlx_lm.models.cache import ArraysCache
 
 from lungfish.engine.state.live import State
 from lungfish.engine.state.pages import Cache
 from lungfish.engine.state.snapshot import OpaqueError, apply, capture
 
 
+def held_by_mlx() -> int:
+    return mx.get_active_memory() + mx.get_cache_memory()
+
+
 class Pace:
     def __init__(self, depth: int, to_shed: list[Cache], private_caches: bool) -> None:
         self.layers = 0
+        self.recurrent = 0  # What MLX's holdings grew by in recurrent layers. It is exact at a depth of 1.
+        self._before_recurrent: int | None = None
         self._depth = depth
         self._unshed = {id(held): held for held in to_shed}
         self._private_caches = private_caches
@@ -38,11 +45,18 @@ class Pace:
             mx.eval(self._queued.popleft())
             if self._depth == 1:
                 mx.synchronize()  # Only now are the layer's buffers back in the pool.
+        self._tally(recurrent_next=any(isinstance(value, ArraysCache) for value in arguments))
+
+    def _tally(self, recurrent_next: bool) -> None:
+        if self._before_recurrent is not None:
+            self.recurrent += held_by_mlx() - self._before_recurrent
+        self._before_recurrent = held_by_mlx() if recurrent_next else None
 
     def finish(self) -> None:
         self._queued.clear()
         for held in [*self._last_caches, *self._unshed.values()]:
             mx.eval(_shed([held]))
+        self._tally(recurrent_next=False)
 
 
 _current: list[Pace] = []

@@ -36,8 +36,9 @@ class Capacity(Message):
 
 def step_peak(footprint: Footprint, sequences: int, longest: int, chunk_peak: int = 0) -> int:
     """The transient peak of a step, which decodes and then prefills. There is always room for the smallest chunk."""
-    # A step that checks drafts is as wide as the smallest chunk.
-    least = footprint.prefill(MIN_CHUNK, longest) + footprint.decode(sequences, longest)
+    # A step that checks drafts is as wide as the smallest chunk, and expands a layer's keys and values only once.
+    counted_twice = longest * min(footprint.scratch_per_context, footprint.layer_per_context)
+    least = footprint.prefill(MIN_CHUNK, longest) - counted_twice + footprint.decode(sequences, longest)
     return max(least, chunk_peak - footprint.pool + footprint.moves_in_chunk * footprint.move_per_token * longest)
 
 

@@ -16,6 +16,7 @@ class Sample(NamedTuple):
     tokens: int
     context: int  # After the step.
     peak: int
+    recurrent: int = 0  # The part that recurrent layers added. It varies from run to run, but not with the context.
 
 
 def fit_prefill(footprint: Footprint, samples: Sequence[Sample], straight: bool) -> Footprint:
@@ -50,7 +51,7 @@ def fit_decode(footprint: Footprint, samples: Sequence[Sample], each: int, draft
 
 
 def _per_context(near: Sample, far: Sample) -> float:
-    return max(0.0, (far.peak - near.peak) / (far.context - near.context))
+    return max(0.0, ((far.peak - far.recurrent) - (near.peak - near.recurrent)) / (far.context - near.context))
 
 
 def _safe(size: float) -> int:

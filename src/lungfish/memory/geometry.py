@@ -16,7 +16,7 @@ Config = Mapping[str, Any]
 _Kind = Literal["full", "window", "recurrent", "stateless"]
 
 _UNSTATED_LIMIT = 32768  # Purely recurrent models state none.
-_CPU_RUNNER = 160 * 2**20  # Python, MLX and their libraries.
+_CPU_RUNNER = 128 * 2**20  # Python, MLX and their libraries.
 _FLOAT32 = 4
 _LIMIT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "seq_length", "n_ctx")
 _KINDS: dict[str, _Kind] = {
