@@ -51,7 +51,7 @@ def launch(loaded: LoadedModel, batch: list[Sequence], width: int, after: Flight
     """Starts a step of `width` tokens for each sequence, of which all but the first are drafted."""
     rows = [_row(sequence, width, loaded.layout.trims) for sequence in batch]
     inputs = after.tokens if after else mx.array([[row.sequence.tokens[-1], *row.draft] for row in rows], mx.uint32)
-    with loaded.gauge.decode(loaded.model, loaded.footprint, len(batch), max(row.start for row in rows)):
+    with loaded.gauge.decode(loaded.model, loaded.footprint, len(batch), max(row.start for row in rows), width):
         logits = loaded.forward(inputs, [sequence.state.caches for sequence in batch])
     samplings = [sequence.job.sampling for sequence in batch for _ in range(width)]
     positions = [row.start + 1 + column for row in rows for column in range(width)]
