@@ -69,11 +69,13 @@ async def main(actor: Actor) -> None:
     running = await actor.notices.receive()
     assert isinstance(running, Running)
     links = Links(actor)
-    core = (ShardedScheduler if actor.settings.shards > 1 else Scheduler)(links, actor.settings, running.models)
+    core = (ShardedScheduler if actor.settings.shards > 1 else Scheduler)(links, actor.settings, running)
+    due = trio.Event()
 
     def settle() -> None:
+        """The round waits until the messages at hand are read, so that a burst of them costs one."""
         if core.due:
-            core.schedule()
+            due.set()
 
     async def serve_front(link: Link[scheduler.ToFront, scheduler.FromFront]) -> None:
         links.front = link
@@ -107,6 +109,7 @@ async def main(actor: Actor) -> None:
         async for notice in actor.notices:
             if isinstance(notice, ModelFailed):
                 core.model_failed(notice.model, notice.message)
+                settle()
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(actor.serve, scheduler.TO_FRONT, serve_front)
@@ -114,6 +117,8 @@ async def main(actor: Actor) -> None:
         nursery.start_soon(actor.serve, persistence.TO_PERSISTENCE, serve_persistence)
         nursery.start_soon(hear_supervisor)
         while not (actor.draining.is_set() and core.flushed):
-            await trio.sleep(TICK_SECONDS)
+            with trio.move_on_after(TICK_SECONDS):
+                await due.wait()
+            due = trio.Event()
             core.schedule()
         nursery.cancel_scope.cancel()

@@ -1,207 +1,32 @@
-"""A world for the real scheduler with no processes in it, so that a property test chooses every interleaving.
+"""A world for the real scheduler with no processes in it, so that a property test chooses every interleaving."""
 
-The runner here computes nothing, but is strict: it holds the tokens behind every piece of state, refuses a command
-that a real runner could not follow, and counts its memory apart from the ledger.
-"""
-
+import itertools
 import random
-import zlib
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from lungfish.cache.entry import ROOT
 from lungfish.memory.footprint import Footprint
-from lungfish.messages import control, persistence, runner, scheduler
+from lungfish.messages import control, persistence, scheduler
 from lungfish.messages.base import pack, unpack
 from lungfish.messages.job import Job, Sampling
+from lungfish.messages.refusal import Broken
 from lungfish.scheduling.scheduler import Scheduler
 from lungfish.settings import ModelSpec, Settings
+from tests.support.simulated_runner import Runner, undisturbed
 
 KV = 1000
 WEIGHTS = 10_000_000
 PLENTY = 10**9
 
 
-def next_token(tokens):
-    return zlib.crc32(pack(tokens)) % 1000
-
-
-def undisturbed(prompt, length):
-    tokens = list(prompt)
-    for _ in range(length):
-        tokens.append(next_token(tokens))
-    return tokens[len(prompt) :]
+def text(length, seed=0):
+    return random.Random(seed).choices(range(1000), k=length)
 
 
 def spec(name):
     return ModelSpec(name=name, path=Path(name))
-
-
-@dataclass
-class Live:
-    job: Job
-    tokens: list
-    computed: int
-    reserved: int
-    halted: bool = False
-    snapshots: set = field(default_factory=set)
-
-
-class Runner:
-    def __init__(self, world, index, model):
-        self.world, self.index, self.model = world, index, model
-        self.footprint = world.footprint
-        self.commands, self.reports, self.arriving = deque(), deque(), deque()
-        self.live, self.ram = {}, {}
-        self.leases = ()
-
-    def hello(self):
-        self.commands.clear()
-        self.reports.clear()
-        self.leases = ()
-        for live in self.live.values():
-            live.halted = True
-            live.snapshots.clear()
-        self.reports.append(
-            runner.Hello(
-                model=self.model,
-                setup=self.model,
-                device="cpu",
-                compute_path="simulated",
-                reuse=self.world.reuse,
-                context_limit=100_000,
-                ceiling=self.world.ceiling,
-                reading=self.reading(),
-                footprint=self.footprint,
-                held=tuple(entry for entry, _ in self.ram.values()),
-                parked=tuple(
-                    runner.Parked(attempt=n, tokens=pack(s.tokens[: s.computed])) for n, s in self.live.items()
-                ),
-            )
-        )
-
-    def reading(self):
-        return runner.Reading(resident=0, spare=self.world.ceiling - self.world.taken_by_others)
-
-    @property
-    def memory(self):
-        size = self.footprint.weights + sum(self.footprint.entry(entry) for entry, _ in self.ram.values())
-        return size + sum(
-            self.footprint.state(s.reserved) + len(s.snapshots) * self.footprint.snapshot for s in self.live.values()
-        )
-
-    def cut(self, live, entry):
-        assert entry.end <= live.computed
-        if entry.kind == "checkpoint" and self.world.reuse == "checkpoints":
-            assert entry.end == live.computed or entry.end in live.snapshots
-        return entry, live.tokens[: entry.end]
-
-    def obey(self, command):
-        live = self.live.get(getattr(command, "attempt", None))
-        match command:
-            case runner.Start():
-                self.start(command)
-            case runner.Plan():
-                self.leases = command.leases
-            case runner.Halt() if live:
-                self.halt(command.attempt)
-            case runner.Keep(entries=entries) if not live:
-                self.reports.append(runner.Missed(keys=tuple(entry.key for entry in entries)))
-            case runner.Keep(entries=entries):
-                self.ram |= {entry.key: self.cut(live, entry) for entry in entries}
-                live.snapshots -= {entry.end for entry in entries if entry.kind == "checkpoint"}
-            case runner.Forget() if live:
-                live.snapshots.discard(command.position)
-            case runner.Release(keep=entries):
-                assert live.halted
-                self.ram |= {entry.key: self.cut(live, entry) for entry in entries}
-                del self.live[command.attempt]
-            case runner.Drop(keys=keys):
-                for key in keys:
-                    assert self.ram.pop(key, None) or self.world.faulted, "freed twice"
-            case runner.Save(entry=entry):
-                if held := self.ram.get(entry.key) or (live and self.cut(live, entry)):
-                    self.world.disk_orders.append((self.model, *held))
-                else:
-                    assert self.world.faulted, "saved what it does not hold"
-                    self.reports.append(runner.Missed(keys=(entry.key,)))
-        self.world.check_memory()
-
-    def start(self, start):
-        tokens = unpack(start.job.prompt + start.reply)
-        computed = 0
-        if all(key in self.ram for key in start.restore):
-            for entry, state in (self.ram[key] for key in start.restore):
-                assert (entry.start, state) == (computed, tokens[: entry.end])
-                computed = entry.end
-            assert not computed or self.world.reuse == "anywhere" or entry.kind == "checkpoint"
-        else:
-            assert self.world.faulted, "restored what it does not hold"
-        assert computed < len(tokens)
-        for key in start.take:
-            self.ram.pop(key, None)
-        self.live[start.attempt] = Live(start.job, tokens, computed, computed)
-
-    def halt(self, attempt):
-        live = self.live[attempt]
-        if not live.halted:
-            live.halted = True
-            self.reports.append(runner.Halted(attempt=attempt, computed=live.computed))
-
-    def run(self, steps):
-        while self.commands:
-            self.obey(self.commands.popleft())
-        while self.arriving:
-            entry, state = self.arriving.popleft()
-            self.ram[entry.key] = entry, state
-            self.reports.append(runner.Loaded(entry=entry, usable=True))
-        for _ in range(steps):
-            if not self.step():
-                break
-
-    def step(self):
-        advances, chunk, done = [], None, []
-        for lease in self.leases:
-            live = self.live.get(lease.attempt)
-            if (
-                not live
-                or live.halted
-                or live.computed >= lease.until
-                or (chunk and len(live.tokens) - live.computed > 1)
-            ):
-                continue
-            if live.job.id in self.world.poison:
-                return self.world.kill_runner(self.index)
-            live.reserved = max(live.reserved, lease.reserved)
-            stops = [position for position in lease.snapshots if position > live.computed]
-            end = min(live.computed + lease.chunk, len(live.tokens), lease.until, *stops)
-            if len(live.tokens) - live.computed > 1:
-                tokens = end - live.computed
-                chunk = runner.Chunk(tokens=tokens, context=end, seconds=tokens / self.world.prefill_rate, peak=0)
-                self.world.prefilled += tokens
-            live.computed = end
-            live.snapshots |= {end} & set(stops)
-            advance = runner.Advance(attempt=lease.attempt, computed=end)
-            if end == len(live.tokens):
-                position = end - len(unpack(live.job.prompt))
-                live.tokens.append(next_token(live.tokens))
-                advance = advance.model_copy(update={"position": position, "tokens": pack(live.tokens[-1:])})
-                done += [lease.attempt] * (position + 1 == live.job.max_tokens)
-            advances.append(advance)
-        if advances:
-            self.world.check_memory(self.footprint.prefill(chunk.tokens, chunk.context) if chunk else 0)
-            self.reports.append(runner.Stepped(advances=tuple(advances), chunk=chunk))
-        for attempt in done:
-            self.halt(attempt)
-        return bool(advances)
-
-    def run_out_of_memory(self):
-        self.run(0)
-        if attempts := tuple(attempt for attempt, live in self.live.items() if not live.halted):
-            self.world.faulted = True
-            self.live = {attempt: live for attempt, live in self.live.items() if live.halted}
-            self.reports.append(runner.Faulted(attempts=attempts, cause="memory", message="out of memory"))
 
 
 @dataclass
@@ -213,6 +38,8 @@ class Client:
     cached: int | None = None
     refusal: object = None
     left: bool = False
+    paused: bool = False
+    submitted: bool = False
 
     @property
     def waiting(self):
@@ -224,7 +51,10 @@ class Client:
 
 
 class Simulation:
-    def __init__(self, room=PLENTY, reuse="anywhere", seed=0, **settings):
+    """With `budgeted`, a fixed budget sets the ceiling. Without, it is the machine's memory, seen only in readings."""
+
+    def __init__(self, room=PLENTY, reuse="anywhere", seed=0, budgeted=True, load_seconds=0.0, **settings):
+        self.budgeted, self.load_seconds = budgeted, load_seconds
         self.settings = Settings(model=spec("a"), home=Path("home"), **settings)
         self.reuse = reuse
         self.ceiling = WEIGHTS * self.settings.replicas + room
@@ -238,17 +68,24 @@ class Simulation:
         self.random = random.Random(seed)
         self.now = 0.0
         self.taken_by_others = self.prefilled = self.most_running = self.excused = 0
+        self.written = 0
         self.faulted = False
-        self.strict = True
-        self.poison = set()
+        self.poison, self.damaged, self.opened = set(), set(), set()
         self.clients, self.runners, self.files, self.rates = {}, {}, {}, {}
+        self.launched = []
         self.prefill_rate = 500
         self.disk_orders, self.disk_news = deque(), deque()
-        self.disk_works = True
-        self._runner_indexes = iter(range(10**6))
+        self.disk_works, self.disk_full = True, False
+        self._runner_indexes = itertools.count()
+        self._snapshot = None
         self.to_supervisor(control.StartModel(model=self.settings.model))
-        self.restart_scheduler()
+        self.restart_scheduler(restarted=False)
+        self.run_until(lambda: self.opened)
         self.settle()
+
+    @property
+    def memory(self):
+        return sum(each.memory for each in self.runners.values())
 
     def to_front(self, message):
         client = self.clients.get(getattr(message, "id", None))
@@ -263,6 +100,13 @@ class Simulation:
                 client.record = record
             case scheduler.Failed(refusal=refusal):
                 client.refusal = refusal
+            case scheduler.Opened(model=name):
+                self.opened.add(name)
+            case scheduler.NotOpened(model=name, message=why):
+                self.opened.discard(name)
+                for each in self.waiting:
+                    if each.job.model == name:
+                        each.refusal = Broken(message=why)
             case scheduler.Snapshot():
                 self._snapshot = message
 
@@ -274,7 +118,8 @@ class Simulation:
 
     def to_supervisor(self, message):
         match message:
-            case control.StartModel(model=model):
+            case control.StartModel(model=model) if model.name not in self.models:
+                self.launched.append(model.name)
                 for _ in range(self.settings.replicas):
                     self._spawn(next(self._runner_indexes), model.name)
             case control.StopModel(model=name):
@@ -296,12 +141,21 @@ class Simulation:
 
     def _spawn(self, index, model):
         self.runners[index] = Runner(self, index, model)
-        self.runners[index].hello()
 
-    def _settle_core(self):
-        if self.core.due:
+    @property
+    def models(self):
+        return sorted({each.model for each in self.runners.values()})
+
+    @property
+    def waiting(self):
+        return [client for client in self.clients.values() if client.waiting]
+
+    def _settle_core(self, surely=True):
+        """The actor reads whatever messages are at hand before it runs a round."""
+        if self.core.due and (surely or self.random.random() < 0.5):
             self.core.schedule()
-        self.most_running = max(self.most_running, sum(len(replica.sequences) for replica in self.core.replicas))
+        running = sum(len(replica.sequences) for replica in self.core.models.replicas)
+        self.most_running = max(self.most_running, running)
 
     def _tell(self, message):
         self.core.from_front(message)
@@ -309,8 +163,8 @@ class Simulation:
 
     def check_memory(self, transient=0):
         """Only a lone runner follows all orders in order, so only its memory is exact at every instant."""
-        if self.strict and len(self.runners) == 1:
-            assert sum(each.memory for each in self.runners.values()) + transient <= self.ceiling
+        if len(self.runners) == 1:
+            assert self.memory + transient <= self.ceiling
 
     def status(self):
         self._tell(scheduler.Inspect())
@@ -328,8 +182,19 @@ class Simulation:
         )
         client = self.clients[job.id] = Client(job, len(self.clients))
         self._tell(scheduler.Open(model=spec(model)))
-        self._tell(scheduler.Submit(job=job, arrival=client.arrival))
+        self._admit()
         return client
+
+    def _admit(self):
+        """As in the front, a request can be admitted only once its model's capacity is known."""
+        for client in self.waiting:
+            if not client.submitted and client.job.model in self.opened:
+                client.submitted = True
+                self._tell(scheduler.Submit(job=client.job, arrival=client.arrival))
+
+    def pause(self, client, paused=True):
+        client.paused = paused
+        self._tell(scheduler.Pause(id=client.job.id, paused=paused))
 
     def ask(self, *args, **kwargs):
         client = self.submit(*args, **kwargs)
@@ -348,21 +213,20 @@ class Simulation:
         self._spawn(index, model)
         self._settle_core()
 
-    def restart_scheduler(self):
+    def restart_scheduler(self, restarted=True):
         self.disk_news.clear()
         self.disk_orders = deque(order for order in self.disk_orders if isinstance(order, tuple))
-        self.core = Scheduler(self, self.settings, tuple(map(spec, {each.model: 0 for each in self.runners.values()})))
+        running = control.Running(models=tuple(map(spec, self.models)), restarted=restarted)
+        self.core = Scheduler(self, self.settings, running)
         for each in self.runners.values():
-            each.arriving.clear()
-            each.hello()
-        for client in self.clients.values():
-            if client.waiting:
-                self._tell(scheduler.Open(model=spec(client.job.model)))
-                self._tell(
-                    scheduler.Resubmit(
-                        job=client.job, arrival=client.arrival, reply=pack(client.reply), record=client.record
-                    )
-                )
+            if each.up_at is None:
+                each.hello()
+        for client in self.waiting:
+            self._tell(scheduler.Open(model=spec(client.job.model)))
+            if client.submitted:
+                reply, record = pack(client.reply), client.record
+                self._tell(scheduler.Resubmit(job=client.job, arrival=client.arrival, reply=reply, record=record))
+                self.pause(client, client.paused)
 
     def restart_persistence(self):
         self.disk_orders.clear()
@@ -380,7 +244,7 @@ class Simulation:
     def _serve_disk(self, order):
         match order:
             case (setup, entry, state):
-                if entry.parent == ROOT or (setup, entry.parent) in self.files:
+                if not self.disk_full and (entry.parent == ROOT or (setup, entry.parent) in self.files):
                     self.files[setup, entry.key] = entry, state
                     self.disk_news.append(persistence.Stored(setup=setup, entry=entry))
                 else:
@@ -399,20 +263,38 @@ class Simulation:
     def tick(self, steps=None):
         """Each party takes a turn of random length."""
         self.now += 0.05
+        self._admit()
         for each in list(self.runners.values()):
-            each.run(self.random.choice([0, 1, 2, 40]) if steps is None else steps)
-            each.reports.append(each.reading())
-            for _ in range(self.random.choice([1, 5, 1000, 1000])):
-                if each.reports and self.runners.get(each.index) is each:
-                    self.core.from_runner(each.index, each.reports.popleft())
-                    self._settle_core()
+            if self.runners.get(each.index) is each:
+                self._turn_of(each, self.random.choice([0, 1, 2, 40]) if steps is None else steps)
         for _ in range(self.random.choice([0, 2, 100]) * self.disk_works):
             if self.disk_orders:
                 self._serve_disk(self.disk_orders.popleft())
             if self.disk_news:
                 self.core.from_disk(self.disk_news.popleft())
-                self._settle_core()
-        self.core.schedule()
+                self._settle_core(surely=False)
+        self.core.due = True
+        self._settle_core()
+
+    def _turn_of(self, each, steps):
+        if each.up_at is not None:
+            if self.now < each.up_at:
+                return None
+            if each.model in self.damaged:
+                self.to_supervisor(control.StopModel(model=each.model))
+                self.core.model_failed(each.model, "damaged")
+                return
+            each.hello()
+        each.run(steps)
+        each.reports.append(each.reading())
+        for _ in range(self.random.choice([1, 5, 1000, 1000])):
+            if each.reports and self.runners.get(each.index) is each:
+                self.core.from_runner(each.index, each.reports.popleft())
+                self._settle_core(surely=False)
+
+    def run_for(self, seconds, steps=None):
+        end = self.now + seconds
+        self.run_until(lambda: self.now >= end, steps)
 
     def run_until(self, condition, steps=None):
         for _ in range(5000):
@@ -422,8 +304,10 @@ class Simulation:
         raise AssertionError(f"stuck: {self.status()}")
 
     def _quiet(self):
-        busy = any(client.waiting for client in self.clients.values()) or not self.core.flushed
-        busy |= any(each.commands or each.reports or each.arriving for each in self.runners.values())
+        busy = self.waiting or not self.core.flushed
+        busy = busy or any(
+            it.commands or it.reports or it.arriving or it.up_at is not None for it in self.runners.values()
+        )
         return not (busy or self.disk_orders or self.disk_news)
 
     def settle(self):

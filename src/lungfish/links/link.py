@@ -3,6 +3,7 @@
 A frame is two lengths, then `Tag{json}`, then the payload of a `Bulk` message.
 """
 
+import mmap
 import socket
 import struct
 import threading
@@ -10,7 +11,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar, get_args
+from typing import Generic, Self, TypeVar, cast, get_args
 
 import trio
 
@@ -46,8 +47,10 @@ class Link(Generic[Out, In]):
         connection.setblocking(False)
         self.peer = peer
         self._socket = connection
-        self._kinds: dict[bytes, type[In]] = {kind.__name__.encode(): kind for kind in get_args(receives) or [receives]}
+        kinds = cast(tuple[type[In], ...], get_args(receives) or (receives,))
+        self._kinds = {kind.__name__.encode(): kind for kind in kinds}
         self._received = bytearray()
+        self._scratch = memoryview(bytearray(_READ_SIZE))
         self._lock = threading.Lock()
         self._unsent: deque[tuple[memoryview, bool]] = deque()  # With whether it counts towards the backlog.
         self._backlog = 0
@@ -122,24 +125,38 @@ class Link(Generic[Out, In]):
         head = await self._read(head_size)
         body = head.index(b"{")
         message = self._kinds[head[:body]].model_validate_json(head[body:])
-        return message.model_copy(update={"payload": await self._read(payload_size)}) if payload_size else message
+        if not payload_size:
+            return message
+        return message.model_copy(update={"payload": await self._read_payload(payload_size)})
 
     async def _read(self, size: int) -> bytes:
-        while (missing := size - len(self._received)) > 0:
+        while len(self._received) < size:
+            self._received += self._scratch[: await self._receive_into(self._scratch)]
+        data = bytes(self._received[:size])
+        del self._received[:size]
+        return data
+
+    async def _read_payload(self, size: int) -> memoryview:
+        """Receives straight into pages of its own: one copy, and the system has them back once they are freed."""
+        payload = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        filled = min(size, len(self._received))
+        payload[:filled] = await self._read(filled)
+        while filled < size:
+            filled += await self._receive_into(payload[filled:])
+        return payload
+
+    async def _receive_into(self, buffer: memoryview) -> int:
+        while True:
             await trio.lowlevel.wait_readable(self._socket)
             try:
-                data = self._socket.recv(max(_READ_SIZE, min(missing, _SOCKET_BUFFER)))
+                received = self._socket.recv_into(buffer)
             except BlockingIOError:
                 continue
             except OSError:
-                data = b""
-            if not data:
+                received = 0
+            if not received:
                 raise StopAsyncIteration
-            self._received += data
-        with memoryview(self._received) as view:
-            data = bytes(view[:size])
-        del self._received[:size]
-        return data
+            return received
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:

@@ -1,5 +1,6 @@
 """One account of a device's memory, for all the runners on it. Pure."""
 
+import sys
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -50,10 +51,11 @@ class Account(Protocol):
 class Ledger:
     def __init__(self, prompt_cache: int | None, reserve: int) -> None:
         self.accounts: list[Account] = []
-        self.promised: dict[str, int] = {}  # By model: the weights of runners that are starting.
+        self.promised = 0  # The weights of runners that are starting.
         self.ceiling = 0
         self.best = 0  # The highest limit so far, which is what a request can hope for.
-        self._reaches: deque[int] = deque(maxlen=_READINGS)
+        self._reaches: deque[int] = deque(maxlen=_READINGS)  # What our runners hold, and what is spare.
+        self._reach_before_promise = sys.maxsize
         self._prompt_cache = prompt_cache
         self._reserve = reserve
 
@@ -61,14 +63,18 @@ class Ledger:
         """Takes in what the system can still give, once the accounts' `resident` figures are up to date."""
         self._reaches.append(spare + sum(account.resident for account in self.accounts))
         self.best = max(self.best, min(self.ceiling, self._reaches[-1]))
+        if not self.promised:
+            self._reach_before_promise = max(self._reaches)
 
     @property
     def limit(self) -> int:
-        """The ceiling in force. A starting runner may hold its weights already, unseen but for a smaller `spare`."""
-        return min(self.ceiling, max(self._reaches, default=0) + sum(self.promised.values()))
+        """The ceiling in force. A starting runner's weights show only as a fall in `spare`, which is no squeeze."""
+        reach = max(self._reaches, default=0)
+        unseen = min(self.promised, max(0, self._reach_before_promise - reach))
+        return min(self.ceiling, reach + unseen)
 
     def usage(self) -> Usage:
-        return sum((account.usage() for account in self.accounts), Usage(weights=sum(self.promised.values())))
+        return sum((account.usage() for account in self.accounts), Usage(weights=self.promised))
 
     @property
     def free(self) -> int:
@@ -93,8 +99,10 @@ class Ledger:
 
     def shed(self, size: int, urgency: Urgency) -> None:
         """Evicts `size` bytes, or as many as it may."""
+        if size <= 0:
+            return
         target = self.usage().cache - size
-        for level in (Urgency.POLITE, Urgency.FORCED)[: urgency.value]:
+        for level in Urgency if urgency is Urgency.FORCED else [Urgency.POLITE]:
             for account in sorted(self.accounts, key=lambda account: -account.usage().cache):
                 if (excess := self.usage().cache - target) > 0:
                     account.evict(excess, level)

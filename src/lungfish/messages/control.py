@@ -54,10 +54,11 @@ class Running(Message):
     """A new scheduler's first notice: the models that have runners."""
 
     models: tuple[ModelSpec, ...]
+    restarted: bool = False  # The server has been ready, so a shortage of memory is waited out.
 
 
 class ModelFailed(Message):
-    """Tells the scheduler that a model other than the default cannot be run."""
+    """Tells the scheduler that a model which it asked for cannot be run."""
 
     model: str
     message: str

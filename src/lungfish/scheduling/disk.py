@@ -16,13 +16,14 @@ class Shelf:
         self.setup = setup
         self.tier = Tier()
         self.open = False
+        self.refusing = False  # The last write was not stored.
         self._world = world
         self._model = model
-        self._closed_at = world.now
+        self._awaited_until = world.now + INVENTORY_SECONDS
 
     @property
     def opening(self) -> bool:
-        return not self.open and self._world.now - self._closed_at < INVENTORY_SECONDS
+        return not self.open and self._world.now < self._awaited_until
 
     def ask(self) -> None:
         self._world.to_persistence(Hold(setup=self.setup, model=self._model))
@@ -34,7 +35,14 @@ class Shelf:
 
     def close(self) -> None:
         if self.open:
-            self.tier, self.open, self._closed_at = Tier(), False, self._world.now
+            self.tier, self.open, self._awaited_until = Tier(), False, self._world.now + INVENTORY_SECONDS
+
+    def give_up(self) -> None:
+        """Does without a disk that hangs. `ask` is answered after the writes, so its answer says that it is back."""
+        if self.open:
+            self._world.log("the disk cache does not answer; going on without it", warning=True)
+            self.tier, self.open, self._awaited_until = Tier(), False, self._world.now
+            self.ask()
 
     def touch(self, entries: list[Entry]) -> None:
         if keys := tuple(entry.key for entry in entries if entry.key in self.tier):

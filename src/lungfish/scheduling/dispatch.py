@@ -1,14 +1,14 @@
 """Takes requests from the queue in order, and gives each to the best runner that has room."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Collection
+from math import ceil
 
 from lungfish.cache.entry import BLOCK
 from lungfish.cache.index import end_of, match
-from lungfish.memory.capacity import STANDARD_RUNNING, working_memory
+from lungfish.memory.capacity import STANDARD_RUNNING
 from lungfish.memory.ledger import Ledger
-from lungfish.messages.refusal import OverBudget
-from lungfish.scheduling.models import Model, Models
+from lungfish.scheduling.model import Model
+from lungfish.scheduling.models import Models
 from lungfish.scheduling.replica import Replica
 from lungfish.scheduling.request import Request
 from lungfish.scheduling.requests import Requests
@@ -23,100 +23,101 @@ SQUEEZE_SECONDS = 15.0
 class Dispatcher:
     def __init__(self, world: World, settings: Settings, models: Models, requests: Requests) -> None:
         self._world = world
+        self._settings = settings
         self._models = models
         self._requests = requests
         self._slots = settings.max_running_requests or STANDARD_RUNNING
-        self._attempts: Iterator[int] = itertools.count(1)
+        self._attempt = 1  # The number of the next.
 
     def number_after(self, attempt: int) -> None:
-        self._attempts = itertools.count(max(attempt + 1, next(self._attempts)))
+        self._attempt = max(self._attempt, attempt + 1)
+
+    def queue_is_full(self, model: Model) -> bool:
+        """A request with a slot ahead of it does not count: it waits only for a prefix, the disk or a new runner."""
+        slots = self._free_slots
+        if model.capacity:
+            running = sum(len(replica.sequences) for replica in model.replicas.values())
+            slots = min(slots, model.max_running * self._settings.replicas - running)
+        return len(self._requests.queue) - max(0, slots) >= self._settings.max_queued_requests
+
+    def dispatch(self, strained: Collection[Ledger]) -> None:
+        """Nobody overtakes a request or a model that waits for memory, so nobody starves."""
+        slots = self._free_slots
+        awaited: set[str] = set()  # Models that someone further ahead waits for, and which so must not be stopped.
+        held_up: set[str] = set()  # Those of them whose other requests must stay behind.
+        for model, request in self._line():
+            if request and (slots <= 0 or model.name in held_up):
+                awaited.add(model.name)
+                continue
+            if not (model.started or self._models.start(model, spared=awaited)):
+                return
+            awaited.add(model.name)
+            if not request:
+                continue
+            outcome = self._place(model, request, strained)
+            if outcome is Wait.MEMORY and not self._give_up(model, request, awaited):
+                return
+            if outcome in (Wait.SLOT, Wait.DISK):
+                held_up.add(model.name)
+            # One that waits for its state keeps a slot meanwhile.
+            if outcome not in (Wait.SLOT, Wait.MEMORY):
+                slots -= 1
 
     @property
-    def free_slots(self) -> int:
-        return self._slots - sum(
-            len(each.sequences) for model in self._models.values() for each in model.replicas.values()
-        )
+    def _free_slots(self) -> int:
+        return self._slots - sum(len(replica.sequences) for replica in self._models.replicas)
 
-    def has_slot(self, request: Request) -> bool:
-        return self.free_slots > 0 and bool(self._candidates(self._models[request.job.model], request))
+    def _line(self) -> list[tuple[Model, Request | None]]:
+        """The queue. A model that is wanted stands in it for the request that waits to be admitted."""
+        places: list[tuple[int, Model, Request | None]] = [
+            (each.arrival, self._models[each.job.model], each) for each in self._requests.queue if not each.paused
+        ]
+        places += [(each.wanted_behind, each, None) for each in self._models.values() if each.wanted_behind is not None]
+        return [(model, request) for _, model, request in sorted(places, key=lambda place: place[0])]
 
-    def dispatch(self, strained: list[Ledger]) -> None:
-        """Nobody overtakes a request that waits for memory, so nobody starves."""
-        for model in self._models.values():
-            if model.wanted and not model.started and not self._models.start(model):
-                return
-        slots = self.free_slots
-        held_up: set[str] = set()
-        for request in list(self._requests.queue):
-            model = self._models[request.job.model]
-            if slots <= 0 or (not model.started and not self._models.start(model)):
-                return
-            if request.paused or model.name in held_up:
-                continue
-            match self._place(model, request, strained):
-                case Started() as started:
-                    self._requests.started(started)
-                    slots -= 1
-                case Wait.PREFIX:
-                    slots -= 1  # Others may pass it meanwhile, but not take its slot.
-                case Wait.MEMORY:
-                    if not self._give_up(model, request):
-                        return
-                case _:
-                    held_up.add(model.name)
-
-    def _place(self, model: Model, request: Request, strained: list[Ledger]) -> Started | Wait | None:
-        """None: no runner has a slot for it."""
-        outcome: Started | Wait | None = None
+    def _place(self, model: Model, request: Request, strained: Collection[Ledger]) -> Started | Wait:
+        outcome: Started | Wait = Wait.SLOT
         for replica in self._candidates(model, request):
-            if request.held_up_since is None:
-                request.held_up_since = self._world.now
-            outcome = Wait.MEMORY if replica.ledger in strained else try_start(replica, request, next(self._attempts))
+            outcome = Wait.MEMORY if replica.ledger in strained else try_start(replica, request, self._attempt)
             if outcome is not Wait.MEMORY:
                 break
+        if isinstance(outcome, Started):
+            self._attempt += 1
+            self._requests.started(outcome)
         return outcome
 
     def _candidates(self, model: Model, request: Request) -> list[Replica]:
         """The runners with a free slot: the longest cached prefix first, then the least load."""
-        if not model.capacity or not model.replicas:
+        if not (alive := len(model.replicas)):
             return []
         # A runner takes over the share of one that is down, as far as its memory allows.
-        share = -(-self._slots // len(model.replicas))
-        limit = min(share, model.capacity.max_running * len(model.devices) // len(model.replicas))
+        limit = min(ceil(self._slots / alive), model.max_running * len(model.devices) // alive)
+        free = [replica for replica in model.replicas.values() if _has_slot(replica, request, limit)]
+        if len(free) > 1:
+            free.sort(key=lambda replica: (-_blocks_at_hand(replica, request), len(replica.sequences)))
+        return free
 
-        def has_slot(replica: Replica) -> bool:
-            running = [sequence.request for sequence in replica.sequences.values()]
-            return not running or (len(running) < limit and not any(each.alone for each in (request, *running)))
-
-        def preference(replica: Replica) -> tuple[int, int]:
-            shared = [sequence.shared_with(request.chain) for sequence in replica.sequences.values()]
-            cached = max([end_of(match(request.chain, [replica.ram], replica.anywhere)), *shared])
-            # A few shared tokens, such as a template's opening, are no reason to crowd a runner.
-            return -(cached // BLOCK) * replica.caching, len(replica.sequences)
-
-        free = [replica for replica in model.replicas.values() if has_slot(replica)]
-        return sorted(free, key=preference) if len(free) > 1 else free
-
-    def _give_up(self, model: Model, request: Request) -> bool:
+    def _give_up(self, model: Model, request: Request, awaited: Collection[str]) -> bool:
         """Ends a request that waits for memory which nothing of ours can give back."""
-        if self._models.stop_idlest(but=model):
-            return False
-        assert model.capacity
-        if not (refusal := self.cannot_fit(model, request)):
+        if not (refusal := model.over_budget(request.known)):
             request.squeezed_since = None
+            self._models.stop_idlest(spared=awaited)
             return False
         if request.squeezed_since is None:
             request.squeezed_since = self._world.now
-        never = refusal.estimated > model.capacity.budget - model.weights
-        if never or self._world.now - request.squeezed_since > SQUEEZE_SECONDS:
+        if not model.could_hold(refusal.estimated) or self._world.now - request.squeezed_since > SQUEEZE_SECONDS:
             self._requests.end(request, refusal)
         return request.ended
 
-    def cannot_fit(self, model: Model, request: Request) -> OverBudget | None:
-        """Whether one more step is out of reach right now, even alone and with the caches emptied."""
-        if not model.replicas:
-            return None
-        limit = max(self._models.room(model, each.hello.device, each.ledger.limit) for each in model.replicas.values())
-        estimated = working_memory(next(iter(model.replicas.values())).footprint, request.known)
-        available = max(0, limit - min(each.weights for each in model.replicas.values()))
-        return OverBudget(estimated=estimated, available=available, limit=limit) if estimated > available else None
+
+def _has_slot(replica: Replica, request: Request, limit: int) -> bool:
+    running = [sequence.request for sequence in replica.sequences.values()]
+    return not running or (len(running) < limit and not any(each.alone for each in (request, *running)))
+
+
+def _blocks_at_hand(replica: Replica, request: Request) -> int:
+    """Whole blocks, since a few shared tokens, such as a template's opening, are no reason to crowd a runner."""
+    if not replica.caching:
+        return 0
+    shared = [sequence.shared_with(request.chain) for sequence in replica.sequences.values()]
+    return max([end_of(match(request.chain, [replica.ram], replica.anywhere)), *shared]) // BLOCK

@@ -59,7 +59,7 @@ def _line_up_blocks(replica: Replica, sequence: Sequence) -> None:
 def _line_up(replica: Replica, entries: list[Entry]) -> None:
     if not replica.shelf:
         return
-    if not replica.unsaved and not replica.saving:
+    if not (replica.unsaved or replica.saving or replica.loading):
         replica.disk_heard = replica.world.now
     for entry in entries:
         if entry.key not in replica.shelf.tier and entry.key not in replica.saving:

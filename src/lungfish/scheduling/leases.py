@@ -33,6 +33,7 @@ def grow(replica: Replica, sequence: Sequence) -> bool:
 
 def renew(replica: Replica) -> None:
     """Sends a plan, if the last one no longer stands."""
+    replica.chunk_room = 0  # Checkpoints come first. Other runners keep theirs, since they may be using it.
     active = sorted((each for each in replica.sequences.values() if each.active), key=lambda each: each.request.arrival)
     prefilling = [each for each in active if each.prefilling]
     decoding = [each for each in active if not each.prefilling]
@@ -70,7 +71,6 @@ def _grant_checkpoints(replica: Replica, sequence: Sequence, horizon: int) -> No
 
 def _fit_chunk(replica: Replica, prefilling: list[Sequence], chunk: int) -> int:
     """Evicts before it shrinks. The smallest chunk always fits, since a sequence starts with the room for it."""
-    replica.chunk_room = 0
     waiting = sum(each.request.known - each.computed for each in prefilling)
     while prefilling and chunk > MIN_CHUNK:
         context = max(min(_horizon(each, chunk), each.request.known) for each in prefilling)

@@ -3,17 +3,19 @@
 from lungfish.memory.ledger import Ledger, Urgency
 from lungfish.scheduling.leases import grow, needs_growth
 from lungfish.scheduling.replica import Replica
+from lungfish.scheduling.sequence import Sequence
 
 
 def relieve(ledger: Ledger, replicas: list[Replica]) -> bool:
     """Tells whether all is well. If not, nothing new should start, or the oldest sequences could starve."""
     running = [(replica, sequence) for replica in replicas for sequence in replica.sequences.values()]
     running.sort(key=lambda pair: pair[1].request.arrival)
-    for replica in replicas:
-        replica.chunk_room = 0  # Growth comes first. The plan that grants it also sizes the chunk anew.
-    if ledger.free < 0:
-        ledger.shed(-ledger.free, Urgency.FORCED)
-    starved = next((each for replica, each in running if needs_growth(each) and not grow(replica, each)), None)
+    starved = _grow(ledger, running)
+    if (starved or ledger.free < 0) and any(replica.chunk_room for replica in replicas):
+        # Growth comes before speed. The plan that grants it also sizes the chunk anew.
+        for replica in replicas:
+            replica.chunk_room = 0
+        starved = _grow(ledger, running)
     if not starved and ledger.free >= 0:
         return True
 
@@ -26,3 +28,9 @@ def relieve(ledger: Ledger, replicas: list[Replica]) -> bool:
         if ledger.free < 0 or youngest is not starved or stuck:
             replica.halt(youngest)
     return False
+
+
+def _grow(ledger: Ledger, running: list[tuple[Replica, Sequence]]) -> Sequence | None:
+    """Gives the first sequence that needs to grow and cannot."""
+    ledger.shed(-ledger.free, Urgency.FORCED)
+    return next((each for replica, each in running if needs_growth(each) and not grow(replica, each)), None)

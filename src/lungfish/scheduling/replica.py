@@ -15,10 +15,10 @@ from lungfish.scheduling.sequence import Sequence
 from lungfish.scheduling.world import World
 
 
-@dataclass(frozen=True)
-class Transfer:
+@dataclass
+class Load:
     entry: Entry
-    since: float
+    overtaken: bool = False  # By an order to free the same entry, which the runner may obey before or after it.
 
 
 class Replica:
@@ -43,11 +43,13 @@ class Replica:
         self.ram = Tier(hello.footprint.entry)
         self.pinned: set[str] = set()  # What the first request in line is about to start from.
         self.unsaved: dict[str, Entry] = {}  # In the order of writing, so that a chain has no holes.
-        self.saving: dict[str, Transfer] = {}
-        self.loading: dict[str, Transfer] = {}
+        self.saving: dict[str, Entry] = {}
+        self.loading: dict[str, Load] = {}
         self.from_disk: set[str] = set()  # Loaded, and not yet counted as a hit.
         self.to_warm: deque[Entry] = deque()
-        self.disk_heard = world.now
+        self.disk_heard = world.now  # Or when the wait for it began.
+        self.load_began = world.now  # Reads overlap, so each is timed from the one before it.
+        self.stepped_at = world.now
 
     def send(self, command: Command) -> None:
         self.world.to_runner(self.index, command)
@@ -69,6 +71,15 @@ class Replica:
     def tiers(self) -> list[Tier]:
         return [self.ram, self.shelf.tier] if self.shelf else [self.ram]
 
+    @property
+    def computing(self) -> bool:
+        return any(each.active and each.computed < each.leased for each in self.sequences.values())
+
+    def halt_ended(self) -> None:
+        for sequence in self.sequences.values():
+            if sequence.request.ended:
+                self.halt(sequence)
+
     def halt(self, sequence: Sequence) -> None:
         if not sequence.halting:
             sequence.halting = True
@@ -87,9 +98,12 @@ class Replica:
 
     def usage(self) -> Usage:
         live = sum(self.footprint.state(each.reserved) + sum(each.granted.values()) for each in self.sequences.values())
-        arriving = sum(self.footprint.entry(load.entry) for load in self.loading.values())
-        moving = sum(self.footprint.in_flight(each.entry) for each in (*self.saving.values(), *self.loading.values()))
-        return Usage(self.weights, live, self.ram.bytes, self.transient + arriving + moving)
+        arriving = sum(self.load_size(load.entry) for load in self.loading.values())
+        leaving = sum(map(self.footprint.in_flight, self.saving.values()))
+        return Usage(self.weights, live, self.ram.bytes, self.transient + arriving + leaving)
+
+    def load_size(self, entry: Entry) -> int:
+        return self.footprint.entry(entry) + self.footprint.in_flight(entry)
 
     def _spared(self, urgency: Urgency) -> set[str]:
         return set() if urgency is Urgency.FORCED else {*self.pinned, *self.unsaved, *self.saving}
@@ -111,10 +125,16 @@ class Replica:
 
     def drop(self, entries: list[Entry]) -> None:
         for entry in entries:
-            self.ram.remove(entry.key)
-            self.from_disk.discard(entry.key)
+            self.forget(entry.key)
         if entries:
             self.send(Drop(keys=tuple(entry.key for entry in entries)))
+
+    def forget(self, key: str) -> None:
+        """Takes an entry out of the index. The caller has the runner free it, or move it into a sequence."""
+        self.ram.remove(key)
+        self.from_disk.discard(key)
+        if key in self.loading:
+            self.loading[key].overtaken = True
 
     def holder(self, entry: Entry) -> Sequence | None:
         return next((sequence for sequence in self.sequences.values() if sequence.holds(entry)), None)

@@ -12,7 +12,8 @@ from lungfish.messages.status import (
     TierStatus,
 )
 from lungfish.scheduling.disk import Shelf
-from lungfish.scheduling.models import Model, Models
+from lungfish.scheduling.model import Model
+from lungfish.scheduling.models import Models
 from lungfish.scheduling.replica import Replica
 from lungfish.scheduling.request import Request
 from lungfish.scheduling.requests import Requests
@@ -21,7 +22,7 @@ from lungfish.settings import Settings
 
 
 def report(settings: Settings, models: Models, requests: Requests, shelves: list[Shelf], disk_bytes: int) -> Snapshot:
-    replicas = [replica for model in models.values() for replica in model.replicas.values()]
+    replicas = models.replicas
     running = [_running(replica, sequence) for replica in replicas for sequence in replica.sequences.values()]
     memory = _memory(models)
     default = models[settings.model.name]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from lungfish.cache.entry import Chain
+from lungfish.memory.chunks import MIN_CHUNK
 from lungfish.messages.base import TOKEN_BYTES, count, unpack
 from lungfish.messages.job import Job
 from lungfish.messages.scheduler import Record
@@ -22,7 +23,7 @@ class Request:
     chunk_limit: int = MAX_CHUNK
     paused: bool = False
     ended: bool = False
-    held_up_since: float | None = None  # When it was first in line and could not start.
+    yielding_since: float | None = None  # When it first held back, for others' entries to reach the disk.
     squeezed_since: float | None = None  # When it first could not fit even alone.
     chain: Chain = field(init=False)
 
@@ -58,6 +59,11 @@ class Request:
     @property
     def record(self) -> Record:
         return Record(failures=self.failures, furthest=self.furthest)
+
+    def ran_out_of_memory(self, chunk: int) -> None:
+        """From now on its chunks are at most a quarter of that, and still a power of two."""
+        quarter = max(MIN_CHUNK, min(chunk, self.chunk_limit) // 4)
+        self.chunk_limit = 1 << (quarter.bit_length() - 1)
 
     def reached(self, computed: int) -> bool:
         """Notes progress, and tells whether that cleared any failures."""

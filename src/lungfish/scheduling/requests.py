@@ -3,11 +3,10 @@
 from bisect import insort
 from collections import Counter
 
-from lungfish.memory.chunks import MIN_CHUNK
 from lungfish.messages.base import TOKEN_BYTES
 from lungfish.messages.refusal import Refusal
 from lungfish.messages.runner import Advance
-from lungfish.messages.scheduler import Failed, Generated, Interrupted, Prefilled
+from lungfish.messages.scheduler import Failed, Generated, Interrupted, Prefilled, Resubmit
 from lungfish.scheduling.request import FAILS_AFTER, Request
 from lungfish.scheduling.sequence import Sequence
 from lungfish.scheduling.starting import Started
@@ -23,8 +22,16 @@ class Requests(dict[str, Request]):
 
     def enqueue(self, request: Request) -> None:
         self[request.job.id] = request
-        request.held_up_since = request.squeezed_since = None
+        request.yielding_since = request.squeezed_since = None
         insort(self.queue, request, key=lambda each: each.arrival)
+
+    def resume(self, resubmit: Resubmit) -> None:
+        request = Request(resubmit.job, resubmit.arrival, resubmit.record.failures)
+        request.chain.extend(resubmit.reply)
+        # The front counts known tokens, of which the last has not been computed.
+        request.furthest = min(resubmit.record.furthest, request.known - 1)
+        self.totals["resumed_streams"] += 1
+        self.enqueue(request)
 
     def end(self, request: Request, refusal: Refusal | None = None) -> None:
         """Forgets a request. A sequence that it still has is halted by the next round."""
@@ -83,16 +90,14 @@ class Requests(dict[str, Request]):
             self._world.log("request preempted", request=request.job.id)
             self.enqueue(request)
 
-    def interrupted(self, request: Request, refusal: Refusal, chunk: int | None = None) -> bool:
-        """The retry rule. Tells whether the request has failed for good. `chunk` is one that ran out of memory."""
+    def interrupted(self, request: Request, refusal: Refusal) -> bool:
+        """The retry rule. Tells whether the request has failed for good."""
         if request.ended:
             return False
         request.failures += 1
         if request.failures >= FAILS_AFTER:
             self.end(request, refusal)
             return True
-        if chunk:
-            request.chunk_limit = max(MIN_CHUNK, 1 << (chunk // 4).bit_length() >> 1)
         self.totals["resumed_streams"] += 1
         self._world.log("request requeued", request=request.job.id, failures=request.failures)
         self._world.to_front(Interrupted(id=request.job.id, record=request.record))

@@ -2,16 +2,18 @@
 
 from lungfish.cache.entry import BLOCK, Chain
 from lungfish.errors import StartupError
-from lungfish.memory.ledger import Urgency
+from lungfish.memory.ledger import Ledger, Urgency
 from lungfish.messages import persistence as disk
 from lungfish.messages import runner
 from lungfish.messages import scheduler as front
-from lungfish.messages.control import Excuse, Ready
-from lungfish.messages.refusal import Broken, QueueFull
+from lungfish.messages.control import Excuse, Ready, Running
+from lungfish.messages.refusal import Broken, QueueFull, Refusal
 from lungfish.scheduling import keeping, leases, transfers
 from lungfish.scheduling.disk import Shelf
 from lungfish.scheduling.dispatch import Dispatcher
-from lungfish.scheduling.models import Model, Models
+from lungfish.scheduling.model import Model
+from lungfish.scheduling.models import Models
+from lungfish.scheduling.pace import MAX_CHUNK
 from lungfish.scheduling.pressure import relieve
 from lungfish.scheduling.replica import Replica
 from lungfish.scheduling.report import report
@@ -20,9 +22,17 @@ from lungfish.scheduling.requests import Requests
 from lungfish.scheduling.world import World
 from lungfish.settings import ModelSpec, Settings
 
+_OUT_OF_MEMORY = Broken(
+    message=f"This request ran out of memory {FAILS_AFTER} times, the last alone. "
+    "Compact the conversation, or restart with --kv-bits 8 or a lower --memory-budget."
+)
+_KILLS_RUNNER = Broken(
+    message=f"The runner died {FAILS_AFTER} times on this request, the last with it alone. See the server's log."
+)
+
 
 class Scheduler:
-    def __init__(self, world: World, settings: Settings, running: tuple[ModelSpec, ...]) -> None:
+    def __init__(self, world: World, settings: Settings, running: Running) -> None:
         self.models = Models(world, settings)
         self.requests = Requests(world)
         self.shelves: dict[str, Shelf] = {}
@@ -31,14 +41,13 @@ class Scheduler:
         self._settings = settings
         self._dispatcher = Dispatcher(world, settings, self.models, self.requests)
         self._disk_bytes = 0
-        self._ready = False
-        for spec in running:
-            self.models.add(spec).started = True
-        self._default = self.models.add(settings.model)
-
-    @property
-    def replicas(self) -> list[Replica]:
-        return [replica for model in self.models.values() for replica in model.replicas.values()]
+        self._starting_up = not running.restarted
+        self.models.add(settings.model)
+        for spec in running.models:
+            model = self.models.add(spec)
+            model.started, model.inherited = True, running.restarted
+        if running.restarted:
+            world.to_supervisor(Ready())
 
     @property
     def flushed(self) -> bool:
@@ -49,50 +58,57 @@ class Scheduler:
         self.due = False
         for model in list(self.models.values()):
             self._size_up(model)
-        self.models.stop_idle(needed={request.job.model for request in self.requests.values()})
-        for replica in self.replicas:
+        self.models.stop_idle(spared={request.job.model for request in self.requests.queue})
+        for replica in self.models.replicas:
             transfers.expire(replica)
-            replica.pinned.clear()
-            for sequence in replica.sequences.values():
-                if sequence.request.ended:
-                    replica.halt(sequence)
-
-        strained = []
-        for ledger in self.models.ledgers.values():
-            replicas = [replica for replica in self.replicas if replica.ledger is ledger]
-            if not relieve(ledger, replicas):
-                strained.append(ledger)
-            # Before anything starts, so that no old plan's chunk meets a new sequence's state.
-            for replica in replicas:
-                leases.renew(replica)
-        waiting = len(self.requests.queue)
-        self._dispatcher.dispatch(strained)
-        for replica in self.replicas:
-            if len(self.requests.queue) != waiting:
-                leases.renew(replica)
+            replica.halt_ended()
+        strained = [ledger for ledger in self.models.ledgers.values() if not self._sustain(ledger)]
+        self._start_waiting(strained)
+        for replica in self.models.replicas:
             if replica.ledger not in strained:
                 transfers.save(replica)
                 transfers.warm(replica)
         for ledger in self.models.ledgers.values():
             ledger.shed(max(ledger.usage().cache - ledger.cache_limit, -ledger.free), Urgency.POLITE)
+        self.models.launch()
 
     def _size_up(self, model: Model) -> None:
+        decisive = self._starting_up and model.name == self._settings.model.name
         try:
             self.models.size_up(model)
         except StartupError as error:
-            if model is self._default:
+            if decisive:
                 raise
-            self.models.stop(model)
             self.model_failed(model.name, str(error))
-        if not self._ready and (self._default.capacity or not self._default.started):
-            self._ready = True
+        if decisive and (model.capacity or not model.started):
+            self._starting_up = False
             self._world.to_supervisor(Ready())
+
+    def _sustain(self, ledger: Ledger) -> bool:
+        """Keeps a device's running sequences going, and tells whether there may be room for more."""
+        replicas = [replica for replica in self.models.replicas if replica.ledger is ledger]
+        well = relieve(ledger, replicas)
+        # Before anything starts, so that no old plan's chunk meets a new sequence's state.
+        for replica in replicas:
+            leases.renew(replica)
+        return well
+
+    def _start_waiting(self, strained: list[Ledger]) -> None:
+        # Only now, so that the pins of the last round have held through this one's evictions.
+        for replica in self.models.replicas:
+            replica.pinned.clear()
+        waiting = len(self.requests.queue)
+        self._dispatcher.dispatch(strained)
+        if len(self.requests.queue) != waiting:
+            for replica in self.models.replicas:
+                leases.renew(replica)
 
     def model_failed(self, name: str, message: str) -> None:
         self.due = True
         if model := self.models.get(name):
-            self.models.stopped(model)
-            model.wanted = False
+            # The supervisor may have started it again by now, on an order that crossed this news.
+            self.models.stop(model)
+            model.capacity = model.wanted_behind = None
         self._world.to_front(front.NotOpened(model=name, message=message))
         for request in [request for request in self.requests.values() if request.job.model == name]:
             self.requests.end(request, Broken(message=message))
@@ -101,18 +117,11 @@ class Scheduler:
         self.due = True
         match message:
             case front.Open(model=spec):
-                model = self.models.add(spec)
-                model.wanted = not model.capacity
-                if model.capacity:
-                    self._world.to_front(front.Opened(model=model.name, capacity=model.capacity))
+                self._open(spec)
             case front.Submit(job=job, arrival=arrival):
                 self._submit(Request(job, arrival))
-            case front.Resubmit(job=job, arrival=arrival, reply=reply, record=record):
-                request = Request(job, arrival, record.failures, record.furthest)
-                request.chain.extend(reply)
-                request.furthest = min(request.furthest, request.known - 1)
-                self.requests.totals["resumed_streams"] += 1
-                self.requests.enqueue(request)
+            case front.Resubmit():
+                self.requests.resume(message)
             case front.Cancel(id=id) if id in self.requests:
                 self.requests.end(self.requests[id])
             case front.Pause(id=id, paused=paused) if id in self.requests:
@@ -122,13 +131,21 @@ class Scheduler:
                     report(self._settings, self.models, self.requests, list(self.shelves.values()), self._disk_bytes)
                 )
 
+    def _open(self, spec: ModelSpec) -> None:
+        model = self.models.add(spec)
+        if model.capacity:
+            self._world.to_front(front.Opened(model=model.name, capacity=model.capacity))
+        elif not model.wanted:
+            model.wanted_behind = max((request.arrival for request in self.requests.values()), default=-1)
+
     def _submit(self, request: Request) -> None:
-        limit = self._settings.max_queued_requests
-        ahead = len(self.requests.queue)
-        full = ahead >= limit and (ahead > 0 or not self._dispatcher.has_slot(request))
+        model = self.models[request.job.model]
+        refusal: Refusal | None = model.over_budget(request.known)
+        if not refusal and self._dispatcher.queue_is_full(model):
+            refusal = QueueFull(limit=self._settings.max_queued_requests)
         self.requests.enqueue(request)
-        if (refusal := self._dispatcher.cannot_fit(self.models[request.job.model], request)) or full:
-            self.requests.end(request, refusal or QueueFull(limit=limit))
+        if refusal:
+            self.requests.end(request, refusal)
         else:
             self._world.to_front(front.Accepted(id=request.job.id))
 
@@ -136,6 +153,8 @@ class Scheduler:
         self.due = True
         for request in list(self.requests.values()):
             self.requests.end(request)
+        for model in self.models.values():
+            model.wanted_behind = None
 
     def from_runner(self, index: int, message: runner.Report) -> None:
         if isinstance(message, runner.Hello):
@@ -147,12 +166,11 @@ class Scheduler:
                 self._heard(replica, message)
 
     def _replica(self, index: int) -> Replica | None:
-        return next((replica for replica in self.replicas if replica.index == index), None)
+        return next((replica for replica in self.models.replicas if replica.index == index), None)
 
     def _welcome(self, index: int, hello: runner.Hello) -> None:
         self.due = True
-        model = self.models.get(hello.model)
-        if not model or not model.started or index in model.retired:
+        if not (model := self.models.expecting(hello.model, index)):
             return
         if self._settings.disk_cache and hello.reuse != "never" and hello.setup not in self.shelves:
             self.shelves[hello.setup] = Shelf(self._world, hello.setup, hello.model)
@@ -171,6 +189,7 @@ class Scheduler:
             shelf.ask()
 
     def _stepped(self, replica: Replica, step: runner.Stepped) -> None:
+        replica.stepped_at = self._world.now
         if step.chunk:
             self.due = True
             replica.predictor.observe(step.chunk)
@@ -200,22 +219,20 @@ class Scheduler:
             case runner.Loaded():
                 transfers.loaded(replica, message)
             case runner.Missed(keys=keys):
-                replica.drop([entry for key in keys if key not in replica.saving and (entry := replica.ram.get(key))])
-                for key in keys:
-                    transfers.saved(replica, key)
+                transfers.missed(replica, keys)
             case runner.Reading(spare=spare):
                 replica.reading = message
                 replica.ledger.read(spare)
 
     def _faulted(self, replica: Replica, fault: runner.Faulted) -> None:
-        chunk = max((lease.chunk for lease in replica.plan.leases), default=None)
+        chunk = max((lease.chunk for lease in replica.plan.leases), default=MAX_CHUNK)
         for sequence in [replica.sequences.pop(attempt) for attempt in fault.attempts if attempt in replica.sequences]:
             if fault.cause == "exception":
                 self.requests.end(sequence.request, Broken(message=fault.message))
-                continue
-            advice = "Compact the conversation, or restart with --kv-bits 8 or a lower --memory-budget."
-            refusal = Broken(message=f"This request ran out of memory {FAILS_AFTER} times, the last alone. {advice}")
-            self.requests.interrupted(sequence.request, refusal, chunk)
+            else:
+                # A plan that only decodes has the smallest chunk, which says nothing of what would fit.
+                sequence.request.ran_out_of_memory(chunk if sequence.prefilling else MAX_CHUNK)
+                self.requests.interrupted(sequence.request, _OUT_OF_MEMORY)
         if fault.cause == "memory":
             replica.ledger.shed(replica.ledger.usage().cache, Urgency.FORCED)
 
@@ -223,10 +240,9 @@ class Scheduler:
         self.due = True
         if not (replica := self._replica(index)):
             return
-        self.models.leave(self.models[replica.hello.model], replica)
-        message = f"The runner died {FAILS_AFTER} times on this request, the last with it alone. See the server's log."
+        self.models.leave(replica)
         for sequence in replica.sequences.values():
-            if self.requests.interrupted(sequence.request, Broken(message=message)):
+            if self.requests.interrupted(sequence.request, _KILLS_RUNNER):
                 self._world.to_supervisor(Excuse(runner=index))
 
     def disk_linked(self) -> None:
@@ -238,11 +254,11 @@ class Scheduler:
         if isinstance(news, disk.DiskUsage):
             self._disk_bytes = news.bytes
         elif shelf := self.shelves.get(news.setup):
-            transfers.hear(shelf, [replica for replica in self.replicas if replica.shelf is shelf], news)
+            transfers.hear(shelf, [replica for replica in self.models.replicas if replica.shelf is shelf], news)
 
     def disk_gone(self) -> None:
         self.due = True
         for shelf in self.shelves.values():
             shelf.close()
-        for replica in self.replicas:
+        for replica in self.models.replicas:
             transfers.disk_gone(replica)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from lungfish.cache.entry import Entry
 from lungfish.messages import persistence as disk
 from lungfish.messages import runner
-from lungfish.messages.control import FromChild
+from lungfish.messages.control import FromChild, Running
 from lungfish.messages.scheduler import ToFront
 from lungfish.scheduling.scheduler import Scheduler
 from lungfish.scheduling.world import World
@@ -118,7 +118,7 @@ class Fanout:
 class ShardedScheduler(Scheduler):
     """Ranks compute the same steps, so rank 0 speaks for all. An entry counts only once every rank has its part."""
 
-    def __init__(self, world: World, settings: Settings, running: tuple[ModelSpec, ...]) -> None:
+    def __init__(self, world: World, settings: Settings, running: Running) -> None:
         self._fanout = Fanout(world)
         self._forming: dict[int, Group] = {}
         self._parts: dict[str, dict[str, Entry]] = {}  # By a rank's setup: what the disk holds of it.

@@ -1,5 +1,6 @@
 """Starts a waiting request on a runner, from as much cached state as can be had."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -19,6 +20,7 @@ _WORTH_WAITING_FOR = 64  # Tokens that another sequence is about to compute.
 
 
 class Wait(Enum):
+    SLOT = auto()
     MEMORY = auto()
     DISK = auto()
     PREFIX = auto()  # Another sequence is computing it.
@@ -39,10 +41,12 @@ def try_start(replica: Replica, request: Request, attempt: int) -> Started | Wai
     replica.pinned |= {entry.key for entry in entries}
     reserved = _reservation(replica, request)
     if not reserved:
-        return Wait.MEMORY
+        # Entries on their way in hold memory only until they arrive.
+        return Wait.DISK if replica.loading else Wait.MEMORY
 
     if missing := [entry for entry in entries if entry.key not in replica.ram and not replica.holder(entry)]:
         at_hand = _best_match(replica, request.chain, with_disk=False)
+        replica.pinned |= {entry.key for entry in at_hand}
         size = sum(map(replica.footprint.entry, missing))
         if replica.pace.prefers_loading(size, end_of(entries) - end_of(at_hand)):
             transfers.load(replica, missing)
@@ -63,9 +67,13 @@ def _size(replica: Replica, reserved: int) -> int:
 def _reservation(replica: Replica, request: Request) -> int | None:
     """The prompt and a modest reply, if that fits with the caches emptied. Alone, a request may make do with less."""
     modest = min(request.last_position, -(-(request.known + MODEST_REPLY) // BLOCK) * BLOCK)
-    alone = not any(account.usage().live for account in replica.ledger.accounts)
     room = replica.ledger.obtainable(Urgency.FORCED)
-    return next((each for each in (modest, request.known)[: 1 + alone] if _size(replica, each) <= room), None)
+    if _size(replica, modest) <= room:
+        return modest
+    if replica.ledger.usage().live:
+        return None
+    lesser = range(request.known, modest)
+    return max(lesser[: bisect_right(lesser, room, key=lambda tokens: _size(replica, tokens))], default=None)
 
 
 def _best_match(replica: Replica, chain: Chain, with_disk: bool) -> list[Entry]:
@@ -84,14 +92,19 @@ def _prefix_is_coming(replica: Replica, request: Request, cached: int) -> bool:
             continue
         if other.halting:
             return True
-        boundary = shared - shared % BLOCK
-        if not replica.anywhere and boundary > other.leased:
-            other.marks.add(boundary)
-        usable = [*other.granted, *other.marks_within(other.leased, shared), boundary * replica.anywhere]
-        coming = max(position for position in usable if position <= shared)
+        coming = _last_stop(replica, other, shared)
         if other.active and coming > other.computed and coming - cached >= _WORTH_WAITING_FOR:
             return True
     return False
+
+
+def _last_stop(replica: Replica, other: Sequence, shared: int) -> int:
+    """The furthest point within `shared` where `other` will leave usable state. Asks it for one, if there is time."""
+    boundary = shared - shared % BLOCK
+    if not replica.anywhere and boundary > other.leased:
+        other.marks.add(boundary)
+    stops = [boundary if replica.anywhere else 0, *other.granted, *other.marks_within(other.leased, shared)]
+    return max(position for position in stops if position <= shared)
 
 
 def _make_room(replica: Replica, request: Request, entries: list[Entry], size: int) -> list[Entry] | None:
@@ -103,8 +116,7 @@ def _make_room(replica: Replica, request: Request, entries: list[Entry], size: i
     blocks = [entry for entry in held if entry.kind == "block"]
     if ledger.make_room(size - sum(map(replica.footprint.entry, blocks)), Urgency.POLITE):
         return blocks
-    waited = replica.world.now - (request.held_up_since or replica.world.now)
-    if replica.saving and waited < SAVE_SECONDS:
+    if _yields_to_saves(replica, request):
         return None
     # Out of the index first, so that eviction cannot take them.
     for entry in held:
@@ -113,23 +125,32 @@ def _make_room(replica: Replica, request: Request, entries: list[Entry], size: i
     return held
 
 
+def _yields_to_saves(replica: Replica, request: Request) -> bool:
+    pending = any(key in replica.ram for key in (*replica.saving, *replica.unsaved))
+    if not (pending and replica.shelf and replica.shelf.open):
+        return False
+    if request.yielding_since is None:
+        request.yielding_since = replica.world.now
+    return replica.world.now - request.yielding_since < SAVE_SECONDS
+
+
 def _start(
     replica: Replica, request: Request, attempt: int, reserved: int, entries: list[Entry], take: list[Entry]
 ) -> Started:
+    from_disk = sum(entry.end - entry.start for entry in entries if entry.key in replica.from_disk)
     taken = {entry.key for entry in take}
     lent = tuple(entry for entry in entries if entry.key not in replica.ram and entry.key not in taken)
     if lent and (holder := replica.holder(lent[-1])):
         replica.send(Keep(attempt=holder.attempt, entries=lent))
         taken.update(entry.key for entry in lent)
     for key in taken:
-        replica.ram.remove(key)
+        replica.forget(key)
     replica.ram.touch(entries)
     if replica.shelf:
         replica.shelf.touch(entries)
     keys = tuple(entry.key for entry in entries)
     replica.send(Start(attempt=attempt, job=request.job, reply=request.reply, restore=keys, take=frozenset(taken)))
 
-    from_disk = sum(entry.end - entry.start for entry in entries if entry.key in replica.from_disk)
     replica.from_disk.difference_update(keys)
     replica.pinned.difference_update(keys)
     marks = checkpoints.marks(request.job) if replica.caching else set()

@@ -27,6 +27,7 @@ class Crew:
     model: ModelSpec | None = None
     posts: list["Post"] = field(default_factory=list)
     restarts: Restarts = field(default_factory=Restarts)
+    on_demand: bool = False  # A request asked for its model, so the server can go on without it.
     was_ready: bool = False
     fatal: str = ""  # What a child said was wrong.
     hiring: trio.CancelScope = field(default_factory=trio.CancelScope)

@@ -47,7 +47,7 @@ class Supervisor:
         self._groups = itertools.count()
 
     def start(self) -> None:
-        self._start_model(self._settings.model)
+        self._start_model(self._settings.model, on_demand=False)
         roles: list[Role] = ["admission", "scheduler", "front", "persistence"]
         for role in roles if self._settings.disk_cache else roles[:-1]:
             self._open(Crew().add(ActorName(role=role)))
@@ -64,9 +64,11 @@ class Supervisor:
         for role, seconds in patience.items():
             for post in self._of(role):
                 post.crew.closing = True
-                post.send(control.Drain())
-                with trio.move_on_after(seconds):
-                    await post.crew.closed.wait()
+                # One that is being replaced has nothing in hand.
+                if post.on_duty:
+                    post.send(control.Drain())
+                    with trio.move_on_after(seconds):
+                        await post.crew.closed.wait()
                 post.crew.close()
 
     def _of(self, role: Role) -> list[Post]:
@@ -81,9 +83,11 @@ class Supervisor:
         self._posts |= {post.name: post for post in crew.posts}
         self._nursery.start_soon(self._staff, crew)
 
-    def _start_model(self, model: ModelSpec) -> None:
-        for seats in self._seats if model.name not in self._running() else ():
-            crew = Crew(model)
+    def _start_model(self, model: ModelSpec, on_demand: bool) -> None:
+        if model.name in self._running():
+            return
+        for seats in self._seats:
+            crew = Crew(model, on_demand=on_demand)
             for seat in seats:
                 crew.add(ActorName(role="runner", index=next(self._runner_indexes)), seat)
             self._open(crew)
@@ -136,7 +140,7 @@ class Supervisor:
                 node = f"{post.worker}/" if post.worker else ""
                 post.send(Assign(name=post.name, model=crew.model, node=node, shard=shard, restarted=crew.was_ready))
             elif post.name.role == "scheduler":
-                post.send(control.Running(models=tuple(self._running().values())))
+                post.send(control.Running(models=tuple(self._running().values()), restarted=self.ready.is_set()))
             self._link(post)
 
     async def _hire(self, post: Post, brief: Brief | None) -> Child:
@@ -180,7 +184,8 @@ class Supervisor:
     def _mourn(self, crew: Crew, cause: str) -> float:
         """Decides what follows a death, and gives the seconds until the restart."""
         delay, first = crew.restarts.died(), crew.posts[0]
-        if crew.model and crew.model.name != self._settings.model.name and (crew.fatal or crew.restarts.looping):
+        covered = any(post.ready and post.crew.model == crew.model for post in self._of(first.name.role))
+        if crew.model and crew.on_demand and not covered and (crew.fatal or crew.restarts.looping):
             log.error("model cannot be run", model=crew.model.name, cause=cause)
             self._stop_model(crew.model.name)
             for scheduler in self._of("scheduler"):
@@ -188,7 +193,6 @@ class Supervisor:
             return 0.0
         if first.essential and crew.fatal and not self.ready.is_set():
             raise StartupError(cause)
-        covered = any(post.ready and post.crew.model == crew.model for post in self._of(first.name.role))
         if first.essential and crew.restarts.looping and not (covered and self.ready.is_set()):
             raise CrashLoopError(f"The {first.name} died {crew.restarts.fruitless} times in a row. Last cause: {cause}")
         log.warning("actor died", actor=str(first.name), cause=cause, restart_in=delay)
@@ -206,7 +210,7 @@ class Supervisor:
             case control.Fatal(message=text):
                 post.crew.fatal = post.crew.fatal or (f"On the worker {post.worker}: {text}" if post.worker else text)
             case control.StartModel(model=model):
-                self._start_model(model)
+                self._start_model(model, on_demand=True)
             case control.StopModel(model=name):
                 self._stop_model(name)
             case control.Excuse(runner=index) if blamed := self._posts.get(ActorName(role="runner", index=index)):
