@@ -10,6 +10,7 @@ from typing import Any
 
 PATIENCE = 600
 FEWEST_TOKENS = 8
+CONNECTION_TRIES = 5
 
 
 class Failed(Exception):
@@ -42,6 +43,18 @@ def get(port: int, path: str) -> Any:
         connection.close()
 
 
+def _post(connection: http.client.HTTPConnection, path: str, body: str) -> http.client.HTTPResponse:
+    """Tries again after a reset: mlx_lm.server's backlog holds 5 connections, and up to 32 arrive at once."""
+    for _ in range(CONNECTION_TRIES):
+        try:
+            connection.request("POST", path, body, {"Content-Type": "application/json"})
+            return connection.getresponse()
+        except (ConnectionResetError, BrokenPipeError):
+            connection.close()
+            time.sleep(0.01)
+    raise Failed(f"the connection was reset {CONNECTION_TRIES} times")
+
+
 class Stream:
     """Greedy, and read in a thread from the moment that it is made. A list of messages makes it a chat."""
 
@@ -62,8 +75,7 @@ class Stream:
     def _read(self, port: int, path: str, body: str) -> None:
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
         try:
-            connection.request("POST", path, body, {"Content-Type": "application/json"})
-            response = connection.getresponse()
+            response = _post(connection, path, body)
             if response.status != 200:
                 raise Failed(f"HTTP {response.status}: {response.read(300).decode(errors='replace')}")
             for line in response:

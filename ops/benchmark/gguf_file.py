@@ -73,3 +73,5 @@ def _add_tokenizer(writer, model: Path, config: dict) -> None:
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
+    if template := json.loads((model / "tokenizer_config.json").read_text()).get("chat_template"):
+        writer.add_chat_template(template)

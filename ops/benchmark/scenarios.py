@@ -17,6 +17,7 @@ LONG_PROMPT = 4000
 EDITED_FILE = 400
 TURNS = 20
 CHANCE_PREFIX = 8  # Tokens with which two passages may happen to begin alike.
+ARRIVAL_GAP = 0.005  # Seconds. A connection that finds a small backlog full is held up for a second.
 MIB = 2**20
 
 
@@ -72,7 +73,11 @@ def first_token(a: Attempt) -> Values:
 
 def decode(count: int, a: Attempt) -> Values:
     prompts = [a.texts.prose(SHORT_PROMPT) for _ in range(count)]
-    return {decode_metric(count): decode_rate([a.server.stream(prompt, a.sizes.reply) for prompt in prompts])}
+    streams = []
+    for prompt in prompts:
+        streams.append(a.server.stream(prompt, a.sizes.reply))
+        time.sleep(ARRIVAL_GAP)
+    return {decode_metric(count): decode_rate(streams)}
 
 
 def decode_metric(count: int) -> Metric:
