@@ -2,10 +2,15 @@
 
 # EX_CONFIG of sysexits.h. Service files name it, so that a mistake is not restarted forever.
 EXIT_CONFIGURATION = 78
+EXIT_TEMPORARY = 75  # EX_TEMPFAIL, after which they do start the server again.
 
 
 class StartupError(Exception):
     """Something that a restart cannot fix. Its text is one line: the cause, the numbers and the next step."""
+
+
+class TooEarlyError(StartupError):
+    """Something that the server needs is not up yet, as when two machines boot together."""
 
 
 def first_error(error: BaseException) -> BaseException:

@@ -30,6 +30,7 @@ class ModelSpec(Message):
     thinking: ThinkingSettings = ThinkingSettings()
     aliases: tuple[str, ...] = ()
     trust_remote_code: bool = False
+    stamp: str | None = None  # On a worker: that of the server's files, so that both use one prompt cache.
 
 
 class Settings(Message):

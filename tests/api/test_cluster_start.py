@@ -5,25 +5,47 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from lungfish.errors import EXIT_CONFIGURATION
+from lungfish.errors import EXIT_CONFIGURATION, EXIT_TEMPORARY
 from tests.support.cluster import Worker
-from tests.support.models import tiny_model
-from tests.support.server import Server, environment, wait_until
+from tests.support.hub import model_folder
+from tests.support.models import tiny_adapter, tiny_model
+from tests.support.server import Server, environment
 
 
 @pytest.fixture(scope="module")
 def worker(tmp_path_factory):
-    with Worker(tmp_path_factory.mktemp("worker") / "home", "--memory-budget", "1GiB") as worker:
+    folder = tmp_path_factory.mktemp("worker")
+    with Worker(folder / "home", "--memory-budget", "1GiB", cwd=folder) as worker:
         yield worker
 
 
-def refusal(model, *flags, home):
-    server = Server(model, *flags, home=home)
+@pytest.fixture
+def two_copies(worker, tmp_path, monkeypatch):
+    """As on two machines, one path names one folder for the server and another for the worker."""
+    if sys.platform != "linux":
+        pytest.skip("needs /proc")
+    monkeypatch.chdir(tmp_path)
+    name = tmp_path.name
+    ours, theirs = (shutil.copytree(tiny_model(), folder / name) for folder in (tmp_path, worker.home.parent))
+    return Path("/proc/self/cwd", name), ours, theirs
+
+
+def placement(home, model, *flags):
+    command = [sys.executable, "-m", "lungfish", "placement", model, *flags, "--json"]
+    found = json.loads(subprocess.run(command, env=environment(home), capture_output=True, check=True).stdout)
+    by_flags = {each["flags"]: each for each in found}
+    assert len(found) == len(by_flags)
+    return by_flags
+
+
+def refusal(model, *flags, home, status=EXIT_CONFIGURATION, env=None):
+    server = Server(model, *flags, home=home, env=env)
     [line] = [line for line in server.failure().splitlines() if not line.startswith("{")]
-    assert server.process.returncode == EXIT_CONFIGURATION
+    assert server.process.returncode == status
     return line
 
 
@@ -46,23 +68,34 @@ def test_other_versions_are_refused_by_name(worker, tmp_path):
     assert "mlx-lm 0.1.2. Install the same" in server.failure()
 
 
-def test_an_unreachable_worker_fails_the_start(worker, tmp_path):
+def test_an_unreachable_worker_fails_the_start_so_that_a_service_tries_again(worker, tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         flags = ("--replicas", 2, "--workers", address, "--secret-file", worker.secret_file)
-        assert f"Cannot reach the worker {address}: Connection refused" in refusal(tiny_model(), *flags, home=tmp_path)
+        line = refusal(tiny_model(), *flags, home=tmp_path, status=EXIT_TEMPORARY, env={"LUNGFISH_SERVICE": "launchd"})
+        assert f"Cannot reach the worker {address}: Connection refused" in line
 
 
-def test_different_weights_are_refused_by_name(worker, tmp_path):
-    """On one machine both see the same folder, so it is changed once the server has taken its fingerprint."""
-    model = shutil.copytree(tiny_model(), tmp_path / "model")
-    with Server(model, "--replicas", 2, *worker.flags, home=tmp_path / "home") as server:
-        shutil.copy(tiny_model(seed=1) / "model.safetensors", model)
-        server.signal("runner", nth=1)
-        [*_, death] = wait_until(lambda: [each for each in server.logged("actor died") if "weights" in each["cause"]])
-        assert f"{worker.address} has different weights of {model}" in death["cause"]
-        assert server.http.get("/health").status_code == 200
+def test_different_weights_are_refused_by_name(worker, two_copies, tmp_path):
+    model, _, theirs = two_copies
+    shutil.copy(tiny_model(seed=1) / "model.safetensors", theirs)
+    line = refusal(model, "--replicas", 2, *worker.flags, home=tmp_path / "home")
+    assert f"{worker.address} has different weights of {model}" in line
+
+
+def test_replicas_with_their_own_copies_of_large_weights_share_one_disk_cache(worker, two_copies, tmp_path):
+    model, *copies = two_copies
+    for copy in copies:
+        with (copy / "unused.safetensors").open("wb") as sparse:
+            sparse.truncate(2**31)
+    with Server(model, "--replicas", 2, *worker.flags, home=tmp_path / "home"):
+        # Each runner notes the setup that it has checked in its own home folder.
+        ours, theirs = (
+            {path.name for path in (home / "checked").iterdir()} for home in (tmp_path / "home", worker.home)
+        )
+    assert len(ours) == 1
+    assert ours <= theirs
 
 
 @pytest.mark.parametrize(
@@ -75,13 +108,27 @@ def test_a_model_that_cannot_be_split_says_what_would_work(tmp_path, kind, shard
 
 
 def test_placement_lists_each_way_once_with_its_nodes(worker, tmp_path):
-    command = [sys.executable, "-m", "lungfish", "placement", tiny_model(), *worker.flags, "--json"]
-    found = json.loads(subprocess.run(command, env=environment(tmp_path), capture_output=True, check=True).stdout)
-    by_flags = {each["flags"]: each for each in found}
+    by_flags = placement(tmp_path, tiny_model(), *worker.flags)
     assert list(by_flags) == ["", "--replicas 2", "--shards 2", "--shards 2 --split pipeline"]
-    assert len(found) == len(by_flags)
     sharded = by_flags["--shards 2"]
     assert (sharded["split"], sharded["transport"], sharded["problem"]) == ("tensor", "ring", None)
     assert [(load["device"], load["ceiling"]) for load in sharded["loads"]][1] == (worker.address, 2**30)
     assert sharded["loads"][0]["weights"] < by_flags[""]["loads"][0]["weights"]
     assert by_flags["--shards 2 --split pipeline"]["problem"]
+
+
+def test_placement_judges_the_weights_that_serve_would_take_for_each_way(worker, tmp_path):
+    for name, size in (("large", 1000 << 20), ("small", 100 << 20)):
+        model_folder(tmp_path / name, size, intermediate_size=4096, rms_norm_eps=1e-5)
+    (tmp_path / "models.toml").write_text('[models.m]\nweights = ["./large", "./small"]\nmin_context = 256\n')
+    found = placement(tmp_path, "m", *worker.flags, "--memory-budget", "1GiB")
+    workable = {flags: Path(each["weights"]).name for flags, each in found.items() if not each["problem"]}
+    assert workable == {"": "small", "--replicas 2": "small", "--shards 2": "large"}
+
+
+def test_a_model_with_an_adapter_is_split_by_pipeline(tmp_path):
+    model = tiny_model("qwen3_moe")
+    (tmp_path / "models.toml").write_text(f'[models.m]\npath = "{model}"\nadapter = "{tiny_adapter(model)}"\n')
+    found = placement(tmp_path, "m")
+    assert found["--shards 2"]["split"] == "pipeline"
+    assert "adapter" in found["--shards 2 --split tensor"]["problem"]

@@ -19,12 +19,13 @@ _CLONE_NEWNET = 0x40000000
 
 
 class Worker:
-    def __init__(self, home, *flags, inside=(), env=None):
+    def __init__(self, home, *flags, inside=(), env=None, cwd=None):
         self.home = Path(home)
         self.secret_file = self.home / "cluster-secret"
         self._output = self.home.with_suffix(".log")
         self._command = [*inside, sys.executable, "-m", "lungfish", "worker", *map(str, flags)]
         self._environment = environment(home, env)
+        self._cwd = cwd
         self._port = "0"
 
     def start(self):
@@ -33,6 +34,7 @@ class Worker:
             self.process = subprocess.Popen(
                 [*self._command, "--port", self._port],
                 env=self._environment,
+                cwd=self._cwd,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,

@@ -142,6 +142,11 @@ def test_a_mistake_gets_one_line_and_the_configuration_status(tmp_path, argument
     assert expected in complaint(lungfish(tmp_path, *arguments))
 
 
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path, home):
+    (home / "models.toml").write_text('[models."café"]\npath = "gone"', "utf-8")
+    assert "caf\\xe9" in lungfish(tmp_path, "models", PYTHONIOENCODING="ascii").stdout
+
+
 def test_doctor_gives_the_fix_for_each_finding(tmp_path, home):
     (home / "models.toml").write_text("[models.m]\npath = 'gone'")
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -1,15 +1,19 @@
 import json
+import os
 
 import pytest
 
 from lungfish.cluster.handshake import split_address
-from lungfish.cluster.placement import placements
+from lungfish.cluster.placement import Candidate, Usual, placements
 from lungfish.cluster.seating import arrange, shards_of, transport_of
 from lungfish.cluster.secret import read_secret
+from lungfish.engine.backends import cuda
 from lungfish.errors import StartupError
 from lungfish.messages.shard import Unworkable, Workable
 from lungfish.messages.worker import Device, Node
+from lungfish.models.config import ModelTable
 from lungfish.models.weights import Metadata
+from lungfish.settings import ModelSpec, Settings
 
 GIB = 2**30
 CONFIG = {
@@ -68,10 +72,23 @@ def test_jaccl_ranks_are_told_the_coordinator_and_the_cabling():
     assert json.loads(second.files["MLX_IBV_DEVICES"]) == [[None, "rdma_en2"], ["rdma_en3", None]]
 
 
-def test_a_model_that_fits_on_neither_mac_is_placed_on_both_and_the_tighter_sets_the_context():
-    def preview(*nodes):
-        return {each.flags: each for each in placements(nodes, Metadata(CONFIG, 40 * GIB), 16, VERDICTS)}
+def preview(*nodes, usual=None, **table):
+    model = Candidate("big", Metadata(CONFIG, 40 * GIB), VERDICTS)
+    found = placements(nodes, {1: model, 2: model}, ModelTable(**table), usual or Usual())
+    return {each.flags: each for each in found}
 
+
+def test_a_placements_flags_and_context_allow_for_what_is_configured():
+    found = preview(mac(), mac("b"), usual=Usual(shards=2, split="pipeline"), context=5000)
+    assert [(flags, each.context) for flags, each in found.items() if not each.problem] == [("--split tensor", 5000)]
+    assert found["--shards 1"].shards == 1
+
+
+def test_ranks_are_not_placed_across_ipv6():
+    assert "IPv4" in preview(mac(), mac("fd00::2"))["--shards 2"].problem
+
+
+def test_a_model_that_fits_on_neither_mac_is_placed_on_both_and_the_tighter_sets_the_context():
     found = preview(mac(), mac("b"))
     assert [flags for flags, each in found.items() if not each.problem] == ["--shards 2"]
     assert "this machine allows 36.0 GiB" in found[""].problem
@@ -86,6 +103,22 @@ def test_a_model_that_fits_on_neither_mac_is_placed_on_both_and_the_tighter_sets
 )
 def test_a_workers_address_may_leave_out_the_port(text, address):
     assert split_address(text) == address
+
+
+@pytest.mark.parametrize("text", ["http://studio:8687", "::1", "a:0", "a:65536", "a:", ":1", "a b", "me@studio"])
+def test_what_is_no_address_is_refused_before_it_is_dialled(text):
+    with pytest.raises(StartupError, match="not a worker's address"):
+        split_address(text)
+
+
+def test_replicas_on_different_gpus_name_different_devices(tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda, "_require_gpu", lambda: None)
+    devices = []
+    for variables in ({}, {"CUDA_VISIBLE_DEVICES": "1"}, {"CUDA_VISIBLE_DEVICES": "2,3"}):
+        monkeypatch.setattr(os, "environ", variables)
+        devices.append(cuda.CudaBackend(Settings(model=ModelSpec(name="m", path=tmp_path), home=tmp_path)).device)
+    monkeypatch.undo()
+    assert devices == ["cuda:0", "cuda:1", "cuda:2"]
 
 
 def test_a_secret_survives_an_editor_but_may_not_be_short(tmp_path):

@@ -3,6 +3,7 @@ from huggingface_hub import constants
 
 from lungfish.errors import StartupError
 from lungfish.models import lookup, served
+from lungfish.models.machine import Machine
 from lungfish.models.resolve import Resolver
 from lungfish.settings import ModelSpec, Settings
 from tests.support.hub import model_folder
@@ -18,7 +19,7 @@ def empty_hub_cache(tmp_path, monkeypatch):
 
 def resolve(home, name, budget=None, **overrides):
     warnings = []
-    return Resolver(home, budget, warnings.append).resolve(name, overrides, progress=None), warnings
+    return Resolver(home, Machine(budget), warnings.append).resolve(name, overrides, progress=None), warnings
 
 
 def cached(home, repo, commit="1" * 40):
@@ -40,9 +41,10 @@ def test_the_first_weights_that_leave_min_context_are_taken(two_sizes, budget, e
     assert (spec.path.name, warnings) == (expected, [])
 
 
-def test_shards_pool_their_machines_memory(two_sizes):
-    resolver = Resolver(two_sizes, 1800 * MIB, warn=print, shards=2)
-    assert resolver.resolve("m", {}, progress=None).path.name == "large"
+@pytest.mark.parametrize(("workers", "expected"), [(1, "large"), (0, "small")])
+def test_shards_pool_memory_only_where_each_has_a_device(two_sizes, workers, expected):
+    resolver = Resolver(two_sizes, Machine(1800 * MIB, shards=2, workers=workers), warn=print)
+    assert resolver.resolve("m", {}, progress=None).path.name == expected
 
 
 def test_a_lower_min_context_lets_better_weights_in(two_sizes):

@@ -57,7 +57,7 @@ def test_every_key_reaches_the_model_however_the_file_was_saved(tmp_path, monkey
     model = catalogue.get("Sonnet")
     assert model.weights == (Repo("org/coder-8bit"), Folder(tmp_path / "me/my models/coder 4bit"))
     assert model.table.min_context == 32768
-    assert model.spec("coder", tmp_path, tmp_path).model_dump() == {
+    assert model.spec("coder", tmp_path, tmp_path).model_dump(exclude={"stamp"}) == {
         "name": "coder",
         "path": tmp_path,
         "adapter": tmp_path / "adapters/café",
@@ -90,6 +90,7 @@ def test_every_key_reaches_the_model_however_the_file_was_saved(tmp_path, monkey
     ("content", "expected"),
     [
         ("[models.a]\nwieghts = 'o/n'", "models.a.wieghts is not a key. Did you mean weights?"),
+        ('[models."café"]\ncontext = "é"', 'models."café".context is "é".'),
         ("[models.a]\nkv-bits = 8", "Did you mean kv_bits?"),
         ("[models.a]\ncolour = 8", "models.a.colour is not a key. Choose from path, weights"),
         ("[models.a]\ntemperature = 1", "It belongs under [models.a.sampling]."),

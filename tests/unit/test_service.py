@@ -82,6 +82,19 @@ def test_the_key_is_never_in_the_services_file(manager, arguments, variables):
     assert "LUNGFISH_API_KEY_FILE" in text
 
 
+@pytest.mark.parametrize("arguments", [["--api-key", ""], ["--api-key="], ["--api-key"]])
+def test_an_empty_key_never_makes_a_service_that_is_open_to_all(tmp_path, arguments):
+    command = define(arguments, {}).command
+    assert "--api-key" in complaint(lungfish(tmp_path, *command[command.index("serve") :]))
+
+
+def test_print_checks_nothing_and_writes_nothing(tmp_path):
+    arguments = ["--no-such-flag", "--kv-bits", "3", "--system", "--manager", "x", "--help", "--", "--rdma=-,en2"]
+    agent = lungfish(tmp_path, "service", "print", "--manager", "launchd", "--", *arguments, "--api-key", "k").stdout
+    assert plistlib.loads(agent.encode())["ProgramArguments"][-len(arguments) - 1 :] == ["serve", *arguments]
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_the_files_in_ops_are_what_print_writes():
     def example(program, home):
         return Service((program, "serve"), Path(home), {"LUNGFISH_HOME": home})
@@ -136,8 +149,17 @@ def test_a_service_is_installed_reported_and_removed(tmp_path, managers, manager
     assert not (tmp_path / file).exists()
 
 
-@pytest.mark.parametrize(("flag", "expected"), [("--kv-bits", "--kv-bits"), ("--model", "/gone does not exist")])
-def test_install_checks_the_arguments_before_it_writes(tmp_path, managers, flag, expected):
-    arguments = ["service", "install", "--manager", "systemd", "--", "--port", 0, flag, "/gone"]
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--kv-bits", "3"], "--kv-bits"),
+        (["--model", "/gone"], "/gone does not exist"),
+        (["--workers", "127.0.0.1"], "Cannot read the workers' secret"),
+        (["--shards", "3"], "cannot be split over 3"),
+    ],
+)
+def test_install_checks_the_arguments_before_it_writes(tmp_path, managers, flags, expected):
+    model = model_folder(tmp_path / "model", intermediate_size=64, rms_norm_eps=1e-5)
+    arguments = ["service", "install", "--manager", "systemd", "--", "--port", 0, "--model", model, *flags]
     assert expected in complaint(lungfish(tmp_path, *arguments, **managers))
     assert not (tmp_path / ".config").exists()

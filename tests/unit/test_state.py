@@ -10,10 +10,12 @@ from mlx_lm.models.cache import CacheList, ChunkedKVCache, KVCache
 from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
 
+from lungfish import fingerprints
 from lungfish.cache.entry import BLOCK, Chain
 from lungfish.cache.store import Store
-from lungfish.engine.state import AbsentError, Layout, RamTier, setup, setup_of
+from lungfish.engine.state import AbsentError, Layout, RamTier, setup_of
 from lungfish.messages.base import pack
+from lungfish.settings import ModelSpec
 from tests.support.models import WINDOW, tiny_adapter, tiny_model
 
 SETUP = "5" * 32
@@ -252,33 +254,37 @@ def test_state_is_never_held_twice_and_entries_pin_nothing_more():
     holds(0)
 
 
+def spec(folder, adapter=None):
+    return ModelSpec(name="m", path=folder, adapter=adapter)
+
+
 @pytest.mark.parametrize("large", [False, True])
 def test_weights_rewritten_in_place_are_another_setup(large, tmp_path, monkeypatch):
     if large:
-        monkeypatch.setattr(setup, "_READ_IN_FULL", 0)
-        monkeypatch.setattr(setup, "_PIECE", 1 << 16)
+        monkeypatch.setattr(fingerprints, "_READ_IN_FULL", 0)
+        monkeypatch.setattr(fingerprints, "_PIECE", 1 << 16)
     layout = Layout(model_of("llama"))
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
     weights = folder / "model.safetensors"
-    before, status = setup_of(folder, None, layout, "cpu"), weights.stat()
-    assert setup_of(folder, None, layout, "cpu") == before
+    before, status = setup_of(spec(folder), layout, "cpu"), weights.stat()
+    assert setup_of(spec(folder), layout, "cpu") == before
     with weights.open("r+b") as file:
         file.seek(20_001)
         file.write(b"\x01\x02")
     while weights.stat().st_ctime_ns == status.st_ctime_ns or weights.stat().st_mtime_ns != status.st_mtime_ns:
         os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert setup_of(folder, None, layout, "cpu") != before
+    assert setup_of(spec(folder), layout, "cpu") != before
 
 
 def test_adapter_precision_path_and_shard_each_make_another_setup():
     folder, layout = tiny_model(), Layout(model_of("llama"))
     setups = [
-        setup_of(folder, None, layout, "cpu"),
-        setup_of(folder, tiny_adapter(folder), layout, "cpu"),
-        setup_of(folder, tiny_adapter(folder, seed=1), layout, "cpu"),
-        setup_of(folder, None, Layout(model_of("llama"), 8), "cpu"),
-        setup_of(folder, None, Layout(model_of("bfloat16")), "cpu"),
-        setup_of(folder, None, layout, "metal"),
-        setup_of(folder, None, layout, "cpu", (1, 2)),
+        setup_of(spec(folder), layout, "cpu"),
+        setup_of(spec(folder, tiny_adapter(folder)), layout, "cpu"),
+        setup_of(spec(folder, tiny_adapter(folder, seed=1)), layout, "cpu"),
+        setup_of(spec(folder), Layout(model_of("llama"), 8), "cpu"),
+        setup_of(spec(folder), Layout(model_of("bfloat16")), "cpu"),
+        setup_of(spec(folder), layout, "metal"),
+        setup_of(spec(folder), layout, "cpu", (1, 2)),
     ]
     assert len(set(setups)) == len(setups)

@@ -1,11 +1,12 @@
 """The `lungfish` command. Every child of a server imports this file again, so it imports nothing heavy."""
 
+import io
 import os
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
-from lungfish.errors import EXIT_CONFIGURATION, StartupError
+from lungfish.errors import EXIT_CONFIGURATION, EXIT_TEMPORARY, StartupError, TooEarlyError
 
 if TYPE_CHECKING:
     import typer
@@ -17,8 +18,12 @@ COMMANDS = ("serve", "launch", "models", "pull", "status", "doctor", "service", 
 def main() -> NoReturn:
     import typer
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.
     try:
         status = _application(sys.argv[1:2])(sys.argv[1:] or ["--help"], prog_name="lungfish", standalone_mode=False)
+    except TooEarlyError as error:
+        _fail(str(error), EXIT_TEMPORARY)
     except StartupError as error:
         _fail(str(error))
     except typer.TyperException as error:
@@ -48,7 +53,7 @@ def _application(named: list[str]) -> "typer.Typer":
     return app
 
 
-def _fail(message: str) -> NoReturn:
+def _fail(message: str, status: int = EXIT_CONFIGURATION) -> NoReturn:
     print("lungfish:", " ".join(line.strip() for line in message.splitlines()), file=sys.stderr)
-    # launchd restarts whatever exits with a status other than 0, so its agent asks for 0 here.
-    sys.exit(0 if os.environ.get("LUNGFISH_SERVICE") == "launchd" else EXIT_CONFIGURATION)
+    # launchd restarts whatever exits with a status other than 0, so its agent asks for 0 after a mistake.
+    sys.exit(0 if status == EXIT_CONFIGURATION and os.environ.get("LUNGFISH_SERVICE") == "launchd" else status)

@@ -13,6 +13,7 @@ import typer.main
 
 from lungfish.errors import StartupError
 from lungfish.models.config import FILE_NAME, read_config, suggestion
+from lungfish.models.machine import Machine
 from lungfish.models.weights import expand
 from lungfish.settings import ModelSpec, Settings
 from lungfish.sizes import parse_size
@@ -232,6 +233,9 @@ class Flags:
         """What was said about the model, to be put above its entry in `models.toml`."""
         names = ("adapter", "context", "kv_bits", "trust_remote_code")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def machine(self, budget: int | None = None) -> Machine:
+        return Machine(budget or self.memory_budget, self.shards, len(self.workers))
 
     def key(self) -> str | None:
         key = self.api_key

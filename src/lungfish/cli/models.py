@@ -42,9 +42,7 @@ def models(
 
     Example: lungfish models --memory-budget 16GiB
     """
-    flags = Flags.of_home(home)
-    budget = memory_budget or flags.memory_budget
-    resolver = Resolver(home, budget, warn=lambda _: None, patience=BRIEF, shards=flags.shards)
+    resolver = Resolver(home, Flags.of_home(home).machine(memory_budget), warn=lambda _: None, patience=BRIEF)
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda model: _row(resolver, model), resolver.catalogue.models))
     if as_json:

@@ -1,14 +1,16 @@
 """`lungfish placement`."""
 
 import json
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import asdict, replace
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lungfish.cli.flags import DEFAULT_HOME, NONE_LISTED, Flags, Home, MemoryBudget, Rdma, SecretFile, Workers
 from lungfish.cli.table import printable, table
 from lungfish.models.resolve import Resolver
+from lungfish.models.weights import Weights
 from lungfish.sizes import format_size
 
 if TYPE_CHECKING:
@@ -28,35 +30,53 @@ def placement(
 
     Example: lungfish placement Qwen3.8-27B --workers 10.0.0.2
     """
-    import trio  # Imported here to keep --help quick.
-
-    from lungfish.cluster.nodes import survey
-    from lungfish.cluster.placement import placements, runner_counts
-    from lungfish.cluster.secret import secret_for
-    from lungfish.cluster.splits import examine
-
-    configured = Flags.of_home(home)
-    budget, others = memory_budget or configured.memory_budget, workers or configured.workers
-    secret = secret_for(others, secret_file or configured.secret_file, home)
-    nodes = trio.run(survey, budget, rdma or configured.rdma, others, secret)
-    resolver = Resolver(home, budget, warn=lambda _: None, shards=len(nodes))
-    entry = resolver.find(model)
-    metadata = resolver.metadata(resolver.best(entry).weights, brief=False)
-    verdicts = trio.run(examine, metadata.config, runner_counts(nodes)[1:])
-    found = list(placements(nodes, metadata, entry.table.kv_bits, verdicts))
+    usual = Flags.of_home(home)
+    given: dict[str, Any] = {
+        "workers": workers,
+        "secret_file": secret_file,
+        "memory_budget": memory_budget,
+        "rdma": rdma,
+    }
+    found = _preview(model, replace(usual, **{name: value for name, value in given.items() if value}))
     if as_json:
         print(json.dumps([asdict(each) for each in found], indent=2))
         return
     if workable := [each for each in found if not each.problem]:
-        print(
-            table([("FLAGS", "SPLIT", "BACK END", "CONTEXT", "WEIGHTS / CEILING"), *map(_cells, workable)], right={3})
-        )
+        heading = ("FLAGS", "SPLIT", "BACK END", "CONTEXT", "WEIGHTS", "HELD / CEILING")
+        print(table([heading, *map(_cells, workable)], right={3}))
     for each in found:
         if each.problem:
-            print(printable(f"Not {each.flags or 'one runner'}: {each.problem}."))
+            print(printable(f"Not {each.flags or 'without flags'}: {each.problem}."))
 
 
-def _cells(placement: "Placement") -> tuple[str, ...]:
-    loads = (f"{load.device} {format_size(load.weights)} / {format_size(load.ceiling)}" for load in placement.loads)
-    context = "?" if placement.context is None else f"{placement.context:,}"
-    return placement.flags or "(none)", placement.split or "-", placement.transport or "-", context, ", ".join(loads)
+def _preview(name: str, flags: Flags) -> list["Placement"]:
+    import trio  # Imported here to keep --help quick.
+
+    from lungfish.cluster.nodes import survey
+    from lungfish.cluster.placement import Candidate, Usual, placements, runner_counts
+    from lungfish.cluster.secret import secret_for
+    from lungfish.cluster.splits import examine
+
+    resolver = Resolver(flags.home, flags.machine(), warn=lambda _: None)
+    model = resolver.find(name).override(flags.model_overrides)
+    secret = secret_for(flags.workers, flags.secret_file, flags.home)
+    nodes = trio.run(survey, flags.memory_budget, flags.rdma, flags.workers, secret)
+    counts = runner_counts(nodes)
+
+    @cache
+    def candidate(weights: Weights) -> Candidate:
+        metadata = resolver.metadata(weights, brief=False)
+        verdicts = trio.run(examine, metadata.config, counts[1:], bool(model.table.adapter))
+        return Candidate(str(weights), metadata, verdicts)
+
+    candidates = {}
+    for shards in counts:
+        resolver.machine = replace(flags, shards=shards).machine()
+        candidates[shards] = candidate(resolver.best(model).weights)
+    return list(placements(nodes, candidates, model.table, Usual(flags.replicas, flags.shards, flags.split)))
+
+
+def _cells(each: "Placement") -> tuple[str, ...]:
+    loads = (f"{load.device} {format_size(load.weights)} / {format_size(load.ceiling)}" for load in each.loads)
+    context = "?" if each.context is None else f"{each.context:,}"
+    return each.flags or "(none)", each.split or "-", each.transport or "-", context, each.weights, ", ".join(loads)

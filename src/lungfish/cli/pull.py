@@ -34,8 +34,8 @@ def pull(
 
     def run(warn: Callable[[str], None], progress: Progress) -> dict[str, str]:
         flags = Flags.of_home(home)
-        resolver = Resolver(home, memory_budget or flags.memory_budget, warn, shards=flags.shards)
-        found = resolver.find(model or flags.model)
+        resolver = Resolver(home, flags.machine(memory_budget), warn)
+        found = resolver.find(model or flags.model).override(flags.model_overrides)
         weights = (resolver.best(found) if force else resolver.pick(found)).weights
         path: Path | None
         try:

@@ -56,7 +56,7 @@ def prepare(flags: Flags) -> Settings:
 
     flags.key()
     configure_logging(flags, "supervisor")
-    resolver = Resolver(flags.home, flags.memory_budget, warn=structlog.get_logger().warning, shards=flags.shards)
+    resolver = Resolver(flags.home, flags.machine(), warn=structlog.get_logger().warning)
     with Bar() as bar:
         return flags.settings(resolver.resolve(flags.model, flags.model_overrides, bar.show))
 

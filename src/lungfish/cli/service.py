@@ -32,7 +32,10 @@ def install(arguments: Arguments = None, name: ManagerName = None, system: Syste
 
     Example: lungfish service install -- --model Qwen3.5-9B --port 9000
     """
+    import trio
+
     from lungfish.cli.serve import make_home, prepare
+    from lungfish.cluster.start import rehearse
     from lungfish.supervision.listener import listen
 
     if os.geteuid() == 0 and os.environ.get("SUDO_USER", "root") != "root":
@@ -45,6 +48,7 @@ def install(arguments: Arguments = None, name: ManagerName = None, system: Syste
         listen(flags.host, flags.port).close()
     make_home(flags.home)
     settings = prepare(flags)
+    trio.run(rehearse, settings)
     try:
         save_key(service)
         manager.install(service)

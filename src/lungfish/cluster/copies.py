@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from lungfish.cluster.fingerprint import fingerprint
 from lungfish.errors import StartupError
+from lungfish.fingerprints import fingerprint
 from lungfish.messages.worker import Hire
 from lungfish.models.catalogue import Catalogue
 from lungfish.models.weights import expand, weights_from

@@ -5,6 +5,7 @@ fixed size are read, and nothing is parsed. Versions come next, since messages d
 """
 
 import hmac
+import re
 import secrets
 import socket
 from importlib.metadata import version
@@ -29,14 +30,12 @@ class RefusedError(StartupError):
 
 
 def split_address(text: str) -> tuple[str, int]:
-    host, colon, port = text.rpartition(":")
-    if not colon or text.endswith("]"):
-        return text.strip("[]"), DEFAULT_PORT
-    if not (host and port.isascii() and port.isdecimal() and int(port) < 65536):
+    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", text)
+    if not match or not 0 < (port := int(match[3] or DEFAULT_PORT)) < 65536:
         raise StartupError(
             f"{text!r} is not a worker's address. Write it like studio.local or 10.0.0.2:{DEFAULT_PORT}."
         )
-    return host.strip("[]"), int(port)
+    return match[1] or match[2], port
 
 
 def versions() -> str:

@@ -2,33 +2,25 @@
 
 import os
 import socket
-import subprocess
 
 import trio
 
 from lungfish.cluster.handshake import PATIENCE_SECONDS, detach, dial
-from lungfish.errors import StartupError, first_error
+from lungfish.errors import TooEarlyError, first_error
 from lungfish.links.link import End, open_link
 from lungfish.memory.ceiling import machine_ceiling, machine_device
 from lungfish.messages.control import ActorName
 from lungfish.messages.worker import Device, FromWorker, Node, Survey, ToWorker
+from lungfish.models.machine import gpus
 
 TO_WORKER = End[ToWorker, FromWorker](peer="spare", receives=FromWorker)
 
 
 def this_node(budget: int | None, rdma: tuple[str, ...]) -> Node:
     """Several GPUs in one machine are taken to be alike. Each runner measures its own."""
-    kind, ceiling = machine_device(), machine_ceiling(budget).limit
-    gpus = _gpus() if kind == "cuda" else []
-    devices = [Device(ceiling=ceiling, gpu=gpu) for gpu in gpus] if len(gpus) > 1 else [Device(ceiling=ceiling)]
-    return Node.model_validate({"kind": kind, "devices": devices, "rdma": rdma})
-
-
-def _gpus() -> list[str]:
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        return visible.replace(",", " ").split()
-    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-    return subprocess.run(query, capture_output=True, text=True, timeout=10, check=False).stdout.split()
+    ceiling, own = machine_ceiling(budget).limit, gpus()
+    devices = [Device(ceiling=ceiling, gpu=gpu) for gpu in own] if len(own) > 1 else [Device(ceiling=ceiling)]
+    return Node.model_validate({"kind": machine_device(), "devices": devices, "rdma": rdma})
 
 
 async def survey(budget: int | None, rdma: tuple[str, ...], workers: tuple[str, ...], secret: bytes) -> list[Node]:
@@ -38,7 +30,7 @@ async def survey(budget: int | None, rdma: tuple[str, ...], workers: tuple[str, 
         try:
             node, own_address = await _ask(worker, secret)
         except OSError as error:
-            raise StartupError(
+            raise TooEarlyError(
                 f"Cannot reach the worker {worker}: {reason(error)}. "
                 "Start `lungfish worker` there with a --host that this machine can reach, or drop it from --workers."
             ) from None

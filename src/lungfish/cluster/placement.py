@@ -1,7 +1,7 @@
 """Every way to put a model on some machines, judged from its metadata. Pure."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import ceil
@@ -13,8 +13,27 @@ from lungfish.memory.ceiling import buffer_pool
 from lungfish.memory.geometry import UnknownGeometryError, context_limit, rough_footprint
 from lungfish.messages.shard import Split, Transport, Unworkable
 from lungfish.messages.worker import Node
+from lungfish.models.config import ModelTable
 from lungfish.models.weights import Metadata
 from lungfish.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The weights that `serve` would take for some number of shards."""
+
+    name: str
+    metadata: Metadata
+    verdicts: Sequence[Verdict]
+
+
+@dataclass(frozen=True)
+class Usual:
+    """What `serve` does when no flag is given, by its variables and `models.toml`."""
+
+    replicas: int = 1
+    shards: int = 1
+    split: Split | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,7 @@ class Placement:
     """The fields of `lungfish placement --json`."""
 
     flags: str
+    weights: str
     replicas: int
     shards: int
     split: Split | None = None
@@ -46,40 +66,45 @@ def runner_counts(nodes: Sequence[Node]) -> range:
 
 
 def placements(
-    nodes: Sequence[Node], model: Metadata, kv_bits: int, verdicts: Sequence[Verdict]
+    nodes: Sequence[Node], candidates: Mapping[int, Candidate], table: ModelTable, usual: Usual
 ) -> Iterator[Placement]:
     counts = runner_counts(nodes)
     for shards, replicas in product(counts, counts):
         if shards * replicas not in counts:
             continue
-        crews = arrange(nodes, replicas, shards)
-        flags = [f"--replicas {replicas}"] * (replicas > 1) + [f"--shards {shards}"] * (shards > 1)
+        crews, model = arrange(nodes, replicas, shards), candidates[shards]
+        flags = [f"--replicas {replicas}"] * (replicas != usual.replicas)
+        flags += [f"--shards {shards}"] * (shards != usual.shards)
+        whole = Placement(" ".join(flags), model.name, replicas, shards)
         if shards == 1:
-            yield _sized(Placement(" ".join(flags), replicas, shards), crews, model, kv_bits, 1.0, 1.0)
-        for verdict in (each for each in verdicts if each.ranks == shards > 1):
-            named = [f"--split {verdict.split}"] * (verdict != best_split(verdicts, shards))
-            placement = Placement(" ".join(flags + named), replicas, shards, verdict.split, transport_of(crews[0]))
+            yield _sized(whole, crews, model.metadata, table, 1.0, 1.0)
+        for verdict in (each for each in model.verdicts if each.ranks == shards > 1):
+            named = [f"--split {verdict.split}"] * (verdict != best_split(model.verdicts, shards, usual.split))
+            placement = replace(whole, flags=" ".join(flags + named), split=verdict.split)
             if isinstance(verdict, Unworkable):
                 yield replace(placement, problem=verdict.reason)
             elif problem := next(filter(None, map(mismatch, crews)), None):
                 yield replace(placement, problem=problem)
             else:
-                yield _sized(placement, crews, model, kv_bits, verdict.weights, verdict.state)
+                placement = replace(placement, transport=transport_of(crews[0]))
+                yield _sized(placement, crews, model.metadata, table, verdict.weights, verdict.state)
 
 
 def _sized(
-    placement: Placement, crews: list[list[Seat]], model: Metadata, kv_bits: int, weights: float, state: float
+    placement: Placement, crews: list[list[Seat]], model: Metadata, table: ModelTable, weights: float, state: float
 ) -> Placement:
     size = ceil(model.size * weights)
     runners = Counter(seat for crew in crews for seat in crew)
     loads = tuple(Load(seat.name, size * count, seat.device.ceiling) for seat, count in runners.items())
-    contexts = [_context(seat, count, placement.shards, model, size, kv_bits, state) for seat, count in runners.items()]
+    contexts = [
+        _context(seat, count, placement.shards, model, size, table.kv_bits, state) for seat, count in runners.items()
+    ]
     for load, context in zip(loads, contexts, strict=True):
         if context == 0:
             allowed, held = format_size(load.ceiling), format_size(load.weights)
             problem = f"{load.device} allows {allowed}, and {held} of weights leave no room for a request"
             return replace(placement, loads=loads, problem=problem)
-    return replace(placement, loads=loads, context=min(filter(None, contexts), default=None))
+    return replace(placement, loads=loads, context=table.context or min(filter(None, contexts), default=None))
 
 
 def _context(

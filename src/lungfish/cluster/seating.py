@@ -38,6 +38,8 @@ def arrange(nodes: Sequence[Node], replicas: int, shards: int) -> list[list[Seat
 
 def mismatch(seats: Sequence[Seat]) -> str | None:
     """Why these cannot be the ranks of one copy, if so."""
+    if len(seats) > 1 and any(":" in seat.node.address for seat in seats):
+        return "MLX joins ranks over IPv4 alone, so --workers must give IPv4 addresses"
     if len({seat.node.kind for seat in seats}) == 1:
         return None
     return "ranks need one kind of device, and " + ", ".join(

@@ -69,7 +69,7 @@ def examine(
     vocabulary, dtype = logits.shape[-1], logits.dtype
     del logits
     place = (shard.rank, shard.ranks) if shard else (0, 1)
-    setup = setup_of(spec.path, spec.adapter, layout, backend.compute_path, place)
+    setup = setup_of(spec, layout, backend.compute_path, place)
     passed = gauge.settings.home / "checked" / f"{setup}-{version('lungfish')}"
     forward = forwarder(model, layout, backend.fast_forward(model), passed)
     warm_up(vocabulary, dtype)

@@ -1,6 +1,7 @@
 """Tells how a model could be split over ranks, from its config alone. It is a program, so that its callers need no MLX.
 
-It reads `{"config": {...}, "ranks": [2, 3]}`, and prints a `Workable` or an `Unworkable` for each split and number.
+It reads `{"config": {...}, "ranks": [2, 3], "adapted": false}`, and prints a `Workable` or an `Unworkable` for each
+split and number.
 """
 
 import json
@@ -35,7 +36,9 @@ class _Place:
         return self.of
 
 
-def judge(config: dict[str, Any], split: Split, ranks: int) -> Workable | Unworkable:
+def judge(config: dict[str, Any], split: Split, ranks: int, adapted: bool = False) -> Workable | Unworkable:
+    if adapted and split == "tensor":
+        return Unworkable(split=split, ranks=ranks, reason="its adapter must first be merged in, with mlx_lm.fuse")
     try:
         weights, state = map(max, zip(*_shares(config, split, ranks), strict=True))
     except SplitError as error:
@@ -85,7 +88,9 @@ def main() -> None:
     question = json.load(sys.stdin)
     config = utils._decode_tagged_floats(question["config"])
     with redirect_stdout(sys.stderr):
-        verdicts = [judge(config, split, ranks) for ranks in question["ranks"] for split in get_args(Split)]
+        verdicts = [
+            judge(config, split, ranks, question["adapted"]) for ranks in question["ranks"] for split in get_args(Split)
+        ]
     for verdict in verdicts:
         print(verdict.model_dump_json())
 

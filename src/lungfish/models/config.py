@@ -141,7 +141,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def dotted(keys: Sequence[str | int]) -> str:
     """A key's place, as TOML writes it."""
     names = [key for key in keys if isinstance(key, str) and key != "[key]"]
-    return ".".join(name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name) for name in names)
+    return ".".join(name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _quoted(name) for name in names)
+
+
+def _quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _explain(error: ErrorDetails) -> str:
@@ -160,7 +164,7 @@ def _explain(error: ErrorDetails) -> str:
             return f"{dotted(place)} is empty. Give it a value, or delete it."
         case "string_pattern_mismatch":
             return f"{dotted(place)} holds a control character. Write text with backslashes in 'single quotes'."
-    value = json.dumps(error["input"], default=str)[:80]
+    value = _quoted(error["input"])[:80]
     unquote = " Leave the quotes out." if re.fullmatch(r'"([0-9.]+|true|false)"', value) else ""
     return (
         f"{dotted(place)} is {value}. {error['msg'].replace('Input', 'It').replace(' after validation', '')}.{unquote}"

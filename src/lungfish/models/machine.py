@@ -1,5 +1,7 @@
 """What this machine has room for, judged without MLX."""
 
+import os
+import subprocess
 from functools import cached_property
 
 from lungfish.memory.ceiling import Ceiling, machine_ceiling, machine_device
@@ -8,9 +10,24 @@ from lungfish.models.config import ModelTable
 from lungfish.models.weights import Metadata, Weights
 
 
+def gpus() -> list[str]:
+    """The NVIDIA GPUs that runners may use, as CUDA_VISIBLE_DEVICES names them."""
+    if machine_device() != "cuda":
+        return []
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return visible.replace(",", " ").split()
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return done.stdout.split()
+
+
 class Machine:
-    def __init__(self, budget: int | None, shards: int = 1) -> None:
+    def __init__(self, budget: int | None, shards: int = 1, workers: int = 0) -> None:
         self._shards = shards
+        self._workers = workers
         self._budget = budget
 
     @cached_property
@@ -21,10 +38,12 @@ class Machine:
     def ceiling(self) -> Ceiling:
         return machine_ceiling(self._budget)
 
-    @property
+    @cached_property
     def limit(self) -> int:
-        """Takes every shard to have a machine like this one. The ranks check for themselves."""
-        return self.ceiling.limit * self._shards
+        """Of all the devices that one copy is split over. Workers are taken to be like this machine."""
+        if self._shards == 1:
+            return self.ceiling.limit
+        return self.ceiling.limit * min(self._shards, max(1, len(gpus())) * (1 + self._workers))
 
     def fit(self, weights: Weights, metadata: Metadata, table: ModelTable) -> Fit:
         """Goes by the ceiling's fixed limit, so that what is open today does not change the choice of weights."""

@@ -36,11 +36,9 @@ BRIEF = 2.0  # Seconds to wait for the Hub when there is a way to go on without 
 
 
 class Resolver:
-    def __init__(
-        self, home: Path, budget: int | None, warn: Callable[[str], object], patience: float = 15, shards: int = 1
-    ) -> None:
+    def __init__(self, home: Path, machine: Machine, warn: Callable[[str], object], patience: float = 15) -> None:
         self.catalogue = Catalogue.read(home)
-        self.machine = Machine(budget, shards)
+        self.machine = machine
         self._home = home
         self._warn = warn
         self._patience = patience

@@ -28,7 +28,7 @@ class Group:
     """Its memory is that of the tightest rank, with the heaviest rank's weights."""
 
     ranks: dict[int, Rank] = field(default_factory=dict)
-    arriving: dict[str, int] = field(default_factory=dict)  # By key: how many ranks have yet to load it.
+    arriving: dict[str, set[int]] = field(default_factory=dict)  # By key: the runners that have yet to load it.
 
     @property
     def members(self) -> list[Rank]:
@@ -95,7 +95,7 @@ class Fanout:
             own: dict[str, object] = {"setup": setup}
             if isinstance(order, disk.Read):
                 group = self.groups[order.runner]
-                group.arriving[order.key] = len(group.ranks)
+                group.arriving[order.key] = {rank.index for rank in group.members}
                 own["runner"] = group.ranks[number].index
             self._world.to_persistence(order.model_copy(update=own))
 
@@ -139,7 +139,7 @@ class ShardedScheduler(Scheduler):
                     if index == leader:
                         super().from_runner(leader, group.reading())
                 case runner.Loaded():
-                    self._loaded(leader, group, message)
+                    self._loaded(leader, group, index, message)
                 case _ if index == leader or isinstance(message, runner.Missed):
                     super().from_runner(leader, message)
 
@@ -151,10 +151,10 @@ class ShardedScheduler(Scheduler):
             self._fanout.groups[group.ranks[0].index] = self._forming.pop(hello.shard.group)
             super().from_runner(group.ranks[0].index, group.hello())
 
-    def _loaded(self, leader: int, group: Group, report: runner.Loaded) -> None:
+    def _loaded(self, leader: int, group: Group, index: int, report: runner.Loaded) -> None:
         key = report.entry.key
-        if report.usable and group.arriving.get(key, 0) > 1:
-            group.arriving[key] -= 1
+        if report.usable and (awaited := group.arriving.get(key, set()) - {index}):
+            group.arriving[key] = awaited
             return
         expected = group.arriving.pop(key, None)
         if expected:
@@ -190,7 +190,9 @@ class ShardedScheduler(Scheduler):
             case disk.Lost(keys=keys):
                 for key in keys:
                     self._parts.get(news.setup, {}).pop(key, None)
-                self._abandon_loads(set(keys))
+                for leader, group in self._fanout.groups.items():
+                    if any(rank.hello.setup == news.setup for rank in group.members):
+                        self._abandon_loads(leader, group, keys)
         for whole in self.shelves:
             if news.setup in (setups := whole.split(_JOIN)) and all(setup in self._parts for setup in setups):
                 self._pass_on(news.model_copy(update={"setup": whole}), [self._parts[setup] for setup in setups])
@@ -204,9 +206,9 @@ class ShardedScheduler(Scheduler):
 
     def disk_gone(self) -> None:
         self._parts.clear()
-        self._abandon_loads({key for group in self._fanout.groups.values() for key in group.arriving})
+        for leader, group in self._fanout.groups.items():
+            self._abandon_loads(leader, group, tuple(group.arriving))
         super().disk_gone()
 
-    def _abandon_loads(self, keys: set[str]) -> None:
-        for leader, group in self._fanout.groups.items():
-            self._discard(leader, [key for key in keys if group.arriving.pop(key, None)])
+    def _abandon_loads(self, leader: int, group: Group, keys: tuple[str, ...]) -> None:
+        self._discard(leader, [key for key in keys if group.arriving.pop(key, None)])

@@ -64,16 +64,17 @@ def save_key(service: Service) -> None:
 
 
 def _take(flag: str, arguments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """A flag's last value, and the other arguments."""
+    """A flag's last value, and the other arguments. With no value it stays among them, for the server to refuse."""
     value, others = None, []
     words = iter(arguments)
     for word in words:
-        if word == flag:
-            value = next(words, None)
-        elif word.startswith(f"{flag}="):
-            value = word.partition("=")[2]
-        else:
+        name, equals, given = word.partition("=")
+        if name != flag:
             others.append(word)
+        elif (given := given if equals else next(words, "")).strip():
+            value = given
+        else:
+            others.append(f"{flag}=")
     return value, others
 
 

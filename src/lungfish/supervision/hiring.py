@@ -1,21 +1,17 @@
 """Where children come from: a new process, the spare, or a worker."""
 
 import socket
-from dataclasses import dataclass
 
 import structlog
 import trio
 
 from lungfish.cluster import remote
-from lungfish.cluster.fingerprint import fingerprint
 from lungfish.cluster.nodes import reason
 from lungfish.cluster.seating import Seat
-from lungfish.cluster.splits import examine, require_split
+from lungfish.cluster.start import Brief, brief_for
 from lungfish.errors import StartupError
 from lungfish.messages.control import Role
-from lungfish.messages.shard import Split
 from lungfish.messages.worker import Hire
-from lungfish.models.weights import read_metadata
 from lungfish.settings import ModelSpec, Settings
 from lungfish.supervision.child import Child
 from lungfish.supervision.local import spawn
@@ -23,17 +19,6 @@ from lungfish.supervision.local import spawn
 log = structlog.get_logger()
 
 REDIAL_SECONDS = 1.0
-_SUGGESTED_SHARDS = range(2, 9)
-
-
-@dataclass(frozen=True)
-class Brief:
-    """What must be known of a model before its runners are hired. A lone, local runner needs none of it."""
-
-    model: ModelSpec
-    split: Split | None = None
-    weights: str = ""
-    adapter: str | None = None
 
 
 class Hiring:
@@ -44,18 +29,7 @@ class Hiring:
         self._nursery = nursery
 
     async def brief(self, model: ModelSpec) -> Brief:
-        settings, split = self._settings, None
-        if settings.shards > 1:
-            verdicts = await examine(read_metadata(model.path).config, [settings.shards, *_SUGGESTED_SHARDS])
-            split = require_split(model.name, verdicts, settings.shards, settings.split)
-        if not settings.workers:
-            return Brief(model, split)
-        try:
-            weights = await trio.to_thread.run_sync(fingerprint, model.path)
-            adapter = await trio.to_thread.run_sync(fingerprint, model.adapter) if model.adapter else None
-        except OSError as error:
-            raise StartupError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        return Brief(model, split, weights, adapter)
+        return await brief_for(model, self._settings)
 
     async def local(self, role: Role, gpu: str | None = None) -> Child:
         async def live(task_status: trio.TaskStatus[Child]) -> None:

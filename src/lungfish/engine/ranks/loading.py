@@ -40,10 +40,6 @@ class _RankForwarder(Forwarder):
 
 
 def prepare_rank(spec: ModelSpec, shard: Shard, settings: Settings, backend: Backend, restarted: bool) -> LoadedModel:
-    if spec.adapter and shard.split == "tensor":
-        raise StartupError(
-            "An adapter cannot be split by tensor. Use --split pipeline, or merge it into the model with mlx_lm.fuse."
-        )
     ranks = Ranks(shard)
     gauge = Gauge(settings.model_copy(update={"speculation": False}))
     model, config = open_model(spec)

@@ -20,11 +20,11 @@ log = structlog.get_logger()
 
 
 class CudaBackend(Backend):
-    device = "cuda:0"
     compute_path = "cuda"
     pipelined = True
 
     def __init__(self, settings: Settings) -> None:
+        self.device = "cuda:" + (os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0] or "0")
         _require_gpu()
         self._kernel_folder = settings.home / "kernels"
         # MLX names its compiled kernels without its version, and by default keeps them only until a reboot.

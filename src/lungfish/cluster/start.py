@@ -1,0 +1,63 @@
+"""What is settled, and may be refused, before any runner starts."""
+
+from dataclasses import dataclass
+
+import structlog
+import trio
+
+from lungfish.cluster.nodes import survey
+from lungfish.cluster.seating import Seat, arrange, mismatch
+from lungfish.cluster.secret import secret_for
+from lungfish.cluster.splits import examine, require_split
+from lungfish.errors import StartupError
+from lungfish.fingerprints import fingerprint, stamp
+from lungfish.messages.shard import Split
+from lungfish.models.weights import read_metadata
+from lungfish.settings import ModelSpec, Settings
+
+log = structlog.get_logger()
+
+_SUGGESTED_SHARDS = range(2, 9)
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What must be known of a model before its runners are hired. A lone, local runner needs none of it."""
+
+    model: ModelSpec
+    split: Split | None = None
+    weights: str = ""
+    adapter: str | None = None
+
+
+async def find_seats(settings: Settings, secret: bytes) -> list[list[Seat]]:
+    nodes = await survey(settings.memory_budget, settings.rdma, settings.workers, secret)
+    crews = arrange(nodes, settings.replicas, settings.shards)
+    if problem := next(filter(None, map(mismatch, crews)), None):
+        raise StartupError(f"--shards {settings.shards} cannot be used: {problem}. --replicas would work.")
+    for idle in set(nodes[1:]) - {seat.node for crew in crews for seat in crew}:
+        log.warning("a worker is given nothing to run; raise --shards or --replicas", worker=idle.worker)
+    return crews
+
+
+async def brief_for(model: ModelSpec, settings: Settings) -> Brief:
+    split = None
+    if settings.shards > 1:
+        counts = [settings.shards, *_SUGGESTED_SHARDS]
+        verdicts = await examine(read_metadata(model.path).config, counts, adapted=bool(model.adapter))
+        split = require_split(model.name, verdicts, settings.shards, settings.split)
+    return await trio.to_thread.run_sync(_for_workers, model, split) if settings.workers else Brief(model, split)
+
+
+def _for_workers(model: ModelSpec, split: Split | None) -> Brief:
+    try:
+        stamped = model.model_copy(update={"stamp": stamp(model)})
+        return Brief(stamped, split, fingerprint(model.path), fingerprint(model.adapter) if model.adapter else None)
+    except OSError as error:
+        raise StartupError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+async def rehearse(settings: Settings) -> None:
+    """Raises what a start would raise about workers and shards, short of hiring a runner."""
+    await find_seats(settings, secret_for(settings.workers, settings.secret_file, settings.home))
+    await brief_for(settings.model, settings)

@@ -1,0 +1,63 @@
+"""Two names for a model's files, neither of which reads hundreds of gigabytes.
+
+A `fingerprint` is the same for every copy, and tells whether a worker has the server's weights. A `stamp` notices
+every change, but differs between large copies, and names what the prompt cache depends on.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from lungfish.settings import ModelSpec
+
+_SUFFIXES = {".safetensors", ".py"}
+_CONFIGS = {"config.json", "adapter_config.json"}
+_READ_IN_FULL = 1 << 30  # A folder of this size takes a fraction of a second, having just been loaded.
+_PIECE = 1 << 20
+_SAMPLE_SIZE = 1 << 14
+
+
+def fingerprint(folder: Path) -> str:
+    """Samples are enough, since another training run or conversion changes nearly every tensor."""
+    sizes = _sizes(folder)
+    digests = {
+        path.name: _digest(path, size, samples=None if size <= 64 << 20 else 256) for path, size in sizes.items()
+    }
+    return xxhash.xxh3_64_hexdigest(json.dumps(digests).encode())
+
+
+def stamp(spec: ModelSpec) -> str:
+    folders = [dict(_stamps(folder)) for folder in (spec.path, spec.adapter) if folder]
+    return xxhash.xxh3_128_hexdigest(json.dumps(folders).encode())
+
+
+def _stamps(folder: Path) -> Iterator[tuple[str, str]]:
+    """Every write moves a file's change time, and no tool can set it back. Samples cover disks that lack one."""
+    sizes = _sizes(folder)
+    small = sum(sizes.values()) <= _READ_IN_FULL
+    for path, size in sizes.items():
+        if small or size <= _PIECE:
+            yield path.name, _digest(path, size, samples=None)
+        else:
+            status = path.stat()
+            yield path.name, f"{status.st_mtime_ns} {status.st_ctime_ns} {_digest(path, size, samples=16)}"
+
+
+def _sizes(folder: Path) -> dict[Path, int]:
+    files = sorted(path for path in folder.iterdir() if path.suffix in _SUFFIXES or path.name in _CONFIGS)
+    return {path: path.stat().st_size for path in files if path.is_file()}
+
+
+def _digest(path: Path, size: int, samples: int | None) -> str:
+    digest = xxhash.xxh3_128(str(size).encode())
+    with path.open("rb") as file:
+        if samples is None:
+            while piece := file.read(_PIECE):
+                digest.update(piece)
+        else:
+            for sample in range(samples):
+                file.seek(sample * (size - _SAMPLE_SIZE) // (samples - 1))
+                digest.update(file.read(_SAMPLE_SIZE))
+    return digest.hexdigest()
