@@ -55,7 +55,7 @@ CLIENTS = {
             ("--continue",),
             ("Bash", "command"),
             ("Write", "file_path"),
-            context=108_000,
+            context=112_000,
             flood=56,
         ),
         Client(
@@ -64,8 +64,8 @@ CLIENTS = {
             ("resume", "--last"),
             ("exec_command", "cmd"),
             None,
-            context=76_000,
-            flood=32,
+            context=84_000,
+            flood=40,
         ),
         Client("opencode", ("run",), ("--continue",), ("bash", "command"), ("write", "filePath"), 64_000, flood=32),
     )
@@ -81,7 +81,8 @@ def install(folder: Path) -> dict[str, str]:
         subprocess.run([*npm, "install", "--ignore-scripts", *packages], check=True, stdout=subprocess.DEVNULL)
         # Their scripts put the programs in place and try them, so they get the clean environment.
         subprocess.run([*npm, "rebuild"], env=variables, check=True, stdout=subprocess.DEVNULL)
-    return {name: subprocess.check_output([name, "--version"], env=variables, text=True).strip() for name in CLIENTS}
+    asked = {"env": variables, "text": True, "stderr": subprocess.DEVNULL}
+    return {name: subprocess.check_output([name, "--version"], **asked).strip() for name in CLIENTS}
 
 
 def environment(installed: Path, home: Path) -> dict[str, str]:

@@ -27,15 +27,15 @@ def writer(client: Client) -> Path:
 
 def reader(client: Client) -> Path:
     """Reads one part, then too many at once. Whatever it is asked next, its reply serves as a summary."""
-    first = _after_thought("I start small.", _shell(client, "cat first-part"))
+    first = _after_thought("I start small.", _shell(client, "cat lungfish-first"))
     flood = "\n".join(_shell(client, f"cat {name}") for name in parts(client)[1:])
     second = _after_thought("Now the rest.", f"I have read some, and am READING-ON.\n\n{flood}")
-    cues = {"first-part": second, "READING-ON": _after_thought("Enough.", ANSWER)}
+    cues = {"lungfish-first": second, "READING-ON": _after_thought("Enough.", ANSWER)}
     return scripted_model(first, _TEMPLATE, cues=cues | {"ALL-DONE": _after_thought("As before.", f"{ANSWER} Truly.")})
 
 
 def parts(client: Client) -> list[str]:
-    return ["first-part", *(f"more-{number}" for number in range(client.flood * 1000 // PART_SIZE))]
+    return ["lungfish-first", *(f"more-{number}" for number in range(client.flood * 1000 // PART_SIZE))]
 
 
 def talker() -> Path:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -67,25 +68,27 @@ def overflow(session: Session) -> str:
         (session.project / name).write_text(f"{name[-1] * 79}\n" * (scripts.PART_SIZE // 80))
     with _serving(session, scripts.reader(client), "--context", client.context) as server:
         with _running(session, server) as process:
-            stopped = process.wait(PATIENCE) != 0
-        if stopped:
-            _check("context" in session.output.splitlines()[-1].lower(), "the client failed and did not say why")
-            _run(session, server, again=True)
+            status = process.wait(PATIENCE)
         refusals = [line["cause"] for line in server.logged("refused")]
-    _check(set(refusals) == {"context_length_exceeded"}, f"the server's refusals were {refusals}")
-    _check(scripts.ANSWER in session.answer, "the client did not get to the answer")
-    return "reports it, and compacts at the next prompt" if stopped else "compacts and goes on"
+        _check(set(refusals) == {"context_length_exceeded"}, f"the server's refusals were {refusals}")
+        if not _went_on(server):
+            _check(_explained(session), "the client stopped and did not say why")
+            with _running(session, server, again=True) as process:
+                process.wait(PATIENCE)
+            return f"says so and stops; {'compacts' if _went_on(server) else 'does not compact'} at the next prompt"
+    _check(scripts.ANSWER in session.answer, "the client did not show the answer")
+    return "compacts and goes on" + (f", but exits with {status}" if status else "")
 
 
 def small(session: Session) -> str:
     """The client's own instructions do not fit."""
     with _serving(session, scripts.talker(), "--context", 4096) as server, _running(session, server) as process:
-        status = process.wait(PATIENCE)
+        wait_until(lambda: process.poll() is not None or len(server.logged("refused")) > 10, "the client", PATIENCE)
+        _check(process.poll() is not None, "the client keeps asking")
         refusals = len(server.logged("refused"))
-    _check(status != 0, "the client claimed success")
-    lines = [line for line in session.output.splitlines() if not line.startswith("lungfish:")]
-    _check(any(word in line.lower() for line in lines for word in ("too long", "too large", "context")), "no reason")
-    return f"says so and stops, after {refusals} refused"
+    _check(process.returncode != 0, "the client claimed success")
+    _check(_explained(session), "the client stopped and did not say why")
+    return f"says so and stops; requests refused: {refusals}"
 
 
 def wait(session: Session) -> str:
@@ -134,6 +137,16 @@ def _is_turn(request: dict) -> bool:
 def _turns(server: Server) -> list[dict]:
     wait_until(lambda: not server.status()["requests"], "the server to be idle")
     return list(filter(_is_turn, server.logged("replied")))
+
+
+def _went_on(server: Server) -> bool:
+    """The last turn is an answer, and has all of the client's instructions, which a summary's request may not."""
+    turns = _turns(server)
+    return turns[-1]["reason"] == "end_turn" and turns[-1]["prompt_tokens"] > turns[0]["prompt_tokens"]
+
+
+def _explained(session: Session) -> bool:
+    return re.search("(?i)prompt is too long|context window", session.output) is not None
 
 
 def _check_written(session: Session) -> None:

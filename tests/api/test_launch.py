@@ -154,3 +154,9 @@ def test_without_a_key_no_client_is_left_to_ask_for_one():
     target = Target("http://127.0.0.1:1", "m", 8, keyed=False)
     assert "env_key" not in codex_settings(AGENTS["codex"].setup(target).arguments)["model_providers"]["lungfish"]
     assert AGENTS["claude"].setup(target).variables["ANTHROPIC_AUTH_TOKEN"] == "none"
+
+
+@pytest.mark.parametrize(("context", "compaction"), [(8192, {"auto": False}), (32768, None)])
+def test_opencode_does_not_compact_where_that_could_never_make_room(context, compaction):
+    setup = AGENTS["opencode"].setup(Target("http://127.0.0.1:1", "m", context, keyed=False))
+    assert json.loads(setup.variables["OPENCODE_CONFIG_CONTENT"]).get("compaction") == compaction

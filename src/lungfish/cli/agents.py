@@ -9,6 +9,8 @@ from enum import Enum
 KEY_VARIABLE = "LUNGFISH_API_KEY"
 _PROVIDER = "lungfish"
 _LONGEST_REPLY = 32_000
+# In a context too small for its own instructions and a summary, opencode would compact for ever.
+_OPENCODE_FLOOR = 12_000
 
 
 class Secret(Enum):
@@ -95,7 +97,10 @@ def _opencode(target: Target) -> Setup:
         "models": {target.model: {"limit": limit, "reasoning": True, "tool_call": True}},
     }
     model = f"{_PROVIDER}/{target.model}"
-    config = {"provider": {_PROVIDER: provider}, "enabled_providers": [_PROVIDER], "model": model, "small_model": model}
+    config: dict[str, object] = {"provider": {_PROVIDER: provider}, "enabled_providers": [_PROVIDER]}
+    config |= {"model": model, "small_model": model}
+    if target.context < _OPENCODE_FLOOR:
+        config["compaction"] = {"auto": False}
     # opencode fills in {env:...} and {file:...} wherever they stand, before it reads the JSON.
     text = re.sub(r"\{(?=env:|file:)", r"\\u007b", json.dumps(config))
     return Setup({"OPENCODE_CONFIG_CONTENT": text, **({KEY_VARIABLE: Secret.KEY} if target.keyed else {})})
