@@ -7,9 +7,8 @@ from collections.abc import Callable
 import structlog
 import trio
 
-from lungfish.cluster.nodes import survey
-from lungfish.cluster.seating import Seat, arrange, mismatch
 from lungfish.cluster.secret import secret_for
+from lungfish.cluster.start import find_seats
 from lungfish.errors import StartupError, first_error
 from lungfish.logs import configure_logging
 from lungfish.settings import Settings
@@ -41,21 +40,11 @@ def run(settings: Settings, on_ready: Callable[[str], None]) -> int:
     return 0
 
 
-async def _find_seats(settings: Settings, secret: bytes) -> list[list[Seat]]:
-    nodes = await survey(settings.memory_budget, settings.rdma, settings.workers, secret)
-    crews = arrange(nodes, settings.replicas, settings.shards)
-    if problem := next(filter(None, map(mismatch, crews)), None):
-        raise StartupError(f"--shards {settings.shards} cannot be used: {problem}. --replicas would work.")
-    for idle in set(nodes[1:]) - {seat.node for crew in crews for seat in crew}:
-        log.warning("a worker is given nothing to run; raise --shards or --replicas", worker=idle.worker)
-    return crews
-
-
 async def _supervise(settings: Settings, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
     notifier = Notifier()
     url = url_of(listener)
     secret = secret_for(settings.workers, settings.secret_file, settings.home)
-    seats = await _find_seats(settings, secret)
+    seats = await find_seats(settings, secret)
 
     async def announce() -> None:
         await supervisor.ready.wait()

@@ -44,6 +44,7 @@ class Runner:
         self.up_at = world.now + world.load_seconds  # None once it has said hello.
         self.busy_until = 0.0  # In one long step.
         self.unplanned = 0
+        self.ordered, self.asked_after = 0, {}
 
     def hello(self):
         self.up_at = None
@@ -150,12 +151,15 @@ class Runner:
         self.admitted.add(entry.key)
         self.reports.append(runner.Loaded(entry=entry, usable=True))
 
+    def _may_arrive(self):
+        return self.asked_after.get(self.arriving[0][0].key, 0) <= self.ordered - len(self.commands)
+
     def run(self, steps):
         if self.world.now < self.busy_until:
             return
-        # An entry comes on a link of its own, so it may pass any order.
+        # An entry comes on a link of its own, so it may pass the orders that were sent after it was asked for.
         while self.commands:
-            while self.arriving and self.world.random.random() < 0.5:
+            while self.arriving and self.world.random.random() < 0.5 and self._may_arrive():
                 self.admit()
             self.obey(self.commands.popleft())
         while self.arriving:

@@ -112,8 +112,11 @@ class Simulation:
 
     def to_runner(self, index, command):
         self.runners[index].commands.append(command)
+        self.runners[index].ordered += 1
 
     def to_persistence(self, order):
+        if isinstance(order, persistence.Read):
+            self.runners[order.runner].asked_after[order.key] = self.runners[order.runner].ordered
         self.disk_orders.append(order)
 
     def to_supervisor(self, message):
@@ -279,7 +282,7 @@ class Simulation:
     def _turn_of(self, each, steps):
         if each.up_at is not None:
             if self.now < each.up_at:
-                return None
+                return
             if each.model in self.damaged:
                 self.to_supervisor(control.StopModel(model=each.model))
                 self.core.model_failed(each.model, "damaged")

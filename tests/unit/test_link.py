@@ -1,5 +1,6 @@
 import pytest
 import trio
+from pydantic import ValidationError
 
 from lungfish.links import link as links
 from lungfish.links.link import BacklogError, End, open_link, socket_pair
@@ -49,6 +50,12 @@ def test_a_peer_that_dies_in_the_middle_of_a_message_leaves_only_the_whole_ones(
             return [message async for message in survivor]
 
     assert trio.run(exchange) == [Note(text="whole")]
+
+
+def test_the_error_for_a_malformed_message_does_not_quote_it():
+    with pytest.raises(ValidationError, match="weight") as error:
+        Note(text="", weight="a prompt")
+    assert "a prompt" not in str(error.value)
 
 
 def test_the_backlog_for_a_peer_that_never_reads_is_bounded(monkeypatch):

@@ -77,6 +77,15 @@ def test_a_restarted_scheduler_holds_the_weights_of_a_model_that_is_still_loadin
     assert world.status().memory.weights == 2 * WEIGHTS
 
 
+def test_a_restarted_scheduler_starts_no_model_before_it_knows_the_memory():
+    world = Simulation(room=ONE_FITS)
+    clients = [world.submit(text(50), 200, model) for model in "ab"]
+    world.restart_scheduler()
+    assert world.models == ["a"]
+    world.settle()
+    assert all(client.served for client in clients)
+
+
 def test_a_model_that_cannot_load_fails_only_its_own_requests_and_can_be_tried_again():
     world = Simulation()
     world.damaged.add("b")

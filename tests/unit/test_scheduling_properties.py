@@ -40,9 +40,15 @@ faults = st.sampled_from(
         *("persistence", "lose file", "full disk", "hung disk", "squeeze", "unplanned", "recover"),
     ]
 )
-scripts = st.lists(
-    st.tuples(st.one_of(submissions, submissions, st.tuples(faults)), st.integers(0, 15)), min_size=4, max_size=25
+# Replies that outgrow their first reservation side by side, which chance alone seldom brings about.
+crowded_worlds = worlds.map(lambda setup: setup | {"room": 1700 * KV, "max_running_requests": 8})
+growers = st.tuples(
+    st.just("submit"), st.just("a"), st.just(0), st.sampled_from([0, 256]), st.integers(1, 200), st.integers(500, 700)
 )
+
+
+def scripts(requests):
+    return st.lists(st.tuples(requests | st.tuples(faults), st.integers(0, 15)), min_size=3, max_size=22)
 
 
 def act(world, action):
@@ -97,9 +103,19 @@ def could_break(client, kinds):
     return kinds["runner"] + kinds["memory"] >= 3
 
 
-@settings(max_examples=120)
-@given(worlds, scripts)
-def test_any_mix_of_requests_and_faults_ends_well(setup, script):
+@settings(max_examples=80)
+@given(worlds, st.lists(st.tuples(submissions, st.integers(0, 5)), min_size=1, max_size=4), scripts(submissions))
+def test_any_mix_of_requests_and_faults_ends_well(setup, opening, script):
+    play(setup, opening + script)
+
+
+@settings(max_examples=20)
+@given(crowded_worlds, st.lists(st.tuples(growers, st.just(0)), min_size=3, max_size=4), scripts(growers))
+def test_replies_that_outgrow_memory_together_end_well_through_any_faults(setup, opening, script):
+    play(setup, opening + script[:8])
+
+
+def play(setup, script):
     world = Simulation(**setup)
     kinds = Counter()
     for action, ticks in script:

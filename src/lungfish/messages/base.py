@@ -12,6 +12,8 @@ class Message(BaseModel):
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
+        # An error may be logged, and its input may be a prompt.
+        hide_input_in_errors=True,
         ser_json_bytes="base64",
         val_json_bytes="base64",
         ser_json_inf_nan="constants",

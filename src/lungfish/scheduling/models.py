@@ -93,6 +93,8 @@ class Models(dict[str, Model]):
 
     def start(self, model: Model, spared: Collection[str]) -> bool:
         """Starts a model, stopping idle ones to make room. False while busy or `spared` ones hold the room."""
+        if self._started and not self.ledgers:
+            return False  # Until one of their runners tells how much memory there is.
         size = self._room_to_start(model)
         ledgers = self.ledgers.values()
         while self._started and any(ledger.free + ledger.usage().cache < size for ledger in ledgers):

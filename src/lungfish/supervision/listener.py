@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import socket
 
-from lungfish.errors import StartupError
+from lungfish.errors import StartupError, TooEarlyError
 
 BACKLOG = 1024
 
@@ -20,9 +20,9 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartupError(f"Port {port} is in use on {host}. Stop what holds it, or pass --port.") from error
-        raise StartupError(
-            f"Cannot listen on {host!r} port {port}: {error.strerror}. Check --host and --port."
-        ) from error
+        # At boot, an interface may get its address after the server has started.
+        kind = TooEarlyError if error.errno == errno.EADDRNOTAVAIL else StartupError
+        raise kind(f"Cannot listen on {host!r} port {port}: {error.strerror}. Check --host and --port.") from error
 
 
 def is_loopback(listener: socket.socket) -> bool:

@@ -11,6 +11,7 @@ import trio
 from lungfish.cluster.nodes import free_port
 from lungfish.cluster.remote import RemoteChild
 from lungfish.cluster.seating import Seat, shards_of
+from lungfish.cluster.start import Brief
 from lungfish.errors import StartupError
 from lungfish.links.link import socket_pair
 from lungfish.messages import control
@@ -18,7 +19,7 @@ from lungfish.messages.control import ActorName, ActorStatus, Assign, FromChild,
 from lungfish.messages.shard import Shard
 from lungfish.settings import ModelSpec, Settings
 from lungfish.supervision.child import Child
-from lungfish.supervision.hiring import Brief, Hiring
+from lungfish.supervision.hiring import Hiring
 from lungfish.supervision.post import LINKS, Crew, Post
 
 log = structlog.get_logger()
