@@ -1,6 +1,5 @@
 """What a model's own files say about sampling and stopping."""
 
-import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,12 +9,13 @@ from lungfish.messages.job import Sampling, SamplingWishes
 
 THINKING_DEFAULTS = SamplingWishes(temperature=0.6, top_p=0.95, top_k=20)
 
+_HUGE = 2**31 - 1
 _RANGES = {
-    "temperature": (0, math.inf),
+    "temperature": (0, _HUGE),
     "top_p": (1e-9, 1),
-    "top_k": (0, math.inf),
+    "top_k": (0, _HUGE),
     "min_p": (0, 1),
-    "repetition_penalty": (1e-9, math.inf),
+    "repetition_penalty": (1e-9, _HUGE),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
@@ -53,7 +53,7 @@ def _ids(value: object) -> list[int]:
 def _sampling(generation: Json) -> SamplingWishes:
     """Values that make no sense, such as a `top_k` of -1, stand for none."""
     values = {
-        name: value
+        name: int(value) if name == "top_k" else value
         for name, (least, most) in _RANGES.items()
         if isinstance(value := generation.get(name), int | float) and least <= value <= most
     }

@@ -20,6 +20,9 @@ CACHED_CHARACTERS = 1 << 23
 
 _TAG = re.compile(r"\s*[<\[].*[>\]]\s*", re.DOTALL)
 _BAR = re.compile("[|\N{FULLWIDTH VERTICAL LINE}]")
+# Half a tag at either end of a text, which a template's own bracket could complete: `<parameter=KEY>`, or `<KEY>`.
+_UNCLOSED = re.compile(r"[<\[](?=[^\s<>\[\]]*+\s*\Z)")
+_UNOPENED = re.compile(rf"{_BAR.pattern}|[^\s<>\[\]]*+[>\]]")
 
 
 class Encoder:
@@ -59,7 +62,9 @@ class Encoder:
         """Marks every string in a JSON value."""
         match value:
             case str():
-                return self._inside.sub(rf"\g<0>{self._mark}", value)
+                marked = rf"\g<0>{self._mark}"
+                text = _UNCLOSED.sub(marked, self._inside.sub(marked, value))
+                return self._mark + text if _UNOPENED.match(text) else text
             case list() | tuple():
                 return [self.guard(item) for item in value]
             case dict():

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.grammar.reply import callable_tools, forces_call, needs_grammar, reply_grammar
+from lungfish.chat.grammar.tidying import tidied
 from lungfish.chat.rendering import Stage
 from lungfish.chat.reply_format import CallMarkers, ReplyFormat, Signature
 from lungfish.chat.style import Style
@@ -32,6 +33,7 @@ def expect(
 ) -> Expectation:
     calls, grammar = style.calls, None
     if needs_grammar(conversation, calls):
+        conversation = tidied(conversation)
         if calls.syntax == "whole":
             # No grammar is known for the model's own syntax, so JSON goes between its markers.
             calls = calls.model_copy(update={"syntax": "json"})

@@ -10,7 +10,7 @@ from lungfish.chat.errors import invalid
 from lungfish.chat.style import Style
 from lungfish.chat.template import Json, RenderError, Template
 from lungfish.chat.thinking import template_arguments
-from lungfish.chat.turns import Messages, tool_definitions
+from lungfish.chat.turns import Messages, simplified, tool_definitions
 from lungfish.messages.conversation import AssistantTurn, Conversation, SystemTurn, Turn, UserTurn
 from lungfish.settings import ThinkingSettings
 
@@ -48,7 +48,7 @@ class Renderer:
 
     def prompt(self) -> Rendering:
         try:
-            text = self._render(self._turns, prompt=True)
+            text = self._render_prompt()
         except RenderError as error:
             raise invalid("messages", f"The model's chat template rejects this conversation: {error}") from None
         ending, stage = self._ending(text)
@@ -70,6 +70,21 @@ class Renderer:
             return self._render([*system, UserTurn(text=_PLACEHOLDER)], prompt=False).rpartition(_PLACEHOLDER)[0]
         except RenderError:
             return ""
+
+    def _render_prompt(self) -> str:
+        try:
+            return self._render(self._turns, prompt=True)
+        except RenderError:
+            # One tool of an agent's dozens must not bar every conversation.
+            self._tools = [tool if self._can_show(tool) else simplified(tool) for tool in self._tools]
+            return self._render(self._turns, prompt=True)
+
+    def _can_show(self, tool: Json) -> bool:
+        try:
+            self._template.render([{"role": "user", "content": _PLACEHOLDER}], [tool], self.arguments)
+        except RenderError:
+            return False
+        return True
 
     def _render(self, turns: Sequence[Turn], prompt: bool) -> str:
         messages = self._messages.build(turns, self._tools)

@@ -56,6 +56,8 @@ class Style:
     system_anywhere: bool
     after_results: frozenset[str]  # Which of the roles system and user may follow a tool's result.
     repeated_roles: bool
+    needs_question: bool  # A user's turn must come first, after any system prompt.
+    empty_answers: bool
     thought: ThoughtMarkers | None
     thinks: bool
     newline_after_thought: bool
@@ -82,12 +84,17 @@ def discover(template: Template, tokens: Container[str]) -> Style:
         calls=calls,
         native_tools=native is not None,
         parallel_calls=_in_order(probe.tool_loop(2), "V0", "V1", "R0", "R1"),
-        text_before_calls=not _in_order(probe.tool_loop(content="A1"), "V0", "A1"),
+        text_before_calls=_in_order(probe.tool_loop(content="A1"), "A1", "V0"),
         named_call_ids=probe.named_ids,
         system_first=_in_order(probe.render([system, user]), "S1"),
         system_anywhere=_in_order(probe.render([user, system, answer, system, user]), "S1", "A1", "S1"),
         after_results=frozenset(role for role in ("system", "user") if probe.can_follow_results(role)),
         repeated_roles=_in_order(probe.render([user, _said("user", "Q2"), answer, answer]), "Q1", "Q2"),
+        needs_question=not all(
+            turns[-1]["content"] in probe.render(turns, tools=native is not None)
+            for turns in ([system], [system, answer])
+        ),
+        empty_answers=bool(probe.render([user, _said("assistant", ""), user])),
         thought=thought,
         thinks=bool(written),
         newline_after_thought="T1" not in with_thought or "T1\n" in with_thought,

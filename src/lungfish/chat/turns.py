@@ -11,6 +11,7 @@ from itertools import count, groupby
 from typing import Any
 
 from lungfish.chat.parsing.values import typed
+from lungfish.chat.schema import Schema
 from lungfish.chat.style import Style, call_id
 from lungfish.chat.template import Json
 from lungfish.messages.conversation import AssistantTurn, SystemTurn, Tool, ToolCall, ToolTurn, Turn
@@ -50,6 +51,17 @@ def tool_definitions(tools: Sequence[Tool]) -> list[Json]:
     ]
 
 
+def simplified(definition: Json) -> Json:
+    """For a template that trips over a tool's schema: only names and types, and the whole in the description."""
+    function = definition["function"]
+    schema = Schema(function["parameters"], function["parameters"])
+    names = listed if isinstance(listed := schema.rules.get("properties"), dict) else {}
+    properties = {name: {"type": max(schema.member(name).types - {"null"}, default="string")} for name in names}
+    description = f"{function['description']} Its arguments follow this JSON schema: {_json(schema.root)}".lstrip()
+    plain = {"description": description, "parameters": {"type": "object", "properties": properties}}
+    return definition | {"function": function | plain}
+
+
 class Messages:
     """Builds messages from turns whose text is guarded, so that markers written here are the only whole ones."""
 
@@ -87,6 +99,8 @@ class Messages:
         elif calls and text and style.native_tools and not style.text_before_calls:
             yield _Entry("assistant", [text], thinking)
             thinking = text = ""
+        if not (text or calls or style.empty_answers):
+            return
         if len(calls) < 2 or style.parallel_calls or not style.native_tools:
             yield _Entry("assistant", [text], thinking, calls)
             yield from answers.values()
@@ -134,10 +148,11 @@ class Messages:
                 last.calls = entry.calls
             else:
                 folded.append(entry)
-        if carried and folded and folded[0].role == "user":
-            folded[0].texts[:0] = carried
-        elif carried:
-            folded.insert(0, _Entry("user", carried))
+        first = _leading_system(folded)
+        if first < len(folded) and folded[first].role == "user":
+            folded[first].texts[:0] = carried
+        elif carried or style.needs_question:
+            folded.insert(first, _Entry("user", carried))
         return folded
 
     def _message(self, entry: _Entry) -> Json:
@@ -186,9 +201,13 @@ def _without_tool_roles(entries: list[_Entry], tools: list[Json]) -> list[_Entry
             calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in entry.calls]
             plain.append(_Entry(role, ["\n".join(filter(None, [entry.text, *calls]))], entry.thinking))
     if tools:
-        leading = next((place for place, entry in enumerate(plain) if entry.role != "system"), len(plain))
-        plain.insert(leading, _Entry("system", [_TOOLS_NOTE + "\n".join(_json(tool["function"]) for tool in tools)]))
+        note = _TOOLS_NOTE + "\n".join(_json(tool["function"]) for tool in tools)
+        plain.insert(_leading_system(plain), _Entry("system", [note]))
     return plain
+
+
+def _leading_system(entries: list[_Entry]) -> int:
+    return next((place for place, entry in enumerate(entries) if entry.role != "system"), len(entries))
 
 
 def _json(value: Json) -> str:

@@ -183,3 +183,17 @@ def test_only_what_may_be_a_stop_string_is_held_back():
 def test_stop_strings_leave_thoughts_and_calls_alone():
     reply = read(with_tools("qwen3"), THOUGHTS["qwen3"] + CALLS["qwen3"], stop=["write"])
     assert (reply.thought, reply.ended) == (THOUGHT, Ended("tool_use"))
+
+
+@pytest.mark.parametrize("template", ["qwen3_8", "glm4_7"])
+def test_calls_that_end_a_turn_count_though_the_thought_was_never_closed(template):
+    reply = read(with_tools(template), f"{THOUGHT}\n\n{CALLS[template]}\n{CALLS[template]}\n")
+    assert (reply.thought, reply.text, reply.ended) == (THOUGHT, "", Ended("tool_use"))
+    assert [json.loads(call.json) for call in reply.calls] == [ARGUMENTS] * 2
+
+
+@pytest.mark.parametrize(("rest", "cut_off"), [("\n</think>", False), (" would do.", False), ("", True)])
+def test_a_call_that_is_only_thought_about_stays_in_the_thought(rest, cut_off):
+    written = f"Perhaps\n{CALLS['qwen3_8']}{rest}"
+    reply = read(with_tools("qwen3_8"), written, cut_off=cut_off)
+    assert (reply.thought, reply.calls) == (written.removesuffix("\n</think>"), [])

@@ -126,7 +126,8 @@ def test_a_reply_can_go_on_from_the_last_turn(template):
 
 
 def test_a_conversation_that_the_template_rejects_is_refused_in_its_words():
-    assert "No user query" in chat_model("qwen3_8").admit(SYSTEM).message
+    refusal = chat_model("qwen3_8").admit(ASK, template_arguments={"reasoning_effort": "frantic"})
+    assert "Unexpected reasoning effort" in refusal.message
 
 
 @pytest.mark.parametrize(
@@ -184,3 +185,31 @@ def test_a_model_sets_its_own_budgets_arguments_and_effort_variable():
     assert "Tireless." in model.prompt(thinking=thinking)
     assert "Reasoning: low" in model.prompt(thinking=thinking)
     assert "Reasoning: high" in chat_model("gptoss").prompt(thinking=thinking)
+
+
+@pytest.mark.parametrize(
+    ("template", "member"),
+    [("gptoss", {"type": "integer", "enum": [1, 77], "default": 1}), ("gemma4_v5", {"type": "object", "required": 77})],
+)
+def test_a_schema_that_the_template_trips_over_is_shown_in_the_description(template, member):
+    model, odd = chat_model(template), Tool(name="odd", parameters={"type": "object", "properties": {"level": member}})
+    prompt = model.prompt(ASK, tools=[WRITE, odd])
+    assert json.dumps(odd.parameters) in prompt
+    assert json.dumps(WRITE.parameters) not in prompt
+    assert model.admit(ASK, tools=[WRITE, odd]).job.system_end > 0
+
+
+@pytest.mark.parametrize("template", ["gemma3", "mistral", "mistral_medium_3_5", "llama3_1", "qwen3_8"])
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [SYSTEM],
+        [SYSTEM, AssistantTurn(text="Hello there."), ASK],
+        [SYSTEM, AssistantTurn(text="Now.", calls=[CALL]), RESULT],
+        [SYSTEM, ASK, AssistantTurn(), UserTurn(text="Well?")],
+    ],
+    ids=["system alone", "greeting", "trimmed history", "empty answer"],
+)
+def test_a_history_that_a_strict_template_would_reject_is_rendered_whole(template, turns):
+    prompt = chat_model(template).prompt(*turns, tools=[WRITE])
+    assert [turn.text for turn in turns if turn.text not in prompt] == []

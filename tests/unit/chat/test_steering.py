@@ -1,9 +1,11 @@
 import functools
 import json
+import pathlib
 
 import jsonschema
 import mlx.core as mx
 import numpy as np
+import pydantic
 import pytest
 
 from lungfish.chat.budget import GRACE
@@ -149,6 +151,39 @@ def test_a_schema_that_cannot_be_compiled_is_refused_by_name(template, schema):
     assert model.admit(output_schema=schema).field == "output_schema"
     assert "'odd'" in model.admit(tools=[WRITE, tool.model_copy(update={"strict": True})]).message
     assert model.admit(tools=[tool]).job
+
+
+class Folder(pydantic.BaseModel, extra="forbid"):
+    path: pathlib.Path = pydantic.Field(json_schema_extra={"maxLength": 3})
+    parent: "Folder | None" = pydantic.Field(default=None, description="Makes the top of the schema a reference.")
+
+
+AS_ZOD_WRITES = {
+    "type": "object",
+    "properties": {
+        "record": {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False},
+        "format": {"anyOf": [{"not": {}}, SHORT | {"format": "nanoid"}]},
+    },
+    "required": ["record", "format"],
+    "additionalProperties": False,
+}
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_8", "gemma4_v5"])
+@pytest.mark.parametrize("schema", [Folder.model_json_schema(), AS_ZOD_WRITES], ids=["pydantic", "zod"])
+def test_schemas_are_enforced_as_their_generators_write_them(template, schema):
+    model, tool = chat_model(template), Tool(name="f", parameters=schema, strict=True)
+    admitted = model.admit(tools=[tool], tool_choice=NamedTool(name="f"), thinking=Thinking(enabled=False))
+    [call] = read_tokens(model, admitted, write_at_random(model, admitted, 0)).calls
+    jsonschema.validate(json.loads(call.json), schema)
+    assert model.admit(output_schema=schema).job.steering.grammar
+
+
+def test_a_pattern_that_looks_ahead_is_passed_over_unless_the_tool_is_strict():
+    schema = {"type": "object", "properties": {"to": {"type": "string", "pattern": "^(?!-)[a-z-]+$"}}}
+    model, tool = chat_model("qwen3"), Tool(name="f", parameters=schema)
+    assert model.admit(tools=[tool], tool_choice="required").job.steering.grammar
+    assert "look-ahead" in model.admit(tools=[tool.model_copy(update={"strict": True})]).message
 
 
 def test_a_schema_whose_references_multiply_is_refused():

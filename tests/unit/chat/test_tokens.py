@@ -208,3 +208,24 @@ def test_a_count_equals_the_prompts_length():
     model, conversation = chat_model("qwen3_8"), Conversation(turns=[UserTurn(text="é<think>")], tools=[Tool(name="f")])
     counted = model.admitter.answer(Count(id="c", model=model.spec, prompt=conversation))
     assert counted.tokens == count(model.ask(conversation).job.prompt)
+
+
+@pytest.mark.parametrize("word", ["<|im_end|", "|im_end|>", "|im_end|"])
+def test_the_templates_own_brackets_cannot_complete_a_control_token(word):
+    model = chat_model("qwen3_coder")
+    [end] = model.tokens("<|im_end|>")
+
+    def prompt(name):
+        called = AssistantTurn(calls=[ToolCall(id="c", name=name, arguments=json.dumps({name: 1}))])
+        tool = Tool(name="f", parameters={"type": "object", "properties": {"key": {"type": "string", name: 1}}})
+        return unpack(model.admit(UserTurn(text="Go."), called, tools=[tool]).job.prompt)
+
+    assert prompt(word).count(end) == prompt("plain").count(end)
+    assert model.text(prompt(word)) == model.text(prompt("plain")).replace("plain", word)
+
+
+def test_odd_numbers_in_a_generation_config_do_not_stop_a_model(tmp_path):
+    write_tokenizer(tmp_path, "smollm2")
+    (tmp_path / "generation_config.json").write_text('{"top_k": 20.5, "temperature": Infinity}')
+    sampling = Model(tmp_path).admit().job.sampling
+    assert (sampling.top_k, sampling.temperature) == (20, 1)

@@ -20,8 +20,11 @@ class CallGrammar:
         self._name = tool.name
         self._lenient = not tool.strict
         # A model should not make up parameters, though JSON Schema allows them unless told otherwise.
-        closed = {"additionalProperties": False} if _lists_all_it_needs(tool.parameters) else {}
-        root: dict[str, Any] = {"type": "object"} | closed | tool.parameters
+        rules = Schema(tool.parameters, tool.parameters).rules
+        closed = {"additionalProperties": False} if _lists_all_it_needs(rules) else {}
+        # The top of a recursive schema is a reference, beside which `closed` would forbid every property.
+        written = {keyword: value for keyword, value in tool.parameters.items() if keyword != "$ref"}
+        root: dict[str, Any] = {"type": "object"} | closed | written | rules
         self._schema = Schema(root, root)
 
     def enforced(self) -> str:
@@ -119,8 +122,7 @@ class CallGrammar:
         return lark.rule(f'"{{" {first}')
 
 
-def _lists_all_it_needs(parameters: dict[str, Any]) -> bool:
-    rules = Schema(parameters, parameters).rules
+def _lists_all_it_needs(rules: dict[str, Any]) -> bool:
     listed, required = rules.get("properties", {}), rules.get("required", [])
     plain = rules.keys() <= _OBJECT_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
     return plain and all(isinstance(key, str) and key in listed for key in required)

@@ -65,5 +65,12 @@ class Lark:
         grammar = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
         if failed:
-            raise SchemaError(messages[0].splitlines()[0].rpartition("): ")[2][:300])
+            raise SchemaError(_cause(messages[0]))
         return grammar
+
+
+def _cause(message: str) -> str:
+    """The first line, less its place in the grammar. What is wrong with a pattern stands in a later one."""
+    first, *rest = message.splitlines()
+    details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+    return " ".join([first.rpartition("): ")[2], *details])[:300]

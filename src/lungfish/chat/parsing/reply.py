@@ -68,10 +68,29 @@ class Reply:
             self._scanner.unread = space + self._scanner.unread
             return
         yield from self._scanner.space()
-        thought = _Spaced(self._think)
-        if not (yield from self._scanner.until((markers.close,), thought.write)):
+        thought, calls = _Spaced(self._think), self._format.calls
+        openers = (calls.open,) if calls and calls.close and self._format.tools else ()
+        while (found := (yield from self._scanner.until((markers.close, *openers), thought.write))) in openers:
+            assert calls
+            written = yield from self._calls_in_thought(calls, markers.close)
+            ends_turn = not (yield from self._scanner.peek()) and not self._scanner.cut_off
+            if ends_turn and written.rstrip().endswith(calls.close):
+                self._scanner.unread = written  # The model has only forgotten to close its thought.
+                return
+            thought.write(written)
+        if not found:
             thought.flush()
         yield from self._scanner.collect(_NEWLINES)
+
+    def _calls_in_thought(self, calls: CallMarkers, thought_close: str) -> Waiting[str]:
+        """Their text, from the opener that has just been read. Only what follows tells whether they are meant."""
+        scanner, pieces = self._scanner, [calls.open]
+        while (closer := (yield from scanner.until((calls.close, thought_close), pieces.append))) == calls.close:
+            pieces += [calls.close, (yield from scanner.space())]
+            if not (yield from scanner.ahead(calls.open)):
+                return "".join(pieces)
+        scanner.unread = (closer or "") + scanner.unread
+        return "".join(pieces)
 
     def _text_and_calls(self, markers: CallMarkers) -> Waiting[None]:
         scanner, text = self._scanner, _Spaced(self._text)
