@@ -84,14 +84,37 @@ class Server:
             await send({"type": "websocket.http.response.start", "status": 404, "headers": []})
             await send({"type": "websocket.http.response.body", "body": b""})
             return
+        exchange = _Exchange(dict(scope["headers"]), receive, send)
         self._answering += 1
         try:
             async with AsyncExitStack() as clean_up:
-                await self._app(scope | {CLEAN_UP: clean_up}, receive, send)
+                await self._app(scope | {CLEAN_UP: clean_up}, exchange.receive, exchange.send)
         finally:
             self._worked()
             self._answering -= 1
             self._answered.notify()
+
+
+class _Exchange:
+    """Hypercorn closes a connection whose request was answered before its body was read, and does not say so.
+
+    A client would send its next request down that connection, and get nothing.
+    """
+
+    def __init__(self, headers: dict[bytes, bytes], receive: Any, send: Any) -> None:
+        self._receive = receive
+        self._send = send
+        self._body_read = headers.get(b"content-length", b"0") == b"0" and b"transfer-encoding" not in headers
+
+    async def receive(self) -> Any:
+        message = await self._receive()
+        self._body_read |= not message.get("more_body")
+        return message
+
+    async def send(self, message: Any) -> None:
+        if message["type"] == "http.response.start" and not self._body_read:
+            message = message | {"headers": [*message["headers"], (b"connection", b"close")]}
+        await self._send(message)
 
 
 class _ToStructlog(logging.Handler):
