@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from lungfish.errors import EXIT_CONFIGURATION, EXIT_TEMPORARY
+from tests.support.cli import complaint, lungfish
 from tests.support.cluster import Worker
 from tests.support.hub import model_folder
 from tests.support.models import tiny_adapter, tiny_model
@@ -108,7 +109,8 @@ def test_a_model_that_cannot_be_split_says_what_would_work(tmp_path, kind, shard
 
 
 def test_placement_lists_each_way_once_with_its_nodes(worker, tmp_path):
-    by_flags = placement(tmp_path, tiny_model(), *worker.flags)
+    host, port = worker.address.split(":")
+    by_flags = placement(tmp_path, tiny_model(), *worker.flags, "--workers", f"[{host}]:{port},{worker.address}")
     assert list(by_flags) == ["", "--replicas 2", "--shards 2", "--shards 2 --split pipeline"]
     sharded = by_flags["--shards 2"]
     assert (sharded["split"], sharded["transport"], sharded["problem"]) == ("tensor", "ring", None)
@@ -124,6 +126,11 @@ def test_placement_judges_the_weights_that_serve_would_take_for_each_way(worker,
     found = placement(tmp_path, "m", *worker.flags, "--memory-budget", "1GiB")
     workable = {flags: Path(each["weights"]).name for flags, each in found.items() if not each["problem"]}
     assert workable == {"": "small", "--replicas 2": "small", "--shards 2": "large"}
+
+
+def test_placement_offers_no_way_to_run_a_model_that_mlx_lm_lacks(tmp_path):
+    model = model_folder(tmp_path / "model", model_type="nosuch")
+    assert 'does not know the model_type "nosuch"' in complaint(lungfish(tmp_path, "placement", model))
 
 
 def test_a_model_with_an_adapter_is_split_by_pipeline(tmp_path):

@@ -170,7 +170,9 @@ import pathlib, subprocess, sys, time
 from lungfish.logs import send_output_to
 log = pathlib.Path(sys.argv[1])
 send_output_to(log)
-print("x" * {3 * LOG_FILE_LIMIT} + "old", flush=True)
+with log.open("r+b") as file:  # It grows in one step, since a rotation loses what is written meanwhile.
+    file.seek({3 * LOG_FILE_LIMIT})
+    file.write(b"old\\n")
 while not log.with_suffix(".log.1").exists() or not log.with_suffix(".log.1").read_text().endswith("old\\n"):
     time.sleep(0.01)
 subprocess.run("echo new >&2", shell=True)

@@ -5,7 +5,7 @@ import socket
 
 import trio
 
-from lungfish.cluster.handshake import PATIENCE_SECONDS, detach, dial
+from lungfish.cluster.handshake import PATIENCE_SECONDS, detach, dial, split_address
 from lungfish.errors import TooEarlyError, first_error
 from lungfish.links.link import End, open_link
 from lungfish.memory.ceiling import machine_ceiling, machine_device
@@ -24,9 +24,9 @@ def this_node(budget: int | None, rdma: tuple[str, ...]) -> Node:
 
 
 async def survey(budget: int | None, rdma: tuple[str, ...], workers: tuple[str, ...], secret: bytes) -> list[Node]:
-    """This machine, then each worker."""
+    """This machine, then each worker, once however often it is named."""
     own, others = this_node(budget, rdma), []
-    for worker in dict.fromkeys(workers):
+    for worker in {split_address(worker): worker for worker in workers}.values():
         try:
             node, own_address = await _ask(worker, secret)
         except OSError as error:

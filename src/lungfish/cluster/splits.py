@@ -25,7 +25,7 @@ async def examine(config: dict[str, Any], ranks: Iterable[int], adapted: bool) -
     )
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise StartupError(f"Cannot tell how this model splits ({cause}). Try it without --shards first.")
+        raise StartupError(f"Cannot place this model: {cause}. Choose another, or run `lungfish doctor`.")
     return [TypeAdapter(Verdict).validate_json(line) for line in done.stdout.splitlines()]
 
 

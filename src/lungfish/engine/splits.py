@@ -84,10 +84,19 @@ def _state_sizes(model: nn.Module) -> tuple[int, int]:
     return layout.kv_per_token, state.other_bytes
 
 
+def _require_known(config: dict[str, Any]) -> None:
+    try:
+        utils._get_classes(config)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        sys.exit(f"mlx-lm does not know the model_type {json.dumps(config.get('model_type'))} in its config.json")
+
+
 def main() -> None:
     question = json.load(sys.stdin)
     config = utils._decode_tagged_floats(question["config"])
     with redirect_stdout(sys.stderr):
+        if "model_file" not in config:
+            _require_known(config)
         verdicts = [
             judge(config, split, ranks, question["adapted"]) for ranks in question["ranks"] for split in get_args(Split)
         ]
