@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
@@ -88,6 +89,10 @@ class Server:
     def settle(self) -> None:
         """Waits for background work that would disturb a timing."""
 
+    def caveat(self) -> str | None:
+        """What a reader must know about this server to judge its figures."""
+        return None
+
     def _is_healthy(self) -> bool:
         if self._process.poll() is not None:
             last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -135,3 +140,13 @@ class LlamaCpp(Server):
     def command(self) -> list[Any]:
         slots = ["--parallel", MOST_STREAMS, "--kv-unified", "--ctx-size", 16384]
         return [self._program, "--model", self._weights, "--offline", *slots]
+
+    def caveat(self) -> str | None:
+        lines = re.findall(r"system_info:.*", self._log.read_text(errors="replace"))
+        if not lines:
+            return None
+        features = re.findall(r"(\w+) = 1 \|", lines[-1])
+        note = f"This llama.cpp was built with {', '.join(features)}."
+        if "SSE3" in features and "AVX2" not in features:
+            note += " That leaves out AVX2, so a build for this processor will be faster: pass it as --llama-server."
+        return note
