@@ -10,6 +10,7 @@ GRACE = 1024  # Tokens past the budget in which to find the end of a line.
 UNLIMITED = 1 << 30
 
 _FENCE = re.compile(rb"\s*(`{3,}|~{3,})(.*)")
+_BLANKS = 8  # Tokens past the grace in which to find some text, since templates strip blank space from the end.
 _LINE_HEAD = 256  # As much of a line as can matter to a fence.
 
 
@@ -49,8 +50,10 @@ class Budget:
         text, overdue = self._token_bytes(token), self._spent >= self._rule.tokens + GRACE
         if self._rule.ends_on_newline and self._after_line and (overdue or not self._fence):
             return self._rule.closing[0]
-        if overdue:
-            return self._line_end(b"") if self._line or not self._tail else self._rule.closing[0]
+        if overdue and self._line.strip():
+            return self._line_end(b"")
+        if self._spent >= self._rule.tokens + GRACE + _BLANKS:
+            return self._rule.closing[0]
         head, newline, _ = text.partition(b"\n")
         line = self._line + head
         if newline and line.strip() and not _fence_after(self._fence, line) and self._close not in self._tail + head:

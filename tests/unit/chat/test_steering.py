@@ -234,6 +234,18 @@ def test_a_thought_closes_regardless_after_its_grace():
     assert text == "```py\n" + "a" * (GRACE + 2) + "\n</think>a"
 
 
+@pytest.mark.parametrize(
+    ("template", "last", "ending"),
+    [("qwen3_8", ".\n\n", ".\n\nb\n</think>"), ("glm4_7", ".\n", ".\nb</think>b")],
+)
+def test_a_grace_that_runs_out_on_blank_space_still_ends_as_the_template_will(template, last, ending):
+    assert steer(template, 3, ["```py\n", *"a" * (GRACE + 1), last, *"bbb"]).endswith(ending)
+
+
+def test_a_thought_of_nothing_but_blank_lines_is_closed_too():
+    assert "</think>" in steer("qwen3_8", 3, ["\n\n"] * (GRACE + 20))
+
+
 def test_a_budget_applies_only_once_the_model_opens_a_thought():
     assert steer("qwen3", 1, ["one", "one", "\n\n", "x"]) == "oneone\n\nx"
     assert steer("qwen3", 1, ["<think>", "\n", "one", "\n\n", "x"]) == "<think>\none\n</think>"
