@@ -106,6 +106,18 @@ def test_sequences_of_very_different_lengths_share_a_step(compiler, family, bits
         assert error(logits[row], reference(family, bits)(mx.array([tokens]))[0, -2 * length :]) < TOLERANCE, row
 
 
+@pytest.mark.parametrize("bits", [16, 4])
+def test_a_step_that_checks_a_draft_rounds_exactly_as_single_steps_do(compiler, bits):
+    model = build("qwen3", bits)
+    forward, caches = DenseForward(model, compiler), make_prompt_cache(model)
+    forward(mx.array([text(4025, seed=6)]), [caches])
+    draft = mx.array([text(16, seed=7)])
+    together = forward(draft, [caches])
+    for layer in caches:
+        layer.trim(16)
+    assert mx.array_equal(together, mx.concatenate([forward(it, [caches]) for it in mx.split(draft, 16, axis=1)], 1))
+
+
 def test_the_comparison_notices_one_changed_token_in_the_context():
     tokens = text(20, seed=2)
     changed = [(tokens[0] + 1) % VOCABULARY, *tokens[1:]]

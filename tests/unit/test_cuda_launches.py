@@ -5,9 +5,9 @@ from lungfish.engine.backends.cuda.launches import MAX_PARTIALS, TILE, most_part
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(st.integers(1, 300_000), min_size=1, max_size=32), st.integers(1, 2048), st.integers(1, TILE))
-def test_parts_cover_every_key_and_their_partial_results_fit(lengths, blocks_per_part, rows):
-    split = split_keys(lengths, blocks_per_part, rows)
+@given(st.lists(st.integers(1, 300_000), min_size=1, max_size=32), st.integers(1, 2048))
+def test_parts_cover_every_key_and_their_partial_results_fit(lengths, blocks_per_part):
+    split = split_keys(lengths, blocks_per_part)
     stops = [*split.first_parts[1:], split.parts]
     for length, first, stop in zip(lengths, split.first_parts, stops, strict=True):
         assert (stop - first - 1) * split.span < length <= (stop - first) * split.span
@@ -18,7 +18,7 @@ def test_parts_cover_every_key_and_their_partial_results_fit(lengths, blocks_per
 
 
 def test_a_long_sequence_among_short_ones_is_spread_over_the_gpu():
-    assert split_keys([32_000, 100, 100, 100], 8, rows=4).first_parts[1] > 30
+    assert split_keys([32_000, 100, 100, 100], 8).first_parts[1] > 30
 
 
 def test_chunks_come_in_few_sizes_and_waste_little():

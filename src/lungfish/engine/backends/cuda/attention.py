@@ -26,7 +26,6 @@ class Attention:
             raise UnsupportedError(f"heads of size {head_size} have no kernel")
         first = layers[0]
         self._heads, self._kv_heads, self._head_size = first.n_heads, first.n_kv_heads, head_size
-        self._group = self._heads // self._kv_heads  # Rows that a token adds to each KV head.
         self.columns = self._heads * head_size
         normed = "q_norm" in first
         self._shared_bytes = 4 * TILE * (head_size + 8) * 2
@@ -50,7 +49,7 @@ class Attention:
     def enrol(self, sequences: Sequence[list[Any]], length: int) -> list[mx.array]:
         """Makes room for `length` more tokens in each sequence. Evaluate the result before the step's launches."""
         ends = [caches[0].offset + length for caches in sequences]
-        split = split_keys(ends, self._kv_heads * self._tiles(length), min(TILE, length * self._group))
+        split = split_keys(ends, self._kv_heads * self._tiles(length))
         enrolled = []
         for index, caches in enumerate(sequences):
             numbers = (
@@ -81,7 +80,7 @@ class Attention:
         return result
 
     def _tiles(self, length: int) -> int:
-        return ceil_div(length * self._group, TILE)
+        return ceil_div(length * self._heads // self._kv_heads, TILE)
 
     def _prepare(self, caches: list[Any], needed: int) -> int:
         """The kernel trusts that all of a sequence's buffers are contiguous and of the capacity returned here."""

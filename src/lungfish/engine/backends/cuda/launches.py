@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from math import isqrt
 
 TILE = 64  # Of rows and of keys, as in attend.cu.
 BUSY_BLOCKS = 360  # About as many attention blocks as the largest GPUs hold at once.
 MAX_PARTIALS = 640  # Blocks that have room to leave a partial result.
-ROWS_MERGED_PER_TILE = 64  # Roughly, in the time that a block takes over one tile of keys.
 FEW_TOKENS = 64  # Up to here project.cu beats cuBLAS, which needs more ops around it.
 
 
@@ -21,12 +19,12 @@ class KeySplit:
     parts: int
 
 
-def split_keys(lengths: Sequence[int], blocks_per_part: int, rows: int) -> KeySplit:
-    """Parts short enough to keep the GPU busy, so that one long sequence does not hold up the rest."""
-    busy = ceil_div(sum(lengths) * blocks_per_part, BUSY_BLOCKS * TILE)
-    # One block merges all the parts of its `rows`. With shorter parts than these, that takes longer than attending.
-    balanced = isqrt(ceil_div(max(lengths), TILE) * rows // ROWS_MERGED_PER_TILE)
-    span = TILE * max(busy, balanced)
+def split_keys(lengths: Sequence[int], blocks_per_part: int) -> KeySplit:
+    """Parts short enough to keep the GPU busy, so that one long sequence does not hold up the rest.
+
+    The parts set the order of rounding. They do not follow a draft's width, so speculation leaves a reply as it was.
+    """
+    span = TILE * ceil_div(sum(lengths) * blocks_per_part, BUSY_BLOCKS * TILE)
     while True:
         *first_parts, parts = accumulate((ceil_div(length, span) for length in lengths), initial=0)
         if parts == len(lengths) or parts * blocks_per_part <= MAX_PARTIALS:
