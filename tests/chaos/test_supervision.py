@@ -24,22 +24,20 @@ def all_gone(processes):
     return all(map(gone, processes))
 
 
-def test_ctrl_c_lets_a_reply_finish_cuts_an_endless_one_and_exits_0(tmp_path):
-    with Server(tiny_model(), "--drain-timeout", 6, home=tmp_path) as server:
+def test_ctrl_c_lets_a_reply_finish_and_exits_0(tmp_path):
+    with Server(tiny_model(), "--drain-timeout", PATIENCE, home=tmp_path) as server:
         children = server.children()
-        short, endless = in_background(server, [{"prompt": "a", "max_tokens": n} for n in (300, 130_000)])
-        with runner_held(server, decoding(2)) as let_go:
+        [reply] = in_background(server, [{"prompt": "a", "max_tokens": 1000}])
+        with runner_held(server, decoding(1)) as let_go:
             os.killpg(server.process.pid, signal.SIGINT)
             let_go()
-        assert short.result()[2] == 300
-        with pytest.raises(AssertionError, match="error"):
-            endless.result()
+        assert reply.result()[2] == 1000
         assert server.process.wait(PATIENCE) == 0
         wait_until(lambda: all_gone(children), "the children to go")
         assert "Traceback" not in server.output
 
 
-def test_systemd_hears_ready_watchdog_and_stopping(tmp_path_factory):
+def test_systemd_hears_each_state_and_sigterm_cuts_an_endless_reply(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(str(folder / "notify"))
@@ -49,18 +47,20 @@ def test_systemd_hears_ready_watchdog_and_stopping(tmp_path_factory):
             while (heard := manager.recv(100)) != state:
                 assert heard == b"WATCHDOG=1"
 
-        server = Server(
-            tiny_model(),
-            home=folder / "home",
-            env={"NOTIFY_SOCKET": str(folder / "notify"), "WATCHDOG_USEC": "6000000"},
-        )
+        variables = {"NOTIFY_SOCKET": str(folder / "notify"), "WATCHDOG_USEC": "6000000"}
+        server = Server(tiny_model(), "--drain-timeout", 0.2, home=folder / "home", env=variables)
         try:
             hear(b"READY=1")
             assert "ready at" in server.output
             hear(b"WATCHDOG=1")
-            server.process.terminate()
-            hear(b"STOPPING=1")
-            assert server.process.wait(PATIENCE) == 0
+            with server:
+                [endless] = in_background(server, [{"prompt": "a", "max_tokens": 130_000}])
+                wait_until(lambda: decoding(1)(server.status()["requests"]), "the reply to begin")
+                server.process.terminate()
+                hear(b"STOPPING=1")
+                with pytest.raises(AssertionError, match="error"):
+                    endless.result()
+                assert server.process.wait(PATIENCE) == 0
         finally:
             server.kill_all()
 
