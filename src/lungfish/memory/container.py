@@ -27,7 +27,7 @@ def container_pools(root: Path, machine_total: int) -> list[Pool]:
     """One pool for each group, ours or above it, whose limit is below the machine's memory."""
     pools = []
     for version, folder in _groups(root):
-        limits = [limit for name in version.limits if (limit := _number(folder / name)) is not None]
+        limits = [number for name in version.limits if (number := _number(folder / name)) is not None]
         if limits and (limit := min(limits)) < machine_total:
             pools.append(Pool("the container's memory limit", limit, limit - _held(version, folder)))
     return pools
