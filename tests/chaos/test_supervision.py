@@ -76,6 +76,17 @@ def test_a_spare_becomes_the_runner_and_no_child_outlives_a_killed_supervisor(tm
         wait_until(lambda: all_gone(children), "the children to go")
 
 
+def test_restarts_leave_no_descriptors_behind(tmp_path):
+    with Server(tiny_model(), home=tmp_path) as server:
+        supervisor = psutil.Process(server.process.pid)
+        wait_until(lambda: "spare" in {actor["role"] for actor in server.status()["actors"]}, "a spare")
+        before = supervisor.num_fds()
+        for _ in range(3):
+            pid = server.signal("persistence")
+            wait_until(lambda pid=pid: (now := server.actor("persistence"))["pid"] != pid and now["ready"], "a restart")
+        wait_until(lambda: supervisor.num_fds() <= before, "the descriptors to be closed", timeout=10)
+
+
 def test_a_crash_loop_ends_the_server_with_its_cause(tmp_path):
     model = shutil.copytree(tiny_model(), tmp_path / "model")
     with Server(model, "--disk-cache", 0, home=tmp_path / "home") as server:

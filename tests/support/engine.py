@@ -62,9 +62,11 @@ class Reply:
 
 
 class Driver:
-    def __init__(self, path, *, pipelined=True, speculation=False, chunk=32, lease=20, snapshots=(), **spec):
+    def __init__(
+        self, path, *, pipelined=True, speculation=False, chunk=32, lease=20, snapshots=(), report_seconds=0, **spec
+    ):
         self.loaded = replace(prepared(path, **spec), backend=PlainBackend(pipelined))
-        self.engine = Engine(self.loaded, speculation)
+        self.engine = Engine(self.loaded, speculation, report_seconds=report_seconds)
         self.replies = {}
         self.reports = []
         self._attempts = count(1)

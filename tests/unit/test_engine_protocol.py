@@ -245,3 +245,17 @@ def test_running_out_of_memory_ends_a_rank_since_the_others_are_still_in_the_ste
     driver.start(text(10))
     with pytest.raises(MemoryError):
         driver.finish()
+
+
+@pytest.mark.parametrize("pipelined", [True, False])
+def test_quick_steps_share_a_report_but_no_token_waits_for_an_idle_runner(pipelined):
+    expected = Driver(tiny_model()).generate(text(10), 40)
+    driver = Driver(tiny_model(), pipelined=pipelined, report_seconds=3600)
+    reply = driver.start(text(10), 40, logprobs=1)
+    for until in (32, 49):
+        driver.plan(until=until)
+        while driver.engine.loop.busy:
+            driver.engine.loop.step()
+        assert reply.tokens == expected[: until - 9]
+    advances = [advance for report in driver.reports for advance in getattr(report, "advances", ()) if advance.tokens]
+    assert [len(advance.logprobs) for advance in advances] == [1, 16, 6, 16, 1]

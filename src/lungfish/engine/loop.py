@@ -5,7 +5,7 @@ of a split model rely on that.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
@@ -15,11 +15,12 @@ import structlog
 from lungfish.engine.decoding import Flight, launch
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.measure import is_out_of_memory
+from lungfish.engine.reporting import Reporter
 from lungfish.engine.sequence import Sequence
 from lungfish.engine.speculation import WIDTHS, Payoff
 from lungfish.engine.state import State
 from lungfish.memory.chunks import MIN_CHUNK
-from lungfish.messages.runner import Advance, Chunk, Faulted, Halted, Plan, Report, Stepped
+from lungfish.messages.runner import Advance, Chunk, Faulted, Halted, Plan, Stepped
 
 log = structlog.get_logger()
 
@@ -27,10 +28,10 @@ log = structlog.get_logger()
 class Loop:
     """Owns the sequences. Their state is true to their tokens only after `land`."""
 
-    def __init__(self, loaded: LoadedModel, speculation: bool, report: Callable[[Report], None]) -> None:
+    def __init__(self, loaded: LoadedModel, speculation: bool, reporter: Reporter) -> None:
         self.sequences: dict[int, Sequence] = {}
         self._loaded = loaded
-        self._report = report
+        self._reporter = reporter
         self._planned: list[Sequence] = []
         self._batch: list[Sequence] = []
         self._flight: Flight | None = None
@@ -54,21 +55,25 @@ class Loop:
             if sequence := self.sequences.get(lease.attempt):
                 sequence.lease = lease
                 self._planned.append(sequence)
+        self._reporter.flush()
 
     def step(self) -> None:
         self._decode()
         self._prefill()
+        if not self.busy:
+            self._reporter.flush()
 
     def land(self) -> None:
-        """Reports the step that is on the device, if there is one."""
+        """Reports all tokens so far, with those of a step that is on the device."""
         flight, self._flight = self._flight, None
         if flight:
             self._land(flight)
+        self._reporter.flush()
 
     def halt(self, sequence: Sequence) -> None:
         if not sequence.halted:
             sequence.halted = True
-            self._report(Halted(attempt=sequence.attempt, computed=sequence.state.computed))
+            self._reporter.send(Halted(attempt=sequence.attempt, computed=sequence.state.computed))
 
     def remove(self, attempt: int) -> State | None:
         if not (sequence := self.sequences.pop(attempt, None)):
@@ -126,8 +131,7 @@ class Loop:
 
     def _land(self, flight: Flight) -> None:
         with self._guard(flight.batch):
-            if advances := flight.land():
-                self._report(Stepped(advances=tuple(advances)))
+            self._reporter.gather(flight.land())
             for row in flight.rows:
                 if row.failure and not row.sequence.halted:
                     self._fault([row.sequence], "exception", row.failure)
@@ -160,7 +164,7 @@ class Loop:
             mx.eval(state.arrays())
         chunk = Chunk(tokens=size, context=context, seconds=time.perf_counter() - started, peak=cost.peak)
         sequence.advance(size)
-        self._report(Stepped(advances=(Advance(attempt=sequence.attempt, computed=context),), chunk=chunk))
+        self._reporter.send(Stepped(advances=(Advance(attempt=sequence.attempt, computed=context),), chunk=chunk))
 
     @contextmanager
     def _guard(self, sequences: list[Sequence]) -> Iterator[None]:
@@ -189,4 +193,4 @@ class Loop:
                 attempts.append(sequence.attempt)
         self._loaded.gauge.release()
         if attempts:
-            self._report(Faulted(attempts=tuple(attempts), cause=cause, message=str(error)))
+            self._reporter.send(Faulted(attempts=tuple(attempts), cause=cause, message=str(error)))

@@ -46,8 +46,9 @@ class LocalChild(Child):
         self.send(Wire(peer=peer))
 
     def kill(self, cause: str) -> None:
-        self.cause = self.cause or cause
-        self._process.kill()
+        if not self.gone.is_set():
+            self.cause = self.cause or cause
+            self._process.kill()
 
     async def watch(self, interval: float) -> None:
         """Passes on its messages, kills it if it hangs, and returns once its link has closed."""
@@ -95,6 +96,7 @@ class LocalChild(Child):
         # The next runner needs this one's memory.
         with trio.CancelScope(shield=True):
             status = await self._exit_status()
+        self._process.close()  # Its pipes would otherwise wait for the garbage collector.
         self.cause = self.cause or (f"exit status {status}" if status >= 0 else f"signal {_signal_name(-status)}")
         self.gone.set()
 
