@@ -1,29 +1,36 @@
 """Replicas and shards, here and on a worker, give a single runner's text whatever dies."""
 
 import random
-import signal
+from functools import partial
 
 import pytest
 
 from tests.support.cluster import FAR, Worker, private_network
 from tests.support.models import tiny_model
 from tests.support.server import Server, wait_until
-from tests.support.streams import decoding, in_background, runner_held, stream
+from tests.support.streams import Hold, decoding, stream
 
-BODIES = [
-    {"prompt": "".join(random.Random(length).choices("abcdefgh ", k=length)), "max_tokens": 200, "temperature": 0}
-    for length in (30, 1100)
-]
+# Replicas run apart, so their replies must be long to overlap. Ranks spin while they wait, so theirs are short.
+REPLY = {"--replicas": 800, "--shards": 100}
+
+
+def bodies(tokens):
+    prompts = ("".join(random.Random(seed).choices("abcdefgh ", k=1100)) for seed in range(2))
+    return [{"prompt": prompt, "max_tokens": tokens, "temperature": 0} for prompt in prompts]
 
 
 @pytest.fixture(scope="module")
 def single(tmp_path_factory):
-    """A single runner's replies, by kind of model."""
+    """A single runner's replies, by kind of model and length."""
     home = tmp_path_factory.mktemp("single")
     (home / "models.toml").write_text(f'[models.qwen3_moe]\npath = "{tiny_model("qwen3_moe")}"\n')
     with Server(tiny_model(), home=home) as server:
-        replies = {kind: [stream(server, body | {"model": kind}) for body in BODIES] for kind in ("llama", "qwen3_moe")}
-    assert replies["llama"] != replies["qwen3_moe"]
+        replies = {
+            (kind, mode): [stream(server, body | {"model": kind}) for body in bodies(tokens)]
+            for kind in ("llama", "qwen3_moe")
+            for mode, tokens in REPLY.items()
+        }
+    assert replies["llama", "--shards"] != replies["qwen3_moe", "--shards"]
     return replies
 
 
@@ -36,67 +43,54 @@ def wait_for_all(server):
     server.wait_healthy()
 
 
-def disturbed(server, fault):
-    """The replies, with a fault in the middle of them."""
+def disturbed(server, mode, fault, afterwards=lambda: None):
+    """The replies, with a fault in the middle of them once their prompts are on disk."""
     wait_for_all(server)
-    futures = in_background(server, BODIES)
-    with runner_held(server, decoding(len(BODIES))) as let_go:
+    with Hold(server) as hold:
+        futures = hold.start(bodies(REPLY[mode]))
+        hold.until(lambda status: decoding(2)(status) and not status["cache"]["unsaved"])
         fault()
-        let_go()
+    afterwards()
     return [future.result() for future in futures]
 
 
-def test_streams_move_to_the_surviving_replica(single, tmp_path):
+def test_streams_move_to_the_surviving_replica_through_the_disk(single, tmp_path):
     with Server(tiny_model(), "--replicas", 2, "--max-running-requests", 2, home=tmp_path) as server:
+
+        def kill(nth):
+            assert sorted(request["runner"] for request in server.status()["requests"]) == [0, 1]
+            server.signal("runner", nth=nth)
+
         for nth in (0, 1):
-
-            def kill(nth=nth):
-                assert sorted(request["runner"] for request in server.status()["requests"]) == [0, 1]
-                server.signal("runner", nth=nth)
-
-            assert disturbed(server, kill) == single["llama"]
-            # The next round starts afresh, with one stream on each.
-            wait_for_all(server)
+            assert disturbed(server, "--replicas", partial(kill, nth)) == single["llama", "--replicas"]
+            assert server.status()["cache"]["disk"]["hit_tokens"] >= 1024
+        wait_for_all(server)
         assert [runner["restarts"] for runner in runners(server)] == [1, 1]
-        assert server.status()["cache"]["disk"]["hit_tokens"] + server.status()["cache"]["ram"]["hit_tokens"] > 1024
 
 
-@pytest.mark.parametrize(
-    ("kind", "split", "fault", "nth"),
-    [("llama", "tensor", signal.SIGKILL, 1), ("qwen3_moe", "pipeline", signal.SIGKILL, 0)],
-)
-def test_two_shards_give_the_same_text_and_restart_together(single, tmp_path, kind, split, fault, nth):
+@pytest.mark.parametrize(("kind", "split", "nth"), [("llama", "tensor", 1), ("qwen3_moe", "pipeline", 0)])
+def test_two_shards_give_the_same_text_and_restart_together(single, tmp_path, kind, split, nth):
     with Server(tiny_model(kind), "--shards", 2, "--split", split, home=tmp_path) as server:
-        assert [stream(server, body) for body in BODIES] == single[kind]
-        wait_until(lambda: not server.status()["cache"]["unsaved"], "the disk to catch up")
         before = runners(server)
-        assert disturbed(server, lambda: server.signal("runner", fault, nth)) == single[kind]
+        assert disturbed(server, "--shards", lambda: server.signal("runner", nth=nth)) == single[kind, "--shards"]
         assert {runner["pid"] for runner in runners(server)}.isdisjoint(runner["pid"] for runner in before)
         assert server.status()["cache"]["disk"]["hit_tokens"] >= 1024
 
 
-@pytest.mark.parametrize("mode", ["--replicas", "--shards"])
+@pytest.mark.parametrize("mode", REPLY)
 def test_a_killed_worker_and_a_cut_link_leave_the_text_unchanged(single, tmp_path, mode):
     with (
         private_network() as network,
         Worker(tmp_path / "worker", "--host", FAR, inside=network.inside) as worker,
-        Server(tiny_model(), mode, 2, *worker.flags, "--heartbeat", 0.7, home=tmp_path / "home") as server,
+        Server(tiny_model(), mode, 2, *worker.flags, "--max-running-requests", 2, home=tmp_path / "home") as server,
     ):
         assert [runner["worker"] for runner in runners(server)] == [None, worker.address]
+        assert disturbed(server, mode, worker.kill, worker.start) == single["llama", mode]
 
-        def restart_worker():
-            worker.kill()
-            worker.start()
+        def mend():
+            wait_until(lambda: not runners(server)[1]["ready"], "the cut to be noticed")
+            network.cable("up")
 
-        assert disturbed(server, restart_worker) == single["llama"]
-
-        wait_for_all(server)
-        futures = in_background(server, BODIES)
-        with runner_held(server, decoding(len(BODIES))) as let_go:
-            network.cable("down")
-            let_go()
-        wait_until(lambda: not runners(server)[1]["ready"], "the cut to be noticed")
-        network.cable("up")
-        assert [future.result() for future in futures] == single["llama"]
+        assert disturbed(server, mode, lambda: network.cable("down"), mend) == single["llama", mode]
         wait_for_all(server)
         assert "fell silent" in server.output

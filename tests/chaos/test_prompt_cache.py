@@ -21,6 +21,7 @@ from lungfish.engine.state import Layout
 from lungfish.scheduling.checkpoints import INTERVAL
 from tests.support.models import CONTROL, tiny_model
 from tests.support.server import Server, wait_until
+from tests.support.streams import Hold
 
 REPLY = 16
 LONG = 20_000  # Tokens whose prefill lasts long enough to be interrupted.
@@ -103,15 +104,11 @@ def await_saved(server):
     wait_until(saved, "the disk to catch up")
 
 
-def await_caught_up(server, tokens):
-    """Until the one request has computed that many tokens, with nothing left to save. Returns the status."""
-
-    def caught_up():
-        status = server.status()
-        far = any(request["computed_tokens"] >= tokens for request in status["requests"])
-        return far and not status["cache"]["unsaved"] and status
-
-    return wait_until(caught_up, "the disk to catch up")
+def caught_up(tokens):
+    """The one request has computed that many tokens, and nothing is left to save."""
+    return lambda status: (
+        not status["cache"]["unsaved"] and any(each["computed_tokens"] >= tokens for each in status["requests"])
+    )
 
 
 def delete_folder(server):
@@ -157,14 +154,15 @@ def servers(tmp_path_factory):
     [
         ("plain", 3000, 3650, 1200, 2 * BLOCK),
         ("window", 100, 1200, 1400, INTERVAL),
-        ("recurrent", 1100, 1150, 200, INTERVAL),
+        ("recurrent", 1100, 1170, 400, INTERVAL),
     ],
 )
 def test_a_runner_killed_mid_reply_recomputes_only_the_tail(servers, state, prompt, killed_at, reply, allowed):
     server, messages = servers(state), chat(words("mid-reply", prompt), "Go on.")
     with streaming(server, messages, reply) as pieces:
-        before = await_caught_up(server, killed_at)["counters"]
-        server.signal("runner")
+        with Hold(server) as hold:
+            before = hold.until(caught_up(killed_at))["counters"]
+            server.signal("runner")
         text = "".join(pieces)
     after = server.status()["counters"]
     assert after["resumed_streams"] == before["resumed_streams"] + 1
@@ -174,13 +172,14 @@ def test_a_runner_killed_mid_reply_recomputes_only_the_tail(servers, state, prom
     assert ask(server, messages, reply) == (text, 0)
 
 
-@pytest.mark.parametrize(("state", "length"), [("plain", LONG), ("recurrent", 3000)])
+@pytest.mark.parametrize(("state", "length"), [("plain", LONG), ("recurrent", 8000)])
 def test_a_runner_killed_mid_prefill_goes_on_from_where_the_disk_had_got_to(servers, state, length):
     server, messages = servers(state), chat(words("mid-prefill", length), "Go on.")
     delete_folder(server)
     with streaming(server, messages, REPLY) as pieces:
-        wait_until(lambda: len(stored(server)) > INTERVAL // BLOCK + 1, "part of the prompt to be on disk")
-        server.signal("runner")
+        with Hold(server) as hold:
+            hold.until(lambda _: len(stored(server)) > INTERVAL // BLOCK + 1)
+            server.signal("runner")
         wait_until(lambda: not server.actor("runner")["ready"], "the runner to be gone")
         killed = server.status()
         text = "".join(pieces)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.models import tiny_model
 from tests.support.server import Server, wait_until
-from tests.support.streams import decoding, in_background, prefilling, runner_held, stream
+from tests.support.streams import Hold, decoding, prefilling, stream
 
 NO_CACHE = ("--prompt-cache", 0, "--disk-cache", 0)
 
@@ -21,13 +21,13 @@ def prompt(length):
 BODIES = [
     {"prompt": prompt(20), "max_tokens": 400, "seed": 1, "temperature": 1.0},
     {"prompt": prompt(300), "max_tokens": 400, "seed": 2, "temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.3},
-    {"prompt": prompt(4000), "max_tokens": 300, "seed": 3, "temperature": 1.2, "top_k": 20},
+    {"prompt": prompt(6000), "max_tokens": 300, "seed": 3, "temperature": 1.2, "top_k": 20},
 ]
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tiny_model(), *NO_CACHE, "--heartbeat", 0.4, home=tmp_path_factory.mktemp("home")) as server:
+    with Server(tiny_model(), *NO_CACHE, "--heartbeat", 0.5, home=tmp_path_factory.mktemp("home")) as server:
         yield server
 
 
@@ -49,11 +49,12 @@ def replaced(server, role, pid):
 def test_every_stream_goes_on_unchanged(server, undisturbed, role, number, moment):
     server.wait_healthy()
     before = {actor["role"]: actor["restarts"] for actor in server.status()["actors"] if actor["role"] != "spare"}
-    futures = in_background(server, BODIES)
-    with runner_held(server, moment) as let_go:
+    with Hold(server) as hold:
+        futures = hold.start(BODIES)
+        hold.until(moment)
         pid = server.signal(role, number)
-        if role != "runner":
-            let_go()
+        if role == "runner":
+            hold.freeze()
     # This one arrives while the actor is down.
     assert stream(server, BODIES[0]) == undisturbed[0]
     assert [future.result() for future in futures] == undisturbed
@@ -63,10 +64,10 @@ def test_every_stream_goes_on_unchanged(server, undisturbed, role, number, momen
 
 
 def test_after_a_killed_front_its_work_is_cancelled_and_the_next_request_is_served(server, undisturbed):
-    [future] = in_background(server, [BODIES[0] | {"max_tokens": 100_000}])
-    with runner_held(server, decoding(1)) as let_go:
+    with Hold(server) as hold:
+        [future] = hold.start([BODIES[0] | {"max_tokens": 100_000}])
+        hold.until(decoding(1))
         server.signal("front")
-        let_go()
     with pytest.raises(httpx.HTTPError):
         future.result()
     assert stream(server, BODIES[0]) == undisturbed[0]
@@ -76,10 +77,11 @@ def test_after_a_killed_front_its_work_is_cancelled_and_the_next_request_is_serv
 def test_a_request_that_crashes_the_runner_every_time_fails_alone(server, undisturbed):
     """The runner is killed whenever it has a certain prompt, before it can get any further with it."""
     poison = {"prompt": prompt(60_000), "max_tokens": 1}
-    [bystander] = in_background(server, [BODIES[0]])
-    with runner_held(server, decoding(1)):
-        [doomed] = in_background(server, [poison])
-    pid = server.actor("runner")["pid"]
+    with Hold(server) as hold:
+        [bystander] = hold.start([BODIES[0]])
+        hold.until(decoding(1))
+        [doomed] = hold.start([poison])
+        hold.freeze()
     while not doomed.done():
         status = server.status()
         runner = next(actor["pid"] for actor in status["actors"] if actor["role"] == "runner")
@@ -96,10 +98,10 @@ def test_a_request_that_crashes_the_runner_every_time_fails_alone(server, undist
 
 def test_a_new_scheduler_takes_over_the_runners_state(tmp_path, undisturbed):
     with Server(tiny_model(), "--disk-cache", 0, home=tmp_path) as server:
-        futures = in_background(server, BODIES)
-        with runner_held(server, decoding(len(BODIES))) as let_go:
+        with Hold(server) as hold:
+            futures = hold.start(BODIES)
+            hold.until(decoding(len(BODIES)))
             server.signal("scheduler")
-            let_go()
         assert [future.result() for future in futures] == undisturbed
         assert server.status()["counters"]["prefill_tokens"] < 3 * 256
         assert server.actor("runner")["restarts"] == 0

@@ -11,7 +11,7 @@ import pytest
 from lungfish.errors import EXIT_CONFIGURATION
 from tests.support.models import tiny_model
 from tests.support.server import PATIENCE, Server, wait_until
-from tests.support.streams import decoding, in_background, runner_held
+from tests.support.streams import Hold, decoding, in_background
 
 
 def all_gone(processes):
@@ -27,10 +27,10 @@ def all_gone(processes):
 def test_ctrl_c_lets_a_reply_finish_and_exits_0(tmp_path):
     with Server(tiny_model(), "--drain-timeout", PATIENCE, home=tmp_path) as server:
         children = server.children()
-        [reply] = in_background(server, [{"prompt": "a", "max_tokens": 1000}])
-        with runner_held(server, decoding(1)) as let_go:
+        with Hold(server) as hold:
+            [reply] = hold.start([{"prompt": "a", "max_tokens": 1000}])
+            hold.until(decoding(1))
             os.killpg(server.process.pid, signal.SIGINT)
-            let_go()
         assert reply.result()[2] == 1000
         assert server.process.wait(PATIENCE) == 0
         wait_until(lambda: all_gone(children), "the children to go")
@@ -55,7 +55,7 @@ def test_systemd_hears_each_state_and_sigterm_cuts_an_endless_reply(tmp_path_fac
             hear(b"WATCHDOG=1")
             with server:
                 [endless] = in_background(server, [{"prompt": "a", "max_tokens": 130_000}])
-                wait_until(lambda: decoding(1)(server.status()["requests"]), "the reply to begin")
+                wait_until(lambda: decoding(1)(server.status()), "the reply to begin")
                 server.process.terminate()
                 hear(b"STOPPING=1")
                 with pytest.raises(AssertionError, match="error"):

@@ -34,33 +34,51 @@ def in_background(server, bodies):
     return futures
 
 
-@contextlib.contextmanager
-def runner_held(server, condition):
-    """Lets the runners work in short bursts until the requests in `/status` meet a condition, and holds them there."""
-    pids = [actor["pid"] for actor in server.status()["actors"] if actor["role"] == "runner"]
+class Hold:
+    """Keeps the runners stopped but for short bursts, so that a test can strike at a moment of its choice."""
 
-    def send(number):
-        for pid in pids:
+    def __init__(self, server):
+        self._server = server
+        self._pids = [actor["pid"] for actor in server.status()["actors"] if actor["role"] == "runner"]
+
+    def __enter__(self):
+        self._send(signal.SIGSTOP)
+        return self
+
+    def __exit__(self, *_):
+        self._send(signal.SIGCONT)
+
+    def start(self, bodies):
+        """Futures of streams that all set out together."""
+        waiting = len(self._server.status()["requests"]) + len(bodies)
+        futures = in_background(self._server, bodies)
+        wait_until(lambda: len(self._server.status()["requests"]) >= waiting, "the requests to be accepted")
+        return futures
+
+    def until(self, condition):
+        """Gives the first `/status` that meets the condition."""
+
+        def caught():
+            self._send(signal.SIGCONT)
+            time.sleep(0.01)
+            self._send(signal.SIGSTOP)
+            return condition(status := self._server.status()) and status
+
+        return wait_until(caught, "the moment to strike")
+
+    def freeze(self):
+        """Leaves the runners stopped for good."""
+        self._pids = []
+
+    def _send(self, number):
+        for pid in self._pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def caught():
-        send(signal.SIGCONT)
-        time.sleep(0.01)
-        send(signal.SIGSTOP)
-        return condition(server.status()["requests"])
-
-    try:
-        wait_until(caught, "the moment to strike")
-        yield lambda: send(signal.SIGCONT)
-    except BaseException:
-        send(signal.SIGCONT)
-        raise
-
 
 def decoding(count):
-    return lambda requests: sum(request["reply_tokens"] > 5 for request in requests) == count
+    return lambda status: sum(request["reply_tokens"] > 5 for request in status["requests"]) == count
 
 
-def prefilling(requests):
-    return any(0 < request["computed_tokens"] < request["prompt_tokens"] - 500 for request in requests)
+def prefilling(status):
+    return any(0 < request["computed_tokens"] < request["prompt_tokens"] - 500 for request in status["requests"])

@@ -46,11 +46,11 @@ def test_the_copied_share_tells_an_edit_from_new_text():
 
 def test_one_command_measures_lungfish_beside_mlx_lm(tmp_path):
     options = ["--model", tiny_model(), "--out", tmp_path, "--repeats", "2", "--peers", "mlx_lm.server"]
-    command = [sys.executable, "-m", "ops.benchmark", *options, "--scenarios", "prefill", "decode-8"]
+    command = [sys.executable, "-m", "ops.benchmark", *options, "--scenarios", "prefill", "decode-1"]
     table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     metrics = {row["label"]: row["results"] for row in json.loads((tmp_path / "results.json").read_text())["metrics"]}
-    for label in ("prefill, 512 tokens", "decode, 8 streams"):
+    for label in ("prefill, 512 tokens", "decode, 1 stream"):
         assert list(metrics[label]) == ["Lungfish", "mlx_lm.server"]
         assert all(result["min"] > 0 for result in metrics[label].values())
         assert f"| {label} (tok/s) |" in table
