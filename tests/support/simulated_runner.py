@@ -137,7 +137,7 @@ class Runner:
         assert computed < len(tokens)
         for key in start.take:
             self.ram.pop(key, None)
-        self.live[start.attempt] = Live(start.job, tokens, computed, computed)
+        self.live[start.attempt] = Live(start.job, tokens, computed, start.reserved)
 
     def halt(self, attempt):
         live = self.live[attempt]

@@ -11,10 +11,13 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import load_adapters, load_model
 
+from lungfish.cache.entry import Chain
 from lungfish.engine.backends.cpu import native, tuning
 from lungfish.engine.backends.cpu.decoder import native_forward
 from lungfish.engine.backends.cpu.layers import NativeLayer
 from lungfish.engine.backends.cpu.matrices import address
+from lungfish.engine.state import Layout, RamTier
+from lungfish.messages.base import pack
 from tests.support.models import KINDS, VOCABULARY, tiny_adapter, tiny_model
 
 pytestmark = pytest.mark.skipif(
@@ -183,6 +186,28 @@ def test_room_that_was_reserved_is_kept_and_filled_in_place(fastest):
     place = address(caches[0].keys)
     forward(tokens(1, 300), [caches])
     assert (address(caches[0].keys), caches[0].keys.shape[2]) == (place, 1024)
+
+
+def test_restored_state_is_copied_once_and_the_cache_is_left_as_it_was(fastest):
+    model, _ = pair(fastest, tiny_model())
+    forward, layout = native_forward(model, fastest), Layout(model, 16)
+    state, tier = layout.new_state(), RamTier(layout, "setup")
+    forward(tokens(1, 300), [state.caches])
+    state.computed = 300
+    chain = Chain(pack(range(300)))
+    entries = [*chain.blocks, chain.checkpoint(300)]
+    tier.release(state, entries)
+
+    def go_on(token):
+        state = tier.restore([entry.key for entry in entries], reserved=700)
+        place = address(state.caches[0].keys)
+        state.reserve(700)
+        logits = forward(mx.array([[token] * 5]), [state.caches]).tolist()
+        assert (address(state.caches[0].keys), state.capacity) == (place, 768)
+        return logits
+
+    assert go_on(40) != go_on(41)
+    assert go_on(40) == go_on(40)
 
 
 def test_the_native_step_refuses_what_it_would_read_past(fastest):

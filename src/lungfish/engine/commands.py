@@ -151,7 +151,7 @@ class Engine:
         """A chain that cannot be used, here or on another rank, is only a miss."""
         state = None
         try:
-            state = self._tier.restore(start.restore, start.take)
+            state = self._tier.restore(start.restore, start.take, start.reserved)
         except (AbsentError, ValueError) as error:
             log.warning("cached state could not be restored", request=start.job.id, cause=str(error))
             if isinstance(error, AbsentError):

@@ -22,6 +22,7 @@ class Start(Message):
     reply: bytes  # Tokens that the client already has.
     restore: tuple[str, ...]  # Blocks in order, then perhaps a checkpoint. They end before the last known token.
     take: frozenset[str]  # Those of them that leave the RAM tier as they are read, so that no state is held twice.
+    reserved: int = 0  # As in `Lease`, so that restored state is copied once, into buffers of their final size.
 
 
 class Lease(Message):

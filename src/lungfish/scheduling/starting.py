@@ -149,7 +149,16 @@ def _start(
     if replica.shelf:
         replica.shelf.touch(entries)
     keys = tuple(entry.key for entry in entries)
-    replica.send(Start(attempt=attempt, job=request.job, reply=request.reply, restore=keys, take=frozenset(taken)))
+    replica.send(
+        Start(
+            attempt=attempt,
+            job=request.job,
+            reply=request.reply,
+            restore=keys,
+            take=frozenset(taken),
+            reserved=reserved,
+        )
+    )
 
     replica.from_disk.difference_update(keys)
     replica.pinned.difference_update(keys)

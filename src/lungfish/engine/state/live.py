@@ -95,7 +95,7 @@ def _grow(cache: Cache, shapes: Pages, capacity: int) -> bool:
     """Tells whether there are old buffers, which evaluating the new ones will free."""
     old = pages.pages_of(cache)
     if (missing := capacity - pages.length(old)) > 0:
-        pages.install(cache, pages.join([old, pages.blank(old, missing)]) if old else pages.blank(shapes, missing))
+        pages.install_with_room(cache, [old] if old else [], old or shapes, missing)
     return bool(old)
 
 

@@ -3,6 +3,7 @@
 A layer's pages are its arrays in a flat list: keys and values, or the three parts of each when they are quantised.
 """
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -25,6 +26,16 @@ def pages_of(cache: Cache) -> Pages:
 def install(cache: Cache, pages: Pages) -> None:
     half = len(pages) // 2
     cache.keys, cache.values = pages if half == 1 else (tuple(pages[:half]), tuple(pages[half:]))
+
+
+def install_with_room(cache: Cache, parts: Sequence[Pages], like: Pages, tokens: int) -> None:
+    """Gives a cache those parts, joined, and room for that many more tokens."""
+    if not tokens:
+        install(cache, join(parts))
+        return
+    install(cache, join([*parts, blank(like, tokens)]) if parts else blank(like, tokens))
+    # New buffers are shared with nothing, so a back end may append to them in place without copying them first.
+    cache.unshared = [weakref.ref(page) for page in pages_of(cache)]
 
 
 def length(pages: Pages) -> int:

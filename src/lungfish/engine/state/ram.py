@@ -66,7 +66,7 @@ class RamTier:
         kv = sum(pages.nbytes(layer) for run in runs for layer in run.layers)
         return kv + sum(pages.nbytes(run.snapshot.arrays) for run in runs if run.snapshot)
 
-    def restore(self, keys: Sequence[str], take: Collection[str] = ()) -> State:
+    def restore(self, keys: Sequence[str], take: Collection[str] = (), reserved: int = 0) -> State:
         """Builds a sequence's state from a chain of entries. Those in `take` leave the tier, even if this raises."""
         try:
             if absent := tuple(key for key in keys if key not in self._held):
@@ -79,10 +79,10 @@ class RamTier:
         taken = {self._held.pop(key)[1] for key in take if key in self._held}
         state = self._layout.new_state()
         if chain:
-            self._assemble(state, chain, taken)
+            self._assemble(state, chain, taken, reserved)
         return state
 
-    def _assemble(self, state: State, chain: list[tuple[Entry, _Run]], taken: set[_Run]) -> None:
+    def _assemble(self, state: State, chain: list[tuple[Entry, _Run]], taken: set[_Run], reserved: int) -> None:
         last, last_run = chain[-1]
         if [entry.start for entry, _ in chain] != [0, *(entry.end for entry, _ in chain[:-1])]:
             raise ValueError("the entries to restore are not a chain")
@@ -92,10 +92,10 @@ class RamTier:
             apply(last_run.snapshot, state.other)
         ends = {run: entry.end for entry, run in chain if entry.end > entry.start}
         starts = {run: entry.start for entry, run in reversed(chain)}
-        spare = pages.capacity_for(last.end) - last.end
+        spare = pages.capacity_for(max(last.end, reserved)) - last.end
         for number, cache in enumerate(state.paged):
             parts = [pages.view(run.layers[number], starts[run] - run.start, ends[run] - run.start) for run in ends]
-            pages.install(cache, pages.join([*parts, pages.blank(parts[0], spare)] if spare else parts))
+            pages.install_with_room(cache, parts, parts[0], spare)
             cache.offset = last.end
             del parts
             for run in taken.intersection(ends):

@@ -1,7 +1,7 @@
 """Lets the kernels append to mlx-lm's KV caches in place.
 
-MLX treats arrays as values and shares their memory freely, so the kernels write only into buffers made here for the
-one cache, and only past its offset. Arrays from anywhere else, such as the prompt cache, are copied first.
+MLX treats arrays as values and shares their memory freely, so the kernels write only into buffers made for the one
+cache, here or by its `State`, and only past its offset. Arrays from anywhere else are copied first.
 """
 
 import weakref
@@ -42,10 +42,19 @@ class KVBuffers:
             raise TypeError(f"The CPU kernels cannot append to a {type(cache).__name__}.")
         capacity = max(needed, 0 if cache.keys is None else cache.keys.shape[2])
         capacity += -capacity % KVCache.step
-        cache.keys, cache.values = (self._copy(old, cache.offset, capacity) for old in (cache.keys, cache.values))
+        if not self._is_own(cache, capacity):
+            cache.keys, cache.values = (self._copy(old, cache.offset, capacity) for old in (cache.keys, cache.values))
         keys, values = (_Buffer(weakref.ref(array), address(array)) for array in (cache.keys, cache.values))
         self._made[cache] = keys, values, capacity
         return State(keys.address, values.address, cache.offset, capacity)
+
+    def _is_own(self, cache: Any, capacity: int) -> bool:
+        unshared = [page() for page in vars(cache).pop("unshared", ())]
+        shape = (1, self._heads, capacity, self._head_size)
+        return len(unshared) == 2 and all(
+            page is own and page.shape == shape and page.dtype == mx.float32 and np.asarray(page).flags.c_contiguous
+            for page, own in zip((cache.keys, cache.values), unshared, strict=True)
+        )
 
     def _copy(self, old: mx.array | None, used: int, capacity: int) -> mx.array:
         new = mx.empty((1, self._heads, capacity, self._head_size), mx.float32)
