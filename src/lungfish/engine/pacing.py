@@ -39,7 +39,7 @@ class Pace:
         arrays = [value for value in arguments if isinstance(value, mx.array)] + _shed(self._last_caches)
         if self._private_caches:
             self._last_caches = [self._unshed.pop(id(value)) for value in arguments if id(value) in self._unshed]
-        mx.async_eval(arrays)
+        mx.async_eval(arrays)  # type: ignore[no-untyped-call]
         self._queued.append(arrays)
         if len(self._queued) >= self._depth:
             mx.eval(self._queued.popleft())
@@ -74,7 +74,9 @@ def paced(model: Any, depth: int, prefilling: State | None = None) -> Iterator[P
     # With fewer caches than layers, a later layer may read an earlier one's, and needs it whole.
     private = prefilling is not None and len(prefilling.caches) == len(model.layers)
     pace = Pace(depth, prefilling.other if prefilling else [], private)
-    layers = [(layer, type(layer)) for layer in model.layers] if depth < len(model.layers) else []
+    layers: list[tuple[Any, type]] = (
+        [(layer, type(layer)) for layer in model.layers] if depth < len(model.layers) else []
+    )
     _current.append(pace)
     for layer, kind in layers:
         object.__setattr__(layer, "__class__", _paced_kind(kind))
