@@ -28,14 +28,14 @@ class Census:
         def settled():
             status = server.status()
             busy = status["running"] + status["queued"] + status["memory"]["live"] + status["cache"]["unsaved"]
-            return not busy and all(actor["ready"] for actor in status["actors"] if actor["role"] in ROLES) and status
+            ready = {actor["role"] for actor in status["actors"] if actor["ready"]}
+            return not busy and ready >= {*ROLES, "spare"} and status
 
         actors = wait_until(settled, "an idle server")["actors"]
         processes = {it["role"]: psutil.Process(it["pid"]) for it in actors if it["role"] in ROLES}
         processes["supervisor"] = psutil.Process(server.process.pid)
-        spares = {it["pid"] for it in actors if it["role"] == "spare"}
         return Census(
-            len({child.pid for child in server.children()} - spares),
+            len(server.children()),
             {role: process.memory_info().rss for role, process in processes.items()},
             {role: process.num_fds() for role, process in processes.items()},
         )

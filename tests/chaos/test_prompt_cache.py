@@ -104,11 +104,8 @@ def await_saved(server):
     wait_until(saved, "the disk to catch up")
 
 
-def caught_up(tokens):
-    """The one request has computed that many tokens, and nothing is left to save."""
-    return lambda status: (
-        not status["cache"]["unsaved"] and any(each["computed_tokens"] >= tokens for each in status["requests"])
-    )
+def reached(tokens):
+    return lambda status: any(request["computed_tokens"] >= tokens for request in status["requests"])
 
 
 def delete_folder(server):
@@ -160,11 +157,13 @@ def servers(tmp_path_factory):
 def test_a_runner_killed_mid_reply_recomputes_only_the_tail(servers, state, prompt, killed_at, reply, allowed):
     server, messages = servers(state), chat(words("mid-reply", prompt), "Go on.")
     with streaming(server, messages, reply) as pieces:
+        wait_until(lambda: reached(killed_at - BLOCK)(server.status()), "the reply to get near")
         with Hold(server) as hold:
-            before = hold.until(caught_up(killed_at))["counters"]
+            held = hold.until(lambda status: reached(killed_at)(status) and not status["cache"]["unsaved"])
             server.signal("runner")
         text = "".join(pieces)
     after = server.status()["counters"]
+    before = held["counters"]
     assert after["resumed_streams"] == before["resumed_streams"] + 1
     assert after["recomputed_tokens"] - before["recomputed_tokens"] <= allowed
     assert after["prefill_tokens"] - before["prefill_tokens"] <= allowed

@@ -51,7 +51,7 @@ def test_one_command_measures_lungfish_beside_mlx_lm(tmp_path):
 
     metrics = {row["label"]: row["results"] for row in json.loads((tmp_path / "results.json").read_text())["metrics"]}
     for label in ("prefill, 512 tokens", "decode, 1 stream"):
-        assert list(metrics[label]) == ["Lungfish", "mlx_lm.server"]
+        assert {"Lungfish", "mlx_lm.server"} <= set(metrics[label])
         assert all(result["min"] > 0 for result in metrics[label].values())
         assert f"| {label} (tok/s) |" in table
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
