@@ -171,7 +171,8 @@ def kill(a: Attempt) -> Values:
 
 
 def _cold(stream: Stream) -> Stream:
-    if stream.finish().cached_tokens > CHANCE_PREFIX:
+    # A long passage may also begin just where one of the short prompts did.
+    if stream.finish().cached_tokens > max(CHANCE_PREFIX, stream.usage["prompt_tokens"] // 100):
         raise Failed(f"{stream.cached_tokens} tokens of a new prompt came from a cache")
     return stream
 
