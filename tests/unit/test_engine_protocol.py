@@ -7,6 +7,7 @@ import pytest
 from lungfish.cache.entry import Chain
 from lungfish.engine.commands import Engine
 from lungfish.engine.peers import Peers
+from lungfish.engine.state import RamTier
 from lungfish.messages.base import pack, unpack
 from lungfish.messages.runner import Halt, Hello, Keep, Loaded, Missed, Plan, Release, Save, Stepped
 from lungfish.messages.steering import Steering
@@ -259,3 +260,20 @@ def test_quick_steps_share_a_report_but_no_token_waits_for_an_idle_runner(pipeli
         assert reply.tokens == expected[: until - 9]
     advances = [advance for report in driver.reports for advance in getattr(report, "advances", ()) if advance.tokens]
     assert [len(advance.logprobs) for advance in advances] == [1, 16, 6, 16, 1]
+
+
+def test_persistence_may_die_while_an_entry_is_being_packed(monkeypatch):
+    driver = Driver(tiny_model())
+    reply = driver.start(text(300), 1)
+    driver.finish()
+    sent, export = [], RamTier.export
+
+    def export_and_lose_the_link(*arguments):
+        driver.engine.to_persistence = None
+        return export(*arguments)
+
+    monkeypatch.setattr(RamTier, "export", export_and_lose_the_link)
+    driver.engine.to_persistence = sent.append
+    [block] = Chain(pack(reply.prompt)).blocks
+    driver.engine.obey(Save(entry=block, attempt=reply.attempt))
+    assert [packed.entry for packed in sent] == [block]

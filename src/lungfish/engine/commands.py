@@ -176,7 +176,8 @@ class Engine:
 
     def _save(self, state: State | None, entries: tuple[Entry, ...]) -> tuple[str, ...]:
         [entry] = entries
-        if self.to_persistence and (packed := self._tier.export(entry, state)):
-            self.to_persistence(packed)
+        # Read once: the links' thread clears it when persistence dies.
+        if (send := self.to_persistence) and (packed := self._tier.export(entry, state)):
+            send(packed)
             return ()
         return (entry.key,)
