@@ -1,13 +1,12 @@
 """The prompt cache on a real server. Cold replies come from no state at all."""
 
-import json
 import random
 import resource
 import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 
 import mlx.core as mx
@@ -19,12 +18,12 @@ from lungfish.cache.entry import BLOCK
 from lungfish.cache.files import cache_root
 from lungfish.engine.state import Layout
 from lungfish.scheduling.checkpoints import INTERVAL
+from tests.support.http import CHAT, frames
 from tests.support.models import CONTROL, tiny_model
 from tests.support.server import Server, wait_until
-from tests.support.streams import Hold
+from tests.support.streams import background, computed, replied, saved
 
 REPLY = 16
-LONG = 20_000  # Tokens whose prefill lasts long enough to be interrupted.
 NARROW = {"num_attention_heads": 1, "num_key_value_heads": 1}  # Long prompts then cost little.
 STATES = {
     "plain": ("llama", 16),
@@ -67,7 +66,7 @@ def cold(state, messages):
 
 def serve(state, home, *flags):
     kind, bits = STATES[state]
-    return Server(tiny_model(kind, **NARROW), "--kv-bits", bits, "--heartbeat", 0.3, *flags, home=home)
+    return Server(tiny_model(kind, **NARROW), "--kv-bits", bits, "--heartbeat", 0.3, *flags, home=home, gated=True)
 
 
 def body(messages, tokens=REPLY):
@@ -76,7 +75,7 @@ def body(messages, tokens=REPLY):
 
 def ask(server, messages, tokens=REPLY):
     """The reply, and the share of the prompt that was reused."""
-    answer = server.http.post("/v1/chat/completions", json=body(messages, tokens)).raise_for_status().json()
+    answer = server.http.post(CHAT, json=body(messages, tokens)).raise_for_status().json()
     usage = answer["usage"]
     share = usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"]
     return answer["choices"][0]["message"]["content"], share
@@ -89,23 +88,19 @@ def reused(server, state, messages):
     return share
 
 
-@contextmanager
-def streaming(server, messages, tokens):
-    with server.http.stream("POST", "/v1/chat/completions", json=body(messages, tokens) | {"stream": True}) as response:
-        events = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
-        yield (choice["delta"].get("content") or "" for event in events for choice in event["choices"])
+def streamed(server, messages, tokens):
+    """A future of the text. It is read meanwhile, since the server pauses a reply that nobody reads."""
+
+    def read():
+        with server.http.stream("POST", CHAT, json=body(messages, tokens) | {"stream": True}) as response:
+            events = (event for line in response.iter_lines() for event in frames(line))
+            return "".join(choice["delta"].get("content") or "" for event in events for choice in event["choices"])
+
+    return background(read)
 
 
 def await_saved(server):
-    def saved():
-        status = server.status()
-        return not status["running"] and not status["cache"]["unsaved"]
-
-    wait_until(saved, "the disk to catch up")
-
-
-def reached(tokens):
-    return lambda status: any(request["computed_tokens"] >= tokens for request in status["requests"])
+    server.wait_for(saved(replied()))
 
 
 def delete_folder(server):
@@ -120,8 +115,7 @@ def stored(server):
 
 @pytest.mark.parametrize("state", STATES)
 def test_warm_replies_equal_cold_ones_from_ram_and_after_every_process_is_killed(state, tmp_path):
-    # Cold replies of the last two are slow to compute, and their paths through the cache are those of the others.
-    length = 1100 if state in ("recurrent", "mla") else 2950
+    length = 2950
     system, question = words("system", length), words("question", 20)
     with serve(state, tmp_path / "home") as server:
         reply, share = ask(server, chat(system, question))
@@ -147,44 +141,34 @@ def servers(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("state", "prompt", "killed_at", "reply", "allowed"),
-    [
-        ("plain", 3000, 3650, 1200, 2 * BLOCK),
-        ("window", 100, 1200, 1400, INTERVAL),
-        ("recurrent", 1100, 1170, 400, INTERVAL),
-    ],
+    ("state", "prompt", "killed_at", "allowed"),
+    [("plain", 3000, 650, 2 * BLOCK), ("window", 900, 300, INTERVAL), ("recurrent", 1100, 70, INTERVAL)],
 )
-def test_a_runner_killed_mid_reply_recomputes_only_the_tail(servers, state, prompt, killed_at, reply, allowed):
-    server, messages = servers(state), chat(words("mid-reply", prompt), "Go on.")
-    with streaming(server, messages, reply) as pieces:
-        wait_until(lambda: reached(killed_at - BLOCK)(server.status()), "the reply to get near")
-        with Hold(server) as hold:
-            held = hold.until(lambda status: reached(killed_at)(status) and not status["cache"]["unsaved"])
-            server.signal("runner")
-        text = "".join(pieces)
+def test_a_runner_killed_mid_reply_recomputes_only_the_tail(servers, state, prompt, killed_at, allowed):
+    server, messages, reply = servers(state), chat(words("mid-reply", prompt), "Go on."), killed_at + 30
+    with server.gate(reply=killed_at):
+        future = streamed(server, messages, reply)
+        before = server.wait_for(saved(replied(killed_at)))["counters"]
+        server.signal("runner")
+    text = future.result()
     after = server.status()["counters"]
-    before = held["counters"]
     assert after["resumed_streams"] == before["resumed_streams"] + 1
-    assert after["recomputed_tokens"] - before["recomputed_tokens"] <= allowed
+    assert 0 < after["recomputed_tokens"] - before["recomputed_tokens"] <= allowed
     assert after["prefill_tokens"] - before["prefill_tokens"] <= allowed
     delete_folder(server)
     assert ask(server, messages, reply) == (text, 0)
 
 
-@pytest.mark.parametrize(("state", "length"), [("plain", LONG), ("recurrent", 8000)])
-def test_a_runner_killed_mid_prefill_goes_on_from_where_the_disk_had_got_to(servers, state, length):
-    server, messages = servers(state), chat(words("mid-prefill", length), "Go on.")
-    delete_folder(server)
-    with streaming(server, messages, REPLY) as pieces:
-        with Hold(server) as hold:
-            hold.until(lambda _: len(stored(server)) > INTERVAL // BLOCK + 1)
-            server.signal("runner")
-        wait_until(lambda: not server.actor("runner")["ready"], "the runner to be gone")
-        killed = server.status()
-        text = "".join(pieces)
-    assert killed["requests"][0]["reply_tokens"] == 0
-    afterwards = server.status()["counters"]["prefill_tokens"] - killed["counters"]["prefill_tokens"]
-    assert afterwards < length - INTERVAL + 50
+@pytest.mark.parametrize(("state", "on_disk"), [("plain", INTERVAL + BLOCK), ("recurrent", INTERVAL)])
+def test_a_runner_killed_mid_prefill_goes_on_from_where_the_disk_had_got_to(servers, state, on_disk):
+    server, messages = servers(state), chat(words("mid-prefill", 1800), "Go on.")
+    with server.gate(computed=1400):
+        future = streamed(server, messages, REPLY)
+        before = server.wait_for(saved(computed(1400)))
+        server.signal("runner")
+    text = future.result()
+    afterwards = server.status()["counters"]["prefill_tokens"] - before["counters"]["prefill_tokens"]
+    assert afterwards == before["requests"][0]["prompt_tokens"] - 1 - on_disk
     delete_folder(server)
     assert ask(server, messages) == (text, 0)
 
@@ -211,11 +195,12 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once(state, t
 
 
 def test_a_cancelled_prefill_keeps_what_it_computed(servers):
-    server, messages = servers("plain"), chat(words("cancelled", LONG), "Go on.")
-    with streaming(server, messages, REPLY):
-        wait_until(lambda: any(it["computed_tokens"] > 2000 for it in server.status()["requests"]), "some prefill")
-    await_saved(server)
-    assert 0.08 < ask(server, messages)[1] < 0.99
+    server, messages = servers("plain"), chat(words("cancelled", 2000), "Go on.")
+    with server.gate(computed=1400):
+        with server.http.stream("POST", CHAT, json=body(messages) | {"stream": True}):
+            [request] = server.wait_for(computed(1400))["requests"]
+        await_saved(server)
+    assert reused(server, "plain", messages) == 1400 / request["prompt_tokens"]
 
 
 def test_a_damaged_file_costs_a_miss_and_one_line_and_then_heals(servers):

@@ -11,7 +11,7 @@ import pytest
 from lungfish.errors import EXIT_CONFIGURATION
 from tests.support.models import tiny_model
 from tests.support.server import PATIENCE, Server, wait_until
-from tests.support.streams import Hold, decoding, in_background
+from tests.support.streams import in_background, replied
 
 
 def all_gone(processes):
@@ -25,13 +25,14 @@ def all_gone(processes):
 
 
 def test_ctrl_c_lets_a_reply_finish_and_exits_0(tmp_path):
-    with Server(tiny_model(), "--drain-timeout", PATIENCE, home=tmp_path) as server:
+    with Server(tiny_model(), "--drain-timeout", PATIENCE, home=tmp_path, gated=True) as server:
         children = server.children()
-        with Hold(server) as hold:
-            [reply] = hold.start([{"prompt": "a", "max_tokens": 1000}])
-            hold.until(decoding(1))
+        with server.gate(reply=10):
+            [reply] = in_background(server, [{"prompt": "a", "max_tokens": 100}])
+            server.wait_for(replied(10))
             os.killpg(server.process.pid, signal.SIGINT)
-        assert reply.result()[2] == 1000
+            wait_until(lambda: "stopping" in server.output, "the signal to be heard")
+        assert reply.result()[2] == 100
         assert server.process.wait(PATIENCE) == 0
         wait_until(lambda: all_gone(children), "the children to go")
         assert "Traceback" not in server.output
@@ -48,14 +49,14 @@ def test_systemd_hears_each_state_and_sigterm_cuts_an_endless_reply(tmp_path_fac
                 assert heard == b"WATCHDOG=1"
 
         variables = {"NOTIFY_SOCKET": str(folder / "notify"), "WATCHDOG_USEC": "6000000"}
-        server = Server(tiny_model(), "--drain-timeout", 0.2, home=folder / "home", env=variables)
+        server = Server(tiny_model(), "--drain-timeout", 0.2, home=folder / "home", env=variables, gated=True)
         try:
             hear(b"READY=1")
             assert "ready at" in server.output
             hear(b"WATCHDOG=1")
-            with server:
-                [endless] = in_background(server, [{"prompt": "a", "max_tokens": 130_000}])
-                wait_until(lambda: decoding(1)(server.status()), "the reply to begin")
+            with server, server.gate(reply=10):
+                [endless] = in_background(server, [{"prompt": "a", "max_tokens": 100}])
+                server.wait_for(replied(10))
                 server.process.terminate()
                 hear(b"STOPPING=1")
                 with pytest.raises(AssertionError, match="error"):

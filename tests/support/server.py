@@ -14,6 +14,8 @@ import httpx
 import psutil
 
 PATIENCE = 120
+# Without -P, this folder's http.py would hide the standard library's.
+_GATED = ("-P", str(Path(__file__).with_name("gated.py")))
 
 
 def wait_until(condition, what="a condition", timeout=PATIENCE):
@@ -36,17 +38,22 @@ def environment(home, changes=None):
 
 
 class Server:
-    """Use it in a `with`. `env` changes its variables."""
+    """Use it in a `with`. `env` changes its variables. Only one that is `gated` has a `gate`."""
 
-    def __init__(self, model, *flags, home, env=None, api_key=None):
+    def __init__(self, model, *flags, home, env=None, api_key=None, gated=False):
         self.home = Path(home)
         self.home.mkdir(parents=True, exist_ok=True)
         self._output = self.home.parent / f"{self.home.name}-{time.monotonic_ns()}.log"
         self._headers = {"x-api-key": api_key} if api_key else {}
+        command, variables = ("-m", "lungfish"), {"LUNGFISH_API_KEY": api_key} | (env or {})
+        if gated:
+            self._gate = self._output.with_suffix(".gate")
+            self._set_gate({"reply": 2**31, "computed": 2**31})
+            command, variables["GATE_FILE"] = _GATED, str(self._gate)
         with self._output.open("wb") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "lungfish", "serve", "--model", str(model), "--port", "0", *map(str, flags)],
-                env=environment(self.home, {"LUNGFISH_API_KEY": api_key} | (env or {})),
+                [sys.executable, *command, "serve", "--model", str(model), "--port", "0", *map(str, flags)],
+                env=environment(self.home, variables),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -98,6 +105,25 @@ class Server:
 
     def actor(self, role, nth=0):
         return [actor for actor in self.status()["actors"] if actor["role"] == role][nth]
+
+    def wait_for(self, condition):
+        """The first `/status` that meets the condition."""
+        return wait_until(lambda: condition(status := self.status()) and status, "a certain status")
+
+    @contextlib.contextmanager
+    def gate(self, **limits):
+        """Meanwhile each sequence stops with `reply` tokens of reply, or with `computed` tokens. All else goes on."""
+        outer = json.loads(self._gate.read_text())
+        self._set_gate(outer | limits)
+        try:
+            yield
+        finally:
+            self._set_gate(outer)
+
+    def _set_gate(self, limits):
+        draft = self._gate.with_suffix(".draft")
+        draft.write_text(json.dumps(limits))
+        draft.replace(self._gate)
 
     def signal(self, role, number=signal.SIGKILL, nth=0):
         pid = wait_until(lambda: self.actor(role, nth)["pid"], f"a {role}")

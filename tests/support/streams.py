@@ -1,13 +1,7 @@
-"""Streams read in the background, and a way to catch the server in the middle of them."""
+"""Streams read in the background, and conditions on `/status` that tell how far they are."""
 
-import contextlib
 import json
-import os
-import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
-
-from tests.support.server import wait_until
 
 
 def stream(server, body):
@@ -26,59 +20,28 @@ def stream(server, body):
     return text, usage["prompt_tokens"], usage["completion_tokens"]
 
 
+def background(function, *arguments):
+    """A future of the call, on a thread of its own."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *arguments)
+    pool.shutdown(wait=False)
+    return future
+
+
 def in_background(server, bodies):
     """Futures of `stream`."""
-    pool = ThreadPoolExecutor(len(bodies))
-    futures = [pool.submit(stream, server, body) for body in bodies]
-    pool.shutdown(wait=False)
-    return futures
+    return [background(stream, server, body) for body in bodies]
 
 
-class Hold:
-    """Keeps the runners stopped but for short bursts, so that a test can strike at a moment of its choice."""
-
-    def __init__(self, server):
-        self._server = server
-        self._pids = [actor["pid"] for actor in server.status()["actors"] if actor["role"] == "runner"]
-
-    def __enter__(self):
-        self._send(signal.SIGSTOP)
-        return self
-
-    def __exit__(self, *_):
-        self._send(signal.SIGCONT)
-
-    def start(self, bodies):
-        """Futures of streams that all set out together."""
-        waiting = len(self._server.status()["requests"]) + len(bodies)
-        futures = in_background(self._server, bodies)
-        wait_until(lambda: len(self._server.status()["requests"]) >= waiting, "the requests to be accepted")
-        return futures
-
-    def until(self, condition):
-        """Gives the first `/status` that meets the condition."""
-
-        def caught():
-            self._send(signal.SIGCONT)
-            time.sleep(0.01)
-            self._send(signal.SIGSTOP)
-            return condition(status := self._server.status()) and status
-
-        return wait_until(caught, "the moment to strike")
-
-    def freeze(self):
-        """Leaves the runners stopped for good."""
-        self._pids = []
-
-    def _send(self, number):
-        for pid in self._pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+def replied(*lengths):
+    """One request for each length, with that many tokens of reply."""
+    return lambda status: sorted(request["reply_tokens"] for request in status["requests"]) == sorted(lengths)
 
 
-def decoding(count):
-    return lambda status: sum(request["reply_tokens"] > 5 for request in status["requests"]) == count
+def computed(tokens):
+    return lambda status: any(request["computed_tokens"] == tokens for request in status["requests"])
 
 
-def prefilling(status):
-    return any(0 < request["computed_tokens"] < request["prompt_tokens"] - 500 for request in status["requests"])
+def saved(condition):
+    """The condition, with all that has been computed on disk."""
+    return lambda status: condition(status) and not status["cache"]["unsaved"]

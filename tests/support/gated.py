@@ -1,0 +1,32 @@
+"""The `lungfish` command, with a scheduler that leases no sequence past the limits in a file. See `Server.gate`.
+
+A tiny model writes a thousand tokens a second, so a test that only watched for its moment would sometimes miss it.
+Each child of the server imports this file again, as it does any main script.
+"""
+
+import json
+import multiprocessing
+import os
+from pathlib import Path
+
+from lungfish.cli import main
+
+
+def install_gate(file):
+    from lungfish.scheduling import leases
+
+    horizon = leases._horizon
+
+    def gated(sequence, chunk):
+        limits = json.loads(file.read_text())
+        by_reply = sequence.request.prompt_length + limits["reply"] - 1
+        return min(horizon(sequence, chunk), limits["computed"], by_reply)
+
+    leases._horizon = gated
+
+
+if multiprocessing.current_process().name == "lungfish scheduler":
+    install_gate(Path(os.environ["GATE_FILE"]))
+
+if __name__ == "__main__":
+    main()
