@@ -29,8 +29,7 @@ class Sequence:
 
     @property
     def complete(self) -> bool:
-        replied = len(self.tokens) - self.prompt_length
-        return replied >= self.job.max_tokens or (replied > 0 and self.tokens[-1] in self.job.stop_tokens)
+        return self.job.ends_at(len(self.tokens) - self.prompt_length, self.tokens[-1])
 
     @property
     def prefill_room(self) -> int:

@@ -27,7 +27,7 @@ class Live:
 
     @property
     def complete(self) -> bool:
-        return len(self.reply) >= self.job.max_tokens or (bool(self.reply) and self.reply[-1] in self.job.stop_tokens)
+        return bool(self.reply) and self.job.ends_at(len(self.reply), self.reply[-1])
 
     @property
     def over(self) -> bool:

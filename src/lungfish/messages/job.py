@@ -38,7 +38,7 @@ class Logprobs(Message):
 
 
 class Job(Message):
-    """A reply ends with one of `stop_tokens`, or at `max_tokens`. Every actor can tell that from the tokens."""
+    """Every actor can tell from the tokens alone where its reply ends."""
 
     id: str
     model: str
@@ -50,3 +50,7 @@ class Job(Message):
     # Prompt lengths that a later prompt is likely to share, so worth a checkpoint. 0 where there is none.
     system_end: int = 0
     history_end: int = 0  # Just before the generation prompt.
+
+    def ends_at(self, length: int, token: int) -> bool:
+        """Whether a reply of that length, with that last token, is complete."""
+        return length >= self.max_tokens or (length > 0 and token in self.stop_tokens)

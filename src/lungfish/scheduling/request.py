@@ -50,7 +50,7 @@ class Request:
     @property
     def complete(self) -> bool:
         [last] = unpack(bytes(self.chain.tokens[-TOKEN_BYTES:]))
-        return self.known > self.last_position or (self.known > self.prompt_length and last in self.job.stop_tokens)
+        return self.job.ends_at(self.known - self.prompt_length, last)
 
     @property
     def alone(self) -> bool:
