@@ -1,9 +1,9 @@
 """Compares the ledger's estimate of one request with the peak that is measured while a runner's engine computes it.
 
-    python -m ops.memory_table [--jobs N] [--only WORD] [--raw FILE]
+    python -m ops.memory_table [--jobs N] [--only PATTERN] [--raw FILE]
 
-It prints a Markdown table, and exits 1 if an estimate is under its peak or more than 1.15 times it.
-Each case runs in a process of its own, with no slack to spend, as under a full ledger.
+It prints a Markdown table, and exits 1 if an estimate, of the runner or the request, is under its peak or over 1.15
+times it. Each case runs in a process of its own, with no slack to spend, as under a full ledger.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from typing import Any, Literal
 
 from lungfish.engine.backends import inspect_installation, select_backend
 from lungfish.logs import configure_logging
-from lungfish.memory.capacity import step_peak
+from lungfish.memory.capacity import step_peak, working_memory
 from lungfish.messages.base import pack
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.runner import Faulted, Lease, Plan, Report, Start, Stepped
@@ -194,7 +194,9 @@ def measure(case: Case, scale: Scale, folder: Path, raw_file: Path | None) -> Ro
     if faults := [report.message for report in reports if isinstance(report, Faulted)]:
         raise RuntimeError(faults[0])
 
-    transient = step_peak(footprint, 1, tokens, footprint.prefill(scale.chunk, case.prompt))
+    # The most that the ledger holds under either plan.
+    prefilling = step_peak(footprint, 1, case.prompt, footprint.prefill(scale.chunk, case.prompt))
+    planned = max(footprint.state(case.prompt) + prefilling, working_memory(footprint, tokens))
     chunks = [report.chunk for report in reports if isinstance(report, Stepped) and report.chunk]
     raw = {
         "footprint": footprint.model_dump(),
@@ -202,7 +204,7 @@ def measure(case: Case, scale: Scale, folder: Path, raw_file: Path | None) -> Ro
         "chunks": [(it.tokens, it.context, it.peak, footprint.prefill(it.tokens, it.context)) for it in chunks],
         "seconds": [round(ready - started, 1), round(time.monotonic() - ready, 1)],
     }
-    row = Row(case, idle, peak.read(), footprint.weights + footprint.state(tokens) + transient)
+    row = Row(case, idle, peak.read(), footprint.weights + planned)
     if raw_file:
         with raw_file.open("a") as file:
             file.write(json.dumps(asdict(row) | {"raw": raw}) + "\n")
@@ -246,7 +248,7 @@ def main() -> int:
                 continue
             row = running.result()
             print(line(row), flush=True)
-            holds &= 1 <= row.ratios[0] <= MOST
+            holds &= all(1 <= ratio <= MOST for ratio in row.ratios)
     return 0 if holds else 1
 
 

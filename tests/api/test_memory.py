@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.http import COMPLETIONS, REPLYING, body_for, error_of, frames
 from tests.support.models import tiny_model
-from tests.support.pressure import MIB, OtherPrograms, completion, heavy_model, resident_sizes
+from tests.support.pressure import MIB, OtherPrograms, completion, heavy_model, refusing_memory, resident_sizes
 from tests.support.server import Server, wait_until
 from tests.support.streams import in_background, stream
 
@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only on CPU is 
 
 BUDGET = 280 * MIB
 BLOCK_BYTES = 8 * MIB
+BODIES = [completion(700, seed, reply=8) for seed in range(9)]  # 24 MiB of KV each.
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +29,13 @@ def shared(tmp_path_factory, programs):
     flags = "--memory-budget", "280MiB", "--context", 60000, "--max-running-requests", 64
     with Server(heavy_model(), *flags, home=tmp_path_factory.mktemp("memory") / "home", env=programs.env) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def unpressured(tmp_path_factory):
+    flags = "--prompt-cache", 0, "--disk-cache", 0
+    with Server(heavy_model(), *flags, home=tmp_path_factory.mktemp("calm") / "home") as calm:
+        return [stream(calm, body) for body in BODIES]
 
 
 @pytest.fixture
@@ -45,15 +53,29 @@ def squeeze(server, programs, room):
     wait_until(lambda: abs(server.status()["memory"]["ceiling"] - left) < MIB, "the ceiling to fall")
 
 
-def test_more_work_than_memory_holds_gets_its_unpressured_text_within_the_budget(server, tmp_path):
-    bodies = [completion(700, seed, reply=8) for seed in range(8)]  # 192 MiB of KV, with room for about 130.
-    with Server(heavy_model(), "--prompt-cache", 0, "--disk-cache", 0, home=tmp_path / "home") as calm:
-        expected = [stream(calm, body) for body in bodies]
+def test_more_work_than_memory_holds_gets_its_unpressured_text_within_the_budget(server, unpressured):
+    bodies, expected = BODIES[:8], unpressured[:8]  # 192 MiB of KV, with room for about 130.
     assert len(set(expected)) == len(bodies)
     with resident_sizes(server.actor("runner")["pid"]) as sizes:
         for _ in ("cold", "from the cache"):
             assert [reply.result() for reply in in_background(server, bodies)] == expected
     assert 0.8 * BUDGET < max(sizes) <= BUDGET
+
+
+def test_a_request_that_is_refused_memory_is_retried_and_fails_alone_if_that_never_helps(server, unpressured):
+    def run_short(body):
+        wait_until(lambda: not server.status()["memory"]["transient"], "the writes to end")
+        before = len(server.logged("a sequence failed"))
+        with refusing_memory(server.actor("runner")["pid"], beyond=BLOCK_BYTES):
+            response = server.http.post(COMPLETIONS, json=body).json()
+        return response, [line["cause"] for line in server.logged("a sequence failed")[before:]]
+
+    stream(server, completion(2000, seed=10, reply=1))  # Giving up its cached state makes room for the second try.
+    response, causes = run_short(BODIES[8])
+    assert (response["choices"][0]["text"], set(causes)) == (unpressured[8][0], {"memory"})
+    response, causes = run_short(completion(2500, seed=11))
+    assert "ran out of memory 3 times" in response["error"]["message"]
+    assert causes == ["memory"] * 3
 
 
 @pytest.mark.parametrize("streamed", [False, True])

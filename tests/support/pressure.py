@@ -54,6 +54,19 @@ class OtherPrograms:
 
 
 @contextlib.contextmanager
+def refusing_memory(pid, beyond):
+    """Has the kernel refuse a process more than that on top of what it has."""
+    process = psutil.Process(pid)
+    before = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + beyond, before[1]))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.rlimit(psutil.RLIMIT_AS, before)
+
+
+@contextlib.contextmanager
 def resident_sizes(pid):
     """Gives a list that fills with the process's resident size, every few milliseconds."""
     process, sizes, done = psutil.Process(pid), [], threading.Event()

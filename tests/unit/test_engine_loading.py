@@ -5,7 +5,6 @@ import pytest
 
 from lungfish.engine.loading import load_model
 from lungfish.errors import StartupError
-from lungfish.memory.geometry import context_limit
 from lungfish.settings import ModelSpec
 from tests.support.engine import PlainBackend
 from tests.support.models import tiny_adapter, tiny_model
@@ -67,23 +66,3 @@ def test_a_folder_that_is_no_adapter_is_refused(tmp_path):
 
 def test_another_models_adapter_is_refused():
     assert "does not match" in refusal(tiny_model(), adapter=tiny_adapter(tiny_model(intermediate_size=64)))
-
-
-@pytest.mark.parametrize(
-    ("config", "limit"),
-    [
-        ({"max_position_embeddings": 8192}, 8192),
-        ({"text_config": {"max_position_embeddings": 262144}}, 262144),
-        ({"n_positions": 1024}, 1024),
-        ({}, 32768),
-        (
-            {
-                "max_position_embeddings": 40960,
-                "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768},
-            },
-            131072,
-        ),
-    ],
-)
-def test_the_context_limit_is_read_as_models_state_it(config, limit):
-    assert context_limit(config) == limit

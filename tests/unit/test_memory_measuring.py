@@ -13,7 +13,8 @@ from mlx_lm.utils import load_model
 from lungfish.engine.calibration import WarmUp, measure_footprint
 from lungfish.engine.measure import Gauge, is_out_of_memory
 from lungfish.engine.state import Layout
-from lungfish.memory.geometry import UnknownGeometryError, context_within, rough_footprint
+from lungfish.engine.state.pages import nbytes, on_cpu
+from lungfish.memory.geometry import UnknownGeometryError, context_limit, context_within, rough_footprint
 from lungfish.settings import Settings
 from tests.support.engine import prepared, text
 from tests.support.models import KINDS, tiny_model
@@ -22,7 +23,7 @@ MIB, GIB = 2**20, 2**30
 
 
 def prefill(loaded, chunks):
-    """The state after those chunks, and the peak of the last."""
+    """The state after those chunks, and the cost of the last."""
     state = loaded.layout.new_state()
     state.reserve(sum(chunks))
     for chunk in chunks:
@@ -30,7 +31,7 @@ def prefill(loaded, chunks):
         with loaded.gauge.chunk(loaded.model, state, GIB) as cost:
             loaded.forward(mx.array([text(chunk)]), [state.caches])
             mx.eval(state.arrays())
-    return state, cost.peak
+    return state, cost
 
 
 @pytest.mark.parametrize(
@@ -40,9 +41,9 @@ def prefill(loaded, chunks):
 def test_the_estimate_covers_a_longer_chunk_and_context_than_were_measured(kind, kv_bits):
     loaded = prepared(tiny_model(kind), kv_bits=kv_bits)
     before = mx.get_active_memory()
-    state, peak = prefill(loaded, [448] * 6)
+    state, cost = prefill(loaded, [448] * 6)
     footprint = loaded.footprint
-    assert peak <= footprint.prefill(448, state.computed) <= 1.3 * peak
+    assert cost.peak <= footprint.prefill(448, state.computed) <= 1.3 * cost.peak
     # The process's own count, which a view of a larger buffer cannot fool.
     assert footprint.state(state.computed) == pytest.approx(mx.get_active_memory() - before, abs=footprint.padding * 2)
 
@@ -55,7 +56,7 @@ def test_config_json_alone_gives_the_state_that_the_model_has(kind, kv_bits):
     state.reserve(256)
     model(mx.array([text(256)]), cache=state.caches)
     rough = rough_footprint(json.loads((tiny_model(kind) / "config.json").read_text()), 0, kv_bits)
-    assert rough.state(256) == state.paged_bytes + sum(array.nbytes for array in state.mark().arrays)
+    assert rough.state(256) == nbytes(state.arrays()) - state.other_bytes + nbytes(state.mark().arrays)
 
 
 def test_config_json_gives_the_context_that_a_ceiling_leaves():
@@ -67,6 +68,26 @@ def test_config_json_gives_the_context_that_a_ceiling_leaves():
     assert context_within(config, 16 * GIB, 16, 96 * GIB) == 262144
     with pytest.raises(UnknownGeometryError):
         context_within({"model_type": "other"}, GIB, 16, 24 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("config", "limit"),
+    [
+        ({"max_position_embeddings": 8192}, 8192),
+        ({"text_config": {"max_position_embeddings": 262144}}, 262144),
+        ({"n_positions": 1024}, 1024),
+        ({}, 32768),
+        (
+            {
+                "max_position_embeddings": 40960,
+                "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768},
+            },
+            131072,
+        ),
+    ],
+)
+def test_the_context_limit_is_read_as_models_state_it(config, limit):
+    assert context_limit(config) == limit
 
 
 def test_judging_a_config_does_not_import_mlx():
@@ -84,10 +105,10 @@ def test_a_cache_of_an_unknown_kind_is_sized_by_measuring_it():
         return model(tokens, cache=caches[0])
 
     footprint = WarmUp(loaded.gauge, model, forward, layout).footprint()
-    state, peak = prefill(replace(loaded, model=model, layout=layout, forward=forward), [256] * 8)
+    state, cost = prefill(replace(loaded, model=model, layout=layout, forward=forward), [256] * 8)
     assert layout.kv_per_token == 0
     assert state.other_bytes <= footprint.state(2048) <= 1.2 * state.other_bytes
-    assert peak <= footprint.prefill(256, 2048)
+    assert cost.peak <= footprint.prefill(256, 2048)
 
 
 def test_a_warm_up_is_remembered_and_a_damaged_record_is_measured_again(tmp_path):
@@ -123,7 +144,14 @@ def test_running_out_of_memory_is_told_from_other_errors(error, is_memory):
     assert is_out_of_memory(error) == is_memory
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only on CPU does the whole process count")
+@pytest.mark.skipif(not on_cpu(), reason="a GPU's allocator raises by itself")
+def test_a_chunk_that_the_system_has_no_room_for_raises_before_mlx_would_crash():
+    loaded = prepared(tiny_model("llama"))
+    with pytest.raises(MemoryError, match="refused"):
+        loaded.gauge.chunk(loaded.model, loaded.layout.new_state(), 2**62)
+
+
+@pytest.mark.skipif(not on_cpu(), reason="only on CPU does the whole process count")
 def test_lasting_growth_outside_mlx_is_reported_and_a_passing_copy_is_not(tmp_path):
     gauge = Gauge(Settings(model=prepared(tiny_model("llama")).spec, home=tmp_path))
     gauge.release()
@@ -150,12 +178,10 @@ def test_a_decode_step_with_large_layers_is_paced_and_gives_the_same_logits():
     assert (unpaced, layers, logits) == (None, len(loaded.model.layers), expected)
 
 
-def test_a_warm_up_tells_recurrent_layers_from_attention():
+def test_a_chunk_tells_recurrent_layers_from_attention():
     loaded = prepared(tiny_model("nemotron_h"))
-    warm_up = WarmUp(loaded.gauge, loaded.model, loaded.forward, loaded.layout)
-    warm_up.footprint()
-    _, _, near, far, *_ = warm_up.prefills
-    scores = 4 * mx.float32.size * far.tokens * (far.context - near.context)
+    (_, near), (_, far) = (prefill(loaded, [100] * chunks) for chunks in (2, 22))
+    scores = 4 * mx.float32.size * 100 * 2000
     assert near.recurrent > near.peak / 2
     assert far.recurrent == pytest.approx(near.recurrent, rel=0.3)
     assert (far.peak - far.recurrent) - (near.peak - near.recurrent) == pytest.approx(scores, rel=0.15)

@@ -129,6 +129,13 @@ def test_a_fit_covers_chunks_and_contexts_far_beyond_its_samples(straight, cost)
         assert all(fitted.prefill(chunk, context) <= 1.15 * cost(chunk, context) for chunk in (64, 128, 256, 512))
 
 
+def test_a_lucky_small_chunk_does_not_steepen_the_line():
+    peaks = {(36, 79): 3000, (36, 2082): 3000, (100, 143): 10_000, (100, 2146): 10_000}
+    samples = [Sample(chunk, context, peak) for (chunk, context), peak in peaks.items()]
+    fitted = fit_prefill(Footprint(weights=0, kv_per_token=0), samples, straight=True)
+    assert fitted.prefill(2000, 2000) == pytest.approx(MARGIN * 200_000, rel=0.01)
+
+
 def test_what_recurrent_layers_vary_by_is_not_taken_for_a_cost_of_the_context():
     scans = {(36, 79): 170 * MIB, (36, 30090): 200 * MIB, (250, 293): 1080 * MIB, (250, 30304): 900 * MIB}
     samples = [Sample(chunk, context, 32 * chunk * context + scan, scan) for (chunk, context), scan in scans.items()]

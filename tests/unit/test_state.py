@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import shutil
@@ -13,7 +14,9 @@ from structlog.testing import capture_logs
 from lungfish import fingerprints
 from lungfish.cache.entry import BLOCK, Chain
 from lungfish.cache.store import Store
-from lungfish.engine.state import AbsentError, Layout, RamTier, setup_of
+from lungfish.engine.backends.cuda import quantised_kv
+from lungfish.engine.state import AbsentError, Layout, RamTier, pages, setup_of
+from lungfish.memory import malloc
 from lungfish.messages.base import pack
 from lungfish.settings import ModelSpec
 from tests.support.models import WINDOW, tiny_adapter, tiny_model
@@ -36,6 +39,12 @@ KINDS = [
     ("bfloat16", 16),
     ("mamba", 16),
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def attention_as_a_runner_has_it():
+    if mx.cuda.is_available():
+        quantised_kv.install()
 
 
 class Recached:
@@ -82,7 +91,8 @@ def go_on(model, state):
 
 
 def close(a, b):
-    return mx.allclose(a, b, atol=1e-3).item()
+    # Steps of unlike widths take unlike kernels, and a GPU's may multiply float32 with 10 bits of mantissa.
+    return mx.allclose(a, b, atol=1e-3 if pages.on_cpu() else 0.02 * b.abs().max().item()).item()
 
 
 def keys(entries):
@@ -114,7 +124,7 @@ def test_restored_state_goes_on_as_the_original_did(kind, bits, tmp_path):
 
     restarted = RamTier(layout, SETUP)
     assert all(restarted.admit(store.read(SETUP, entry.key)) for entry in entries)
-    assert restarted.nbytes == tier.nbytes
+    assert restarted.held() == tier.held()
     assert close(go_on(model, restarted.restore(keys(entries))), expected)
 
     other = layout.new_state()
@@ -209,6 +219,51 @@ def test_entries_that_a_sequence_cannot_give_are_missed():
     assert tier.held() == ()
 
 
+@pytest.mark.parametrize(("kind", "bits"), [("llama", 16), ("llama", 8), ("qwen3_5", 16)])
+@pytest.mark.parametrize("taken", [False, True])
+def test_state_restored_with_room_goes_on_in_those_buffers_and_leaves_the_tier_as_it_was(kind, bits, taken):
+    model = model_of(kind)
+    layout = Layout(model, bits)
+    tier, state = RamTier(layout, SETUP), layout.new_state()
+    feed(model, state, TOKENS[:BLOCK])
+    entries = [CHAIN.blocks[0], CHAIN.checkpoint(BLOCK)]
+    tier.keep(state, entries)
+    expected = go_on(model, state)
+    restored = tier.restore(keys(entries), keys(entries) if taken else (), reserved=2 * BLOCK + 1)
+    assert (restored.computed, restored.capacity) == (BLOCK, 3 * BLOCK)
+    assert close(go_on(model, restored), expected)
+    assert restored.capacity == 3 * BLOCK
+    assert tier.held() == () if taken else close(go_on(model, tier.restore(keys(entries))), expected)
+
+
+def unevaluated(layout, blocks):
+    """State of any length, at no cost."""
+    state = layout.new_state()
+    state.computed = blocks * BLOCK
+    for layer, shapes in zip(state.paged, layout.shapes, strict=True):
+        pages.install(layer, pages.blank(shapes, state.computed))
+        layer.offset = state.computed
+    return state
+
+
+def test_a_checkpoint_too_large_for_one_array_is_not_saved():
+    layout = Layout(model_of("qwen3_5"))
+    state = unevaluated(layout, 1)
+    state.other[0].cache = [mx.zeros((2**14, 2**14)) for _ in range(2)]
+    assert RamTier(layout, SETUP).export(CHAIN.checkpoint(BLOCK), state) is None
+
+
+@pytest.mark.skipif(not pages.on_cpu(), reason="only the host's memory is asked for in advance")
+def test_an_eviction_with_no_room_to_copy_gives_up_the_whole_run(monkeypatch):
+    layout = Layout(model_of("llama"))
+    tier, require = RamTier(layout, SETUP), malloc.require
+    tier.release(unevaluated(layout, 2), CHAIN.blocks)
+    monkeypatch.setattr(malloc, "require", lambda _: require(2**62))
+    tier.drop(keys(CHAIN.blocks[1:]))
+    with pytest.raises(AbsentError):
+        tier.restore(keys(CHAIN.blocks[:1]))
+
+
 def test_an_entry_of_another_shape_is_refused():
     model = model_of("llama")
     state = Layout(model, 8).new_state()
@@ -223,6 +278,10 @@ def test_state_is_never_held_twice_and_entries_pin_nothing_more():
     layout = Layout(load_model(tiny_model(num_hidden_layers=layers, num_key_value_heads=1), lazy=True)[0])
     chain, tier = Chain(pack(range(blocks * BLOCK))), RamTier(layout, SETUP)
     block = layout.kv_per_token * BLOCK
+    # Earlier tests leave garbage, work on the device, and pooled buffers that are a little too large.
+    gc.collect()
+    mx.synchronize()
+    mx.clear_cache()
     base = mx.get_active_memory()
 
     def holds(count):
@@ -236,7 +295,7 @@ def test_state_is_never_held_twice_and_entries_pin_nothing_more():
     for tokens, count in ((1, 1), (BLOCK, 1), ((blocks - 1) * BLOCK - 1, blocks - 1), (blocks * BLOCK, blocks)):
         state.reserve(tokens)
         mx.eval(state.arrays())
-        assert state.paged_bytes == count * block
+        assert pages.nbytes(state.arrays()) == count * block
         holds(count)
     state.computed = blocks * BLOCK
     for layer in state.paged:
@@ -249,7 +308,6 @@ def test_state_is_never_held_twice_and_entries_pin_nothing_more():
     holds(blocks)
     tier.drop(keys(chain.blocks[5:]))
     holds(5)
-    assert tier.nbytes == 5 * block
     tier.drop(keys(chain.blocks))
     holds(0)
 

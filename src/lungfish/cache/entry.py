@@ -27,6 +27,11 @@ class Entry(Message):
     system: bool = False  # Part of a system prompt, so kept longest.
 
 
+def whole_blocks(tokens: int) -> int:
+    """That many tokens, rounded up to a block boundary."""
+    return -(-tokens // BLOCK) * BLOCK
+
+
 def key_of(kind: Literal["block", "checkpoint"], parent: str, tokens: bytes | bytearray) -> str:
     return blake2b(parent.encode() + b"/" + tokens, digest_size=16, person=kind.encode()).hexdigest()
 

@@ -33,6 +33,7 @@ _SPAN = {"cpu": 2003, "gpu": 30011}  # Between the near context and the far one.
 _LEAST_SPAN = 131
 _TRIES = 3
 _QUICK_SECONDS = 0.05  # Of processor time, which other programs do not stretch.
+_PATIENT_SECONDS = 1.0  # For the one sample that all of a CPU's larger chunks and contexts are scaled from.
 _NEAR = 43  # Tokens before a probe's chunk, beyond the widest window.
 _PAGE = {"cpu": 4096, "gpu": 16384}
 # Unpaced, MLX queues ten batches of ops ahead. They hold about this many layers.
@@ -90,7 +91,7 @@ class WarmUp:
         self._layout = layout
         self._kind = "cpu" if gauge.device == "cpu" else "gpu"
         self._room = gauge.room()
-        self._paced_layers = 0  # In a decode step. None, where the back end has a forward pass of its own.
+        self._paced_layers = 0  # In a decode step. 0 where the back end has a forward pass of its own.
         self.prefills: list[Sample] = []
         self.decodes: list[Sample] = []
         # Never evaluated: it has the shapes of all state, at no cost.
@@ -112,8 +113,12 @@ class WarmUp:
         affordable = left // (shapes.kv_per_token + _WORST_PER_CONTEXT + large * _WORST_PER_PAIR)
         # State of an unknown kind cannot be made up, so its far context has to be computed.
         far = near + max(_LEAST_SPAN, min(affordable, _SPAN[self._kind] if self._known else 3 * BLOCK))
-        for chunk in (small, large):
-            self.prefills += [self._prefill(chunk, context) for context in (near, far)]
+        self.prefills = [
+            self._prefill(small, near),
+            self._prefill(small, far),
+            self._prefill(large, near, _PATIENT_SECONDS if self._kind == "cpu" else _QUICK_SECONDS),
+            self._prefill(large, far),
+        ]
         # Attention and dense layers cost the same for each token of a chunk. Windows and scans do not.
         straight = not self._traced.other and self._kind == "cpu"
         for chunk in [] if straight else larger:
@@ -127,7 +132,9 @@ class WarmUp:
     def _with_decoding(self, footprint: Footprint) -> Footprint:
         # A pipelined GPU has two steps queued. A step that was not paced has been measured whole.
         ahead = min(2 * max(1, self._paced_layers), _LAYERS_AHEAD[self._kind])
-        footprint = footprint.model_copy(update={"layers_ahead": ahead, "moves_in_chunk": not self._paced_layers})
+        # A GPU's own forward pass may copy KV that it did not write. The CPU's appends to a state's buffers in place.
+        moves = self._kind == "gpu" and not self._paced_layers
+        footprint = footprint.model_copy(update={"layers_ahead": ahead, "moves_in_chunk": moves})
         row = mx.float32.size * self._vocabulary
         if not self._gauge.settings.speculation:
             return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row, drafts=0)
@@ -163,10 +170,10 @@ class WarmUp:
             sizes.append(state.other_bytes)
         return ceil(max(0, sizes[1] - sizes[0]) / (2 * BLOCK))
 
-    def _prefill(self, chunk: int, context: int) -> Sample:
+    def _prefill(self, chunk: int, context: int, seconds: float = _QUICK_SECONDS) -> Sample:
         """The worst case is a device slower than the host, as it is on real work. A quick step may miss it."""
         costs: list[Cost] = []
-        deadline = time.process_time() + _QUICK_SECONDS
+        deadline = time.process_time() + seconds
         while not costs or (len(costs) < _TRIES and time.process_time() < deadline):
             costs.append(self._step(chunk, context)[0])
         worst = max(costs, key=lambda cost: cost.peak)
@@ -179,7 +186,7 @@ class WarmUp:
 
     def _step(self, tokens: int, context: int) -> tuple[Cost, int]:
         state = self._state_at(context, room_for=tokens)
-        with self._gauge.chunk(self._model, state, estimate=self._room) as cost:
+        with self._gauge.measure(self._model, state, estimate=self._room) as cost:
             # The CPU's own layers take some of their scratch from NumPy, which reports it here.
             tracemalloc.start()
             logits = self._forward(self._tokens(tokens), [state.caches])
@@ -189,7 +196,8 @@ class WarmUp:
             outside = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         if self._kind == "cpu":
-            cost.peak += outside
+            # Here the sum is steady, and what varies is which kind of layer is first to need a buffer that both use.
+            cost.peak, cost.recurrent = cost.peak + outside, 0
         return cost, size
 
     def _state_at(self, context: int, room_for: int) -> State:

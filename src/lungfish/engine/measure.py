@@ -13,6 +13,7 @@ import psutil
 import structlog
 
 from lungfish.engine.pacing import held_by_mlx, paced
+from lungfish.engine.state import pages
 from lungfish.engine.state.live import State
 from lungfish.memory import malloc
 from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, host_pools, require_room
@@ -143,12 +144,14 @@ class Gauge:
         room = footprint.decode_layers(batch, longest) + drafted + self._half_slack
         return nullcontext() if room >= footprint.layers_ahead * layer else paced(model, _depth(room, layer))
 
-    @contextmanager
-    def chunk(self, model: Any, state: State, estimate: int) -> Iterator[Cost]:
-        """Surrounds one step of prefill, from its forward pass to its evaluation.
+    def chunk(self, model: Any, state: State, estimate: int) -> AbstractContextManager[Cost]:
+        """Surrounds one step of prefill, from its forward pass to its evaluation."""
+        pages.expect(estimate)
+        return self.measure(model, state, estimate)
 
-        Each layer reuses the buffers of the one before, so the pool may grow by the estimate, and counts in the peak.
-        """
+    @contextmanager
+    def measure(self, model: Any, state: State, estimate: int) -> Iterator[Cost]:
+        """Each layer reuses the buffers of the one before, so the pool may grow by the estimate, and counts too."""
         depth = _depth(estimate + self._half_slack, estimate)
         cost = Cost()
         with self._pooling(depth * estimate):
@@ -191,7 +194,7 @@ def _depth(room: int, layer: int) -> int:
 
 
 def _device() -> Literal["cpu", "metal", "cuda"]:
-    if mx.default_device() == mx.cpu:
+    if pages.on_cpu():
         return "cpu"
     return "metal" if mx.metal.is_available() else "cuda"
 

@@ -83,15 +83,18 @@ def machine_ceiling(budget: int | None = None) -> Ceiling:
     if gpu := _nvidia_pool():
         return ceiling_of([gpu], budget)
     pools = host_pools()
-    apple = sys.platform == "darwin" and platform.machine() == "arm64"
-    return ceiling_of(pools, budget, _metal_working_set(pools[0].total) if apple else None)
+    return ceiling_of(pools, budget, _metal_working_set(pools[0].total) if _apple_silicon() else None)
 
 
 def machine_device() -> str:
     """The kind of device that a runner would use here: `metal`, `cuda` or `cpu`."""
-    if sys.platform == "darwin" and platform.machine() == "arm64":
+    if _apple_silicon():
         return "metal"
     return "cuda" if _nvidia_pool() else "cpu"
+
+
+def _apple_silicon() -> bool:
+    return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
 def _metal_working_set(total: int) -> int:

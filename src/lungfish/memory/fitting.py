@@ -29,7 +29,8 @@ def fit_prefill(footprint: Footprint, samples: Sequence[Sample], straight: bool)
     rest = [max(0.0, sample.peak - sample.context * (per_context + per_pair * sample.tokens)) for sample in near]
     figures: dict[str, object] = {"scores_per_pair": MARGIN * per_pair, "scratch_per_context": _safe(per_context)}
     if straight:
-        per_token = max(0.0, (rest[1] - rest[0]) / (large.tokens - small.tokens))
+        # No fixed cost is negative, so a steeper line than one through zero means that the small chunk was lucky.
+        per_token = max(0.0, min((rest[1] - rest[0]) / (large.tokens - small.tokens), rest[1] / large.tokens))
         fixed = max(0.0, rest[0] - per_token * small.tokens)
         figures |= {"scratch": _safe(fixed), "scratch_per_token": _safe(per_token)}
     else:

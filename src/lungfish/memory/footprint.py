@@ -6,7 +6,7 @@ Every figure is monotone in every argument, so a planner may search over them.
 from itertools import pairwise
 from math import ceil
 
-from lungfish.cache.entry import BLOCK, Entry
+from lungfish.cache.entry import Entry, whole_blocks
 from lungfish.messages.base import Message
 
 _RUN_AHEAD = 128 * 2**20  # A decode step is paced once the layers that MLX would queue hold more than this.
@@ -35,7 +35,7 @@ class Footprint(Message):
     scratch_per_context: int = 0  # Keys and values that attention expands or copies.
     scores_per_pair: float = 0  # For each query and key, where attention or its mask is materialised.
     move_per_token: int = 0  # One layer's KV, held twice while its buffer grows or moves.
-    moves_in_chunk: bool = False  # The back end copies restored KV into buffers of its own, beside a chunk's scratch.
+    moves_in_chunk: bool = False  # Whether to allow for such a move beside a chunk's scratch.
     decode_per_sequence: int = 0  # Logits, sampling, and the state from before a draft.
     layer_per_sequence: int = 0  # One layer of a decode step: activations, and the next recurrent state.
     layer_per_context: int = 0
@@ -44,7 +44,7 @@ class Footprint(Message):
 
     def state(self, tokens: int) -> int:
         """A live sequence with that many tokens computed, spare capacity included."""
-        capacity = -(-tokens // BLOCK) * BLOCK
+        capacity = whole_blocks(tokens)
         return self.kv_per_token * capacity + self.snapshot_at(capacity) + self.padding
 
     def snapshot_at(self, position: int) -> int:

@@ -1,7 +1,10 @@
-"""Makes glibc's malloc give freed memory back, so that a process's resident size follows what it holds."""
+"""The host's allocator: whether it would refuse, and making it give back what is freed."""
 
 import ctypes
+import mmap
 import sys
+
+from lungfish.sizes import format_size
 
 # From malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -10,6 +13,14 @@ _M_ARENA_MAX = -8
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _glibc = _libc if hasattr(_libc, "malloc_trim") else None
+
+
+def require(size: int) -> None:
+    """Raises MemoryError if the system would refuse that much, as under `ulimit` or strict overcommit. Uses none."""
+    try:
+        mmap.mmap(-1, max(1, size), mmap.MAP_PRIVATE).close()
+    except OSError as error:
+        raise MemoryError(f"The system refused {format_size(size)} of memory.") from error
 
 
 def restrain() -> None:

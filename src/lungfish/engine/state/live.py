@@ -3,6 +3,7 @@
 import mlx.core as mx
 from mlx_lm.models.cache import RotatingKVCache
 
+from lungfish.cache.entry import whole_blocks
 from lungfish.engine.state import pages
 from lungfish.engine.state.pages import Cache, Pages
 from lungfish.engine.state.snapshot import Snapshot, apply, arrays_in, capture
@@ -27,11 +28,6 @@ class State:
         return list(arrays_in([vars(cache) if hasattr(cache, "__dict__") else cache.state for cache in self.other]))
 
     @property
-    def paged_bytes(self) -> int:
-        """Spare capacity included."""
-        return sum(pages.nbytes(pages.pages_of(cache)) for cache in self.paged)
-
-    @property
     def other_bytes(self) -> int:
         return pages.nbytes(self._other_arrays())
 
@@ -42,11 +38,12 @@ class State:
 
     def reserve(self, tokens: int) -> None:
         """Grows the KV buffers to the first block boundary that holds `tokens`. Only one layer is ever held twice."""
-        capacity = pages.capacity_for(tokens)
+        capacity = whole_blocks(tokens)
         if capacity <= self.capacity:
             return
         for cache, shapes in zip(self.paged, self._shapes, strict=True):
-            if _grow(cache, shapes, capacity):
+            # A GPU makes a sequence's first buffers as part of its first step.
+            if _grow(cache, shapes, capacity) or pages.on_cpu():
                 pages.settle(pages.pages_of(cache))
 
     def snapshot(self) -> None:

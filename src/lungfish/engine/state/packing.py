@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from lungfish.cache.entry import Entry
-from lungfish.engine.state.pages import TOKENS, Pages
+from lungfish.engine.state.pages import TOKENS, Pages, expect, nbytes
 from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.bulk import Packed, Tensor
 
@@ -28,13 +28,18 @@ _DTYPES = {
     "C64": mx.complex64,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_LONGEST_AXIS = 2**31 - 1  # Of any array in MLX, and so of a payload.
 
 
-def pack(setup: str, entry: Entry, layers: list[Pages], snapshot: Snapshot | None) -> Packed:
-    """The device gathers the bytes, and the link reads them from its buffer: this thread copies none."""
+def pack(setup: str, entry: Entry, layers: list[Pages], snapshot: Snapshot | None) -> Packed | None:
+    """None if it is too large. The device gathers the bytes, and the link reads them there: this thread copies none."""
+    named = dict(_named(layers, snapshot))
+    if (size := nbytes(named.values())) > _LONGEST_AXIS:
+        return None
+    expect(2 * size)
     # Arrays of one shape are gathered by one op. Wide types go first, so that every tensor is aligned.
     groups: dict[tuple[int, str, tuple[int, ...]], dict[str, mx.array]] = defaultdict(dict)
-    for name, array in _named(layers, snapshot):
+    for name, array in named.items():
         groups[-array.itemsize, _DTYPE_NAMES[array.dtype], tuple(array.shape)][name] = array
     tensors: list[Tensor] = []
     pieces: list[mx.array] = []

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from lungfish.cache.entry import BLOCK
+from lungfish.memory import malloc
 
 Cache = Any  # One of mlx-lm's cache objects. They share no base class.
 Pages = list[mx.array]
@@ -66,11 +66,18 @@ def join(parts: Sequence[Pages]) -> Pages:
     return [mx.concatenate(list(pieces), axis=TOKENS) for pieces in zip(*parts, strict=True)]
 
 
-def settle(arrays: Pages | list[Pages]) -> None:
+def settle(arrays: list[mx.array]) -> None:
     """Evaluates, and waits until the inputs are freed, which on a GPU comes a little later."""
+    expect(2 * nbytes(arrays))  # Their blank parts are made first, and then copied in.
     mx.eval(arrays)
     mx.synchronize()
 
 
-def capacity_for(tokens: int) -> int:
-    return -(-tokens // BLOCK) * BLOCK
+def on_cpu() -> bool:
+    return bool(mx.default_device() == mx.cpu)
+
+
+def expect(size: int) -> None:
+    """Raises MemoryError ahead of a refused allocation. On a GPU MLX raises by itself, but on CPU it crashes."""
+    if on_cpu():
+        malloc.require(size)

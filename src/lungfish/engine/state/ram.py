@@ -5,13 +5,14 @@ When some of them leave, the rest are cut out afresh: the tier holds exactly the
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 
 import mlx.core as mx
 import structlog
 
-from lungfish.cache.entry import Entry
+from lungfish.cache.entry import Entry, whole_blocks
 from lungfish.engine.state import packing, pages
 from lungfish.engine.state.layout import Layout
 from lungfish.engine.state.live import State
@@ -60,18 +61,12 @@ class RamTier:
         """Parents come before their children."""
         return tuple(sorted((entry for entry, _ in self._held.values()), key=lambda entry: (entry.start, entry.end)))
 
-    @property
-    def nbytes(self) -> int:
-        runs = {run for _, run in self._held.values()}
-        kv = sum(pages.nbytes(layer) for run in runs for layer in run.layers)
-        return kv + sum(pages.nbytes(run.snapshot.arrays) for run in runs if run.snapshot)
-
     def restore(self, keys: Sequence[str], take: Collection[str] = (), reserved: int = 0) -> State:
         """Builds a sequence's state from a chain of entries. Those in `take` leave the tier, even if this raises."""
         try:
+            self._regroup(take, keep_them=True)
             if absent := tuple(key for key in keys if key not in self._held):
                 raise AbsentError(absent)
-            self._regroup(take, keep_them=True)
             chain = [self._held[key] for key in keys]
         except BaseException:
             self.drop(take)
@@ -92,7 +87,7 @@ class RamTier:
             apply(last_run.snapshot, state.other)
         ends = {run: entry.end for entry, run in chain if entry.end > entry.start}
         starts = {run: entry.start for entry, run in reversed(chain)}
-        spare = pages.capacity_for(max(last.end, reserved)) - last.end
+        spare = whole_blocks(max(last.end, reserved)) - last.end
         for number, cache in enumerate(state.paged):
             parts = [pages.view(run.layers[number], starts[run] - run.start, ends[run] - run.start) for run in ends]
             pages.install_with_room(cache, parts, parts[0], spare)
@@ -189,9 +184,11 @@ class RamTier:
             for entry in run.entries:
                 del self._held[entry.key]
             pieces = [_Run(group) for inside, group in groups if keep_them or not inside]
-            while pieces and run.layers:
-                pages.settle(_cut_into(pieces, run.layers.pop(0), run.start))
-            self._add(pieces)
+            # With no room to cut a run, all of it goes. The scheduler hears of that when it next asks for a part.
+            with suppress(MemoryError):
+                while pieces and run.layers:
+                    pages.settle(_cut_into(pieces, run.layers.pop(0), run.start))
+                self._add(pieces)
 
 
 def _snapshot(state: State, entry: Entry) -> Snapshot | None:
@@ -200,12 +197,12 @@ def _snapshot(state: State, entry: Entry) -> Snapshot | None:
     return state.snapshots.get(entry.end) or state.mark()
 
 
-def _cut_into(runs: list[_Run], layer: Pages, origin: int) -> list[Pages]:
+def _cut_into(runs: list[_Run], layer: Pages, origin: int) -> list[mx.array]:
     """Gives each run its part of one more layer, whose first row is the token at `origin`."""
     filled = [run for run in runs if run.start < run.end]
     for run in filled:
         run.layers.append(pages.cut(layer, run.start - origin, run.end - origin))
-    return [run.layers[-1] for run in filled]
+    return [page for run in filled for page in run.layers[-1]]
 
 
 def _consecutive(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
