@@ -34,6 +34,7 @@ class Metrics:
         self._requests = Counter("lungfish_requests", "Requests for a reply.", ["model"], registry=None)
         self._refusals: Tally[str] = Tally()
         self._rate = _Rate()
+        self._restarts = _Restarts()
 
     def timer(self, model: str) -> "ReplyTimer":
         """Call it when a request for a reply arrives."""
@@ -54,7 +55,8 @@ class Metrics:
             *self._first_token.histogram.collect(),
             *self._inter_token.histogram.collect(),
             _family("refusals_total", "Requests turned away or ended early.", self._refusals, "reason"),
-            *_actor_families(actors),
+            _family("restarts_total", "Actors started again after a death.", self._restarts.by_role(actors), "role"),
+            _family("actors_ready", "Actors that are up and ready.", _ready_by_role(actors), "role"),
             _family("serving", "1 while a request can be served.", snapshot is not None and snapshot.serving),
             *(_scheduler_families(snapshot) if snapshot else ()),
         ]
@@ -94,6 +96,22 @@ class _Rate:
         return (
             sum(tokens for second, tokens in self._by_second if 0 < int(now) - second <= _RATE_SECONDS) / _RATE_SECONDS
         )
+
+
+class _Restarts:
+    """A stopped model's runners leave the roster, and Prometheus would take a total that fell for a new count."""
+
+    def __init__(self) -> None:
+        self._listed: Tally[tuple[str, str | None]] = Tally()
+        self._totals: Tally[str] = Tally()
+
+    def by_role(self, actors: Sequence[ActorStatus]) -> Mapping[str, int]:
+        before, self._listed = self._listed, Tally()
+        for actor in actors:
+            self._listed[actor.role, actor.model] += actor.restarts
+        for (role, model), count in self._listed.items():
+            self._totals[role] += max(0, count - before[role, model])
+        return self._totals
 
 
 class ReplyTimer:
@@ -139,14 +157,11 @@ def _family(name: str, text: str, values: float | Mapping[str, float], label: st
     return family
 
 
-def _actor_families(actors: Sequence[ActorStatus]) -> Iterator[Metric]:
-    restarts: Tally[str] = Tally()
+def _ready_by_role(actors: Sequence[ActorStatus]) -> Mapping[str, int]:
     ready: Tally[str] = Tally()
     for actor in actors:
-        restarts[actor.role] += actor.restarts
         ready[actor.role] += actor.ready
-    yield _family("restarts_total", "Actors started again after a death.", restarts, "role")
-    yield _family("actors_ready", "Actors that are up and ready.", ready, "role")
+    return ready
 
 
 def _scheduler_families(snapshot: Snapshot) -> Iterator[Metric]:

@@ -45,3 +45,11 @@ def test_restarts_and_refusals_are_reported_while_the_scheduler_is_down():
     assert seen["lungfish_restarts_total", "runner"] == 3
     assert seen["lungfish_refusals_total", "queue_full"] == 1
     assert seen["lungfish_serving",] == 0
+
+
+def test_restarts_still_count_after_their_model_is_stopped():
+    metrics, totals = Metrics(), []
+    for roster in ({"a": 2, "b": 1}, {"a": 2}, {"a": 2, "b": 1}):
+        actors = [ActorStatus(role="runner", pid=1, restarts=n, ready=True, model=name) for name, n in roster.items()]
+        totals.append(samples(metrics, actors)["lungfish_restarts_total", "runner"])
+    assert totals == [3, 3, 4]
