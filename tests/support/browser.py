@@ -17,7 +17,7 @@ from tests.support.server import PATIENCE, wait_until
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 _FLAGS = (
     "--headless",
-    "--no-sandbox",  # It refuses to start as root otherwise.
+    *(["--no-sandbox"] if os.geteuid() == 0 else []),  # It refuses to start as root otherwise.
     "--disable-gpu",
     "--disable-dev-shm-usage",
     "--disable-background-networking",

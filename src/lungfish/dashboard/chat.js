@@ -90,7 +90,8 @@ $("ask").addEventListener("submit", (event) => {
 });
 
 $("prompt").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  // Safari sends the Enter that ends a composition after it has ended, and only the key code tells.
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
   event.preventDefault();
   if (!inFlight) $("ask").requestSubmit();
 });
