@@ -88,6 +88,33 @@ def test_an_empty_key_never_makes_a_service_that_is_open_to_all(tmp_path, argume
     assert "--api-key" in complaint(lungfish(tmp_path, *command[command.index("serve") :]))
 
 
+@pytest.mark.parametrize(
+    ("arguments", "variables", "relative"),
+    [
+        (["--log-file", "new.log"], {}, True),
+        (["--home=new"], {}, True),
+        ([], {"HF_HOME": "new"}, True),
+        (["--model", "new", "--log-file", "/new.log", "--home", "~/new"], {}, False),
+    ],
+)
+def test_a_path_that_the_server_will_make_is_relative_to_where_it_was_installed(arguments, variables, relative):
+    assert define(arguments, variables).directory == (Path.cwd() if relative else None)
+
+
+@pytest.mark.parametrize(
+    ("manager", "path", "barred"),
+    [
+        (Launchd(), "~/Downloads/lungfish/.venv", True),
+        (Launchd(), "/Volumes/SSD/models", True),
+        (Launchd(), "~/.lungfish", False),
+        (Systemd("me"), "/tmp/model", True),
+        (Systemd(), "/tmp/model", False),
+    ],
+)
+def test_a_manager_knows_which_folders_its_services_cannot_open(manager, path, barred):
+    assert bool(manager.barrier(Path(path).expanduser())) == barred
+
+
 def test_print_checks_nothing_and_writes_nothing(tmp_path):
     arguments = ["--no-such-flag", "--kv-bits", "3", "--system", "--manager", "x", "--help", "--", "--rdma=-,en2"]
     agent = lungfish(tmp_path, "service", "print", "--manager", "launchd", "--", *arguments, "--api-key", "k").stdout

@@ -3,6 +3,7 @@
 import getpass
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -56,6 +57,9 @@ def install(arguments: Arguments = None, name: ManagerName = None, system: Syste
         raise StartupError(f"Cannot write {error.filename}: {error.strerror}.") from None
     print(f"Installed {manager.path}. It is starting {settings.model.name}: see `lungfish status`.")
     print(manager.advice(flags.home))
+    for path in (Path(sys.prefix), flags.home, settings.model.path, settings.model.adapter, service.directory):
+        if path and (barrier := manager.barrier(path)):
+            print(f"The service may be unable to open {path}: {barrier}. If it fails, move that.", file=sys.stderr)
 
 
 @app.command()

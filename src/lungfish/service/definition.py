@@ -22,6 +22,9 @@ _CARRIED = (
     "LD_LIBRARY_PATH",
     "XDG_CACHE_HOME",
 )
+# Paths that the server makes, so they need not exist yet.
+_MADE_FLAGS = ("--home", "--log-file")
+_MADE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "LUNGFISH_LOG_FILE", "XDG_CACHE_HOME")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ def define(arguments: Sequence[str], variables: Mapping[str, str]) -> Service:
     if any("\ud800" <= letter <= "\udfff" for text in texts for letter in text):
         raise StartupError("An argument or variable is not UTF-8, so a service file cannot hold it. Rename the path.")
     relative = any(_is_relative_path(text.partition("=")[2] if text.startswith("--") else text) for text in texts)
+    made = [*(_take(flag, arguments)[0] for flag in _MADE_FLAGS), *map(environment.get, _MADE_VARIABLES)]
+    relative |= any(path and not path.startswith(("/", "~")) for path in made)
     # -P keeps the working directory's files from being imported.
     command = (sys.executable, "-P", "-m", "lungfish", "serve", *arguments)
     return Service(command, home, environment, Path.cwd() if relative else None, key)

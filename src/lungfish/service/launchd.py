@@ -11,6 +11,7 @@ from lungfish.service.definition import STOP_SECONDS, Service
 from lungfish.service.manager import ask, demand
 
 LABEL = "local.lungfish"
+_PRIVATE = ("Desktop", "Documents", "Downloads", "Library/CloudStorage", "Library/Mobile Documents")
 
 
 class Launchd:
@@ -42,6 +43,12 @@ class Launchd:
 
     def require(self) -> None:
         demand("launchctl", "print", _domain(), remedy="An agent needs its user to be logged in at the screen.")
+
+    def barrier(self, path: Path) -> str | None:
+        for folder in (*(Path.home() / name for name in _PRIVATE), Path("/Volumes")):
+            if path.resolve().is_relative_to(folder.resolve()):
+                return f"macOS keeps agents out of {folder} unless Privacy & Security lets their program in"
+        return None
 
     def install(self, service: Service) -> None:
         text = self.render(service)

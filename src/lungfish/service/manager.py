@@ -19,6 +19,9 @@ class Manager(Protocol):
     def require(self) -> None:
         """Raises unless the manager answers."""
 
+    def barrier(self, path: Path) -> str | None:
+        """Why the service may be unable to open a path that its user can."""
+
     def install(self, service: Service) -> None:
         """Also starts it, or starts it again."""
 

@@ -78,6 +78,12 @@ class Systemd:
         other = "Is systemd running?" if self.account else "Log in as this user, not through su, or use --system."
         demand(*self._systemctl, "show", "--property=Version", remedy=other)
 
+    def barrier(self, path: Path) -> str | None:
+        hidden = self.account and any(
+            path.resolve().is_relative_to(Path(own).resolve()) for own in ("/tmp", "/var/tmp")
+        )
+        return "a system unit has its own /tmp and /var/tmp" if hidden else None
+
     def install(self, service: Service) -> None:
         if self.account:
             demand(*self._sudo, "install", "-m", "644", "/dev/stdin", str(self.path), stdin=self.render(service))
