@@ -119,6 +119,16 @@ def test_a_silent_hub_does_not_keep_downloaded_weights_from_serving(tmp_path):
     assert "is in use" in output  # It got as far as listening.
 
 
+def test_better_weights_that_fail_to_download_do_not_keep_others_from_serving(tmp_path, hub):
+    model_folder(tmp_path / "home/here")
+    (tmp_path / "home/models.toml").write_text('[models.m]\nweights = ["org/model", "./here"]\nmin_context = 64')
+    hub.send = lambda stream, content: stream.write(content[::-1])
+    taken = hub.variables["HF_ENDPOINT"].rpartition(":")[2]
+    output = lungfish(tmp_path, "serve", "--model", "m", "--port", taken, **hub.variables).stderr
+    assert f"Serving {tmp_path}/home/here meanwhile" in output
+    assert "is in use" in output
+
+
 def test_models_shows_size_and_context_before_a_download(tmp_path, hub):
     hub.repos["mlx-community/Qwen3-0.6B-4bit"] = model_files(max_position_embeddings=512)
     hub.repos["mlx-community/Qwen3.8-27B-4bit"] = FILES

@@ -5,8 +5,9 @@ from lungfish.errors import StartupError
 from lungfish.models import lookup, served
 from lungfish.models.machine import Machine
 from lungfish.models.resolve import Resolver
+from lungfish.models.weights import Metadata
 from lungfish.settings import ModelSpec, Settings
-from tests.support.hub import model_folder
+from tests.support.hub import CONFIG, model_folder
 
 MIB = 2**20
 
@@ -45,6 +46,28 @@ def test_the_first_weights_that_leave_min_context_are_taken(two_sizes, budget, e
 def test_shards_pool_memory_only_where_each_has_a_device(two_sizes, workers, expected):
     resolver = Resolver(two_sizes, Machine(1800 * MIB, shards=2, workers=workers), warn=print)
     assert resolver.resolve("m", {}, progress=None).path.name == expected
+
+
+@pytest.mark.parametrize(("workers", "expected"), [(1, "large"), (0, "small")])
+def test_replicas_that_share_a_device_share_its_memory(two_sizes, workers, expected):
+    resolver = Resolver(two_sizes, Machine(3500 * MIB, workers=workers, replicas=2), warn=print)
+    assert resolver.resolve("m", {}, progress=None).path.name == expected
+
+
+@pytest.mark.parametrize(
+    ("gib", "expected"), [(16, "Qwen3.5-9B"), (13, "Qwen3.5-4B"), (9, "Qwen3.5-4B"), (4, "Qwen3-0.6B")]
+)
+def test_a_gpu_gets_the_smallest_default_only_when_no_other_is_passable(tmp_path, monkeypatch, gib, expected):
+    """A token takes 128 KiB, so `min_context` takes 8 GiB."""
+
+    def metadata(_resolver, weights, _brief):
+        size = 6 if "9B" in weights.id else 3
+        return Metadata(CONFIG | {"max_position_embeddings": 2**17}, size * 2**30)
+
+    monkeypatch.setattr(Resolver, "metadata", metadata)
+    machine = Machine(None)
+    machine.device, machine.limit = "metal", gib * 2**30
+    assert Resolver(tmp_path, machine, warn=print).find(None).name == expected
 
 
 def test_a_lower_min_context_lets_better_weights_in(two_sizes):

@@ -14,6 +14,7 @@ from lungfish.settings import ModelSpec, ThinkingSettings
 # What is served when no model is named, best first. A first download is kept to a few gigabytes.
 CPU_DEFAULTS = ("SmolLM2-135M-Instruct",)
 GPU_DEFAULTS = ("Qwen3.5-9B", "Qwen3.5-4B", "Qwen3-0.6B")
+PASSABLE_CONTEXT = 32768  # With this much, a default serves better than the last and smallest would.
 
 
 @dataclass(frozen=True)

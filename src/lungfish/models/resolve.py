@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lungfish.errors import StartupError
-from lungfish.models.catalogue import CPU_DEFAULTS, GPU_DEFAULTS, Catalogue, Model
+from lungfish.models.catalogue import CPU_DEFAULTS, GPU_DEFAULTS, PASSABLE_CONTEXT, Catalogue, Model
 from lungfish.models.choice import Fit, choose
 from lungfish.models.config import ModelTable, suggestion
 from lungfish.models.machine import Machine
@@ -50,9 +50,10 @@ class Resolver:
         if model.table.adapter:
             check_adapter(expand(model.table.adapter, self._home))
         here = tuple(weights for weights in model.weights if weights.local())
+        weights = self.pick(model).weights
         try:
-            path = self._fetch(self.pick(model).weights, progress, brief=bool(here))
-        except Unreachable as error:
+            path = self._fetch(weights, progress, brief=bool(here))
+        except StartupError as error:
             if not here:
                 raise
             weights = self.pick(replace(model, weights=here)).weights
@@ -82,9 +83,10 @@ class Resolver:
             return fit  # With nothing to choose or download, the runner's measurements say it better.
         if fit.context == 0:
             step = "Raise --memory-budget, or choose" if ceiling.source == "--memory-budget" else "Choose"
+            each = f" for each of {self.machine.copies} replicas" * (self.machine.copies > 1)
             raise StartupError(
                 f"{model.name} does not fit: its {'smallest ' * (len(model.weights) > 1)}weights need "
-                f"{format_size(fit.size)} beside the runner and a request, and {ceiling.source} allows "
+                f"{format_size(fit.size)}{each} beside the runner and a request, and {ceiling.source} allows "
                 f"{format_size(self.machine.limit)}. {step} a smaller model: see `lungfish models`."
             )
         if not fit.roomy:
@@ -118,7 +120,11 @@ class Resolver:
             here = tuple(weights for weights in model.weights if weights.local())
             if here and self.best(replace(model, weights=here)).context != 0:
                 return replace(model, weights=here)
-        return next((model for model in models[:-1] if self.best(model).roomy), models[-1])
+        for wishes in ({}, {"min_context": PASSABLE_CONTEXT}):
+            for model in models[:-1]:
+                if self.best(model.override(wishes)).roomy:
+                    return model
+        return models[-1]
 
     def _fits(self, model: Model) -> Iterator[Fit]:
         """Passes over weights that cannot be had, unless that is all of them."""

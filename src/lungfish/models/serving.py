@@ -39,7 +39,7 @@ def _other(model: Model, settings: Settings) -> ModelSpec | None:
         return None
     best = next(iter(here))
     if len(here) > 1:
-        machine = _machine(settings.memory_budget, settings.shards, len(settings.workers))
+        machine = _machine(settings.memory_budget, settings.shards, len(settings.workers), settings.replicas)
         try:
             best = choose(machine.fit(weights, read_metadata(here[weights]), model.table) for weights in here).weights
         except StartupError:

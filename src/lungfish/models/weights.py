@@ -44,6 +44,12 @@ class Repo:
     def __str__(self) -> str:
         return self.id
 
+    @staticmethod
+    def holding(snapshot: Path) -> "Repo | None":
+        """The repository that a folder is a snapshot of, in any machine's Hugging Face cache."""
+        match = re.search(r"/models--([^/]+)--([^/]+)/snapshots/[^/]+$", str(snapshot))
+        return Repo(name) if match and is_repo_id(name := f"{match[1]}/{match[2]}") else None
+
     @property
     def storage(self) -> Path:
         from huggingface_hub import constants
