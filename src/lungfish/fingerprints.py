@@ -14,6 +14,7 @@ from lungfish.settings import ModelSpec
 
 _SUFFIXES = {".safetensors", ".py"}
 _CONFIGS = {"config.json", "adapter_config.json"}
+_LOADED = ("model*.safetensors", "adapters.safetensors", "*.py", *_CONFIGS)
 _READ_IN_FULL = 1 << 30  # A folder of this size takes a fraction of a second, having just been loaded.
 _PIECE = 1 << 20
 _SAMPLE_SIZE = 1 << 14
@@ -21,7 +22,8 @@ _SAMPLE_SIZE = 1 << 14
 
 def fingerprint(folder: Path) -> str:
     """Samples are enough, since another training run or conversion changes nearly every tensor."""
-    sizes = _sizes(folder)
+    # Another copy may lack what is never loaded, such as a training run's checkpoints.
+    sizes = {path: size for path, size in _sizes(folder).items() if any(map(path.match, _LOADED))}
     digests = {
         path.name: _digest(path, size, samples=None if size <= 64 << 20 else 256) for path, size in sizes.items()
     }
@@ -47,7 +49,8 @@ def _stamps(folder: Path) -> Iterator[tuple[str, str]]:
 
 def _sizes(folder: Path) -> dict[Path, int]:
     files = sorted(path for path in folder.iterdir() if path.suffix in _SUFFIXES or path.name in _CONFIGS)
-    return {path: path.stat().st_size for path in files if path.is_file()}
+    # On exFAT and network shares, macOS keeps a file's attributes beside it in ._NAME.
+    return {path: path.stat().st_size for path in files if path.is_file() and not path.name.startswith("._")}
 
 
 def _digest(path: Path, size: int, samples: int | None) -> str:

@@ -1,19 +1,24 @@
 import json
 import os
+import shutil
 
 import pytest
+from huggingface_hub import constants
 
+from lungfish.cluster.copies import own_copy
 from lungfish.cluster.handshake import split_address
 from lungfish.cluster.placement import Candidate, Usual, placements
 from lungfish.cluster.seating import arrange, shards_of, transport_of
 from lungfish.cluster.secret import read_secret
 from lungfish.engine.backends import cuda
 from lungfish.errors import StartupError
+from lungfish.fingerprints import fingerprint
 from lungfish.messages.shard import Unworkable, Workable
-from lungfish.messages.worker import Device, Node
+from lungfish.messages.worker import Device, Hire, Node
 from lungfish.models.config import ModelTable
 from lungfish.models.weights import Metadata
 from lungfish.settings import ModelSpec, Settings
+from tests.support.hub import model_folder
 
 GIB = 2**30
 CONFIG = {
@@ -74,7 +79,7 @@ def test_jaccl_ranks_are_told_the_coordinator_and_the_cabling():
 
 def preview(*nodes, usual=None, **table):
     model = Candidate("big", Metadata(CONFIG, 40 * GIB), VERDICTS)
-    found = placements(nodes, {1: model, 2: model}, ModelTable(**table), usual or Usual())
+    found = placements(nodes, lambda *_: model, ModelTable(**table), usual or Usual())
     return {each.flags: each for each in found}
 
 
@@ -128,3 +133,25 @@ def test_a_secret_survives_an_editor_but_may_not_be_short(tmp_path):
     file.write_text("hunter2")
     with pytest.raises(StartupError, match="under 16 characters"):
         read_secret(file)
+
+
+def test_copies_match_whatever_lies_beside_the_weights(tmp_path):
+    ours, theirs = model_folder(tmp_path / "ours"), model_folder(tmp_path / "theirs")
+    for name in ("._model.safetensors", "._own.py", "consolidated.safetensors", "0000100_adapters.safetensors"):
+        (theirs / name).write_bytes(b"more")
+    assert fingerprint(ours) == fingerprint(theirs)
+    (theirs / "model.safetensors").write_bytes(b"x")
+    assert fingerprint(ours) != fingerprint(theirs)
+
+
+def test_a_worker_finds_the_servers_hub_weights_in_its_own_cache_or_says_what_to_pull(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    snapshot = "hub/models--org--big-8bit/snapshots/c0ffee"
+    copy = model_folder(tmp_path / snapshot)
+    spec = ModelSpec(name="coder", path=tmp_path / "another user" / snapshot)
+    settings = Settings(model=spec, home=tmp_path)
+    order = Hire(settings=settings, model=spec, weights=fingerprint(copy), adapter=None, gpu=None)
+    assert own_copy(order, tmp_path, (), trust_remote_code=False).path == copy
+    shutil.rmtree(copy)
+    with pytest.raises(StartupError, match=r"lacks the weights of coder\. Run `lungfish pull --force org/big-8bit`"):
+        own_copy(order, tmp_path, (), trust_remote_code=False)

@@ -10,8 +10,10 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-from lungfish.engine.ranks.group import offline
+from lungfish.engine.ranks.group import Ranks, offline
 from lungfish.engine.splits import judge
+from lungfish.errors import StartupError
+from lungfish.messages.shard import Shard
 from tests.support.engine import Driver, mlx_lm_greedy, text
 from tests.support.models import quantised_model, tiny_adapter, tiny_model
 from tests.support.server import PATIENCE
@@ -74,6 +76,12 @@ def test_a_models_compiled_function_does_not_keep_a_stand_in_for_a_collective(mo
         assert summed(mx.array(1)).item() == 1
     finally:
         mx.disable_compile()
+
+
+@pytest.mark.skipif(mx.distributed.is_available("jaccl"), reason="this machine has RDMA")
+def test_a_back_end_that_is_missing_is_a_mistake_and_no_crash():
+    with pytest.raises(StartupError, match=r"no jaccl back end.*--rdma"):
+        Ranks(Shard(group=0, rank=0, ranks=2, split="tensor", transport="jaccl"))
 
 
 def config_of(model):

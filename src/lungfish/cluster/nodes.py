@@ -56,6 +56,8 @@ def reason(error: OSError) -> str:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    """On every address, since a rank listens on the one where the others reach it."""
+    with socket.socket() as probe:
+        probe.bind(("", 0))
         port: int = probe.getsockname()[1]
         return port

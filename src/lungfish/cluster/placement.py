@@ -1,7 +1,7 @@
 """Every way to put a model on some machines, judged from its metadata. Pure."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import ceil
@@ -20,7 +20,7 @@ from lungfish.sizes import format_size
 
 @dataclass(frozen=True)
 class Candidate:
-    """The weights that `serve` would take for some number of shards."""
+    """The weights that `serve` would take for some number of replicas and shards."""
 
     name: str
     metadata: Metadata
@@ -66,13 +66,13 @@ def runner_counts(nodes: Sequence[Node]) -> range:
 
 
 def placements(
-    nodes: Sequence[Node], candidates: Mapping[int, Candidate], table: ModelTable, usual: Usual
+    nodes: Sequence[Node], candidate_for: Callable[[int, int], Candidate], table: ModelTable, usual: Usual
 ) -> Iterator[Placement]:
     counts = runner_counts(nodes)
     for shards, replicas in product(counts, counts):
         if shards * replicas not in counts:
             continue
-        crews, model = arrange(nodes, replicas, shards), candidates[shards]
+        crews, model = arrange(nodes, replicas, shards), candidate_for(replicas, shards)
         flags = [f"--replicas {replicas}"] * (replicas != usual.replicas)
         flags += [f"--shards {shards}"] * (shards != usual.shards)
         whole = Placement(" ".join(flags), model.name, replicas, shards)

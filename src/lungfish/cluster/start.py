@@ -6,7 +6,7 @@ import structlog
 import trio
 
 from lungfish.cluster.nodes import survey
-from lungfish.cluster.seating import Seat, arrange, mismatch
+from lungfish.cluster.seating import Seat, arrange, mismatch, transport_of
 from lungfish.cluster.secret import secret_for
 from lungfish.cluster.splits import examine, require_split
 from lungfish.errors import StartupError
@@ -37,6 +37,8 @@ async def find_seats(settings: Settings, secret: bytes) -> list[list[Seat]]:
         raise StartupError(f"--shards {settings.shards} cannot be used: {problem}. --replicas would work.")
     for idle in set(nodes[1:]) - {seat.node for crew in crews for seat in crew}:
         log.warning("a worker is given nothing to run; raise --shards or --replicas", worker=idle.worker)
+    if settings.shards > 1 and any(node.rdma for node in nodes) and "ring" in map(transport_of, crews):
+        log.warning("using the ring and not RDMA, which needs --rdma on each Mac to name a device towards every other")
     return crews
 
 

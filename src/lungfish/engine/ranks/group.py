@@ -9,7 +9,14 @@ from tempfile import TemporaryDirectory
 import mlx.core as mx
 
 from lungfish.engine.peers import Peers
-from lungfish.messages.shard import Shard
+from lungfish.errors import StartupError
+from lungfish.messages.shard import Shard, Transport
+
+_REMEDIES: dict[Transport, str] = {
+    "jaccl": "It needs macOS 26.2 or later, with RDMA enabled. Leave --rdma out to use the ring.",
+    "nccl": "Install MLX's CUDA build again, or use --replicas.",
+    "ring": "Install MLX again, or use --replicas.",
+}
 
 
 class Ranks(Peers):
@@ -17,6 +24,8 @@ class Ranks(Peers):
 
     def __init__(self, shard: Shard) -> None:
         """Waits until all have connected."""
+        if not mx.distributed.is_available(shard.transport):
+            raise StartupError(f"MLX has no {shard.transport} back end here. {_REMEDIES[shard.transport]}")
         os.environ.update(shard.variables)
         with TemporaryDirectory() as folder:
             for variable, text in shard.files.items():
