@@ -20,7 +20,9 @@ from tests.support.server import Server, environment
 @pytest.fixture(scope="module")
 def worker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("worker")
-    with Worker(folder / "home", "--memory-budget", "1GiB", cwd=folder) as worker:
+    (folder / "home").mkdir()
+    (folder / "home/models.toml").write_text('[serve]\nmemory_budget = "1GiB"')
+    with Worker(folder / "home", cwd=folder) as worker:
         yield worker
 
 

@@ -5,12 +5,16 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import typer.main
 
 from lungfish import cli
+from lungfish.cli import doctor, worker
 from lungfish.cli.flags import Flags
+from lungfish.cli.running import Record, Server
 from lungfish.errors import StartupError
 from lungfish.logs import LOG_FILE_LIMIT
 from lungfish.settings import ModelSpec, Settings
@@ -135,6 +139,7 @@ def test_the_key_may_come_from_a_file_but_never_as_nothing(home):
         (["serve", "--port", "x"], "--port"),
         (["serve", "--model", "qwen3.5-9"], "Did you mean Qwen3.5-9B?"),
         (["serve", "--home", "/dev/null/home"], "Cannot write to the home folder"),
+        (["service"], "Missing command. See `lungfish service --help`."),
         (["status", "--url", "ftp://x"], "not a server's URL"),
     ],
 )
@@ -161,6 +166,42 @@ def test_doctor_gives_the_fix_for_each_finding(tmp_path, home):
     assert well.returncode == 0
     subjects = [re.split(" {2,}", line)[1] for line in well.stdout.splitlines()]
     assert subjects == ["back end", "fast path", "settings", "memory", "home", "port"]
+
+
+@pytest.mark.parametrize(
+    ("serve", "expected"),
+    [("model = 'nosuch'", "nosuch is not a configured model"), ("model = 'm'", "gone"), ("workers = 'a'", "secret")],
+)
+def test_doctor_fails_on_settings_that_would_stop_the_server(home, monkeypatch, capsys, serve, expected):
+    monkeypatch.setattr(doctor, "_installation", list)
+    (home / "models.toml").write_text(f"[serve]\n{serve}\n[models.m]\npath = 'gone'")
+    with pytest.raises(typer.Exit) as raised:
+        doctor.doctor(port=0, home=home)
+    assert raised.value.exit_code == 1
+    assert re.search(f"^problem .*{expected}", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_the_running_server_and_its_key_are_found_even_while_the_file_has_a_mistake(home):
+    (home / "models.toml").write_text("[models.m")
+    (home / "key").write_text("secret\n")
+    with Record(home) as record:
+        record.write("http://127.0.0.1:9", home / "key")
+        assert Server.find(home) == Server("http://127.0.0.1:9", "secret")
+    with pytest.raises(StartupError, match=r"models\.toml"):
+        Server.find(home)
+
+
+@pytest.mark.parametrize(
+    ("host", "expected"),
+    [("0.0.0.0", ["10.0.0.2:9", "169.254.1.1:9"]), ("::", ["'[fd00::2]:9'"]), ("10.0.0.2", ["10.0.0.2:9"])],
+)
+def test_a_workers_hint_names_addresses_that_another_machine_can_reach(monkeypatch, host, expected):
+    def entry(address):
+        return SimpleNamespace(family=socket.AF_INET6 if ":" in address else socket.AF_INET, address=address)
+
+    interfaces = {"lo0": ["127.0.0.1", "::1"], "en0": ["10.0.0.2", "fe80::1%en0", "fd00::2"], "en2": ["169.254.1.1"]}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {name: map(entry, each) for name, each in interfaces.items()})
+    assert re.findall(r"--workers (\S+)", worker._greeting(host, 9, Path("secret"))) == expected
 
 
 def test_a_log_file_stays_bounded_and_holds_the_newest_lines_of_children(tmp_path):

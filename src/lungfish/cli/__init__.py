@@ -26,8 +26,11 @@ def main() -> NoReturn:
         _fail(str(error), EXIT_TEMPORARY)
     except StartupError as error:
         _fail(str(error))
-    except typer.TyperException as error:
+    except typer.BadParameter as error:
         _fail(error.format_message())
+    except typer.TyperException as error:
+        command = context.command_path if (context := getattr(error, "ctx", None)) else "lungfish"
+        _fail(f"{error.format_message().rstrip('.')}. See `{command} --help`.")
     sys.exit(status)
 
 

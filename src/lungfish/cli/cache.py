@@ -10,6 +10,7 @@ import typer
 
 from lungfish.cache import files
 from lungfish.cli.flags import DEFAULT_HOME, Home
+from lungfish.cli.table import table
 from lungfish.errors import StartupError
 from lungfish.sizes import format_size
 
@@ -40,7 +41,7 @@ class _Setup:
 
     def row(self) -> tuple[str, ...]:
         return (
-            "".join(character if character.isprintable() else "?" for character in self.model),
+            self.model,
             self.folder.name[:_SHORT],
             str(len(self.sizes)),
             format_size(sum(self.sizes.values())),
@@ -60,10 +61,7 @@ def show(home: Home = DEFAULT_HOME) -> None:
     if not setups:
         print(f"The prompt cache in {root} is empty.")
         return
-    rows = [("MODEL", "SETUP", "ENTRIES", "SIZE", "LAST USED", "IN USE"), *(setup.row() for setup in setups)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(table([("MODEL", "SETUP", "ENTRIES", "SIZE", "LAST USED", "IN USE"), *(setup.row() for setup in setups)]))
     print(f"{_total(setups)} in {root}")
 
 

@@ -6,15 +6,18 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from lungfish.cli import running
-from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, flag
+from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, flag, parse_port
 from lungfish.cli.table import table
+from lungfish.cluster.secret import secret_for
 from lungfish.errors import StartupError
-from lungfish.models.catalogue import Catalogue
+from lungfish.models.catalogue import Model
+from lungfish.models.resolve import Resolver
 from lungfish.models.weights import Folder, check_adapter, expand, lack
 from lungfish.sizes import format_size
 
@@ -30,25 +33,25 @@ class Finding:
 
 
 def doctor(
-    port: Annotated[str | None, flag("--port", "N", "The port to check. Default: the one that serve uses.")] = None,
+    port: Annotated[int | None, flag("--port", "N", "The port to check. Default: serve's.", parse_port)] = None,
     home: Home = DEFAULT_HOME,
 ) -> None:
-    """Check the back end, the fast path, memory, the home folder and the port.
+    """Check this machine and the settings, and give each fix.
 
-    Each finding comes with its fix. Exits 1 if something would stop the server.
+    It looks at the back end, the fast path, models.toml, memory, the home folder and the port. Exits 1 if something
+    would stop the server.
 
     Example: lungfish doctor --port 9000
     """
     findings = list(_installation())
+    flags = Flags(home=home).updated(port=port)
     try:
-        flags = Flags.parse(["--home", str(home), *(["--port", port] if port else [])])
-        findings += _models(flags)
+        flags = Flags.of_home(home, port=port)
+        findings += _settings(flags)
     except typer.TyperException as error:
         findings.append(Finding("problem", "settings", error.format_message()))
-        flags = Flags(home=home)
     except StartupError as error:
         findings.append(Finding("problem", "settings", str(error)))
-        flags = Flags(home=home)
     findings += [_memory(flags), _home(flags), _port(flags)]
     print(table([(finding.level, finding.subject, finding.text) for finding in findings]))
     raise typer.Exit(int(any(finding.level == "problem" for finding in findings)))
@@ -75,19 +78,30 @@ def _installation() -> Iterator[Finding]:
     yield Finding("warning" if installation.shortfall else "ok", "fast path", installation.shortfall or "installed")
 
 
-def _models(flags: Flags) -> list[Finding]:
+def _settings(flags: Flags) -> list[Finding]:
     flags.key()
-    own = [model for model in Catalogue.read(flags.home).models if not model.built_in]
+    secret_for(flags.workers, flags.secret_file, flags.home)
+    resolver = Resolver(flags.home, flags.machine(), warn=lambda _: None)
+    own = {model.name: model for model in resolver.catalogue.models if not model.built_in}
     findings = [Finding("ok", "settings", f"models in models.toml: {len(own)}")]
-    for model in own:
-        faults = [lack(weights.path) for weights in model.weights if isinstance(weights, Folder)]
-        try:
-            if model.table.adapter:
-                check_adapter(expand(model.table.adapter, flags.home))
-        except StartupError as error:
-            faults.append(str(error))
-        findings += [Finding("warning", "model", f"{model.name}: {fault}") for fault in faults if fault]
-    return findings
+    if flags.model:
+        default = resolver.find(flags.model).override(flags.model_overrides)
+        own.pop(default.name, None)
+        findings += _model(default, flags.home, needed=True)
+    return findings + [finding for model in own.values() for finding in _model(model, flags.home, needed=False)]
+
+
+def _model(model: Model, home: Path, needed: bool) -> list[Finding]:
+    """`needed`: the server does not start without it."""
+    faults = [fault for weights in model.weights if isinstance(weights, Folder) and (fault := lack(weights.path))]
+    usable = len(faults) < len(model.weights)
+    try:
+        if model.table.adapter:
+            check_adapter(expand(model.table.adapter, home))
+    except StartupError as error:
+        faults, usable = [*faults, str(error)], False
+    stops = needed and not usable
+    return [Finding("problem" if stops else "warning", "model", f"{model.name}: {fault}") for fault in faults]
 
 
 def _memory(flags: Flags) -> Finding:

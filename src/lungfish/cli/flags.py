@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -47,6 +47,9 @@ def _whole(least: int, most: int = 2**31 - 1) -> Callable[[str | int], int]:
     return parse
 
 
+parse_port = _whole(0, 65535)
+
+
 def _seconds(least: float) -> Callable[[str | float], float]:
     def parse(value: str | float) -> float:
         match = re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*([smh]?)", str(value).strip())
@@ -72,7 +75,7 @@ def _path(value: str | Path) -> Path:
 
 def _filled(value: str) -> str:
     if not value.strip():
-        raise typer.BadParameter("It is empty. Give a value, or leave the flag out.")
+        raise typer.BadParameter("It is empty. Give a value, or leave it out.")
     return value.strip()
 
 
@@ -149,7 +152,7 @@ class Flags:
         ),
     ] = None
     host: Annotated[str, flag("--host", "HOST", "The address to listen on.", _filled)] = _standard("host")
-    port: Annotated[int, flag("--port", "N", "0 picks a free port.", _whole(0, 65535))] = _standard("port")
+    port: Annotated[int, flag("--port", "N", "0 picks a free port.", parse_port)] = _standard("port")
     api_key: ApiKey = None
     api_key_file: Annotated[
         Path | None, flag("--api-key-file", "FILE", "Reads the key from a file, out of the process list.", _path)
@@ -224,9 +227,12 @@ class Flags:
         return flags
 
     @staticmethod
-    def of_home(home: Path) -> "Flags":
-        """What the variables and that home's `[serve]` table say."""
-        return Flags.parse(["--home", str(home)])
+    def of_home(home: Path, **given: Any) -> "Flags":
+        """What the variables and that home's `[serve]` table say, below the flags that another command was given."""
+        return Flags.parse(["--home", str(home)]).updated(**given)
+
+    def updated(self, **given: Any) -> "Flags":
+        return replace(self, **{name: value for name, value in given.items() if value not in (None, NONE_LISTED)})
 
     @property
     def model_overrides(self) -> dict[str, Any]:
@@ -234,18 +240,19 @@ class Flags:
         names = ("adapter", "context", "kv_bits", "trust_remote_code")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
-    def machine(self, budget: int | None = None) -> Machine:
-        return Machine(budget or self.memory_budget, self.shards, len(self.workers))
+    def machine(self) -> Machine:
+        return Machine(self.memory_budget, self.shards, len(self.workers), self.replicas)
 
     def key(self) -> str | None:
-        key = self.api_key
+        key, what = self.api_key, "The API key"
         if key is None and self.api_key_file:
+            what += f" in {self.api_key_file}"
             try:
                 key = self.api_key_file.read_text("utf-8-sig", errors="replace").strip()
             except OSError as error:
                 raise StartupError(f"Cannot read --api-key-file {self.api_key_file}: {error.strerror}.") from None
         if key is not None and not (key and key.isascii() and key.isprintable()):
-            raise StartupError("The API key must be one line of ASCII, to fit in a header. Try `openssl rand -hex 24`.")
+            raise StartupError(f"{what} must be one line of ASCII, to fit in a header. Try `openssl rand -hex 24`.")
         return key
 
     def settings(self, model: ModelSpec) -> Settings:

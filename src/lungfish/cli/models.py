@@ -36,13 +36,14 @@ def models(
     memory_budget: MemoryBudget = None,
     home: Home = DEFAULT_HOME,
 ) -> None:
-    """List the models, with their size and the context that each would get here.
+    """List the models, and the context that each would get here.
 
     The Hub is asked once about weights that are not downloaded, and its answers are kept.
 
     Example: lungfish models --memory-budget 16GiB
     """
-    resolver = Resolver(home, Flags.of_home(home).machine(memory_budget), warn=lambda _: None, patience=BRIEF)
+    machine = Flags.of_home(home, memory_budget=memory_budget).machine()
+    resolver = Resolver(home, machine, warn=lambda _: None, patience=BRIEF)
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda model: _row(resolver, model), resolver.catalogue.models))
     if as_json:

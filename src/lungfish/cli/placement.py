@@ -1,9 +1,9 @@
 """`lungfish placement`."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -26,18 +26,14 @@ def placement(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     home: Home = DEFAULT_HOME,
 ) -> None:
-    """Show the ways to spread a model over this machine and its workers, without loading or downloading it.
+    """Show the ways to spread a model over machines.
+
+    It asks each worker what it offers, and neither loads nor downloads the model.
 
     Example: lungfish placement Qwen3.8-27B --workers 10.0.0.2
     """
-    usual = Flags.of_home(home)
-    given: dict[str, Any] = {
-        "workers": workers,
-        "secret_file": secret_file,
-        "memory_budget": memory_budget,
-        "rdma": rdma,
-    }
-    found = _preview(model, replace(usual, **{name: value for name, value in given.items() if value}))
+    flags = Flags.of_home(home, workers=workers, secret_file=secret_file, memory_budget=memory_budget, rdma=rdma)
+    found = _preview(model, flags)
     if as_json:
         print(json.dumps([asdict(each) for each in found], indent=2))
         return
@@ -46,7 +42,7 @@ def placement(
         print(table([heading, *map(_cells, workable)], right={3}))
     for each in found:
         if each.problem:
-            print(printable(f"Not {each.flags or 'without flags'}: {each.problem}."))
+            print(printable(f"{each.flags or 'The default'} would not work: {each.problem}."))
 
 
 def _preview(name: str, flags: Flags) -> list["Placement"]:
@@ -69,11 +65,11 @@ def _preview(name: str, flags: Flags) -> list["Placement"]:
         verdicts = trio.run(examine, metadata.config, counts[1:], bool(model.table.adapter))
         return Candidate(str(weights), metadata, verdicts)
 
-    candidates = {}
-    for shards in counts:
-        resolver.machine = replace(flags, shards=shards).machine()
-        candidates[shards] = candidate(resolver.best(model).weights)
-    return list(placements(nodes, candidates, model.table, Usual(flags.replicas, flags.shards, flags.split)))
+    def candidate_for(replicas: int, shards: int) -> Candidate:
+        resolver.machine = flags.updated(replicas=replicas, shards=shards).machine()
+        return candidate(resolver.best(model).weights)
+
+    return list(placements(nodes, candidate_for, model.table, Usual(flags.replicas, flags.shards, flags.split)))
 
 
 def _cells(each: "Placement") -> tuple[str, ...]:

@@ -33,8 +33,8 @@ def pull(
     """
 
     def run(warn: Callable[[str], None], progress: Progress) -> dict[str, str]:
-        flags = Flags.of_home(home)
-        resolver = Resolver(home, flags.machine(memory_budget), warn)
+        flags = Flags.of_home(home, memory_budget=memory_budget)
+        resolver = Resolver(home, flags.machine(), warn)
         found = resolver.find(model or flags.model).override(flags.model_overrides)
         weights = (resolver.best(found) if force else resolver.pick(found)).weights
         path: Path | None

@@ -26,9 +26,10 @@ class Record:
     def __enter__(self) -> Self:
         return self
 
-    def write(self, url: str) -> None:
+    def write(self, url: str, key_file: Path | None) -> None:
+        record = {"version": 1, "url": url, "pid": os.getpid(), "key_file": key_file and str(key_file)}
         with contextlib.suppress(OSError):  # A full disk is no reason not to serve.
-            (self._home / RECORD).write_text(json.dumps({"version": 1, "url": url, "pid": os.getpid()}))
+            (self._home / RECORD).write_text(json.dumps(record))
 
     def __exit__(self, *_: object) -> None:
         if recorded(self._home).get("pid") == os.getpid():
@@ -55,14 +56,20 @@ class Server:
         """The server at `url`, or else this home's. A key from the home's files goes only to the home's server."""
         if url:
             return Server(_tidy(url), key)
-        flags = Flags.parse(["--home", str(home), *(["--api-key", key] if key else [])])
+        record = recorded(home)
+        try:
+            flags = Flags.of_home(home, api_key=key)
+        except StartupError:
+            if not record:
+                raise
+            flags = Flags(api_key=key)  # The server goes on while models.toml has a mistake.
         key = flags.key()
         if key is None:
-            with contextlib.suppress(OSError):
-                key = (home / KEY_FILE).read_text().strip()
+            with contextlib.suppress(StartupError):
+                key = Flags(api_key_file=Path(record.get("key_file") or home / KEY_FILE)).key()
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
         expected = f"http://[{host}]:{flags.port}" if ":" in host else f"http://{host}:{flags.port}"
-        return Server(recorded(home).get("url") or expected, key)
+        return Server(record.get("url") or expected, key)
 
     def get(self, route: str, timeout: float = 10) -> Any:
         """The route's JSON. `http.client` imports quickly, and neither follows a redirect nor uses a proxy."""

@@ -38,7 +38,7 @@ def serve(**values: Any) -> None:
     with running.Record(settings.home) as record:
 
         def on_ready(url: str) -> None:
-            record.write(url)
+            record.write(url, flags.api_key_file)
             print(_greeting(url, settings), flush=True)
 
         raise typer.Exit(supervisor.run(settings, on_ready))
@@ -74,7 +74,9 @@ def make_home(home: Path) -> None:
 def _greeting(url: str, settings: Settings) -> str:
     body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64})
     key = ' -H "x-api-key: $LUNGFISH_API_KEY"' if settings.api_key else ""
+    step = "put the key in LUNGFISH_API_KEY and try" if settings.api_key else "try"
+    route = shlex.quote(f"{url}/v1/chat/completions")  # To zsh, an IPv6 address is a pattern.
     return (
-        f"Lungfish is ready at {url} with {settings.model.name}. Open it in a browser, or try:\n"
-        f"  curl {url}/v1/chat/completions{key} -H 'content-type: application/json' -d {shlex.quote(body)}"
+        f"Lungfish is ready at {url} with {settings.model.name}. Open it in a browser, or {step}:\n"
+        f"  curl {route}{key} -H 'content-type: application/json' -d {shlex.quote(body)}"
     )

@@ -1,20 +1,29 @@
 """`lungfish worker`."""
 
+import shlex
+import socket
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from lungfish.cli.flags import DEFAULT_HOME, NONE_LISTED, Flags, Home, MemoryBudget, Rdma, SecretFile
+from lungfish.cli.flags import DEFAULT_HOME, NONE_LISTED, Flags, Home, MemoryBudget, Rdma, SecretFile, parse_port
 from lungfish.cli.serve import make_home
 
 
 def worker(
     host: Annotated[
-        str, typer.Option(envvar="LUNGFISH_WORKER_HOST", help="This machine's address on a network that you trust.")
+        str,
+        typer.Option(
+            "--host",
+            metavar="HOST",
+            envvar="LUNGFISH_WORKER_HOST",
+            help="This machine's address on a network that you trust.",
+        ),
     ] = "127.0.0.1",
     port: Annotated[
-        int, typer.Option(envvar="LUNGFISH_WORKER_PORT", min=0, max=65535, help="0 picks a free port.")
+        int, typer.Option(metavar="N", envvar="LUNGFISH_WORKER_PORT", parser=parse_port, help="0 picks a free port.")
     ] = 8687,
     model: Annotated[
         list[Path] | None,
@@ -35,9 +44,10 @@ def worker(
     ] = False,
     home: Home = DEFAULT_HOME,
 ) -> None:
-    """Lend this machine's memory to a server on another, as replicas or shards of its model.
+    """Lend this machine's memory to a server on another.
 
-    The first start makes a secret, which the server needs a copy of. Traffic is not encrypted.
+    It runs replicas or shards of that server's model. The first start makes a secret, which the server needs a copy
+    of. Traffic is not encrypted.
 
     Example: lungfish worker --host 10.0.0.2
     """
@@ -46,20 +56,42 @@ def worker(
     from lungfish.cluster.nodes import this_node
     from lungfish.cluster.worker import Offer
     from lungfish.logs import configure_logging
-    from lungfish.supervision.listener import listen, url_of
+    from lungfish.supervision.listener import listen
 
     make_home(home)
-    configure_logging(Flags.of_home(home), "worker")
-    if secret_file is None:
+    flags = Flags.of_home(home, secret_file=secret_file, memory_budget=memory_budget, rdma=rdma)
+    configure_logging(flags, "worker")
+    if (secret_file := flags.secret_file) is None:
         secret_file = home / secret.FILE_NAME
         if not secret_file.exists():
             secret.create_secret(secret_file)
-    node = this_node(memory_budget, rdma)
-    offer = Offer(node, home, secret.read_secret(secret_file), tuple(model or ()), memory_budget, trust_remote_code)
+    node, folders = this_node(flags.memory_budget, flags.rdma), tuple(model or ())
+    offer = Offer(node, home, secret.read_secret(secret_file), folders, flags.memory_budget, trust_remote_code)
     with listen(host, port) as listener:
-        address = url_of(listener).removeprefix("http://")
-        greeting = (
-            f"The worker is ready at {address} with the secret in {secret_file}. Copy that file to the server, then:\n"
-            f"  lungfish serve --workers {address} --shards 2"
-        )
+        greeting = _greeting(*listener.getsockname()[:2], secret_file)
         actor.run(offer, listener, lambda: print(greeting, flush=True))
+
+
+def _greeting(host: str, port: int, secret_file: Path) -> str:
+    def address(host: str) -> str:
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    hosts = _interfaces(host) if ip_address(host).is_unspecified else [host]
+    lines = [
+        f"The worker is ready at {address(host)} with the secret in {secret_file}. Copy that file to the server, "
+        f"then run {'one of these' if len(hosts) > 1 else 'this'} there:",
+        *(f"  lungfish serve --shards 2 --workers {shlex.quote(address(each))}" for each in hosts),
+    ]
+    if all(ip_address(each).is_loopback for each in hosts):
+        lines.append("No other machine can reach that address. Give --host one that they can.")
+    return "\n".join(lines)
+
+
+def _interfaces(wildcard: str) -> list[str]:
+    """This machine's addresses of that family, or else loopback's."""
+    import psutil
+
+    family, loopback = (socket.AF_INET6, "::1") if ":" in wildcard else (socket.AF_INET, "127.0.0.1")
+    found = [entry.address for entries in psutil.net_if_addrs().values() for entry in entries if entry.family == family]
+    # An address with a scope means nothing on another machine.
+    return [each for each in found if "%" not in each and not ip_address(each).is_loopback] or [loopback]
