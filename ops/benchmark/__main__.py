@@ -85,7 +85,7 @@ def line_up(
             )
         yield peer
     if peers and (own := [name for name in chosen if SCENARIOS[name].own]):
-        report.notes.append(f"Skipped for the peers, which do not resume or reload by themselves: {', '.join(own)}.")
+        report.notes.append(f"Skipped for the peers, since only Lungfish has what they measure: {', '.join(own)}.")
 
 
 def main() -> int:

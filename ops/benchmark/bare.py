@@ -1,6 +1,7 @@
 """The two bounds on a server's speed: the model's loop with no server around it, and reading its weights once.
 
-It runs in a process of its own, since a back end must be chosen before MLX is imported, and prints JSON.
+It runs in a process of its own, since a back end must be chosen before MLX is imported. It answers each line
+of input with one of JSON: a number of streams with their rate, and an empty line with the bandwidth.
 """
 
 import json
@@ -23,7 +24,7 @@ def loop_rate(loaded, streams: int, prompt: int, reply: int) -> float:
     states = [loaded.layout.new_state() for _ in range(streams)]
     for state in states:
         state.reserve(prompt + reply + 1)
-        loaded.forward(mx.random.randint(100, 1000, (1, prompt)).astype(mx.uint32), [state.caches])
+        loaded.forward(mx.random.randint(0, loaded.vocabulary, (1, prompt)).astype(mx.uint32), [state.caches])
         mx.eval(state.arrays())
     evaluate = mx.async_eval if loaded.backend.pipelined else mx.eval
     tokens = mx.full((streams, 1), 100, mx.uint32)
@@ -76,18 +77,21 @@ def bytes_read_in_a_step(model) -> int:
     return sum(size for name, size in sizes.items() if not (has_own_head and "embed_tokens" in name))
 
 
-def main(model: str, home: str, prompt: str, reply: str, repeats: str) -> None:
+def main(model: str, home: str, prompt: str, reply: str) -> None:
     settings = Settings(model=ModelSpec(name=model, path=Path(model)), home=Path(home))
     configure_logging(settings, "bare")
     backend = select_backend(settings)
     from lungfish.engine.loading import prepare
 
     loaded = prepare(settings.model, settings, backend)
-    attempts = range(1 + int(repeats))
-    rates = {n: [loop_rate(loaded, n, int(prompt), int(reply)) for _ in attempts][1:] for n in (1, 8)}
-    speed = bandwidth()
-    limit = speed / bytes_read_in_a_step(loaded.model)
-    print(json.dumps({"rates": rates, "bandwidth": speed, "limit": limit, "compute_path": backend.compute_path}))
+    for line in sys.stdin:
+        if line.strip():
+            answer = loop_rate(loaded, int(line), int(prompt), int(reply))
+        else:
+            speed = bandwidth()
+            limit = speed / bytes_read_in_a_step(loaded.model)
+            answer = {"bandwidth": speed, "limit": limit, "compute_path": backend.compute_path}
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Puts one contender through its scenarios."""
 
-import json
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -10,7 +8,7 @@ from ops.benchmark.client import EndedEarly, Failed
 from ops.benchmark.contenders import Contender
 from ops.benchmark.report import Report
 from ops.benchmark.scenarios import MIB, SCENARIOS, SHORT_PROMPT, Attempt, Metric, Sizes, decode_metric
-from ops.benchmark.servers import Bench, Server
+from ops.benchmark.servers import BareLoop, Bench, Server
 from ops.benchmark.texts import Texts
 
 SPARE_ATTEMPTS = 5  # For prompts at which the model stops at once.
@@ -67,16 +65,15 @@ def _repeat(name: str, server: Server, effort: Effort, report: Report) -> None:
 
 
 def measure_bounds(bench: Bench, effort: Effort, report: Report) -> None:
-    arguments = [bench.model, bench.folder / "home", SHORT_PROMPT, effort.sizes.reply, effort.repeats]
-    with (bench.folder / "bare.log").open("w") as log:
-        command = [sys.executable, "-m", "ops.benchmark.bare", *map(str, arguments)]
-        finished = subprocess.run(command, stdout=subprocess.PIPE, stderr=log, check=False)
-    if finished.returncode:
-        report.fail("the bare loop", Failed(f"see {log.name}"))
+    try:
+        with BareLoop(bench, SHORT_PROMPT, effort.sizes.reply) as bare:
+            for streams in (1, 8):
+                bare.rate(streams)  # The first use of a shape is slow.
+                report.add("bare loop", decode_metric(streams), *(bare.rate(streams) for _ in range(effort.repeats)))
+            bounds = bare.bounds()
+    except Failed as error:
+        report.fail("bare", error)
         return
-    bounds = json.loads(finished.stdout)
-    for streams, rates in bounds["rates"].items():
-        report.add("bare loop", decode_metric(int(streams)), *rates)
     report.setup["compute path"] = bounds["compute_path"]
     report.notes.append(
         f"Memory was read at {bounds['bandwidth'] / 1e9:,.0f} GB/s, which limits one stream to {bounds['limit']:,.0f} "

@@ -5,17 +5,20 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
 
-from ops.benchmark.client import Failed, Stream, decode_rate, wait_until
-from ops.benchmark.servers import Lungfish, Server
+from ops.benchmark.client import EndedEarly, Failed, Stream, decode_rate, wait_until
+from ops.benchmark.servers import BareLoop, Lungfish, Server
 from ops.benchmark.texts import Texts, copied_share
 
 SHORT_PROMPT = 16
 LONG_PROMPT = 4000
 EDITED_FILE = 400
 TURNS = 20
+PAIRS = 20
 CHANCE_PREFIX = 8  # Tokens with which two passages may happen to begin alike.
 ARRIVAL_GAP = 0.005  # Seconds. A connection that finds a small backlog full is held up for a second.
 MIB = 2**20
@@ -82,6 +85,24 @@ def decode(count: int, a: Attempt) -> Values:
 
 def decode_metric(count: int) -> Metric:
     return Metric("decode, 1 stream" if count == 1 else f"decode, {count} streams", "tok/s")
+
+
+def overhead(a: Attempt) -> Values:
+    """The server and the bare loop take turns, so that a host whose speed drifts treats both alike."""
+    values = {}
+    with BareLoop(a.server.bench, SHORT_PROMPT, a.sizes.reply) as bare:
+        for count in (1, 8):
+            shares = []
+            for _ in range(PAIRS):
+                with suppress(EndedEarly):
+                    served = decode(count, a)[decode_metric(count)]
+                    a.server.settle()
+                    with a.server.frozen():
+                        shares.append(served / bare.rate(count))
+            if not shares:
+                raise EndedEarly("every reply ended early")
+            values[Metric(f"{decode_metric(count).label}, against the bare loop", "%")] = 100 * median(shares)
+    return values
 
 
 def edit(a: Attempt) -> Values:
@@ -200,6 +221,7 @@ SCENARIOS = {
     "decode-1": Scenario(partial(decode, 1), rehearsed=True),
     "decode-8": Scenario(partial(decode, 8), rehearsed=True),
     "decode-32": Scenario(partial(decode, 32), heavy=True, rehearsed=True),
+    "overhead": Scenario(overhead, own=True),
     "edit": Scenario(edit, heavy=True, rehearsed=True),
     "long": Scenario(long_prompt, heavy=True),
     "gap": Scenario(gap, heavy=True),

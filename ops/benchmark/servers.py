@@ -1,6 +1,7 @@
 """Starts and stops each contender on a free loopback port."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -9,8 +10,10 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 from lungfish.cache.files import cache_root
@@ -28,6 +31,37 @@ class Bench:
     backend: str
     model: Path
     folder: Path  # For logs, converted weights and Lungfish's home.
+
+
+class BareLoop:
+    """A context manager around the process of `ops.benchmark.bare`."""
+
+    def __init__(self, bench: Bench, prompt: int, reply: int) -> None:
+        self._log = bench.folder / "bare.log"
+        arguments = map(str, (bench.model, bench.folder / "home", prompt, reply))
+        command = [sys.executable, "-m", "ops.benchmark.bare", *arguments]
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(command, bufsize=0, stdin=PIPE, stdout=PIPE, stderr=log)
+
+    def __enter__(self) -> "BareLoop":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+    def rate(self, streams: int) -> float:
+        return self._ask(str(streams))
+
+    def bounds(self) -> dict[str, Any]:
+        return self._ask("")
+
+    def _ask(self, line: str) -> Any:
+        try:
+            self._process.stdin.write(f"{line}\n".encode())
+            return json.loads(self._process.stdout.readline())
+        except (BrokenPipeError, ValueError):
+            raise Failed(f"the bare loop ended; see {self._log}") from None
 
 
 class Server:
@@ -80,6 +114,15 @@ class Server:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Even an idle server takes some time from whatever is measured beside it."""
+        os.killpg(self._process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(self._process.pid, signal.SIGCONT)
 
     def restart(self) -> None:
         self.stop()

@@ -46,7 +46,7 @@ def test_the_copied_share_tells_an_edit_from_new_text():
 
 def test_one_command_measures_lungfish_beside_mlx_lm(tmp_path):
     options = ["--model", tiny_model(), "--out", tmp_path, "--repeats", "2", "--peers", "mlx_lm.server"]
-    command = [sys.executable, "-m", "ops.benchmark", *options, "--scenarios", "prefill", "decode-1"]
+    command = [sys.executable, "-m", "ops.benchmark", *options, "--scenarios", "prefill", "decode-1", "bare"]
     table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     metrics = {row["label"]: row["results"] for row in json.loads((tmp_path / "results.json").read_text())["metrics"]}
@@ -54,4 +54,5 @@ def test_one_command_measures_lungfish_beside_mlx_lm(tmp_path):
         assert {"Lungfish", "mlx_lm.server"} <= set(metrics[label])
         assert all(result["min"] > 0 for result in metrics[label].values())
         assert f"| {label} (tok/s) |" in table
+    assert metrics["decode, 1 stream"]["bare loop"]["min"] > 0
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
