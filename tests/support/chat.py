@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 from lungfish.chat.admitter import Admitter
 from lungfish.chat.events import CallArguments, CallEnded, CallStarted, Ended, Text, Thought
-from lungfish.chat.reader import ReplyReader, Vocabulary
+from lungfish.chat.reader import ReplyReader
+from lungfish.chat.vocabulary import Vocabulary
 from lungfish.memory.capacity import Capacity
 from lungfish.memory.footprint import Footprint
 from lungfish.messages.admission import Admit, Refused

@@ -10,7 +10,8 @@ GRACE = 1024  # Tokens past the budget in which to find the end of a line.
 UNLIMITED = 1 << 30
 
 _FENCE = re.compile(rb"\s*(`{3,}|~{3,})(.*)")
-_BLANKS = 8  # Tokens past the grace in which to find some text, since templates strip blank space from the end.
+# In the grace's last tokens any line end will do: after one, blank space or half a character might take up the rest.
+_HURRY = 8
 _LINE_HEAD = 256  # As much of a line as can matter to a fence.
 
 
@@ -47,16 +48,16 @@ class Budget:
             return token
         if self._decoder.getstate()[0]:
             return token  # Never inside a character.
-        text, overdue = self._token_bytes(token), self._spent >= self._rule.tokens + GRACE
-        if self._rule.ends_on_newline and self._after_line and (overdue or not self._fence):
+        text, left = self._token_bytes(token), self._rule.tokens + GRACE - self._spent
+        hurried, on_newline = left <= _HURRY, self._rule.ends_on_newline
+        if left <= 0 or (on_newline and self._after_line and (hurried or not self._fence)):
             return self._rule.closing[0]
-        if overdue and self._line.strip():
-            return self._line_end(b"")
-        if self._spent >= self._rule.tokens + GRACE + _BLANKS:
-            return self._rule.closing[0]
+        if (hurried and not _is_whole(text)) or (left == 1 and on_newline):
+            return self._line_end(b"") if self._line.strip() else self._rule.closing[0]
         head, newline, _ = text.partition(b"\n")
         line = self._line + head
-        if newline and line.strip() and not _fence_after(self._fence, line) and self._close not in self._tail + head:
+        may_end = hurried or not _fence_after(self._fence, line)
+        if newline and line.strip() and may_end and self._close not in self._tail + head:
             return self._line_end(head)
         return token
 
@@ -99,6 +100,10 @@ class Budget:
             self._after_line = bool(line.strip())
         self._line = (self._line + rest)[:_LINE_HEAD]
         self._after_line &= not self._line
+
+
+def _is_whole(text: bytes) -> bool:
+    return text.decode(errors="ignore").encode() == text
 
 
 def _fence_after(fence: bytes, line: bytes) -> bytes:

@@ -10,8 +10,6 @@ from lungfish.chat.reply_format import ReplyFormat
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.messages.job import Job
 
-__all__ = ["ReplyReader", "Vocabulary"]
-
 
 class ReplyReader:
     """The last event is `Ended`, and tokens after it give nothing. Stop strings act on the answer's text alone."""
@@ -42,7 +40,7 @@ class ReplyReader:
         try:
             next(self._parser)
         except StopIteration:
-            called = self._calls_complete == {True}
+            called = self._calls_complete == {True}  # "tool_use" tells a client that every call may be run.
             self._take(Ended("length" if scanner.cut_off else "tool_use" if called else "end_turn"))
         events, self._events = self._events, []
         return events

@@ -1,7 +1,9 @@
 """Questions about a tool's JSON schema, which may be any JSON at all."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 _TYPE_NAMES = {
     str: "string",
@@ -15,10 +17,21 @@ _TYPE_NAMES = {
 ALL_TYPES = frozenset(_TYPE_NAMES.values())
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 _DOCUMENT_KEYS = {"$schema", "$id", "$comment", "$defs", "definitions"}
+# The keywords that hold schemas: by name, and alone or in a list.
+BY_NAME = ("properties", "patternProperties")
+NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 def type_name(value: object) -> str | None:
     return _TYPE_NAMES.get(type(value))
+
+
+def subschemas(node: dict[str, Any]) -> Iterator[Any]:
+    for keyword, value in node.items():
+        if keyword in BY_NAME and isinstance(value, dict):
+            yield from value.values()
+        elif keyword in NESTED:
+            yield from value if isinstance(value, list) else [value]
 
 
 @dataclass(frozen=True)
@@ -37,15 +50,18 @@ class Schema:
             if rules.keys() != {"$ref"} or str(rules["$ref"]) in followed:
                 return rules
             followed.add(str(rules["$ref"]))
-            if (node := self._target(rules["$ref"])) is None:
+            if (node := self.target(rules["$ref"])) is None:
                 return rules
         return {}
 
-    def _target(self, reference: object) -> Any:
-        if not isinstance(reference, str) or not reference.startswith("#"):
+    def target(self, reference: object) -> Any:
+        """None unless the reference is a pointer to something in the root."""
+        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
             return None
         node: Any = self.root
-        for step in reference.split("/")[1:]:
+        for step in unquote(reference).split("/")[1:]:
+            if isinstance(node, list):
+                node = {str(place): item for place, item in enumerate(node)}
             node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
         return node
 
@@ -63,7 +79,7 @@ class Schema:
             for key in ("anyOf", "oneOf", "allOf"):
                 waiting += rules[key] if isinstance(rules.get(key), list) else []
             if "$ref" in rules:
-                waiting.append(self._target(rules["$ref"]))
+                waiting.append(self.target(rules["$ref"]))
         return found
 
     def member(self, key: str) -> "Schema":

@@ -92,7 +92,7 @@ def discover(template: Template, tokens: Container[str]) -> Style:
         repeated_roles=_in_order(probe.render([user, _said("user", "Q2"), answer, answer]), "Q1", "Q2"),
         needs_question=not all(
             turns[-1]["content"] in probe.render(turns, tools=native is not None)
-            for turns in ([system], [system, answer])
+            for turns in ([system], [answer], [system, answer])
         ),
         empty_answers=bool(probe.render([user, _said("assistant", ""), user])),
         thought=thought,

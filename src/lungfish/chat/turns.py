@@ -43,7 +43,7 @@ def tool_definitions(tools: Sequence[Tool]) -> list[Json]:
             "function": {
                 "name": tool.name,
                 "description": tool.description,
-                "parameters": tool.parameters or {"type": "object", "properties": {}},
+                "parameters": tool.parameters,
             },
         }
         for tool in tools

@@ -158,6 +158,11 @@ def test_gpt_oss_channels_become_thought_and_text():
     assert [(call.name, call.json) for call in read(with_tools("gptoss"), native).calls] == [("write", "{}")]
 
 
+def test_a_header_that_is_cut_off_and_names_no_known_tool_is_text():
+    reply = read(with_tools("gptoss"), " to=functions.gone<|channel|>commentary<|message|>", cut_off=True)
+    assert (reply.calls, "to=functions.gone" in reply.text) == ([], True)
+
+
 @given(st.lists(st.binary(min_size=1, max_size=3), min_size=1), st.booleans())
 def test_plain_text_is_always_whole_utf8_and_loses_nothing(pieces, cut_off):
     events = [event for events in read_pieces(plain(), pieces, cut_off=cut_off) for event in events]

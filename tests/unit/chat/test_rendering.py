@@ -199,17 +199,19 @@ def test_a_schema_that_the_template_trips_over_is_shown_in_the_description(templ
     assert model.admit(ASK, tools=[WRITE, odd]).job.system_end > 0
 
 
-@pytest.mark.parametrize("template", ["gemma3", "mistral", "mistral_medium_3_5", "llama3_1", "qwen3_8"])
+@pytest.mark.parametrize("template", ["gemma3", "mistral", "mistral_medium_3_5", "llama3_1", "llama3_2", "qwen3_8"])
 @pytest.mark.parametrize(
     "turns",
     [
         [SYSTEM],
         [SYSTEM, AssistantTurn(text="Hello there."), ASK],
         [SYSTEM, AssistantTurn(text="Now.", calls=[CALL]), RESULT],
+        [CALLED, RESULT],
         [SYSTEM, ASK, AssistantTurn(), UserTurn(text="Well?")],
     ],
-    ids=["system alone", "greeting", "trimmed history", "empty answer"],
+    ids=["system alone", "greeting", "trimmed history", "call first", "empty answer"],
 )
 def test_a_history_that_a_strict_template_would_reject_is_rendered_whole(template, turns):
     prompt = chat_model(template).prompt(*turns, tools=[WRITE])
     assert [turn.text for turn in turns if turn.text not in prompt] == []
+    assert ("héllo" in prompt) == (RESULT in turns)

@@ -1,9 +1,7 @@
-import functools
 import json
 import pathlib
 
 import jsonschema
-import mlx.core as mx
 import numpy as np
 import pydantic
 import pytest
@@ -11,9 +9,10 @@ import pytest
 from lungfish.chat.budget import GRACE
 from lungfish.chat.events import Ended
 from lungfish.chat.reader import ReplyReader
-from lungfish.engine.steering import GrammarError, Steerers
+from lungfish.engine.steering import GrammarError
 from lungfish.messages.conversation import NamedTool, Thinking, Tool
 from tests.support.chat import CALLS, STREAMED, THOUGHTS, WRITE, chat_model, summary
+from tests.support.steering import allowed, steerers
 
 SHORT = {"type": "string", "maxLength": 5}
 SCHEMA = {
@@ -36,15 +35,6 @@ SCHEMA = {
 }
 STRICT = Tool(name="pick", parameters=SCHEMA, strict=True)
 LINES = ("one", ".", ".\n", ".\n\n", "\n\n", "!\n\n", "```", "```py\n")
-
-
-@functools.cache
-def steerers(model):
-    return Steerers(model.spec)
-
-
-def allowed(model, steerer):
-    return np.flatnonzero(np.array(steerer.constrain(mx.zeros(model.vocabulary.size + 40))) == 0)
 
 
 def write_at_random(model, admitted, seed, resume_every=None):
@@ -134,25 +124,6 @@ def test_with_tools_and_an_output_schema_a_reply_is_a_call_or_the_output():
     assert [permits(model, admitted, text) for text in (CALLS["qwen3"], '{"a": 1}', "Hello")] == [True, True, False]
 
 
-@pytest.mark.parametrize(
-    "schema",
-    [
-        {"type": "nothing"},
-        {"$ref": "#/$defs/missing"},
-        {"$ref": "other.json"},
-        {"type": "object", "properties": 3},
-        {"properties": {"a": {"type": "string", "pattern": "("}}, "required": ["a"]},
-        {"type": "object", "properties": {"a": {"type": "integer", "minimum": 2, "maximum": 1}}, "required": ["a"]},
-    ],
-)
-@pytest.mark.parametrize("template", ["qwen3", "qwen3_8"])
-def test_a_schema_that_cannot_be_compiled_is_refused_by_name(template, schema):
-    model, tool = chat_model(template), Tool(name="odd", parameters=schema)
-    assert model.admit(output_schema=schema).field == "output_schema"
-    assert "'odd'" in model.admit(tools=[WRITE, tool.model_copy(update={"strict": True})]).message
-    assert model.admit(tools=[tool]).job
-
-
 class Folder(pydantic.BaseModel, extra="forbid"):
     path: pathlib.Path = pydantic.Field(json_schema_extra={"maxLength": 3})
     parent: "Folder | None" = pydantic.Field(default=None, description="Makes the top of the schema a reference.")
@@ -207,8 +178,9 @@ def steer(template, budget, wishes):
         if len(wishes) < 50:
             steerer = steerers(model).start(job, tokens)
         free = steerer.free_tokens()
-        tokens.append(steerer.accept(ids[wish.encode()]))
-        assert not free or tokens[-1] == ids[wish.encode()]
+        token = ids[wish.encode() if isinstance(wish, str) else wish]
+        tokens.append(steerer.accept(token))
+        assert not free or tokens[-1] == token
     return model.text(tokens)
 
 
@@ -229,21 +201,25 @@ def test_past_its_budget_a_thought_closes_on_one_newline_outside_a_fence(wishes,
     assert steer("qwen3_8", 3, wishes) == text
 
 
-def test_a_thought_closes_regardless_after_its_grace():
-    text = steer("qwen3_8", 3, ["```py\n"] + ["a"] * (GRACE + 5))
-    assert text == "```py\n" + "a" * (GRACE + 2) + "\n</think>a"
+def test_a_thought_closes_regardless_when_its_grace_is_spent():
+    text = steer("qwen3_8", 3, ["```py\n"] + ["a"] * (GRACE + 4))
+    assert text == "```py\n" + "a" * (GRACE + 1) + "\n</think>a"
 
 
 @pytest.mark.parametrize(
     ("template", "last", "ending"),
-    [("qwen3_8", ".\n\n", ".\n\nb\n</think>"), ("glm4_7", ".\n", ".\nb</think>b")],
+    [
+        ("qwen3_8", [".\n\n", *"bbb"], "a.\n</think>bb"),
+        ("glm4_7", [".\n", *"bbb"], "a</think>bbb"),
+        ("qwen3_8", [b"\xf0", *"bbb"], "a\n</think>bb"),
+    ],
 )
-def test_a_grace_that_runs_out_on_blank_space_still_ends_as_the_template_will(template, last, ending):
-    assert steer(template, 3, ["```py\n", *"a" * (GRACE + 1), last, *"bbb"]).endswith(ending)
+def test_a_grace_never_runs_out_on_blank_space_or_inside_a_character(template, last, ending):
+    assert steer(template, 3, ["```py\n", *"a" * GRACE, *last]).endswith(ending)
 
 
-def test_a_thought_of_nothing_but_blank_lines_is_closed_too():
-    assert "</think>" in steer("qwen3_8", 3, ["\n\n"] * (GRACE + 20))
+def test_a_thought_of_nothing_but_blank_lines_is_closed_in_time_too():
+    assert steer("qwen3_8", 3, ["\n\n"] * (3 + GRACE + 1)).count("</think>") == 1
 
 
 def test_a_budget_applies_only_once_the_model_opens_a_thought():

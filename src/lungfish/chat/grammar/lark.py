@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from llguidance import LLMatcher
-
+from lungfish.chat.grammar import compiler
 from lungfish.chat.schema import Schema
 
 ANY = "/(?s:.*)/"
@@ -13,6 +12,12 @@ MAX_SIZE = 1 << 22  # Characters. References can make a grammar far larger than 
 
 # Space is bounded, or a weak model would write it for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# For those of llguidance's errors that speak of its own workings.
+_MEANINGS = {
+    "NoExtension": "no value satisfies it, as when a reference leads only back to itself",
+    "Current row has": "it has too many optional properties or alternatives in one place",
+    "coerce_one_of": "a value might match several alternatives of a oneOf, so use anyOf",
+}
 
 
 class SchemaError(Exception):
@@ -63,14 +68,15 @@ class Lark:
     def finish(self, start: str) -> str:
         # Forcing would allow only the tokenizer's own cut of a fixed text, and the model may prefer another.
         grammar = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
-        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-        if failed:
-            raise SchemaError(_cause(messages[0]))
+        if fault := compiler.fault(grammar):
+            raise SchemaError(_cause(fault))
         return grammar
 
 
 def _cause(message: str) -> str:
     """The first line, less its place in the grammar. What is wrong with a pattern stands in a later one."""
     first, *rest = message.splitlines()
+    if known := next((meaning for words, meaning in _MEANINGS.items() if words in first), None):
+        return known
     details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
     return " ".join([first.rpartition("): ")[2], *details])[:300]

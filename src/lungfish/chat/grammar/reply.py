@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from lungfish.chat.errors import invalid
 from lungfish.chat.grammar.calls import CallGrammar
 from lungfish.chat.grammar.lark import ANY, GAP, Lark, SchemaError, either, literal
+from lungfish.chat.grammar.recursion import endless_reference
 from lungfish.chat.rendering import Stage
 from lungfish.chat.reply_format import CallMarkers, ThoughtMarkers
 from lungfish.chat.schema import Schema
@@ -69,6 +70,8 @@ def _check_schemas(conversation: Conversation, tools: Sequence[Tool]) -> None:
         with _blaming(field, what):
             lark = Lark()
             lark.finish(lark.json(Schema(schema, schema), lenient))
+            if reference := endless_reference(Schema(schema, schema)):
+                raise SchemaError(f"no finite value satisfies the reference {reference[:64]!r}")
 
 
 @contextmanager

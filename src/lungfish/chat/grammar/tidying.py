@@ -3,12 +3,11 @@
 import re
 from typing import Any
 
+from lungfish.chat.schema import BY_NAME, NESTED
 from lungfish.messages.conversation import Conversation
 
 # Any other format, such as pydantic's "path", only annotates.
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _NOT_REGULAR = re.compile(r"(?<!\\)(\(\?<?[=!]|\\[1-9])")  # Look-around and back-references.
 
 
@@ -29,10 +28,12 @@ def _tidy(node: Any, lenient: bool) -> Any:
         return {"allOf": [False]}
     tidy = {}
     for keyword, value in node.items():
-        if keyword in _BY_NAME and isinstance(value, dict):
+        if keyword in (*BY_NAME, "$defs", "definitions") and isinstance(value, dict):
             tidy[keyword] = {name: _tidy(member, lenient) for name, member in value.items()}
-        elif keyword in _NESTED:
+        elif keyword in NESTED:
             tidy[keyword] = _tidy(value, lenient)
+        elif keyword == "$ref" and value == "":
+            tidy[keyword] = "#"  # The same, in the spelling that is rewritten when a part is compiled alone.
         elif not _can_go(keyword, value, lenient):
             tidy[keyword] = value
     return tidy

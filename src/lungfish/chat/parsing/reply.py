@@ -125,10 +125,11 @@ class Reply:
         while True:
             recipient = _RECIPIENT.search(header)
             if recipient and self._format.tools:
+                call = Call(scanner, markers, self._format.tools, self._emit)
                 try:
-                    yield from Call(scanner, markers, self._format.tools, self._emit).read_arguments(recipient[1])
+                    yield from call.read_arguments(recipient[1])
                 except MalformedError:
-                    self._emit(CallEnded(complete=False))
+                    self._emit(CallEnded(complete=False) if call.started else Text(header))
                     yield from scanner.until((markers.close,), self._text)
                 if not self._format.parallel_calls:
                     return
