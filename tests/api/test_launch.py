@@ -84,6 +84,7 @@ def test_codex_gets_a_provider_and_the_key_from_the_servers_key_file(launch, ser
     settings = codex_settings(arguments[:-2])
     provider = settings["model_providers"][settings["model_provider"]]
     assert (provider["base_url"], given[provider["env_key"]]) == (f"{server.url}/v1", KEY)
+    assert provider["http_headers"] == {"lungfish-client": "codex"}
     assert (settings["model"], settings["model_context_window"], arguments[-2:]) == ("org/one.5", 1000, ["exec", "x"])
 
 

@@ -1,6 +1,7 @@
 """Every route of a real server, through the official SDKs where they reach, and its whole table of errors."""
 
 import copy
+import http.client
 import json
 import random
 import re
@@ -11,6 +12,7 @@ import openai
 import pytest
 
 from lungfish.api.body import MAX_BYTES, MAX_DEPTH
+from lungfish.api.responses.codex import SUMMARY_ROOM
 from tests.support.http import (
     CHAT,
     COMPLETIONS,
@@ -24,7 +26,7 @@ from tests.support.http import (
     frames,
 )
 from tests.support.models import EOS, tiny_model
-from tests.support.server import Server
+from tests.support.server import PATIENCE, Server
 
 # The SDK marks its completions client as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -259,6 +261,34 @@ def test_a_prompt_that_fills_the_context_is_refused_in_the_words_that_clients_ac
     assert tokens == CONTEXT + extra > most >= CONTEXT - 1
 
 
+def ask_as_codex(server, purpose, *items, client="codex"):
+    metadata = {"x-codex-turn-metadata": json.dumps({"request_kind": purpose})}
+    body = {"input": [*HELLO, *items], "stream": True, "client_metadata": metadata}
+    return server.http.post(RESPONSES, json=body, headers={"lungfish-client": client})
+
+
+def test_a_launched_codex_is_told_of_an_overflow_as_usage_if_compacting_can_help(server):
+    called = {"type": "function_call", "call_id": "c", "name": "f"}
+    flood = {"type": "function_call_output", "call_id": "c", "output": "x" * CONTEXT}
+    last = frames(ask_as_codex(server, "turn", called, flood).text)[-1]
+    told = last["response"]
+    assert (last["type"], told["status"], told["end_turn"]) == ("response.completed", "incomplete", False)
+    others = [
+        ask_as_codex(server, "turn", called, flood, client="another"),
+        ask_as_codex(server, "turn", called, flood, *told["output"]),
+        ask_as_codex(server, "compaction", called, flood),
+        ask_as_codex(server, "turn", {"role": "user", "content": "x" * CONTEXT}),
+    ]
+    errors = [error_of(response, RESPONSES) for response in others]
+    assert [error["code"] for error in errors] == ["context_length_exceeded"] * 4
+    assert told["usage"]["total_tokens"] == errors[0]["prompt_tokens"] == errors[1]["prompt_tokens"] > CONTEXT
+
+
+def test_codex_must_leave_room_for_the_summary_that_it_asks_for(server):
+    error = error_of(ask_as_codex(server, "compaction"), RESPONSES)
+    assert (error["prompt_tokens"], error["context_tokens"]) == (PROMPT_TOKENS + SUMMARY_ROOM, CONTEXT)
+
+
 @pytest.mark.parametrize("route", POSTS)
 def test_half_a_surrogate_pair_is_served(server, route):
     assert server.http.post(route, content=json.dumps(body_for(route, "cut \ud83d"))).status_code == 200
@@ -345,6 +375,17 @@ def test_no_damage_to_a_body_is_a_server_error(server, route):
     assert not any(actor["restarts"] for actor in server.status()["actors"])
 
 
+def test_a_schema_that_is_only_a_reference_to_itself_is_refused_in_each_dialect(server):
+    itself = {"type": "json_schema", "schema": {"$ref": "#"}}
+    for route, name, fields in [
+        (MESSAGES, "output_config.format", {"output_config": {"format": itself}}),
+        (CHAT, "response_format", {"response_format": {"type": "json_schema", "json_schema": itself}}),
+        (RESPONSES, "text.format", {"text": {"format": itself}}),
+    ]:
+        response = server.http.post(route, json=body_for(route, stream=True) | fields)
+        assert (response.status_code, error_of(response, route)["param"]) == (400, name)
+
+
 def test_the_log_has_the_requests_id_and_none_of_its_text(server):
     secret = "a private sentence"
     answered = server.http.post(CHAT, json=body_for(CHAT, secret))
@@ -374,3 +415,31 @@ def test_odd_http_is_answered_and_harms_nothing(server, sending, status):
     with connect(server.url, sending) as connection:
         assert connection.recv(12) == b"HTTP/1.1 " + status
     assert server.actor("front")["restarts"] == 0
+
+
+@pytest.fixture
+def connection(server):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=PATIENCE)
+    yield connection
+    connection.close()
+
+
+@pytest.mark.parametrize(("route", "length", "status"), [("/v2", 2, 404), ("/health", 2, 405), (CHAT, 2**30, 413)])
+def test_an_answer_that_comes_before_the_body_announces_the_close(connection, route, length, status):
+    connection.request("POST", route, headers={"content-length": length, "x-api-key": KEY})
+    response = connection.getresponse()
+    assert (response.status, response.will_close) == (status, True)
+
+
+def test_one_connection_outlasts_a_head_an_error_and_a_stream(connection):
+    requests = [
+        ("HEAD", "/api/hello", None, 200),
+        ("POST", CHAT, "{", 400),
+        ("POST", CHAT, json.dumps(body_for(CHAT, stream=True)), 200),
+        ("GET", "/health", None, 200),
+    ]
+    for method, route, body, status in requests * 10:
+        connection.request(method, route, body, {"x-api-key": KEY})
+        response = connection.getresponse()
+        response.read()
+        assert (response.status, response.will_close) == (status, False)

@@ -1,6 +1,8 @@
 """What each dialect writes for a reply's events, as the official SDKs read it."""
 
+import functools
 import json
+import sys
 from types import SimpleNamespace
 
 import anthropic
@@ -36,6 +38,7 @@ TOOL_LOOP = [
     Ended("tool_use"),
 ]
 CUT_OFF = [CallStarted("read"), CallArguments('{"path": "a"}'), CallEnded(complete=False), Ended("length")]
+adapter = functools.cache(TypeAdapter)  # Each takes long to build.
 
 
 def writer_for(kind, thinks=False, **fields):
@@ -75,7 +78,7 @@ def test_a_message_is_the_same_streamed_and_whole():
     writer = writer_for(MessagesBody)
     text = written(writer, TOOL_LOOP)
     for frame in frames(text):
-        TypeAdapter(RawMessageStreamEvent).validate_python(frame)
+        adapter(RawMessageStreamEvent).validate_python(frame)
     for message in (read_message(text), Message.model_validate(writer.whole())):
         thought, said, first, second = message.content
         assert (thought.thinking, said.text, message.stop_reason) == ("Let me see.", "Read\u2028ing.", "tool_use")
@@ -102,7 +105,7 @@ def test_a_chat_completion_is_the_same_streamed_and_whole():
 def test_a_response_is_the_same_streamed_and_whole():
     writer = writer_for(ResponsesBody)
     text = written(writer, TOOL_LOOP, waited=5)
-    events = [TypeAdapter(ResponseStreamEvent).validate_python(frame) for frame in frames(text)]
+    events = [adapter(ResponseStreamEvent).validate_python(frame) for frame in frames(text)]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     whole = Response.model_validate(writer.whole())
     assert [event.item for event in events if event.type == "response.output_item.done"] == whole.output
@@ -187,14 +190,20 @@ def test_a_failure_in_mid_stream_reaches_each_sdk_with_its_message():
     def failing(kind):
         writer = writer_for(kind)
         error = from_refusal(Broken(message="It broke."), {})
-        return writer.encode([*writer.start(), *writer.feed([Text("a")]), writer.failure(error)])
+        return writer.encode([*writer.start(), *writer.feed([Text("a")]), *writer.failure(error)])
 
     with pytest.raises(anthropic.APIError, match="It broke"):
         read_message(failing(MessagesBody))
     with pytest.raises(openai.APIError, match="It broke"):
         read_chat(failing(ChatBody))
-    last = TypeAdapter(ResponseStreamEvent).validate_python(frames(failing(ResponsesBody))[-1])
+    last = adapter(ResponseStreamEvent).validate_python(frames(failing(ResponsesBody))[-1])
     assert (last.type, last.response.error.message) == ("response.failed", "It broke.")
+
+
+def test_a_message_is_valid_json_even_if_an_argument_is_past_every_float():
+    writer = writer_for(MessagesBody)
+    written(writer, [CallStarted("f"), CallArguments('{"a": [1e999, 0.5]}'), CallEnded(True), Ended("tool_use")])
+    assert writer.whole()["content"][0]["input"] == {"a": [sys.float_info.max, 0.5]}
 
 
 def test_logprobs_are_valid_json_even_for_half_a_character_and_no_chance():

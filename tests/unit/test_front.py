@@ -37,7 +37,18 @@ from lungfish.messages.scheduler import (
     Submit,
 )
 from lungfish.settings import ModelSpec, Settings
-from tests.support.http import CHAT, COMPLETIONS, COUNT, MESSAGES, REPLYING, body_for, error_of, frames, raw_request
+from tests.support.http import (
+    CHAT,
+    COMPLETIONS,
+    COUNT,
+    MESSAGES,
+    REPLYING,
+    RESPONSES,
+    body_for,
+    error_of,
+    frames,
+    raw_request,
+)
 from tests.support.models import EOS, tiny_model
 
 PROMPT_TOKENS = 10
@@ -319,6 +330,33 @@ async def test_a_stream_is_kept_alive_while_there_is_no_scheduler(rig):
 
 
 @with_rig
+async def test_a_stream_that_waits_long_to_be_accepted_is_kept_alive_and_then_answered_or_refused(rig):
+    rig.patch(replies, "KEEP_ALIVE", 0.01)
+    rig.patch(replies, "STATUS_PATIENCE", 0.01)
+    rig.admit_everything()
+
+    async def after_keep_alives(link, go_on):
+        async with rig.http.stream("POST", RESPONSES, json=body_for(RESPONSES, stream=True)) as response:
+            pieces, text = response.aiter_text(), ""
+            while text.count("event: response.in_progress") < 3:
+                text += await anext(pieces)
+            await go_on(link)
+            return frames(text + "".join([piece async for piece in pieces]))[-1]["response"]
+
+    async def answer(link):
+        say(link, await accept(link), 0, "ab", end=True)
+
+    async def refuse(link):
+        link.send(Failed(id=await submitted(link), refusal=OverBudget(estimated=9, available=6, limit=7)))
+
+    async with rig.scheduler() as link:
+        answered = await after_keep_alives(link, answer)  # Its model is not open yet.
+        refused = await after_keep_alives(link, refuse)
+    assert (answered["output"][0]["content"][0]["text"], answered["usage"]["input_tokens"]) == ("ab", PROMPT_TOKENS)
+    assert refused["error"]["code"] == "request_memory_budget_exceeded"
+
+
+@with_rig
 async def test_status_is_answered_while_the_scheduler_is_frozen(rig):
     async with rig.scheduler():
         assert (await rig.http.get("/status")).status_code == 200
@@ -344,26 +382,19 @@ async def test_draining_ends_what_is_left_with_an_error_in_its_dialect(rig):
 @with_rig
 async def test_a_long_wait_for_a_whole_answer_is_filled_with_blanks(rig):
     rig.patch(replies, "KEEP_ALIVE", 0.01)
-    rig.patch(replies, "WHOLE_PATIENCE", 0.01)
+    rig.patch(replies, "STATUS_PATIENCE", 0.01)
     rig.admit_everything()
     async with rig.scheduler() as link:
 
         async def answer(last_word):
-            async with trio.open_nursery() as nursery:
-                accepted = []
-
-                async def take():
-                    accepted.append(await accept(link))
-
-                nursery.start_soon(take)
-                async with rig.http.stream("POST", COMPLETIONS, json=body_for(COMPLETIONS, tokens=1)) as response:
-                    pieces = response.aiter_bytes()
-                    assert (await anext(pieces)).isspace()
-                    link.send(last_word(accepted[0]))
-                    try:
-                        return json.loads(b"".join([piece async for piece in pieces]))["choices"][0]["text"]
-                    except httpx.RemoteProtocolError:
-                        return "broken off"
+            async with rig.http.stream("POST", COMPLETIONS, json=body_for(COMPLETIONS, tokens=1)) as response:
+                pieces = response.aiter_bytes()
+                assert (await anext(pieces)).isspace()
+                link.send(last_word(await accept(link)))
+                try:
+                    return json.loads(b"".join([piece async for piece in pieces]))["choices"][0]["text"]
+                except httpx.RemoteProtocolError:
+                    return "broken off"
 
         assert await answer(lambda id: Generated(id=id, position=0, tokens=pack([ord("a")]))) == "a"
         assert await answer(lambda id: Failed(id=id, refusal=Broken(message="It broke."))) == "broken off"

@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -19,6 +18,7 @@ from lungfish.api import body, guards, replies
 from lungfish.api.anthropic.request import CountBody, MessagesBody
 from lungfish.api.errors import ApiError, Json, from_refusal, internal, too_large
 from lungfish.api.openai.request import ChatBody, CompletionBody
+from lungfish.api.responses.codex import CodexBody
 from lungfish.api.responses.request import ResponsesBody
 from lungfish.api.writer import dumps
 from lungfish.front import watch
@@ -29,8 +29,8 @@ from lungfish.sizes import format_size
 
 log = structlog.get_logger()
 
-# The key, in a request's ASGI scope, of a stack that is unwound when its answer is over or its client has left.
-CLEAN_UP = "lungfish.clean_up"
+# The key, in a request's ASGI scope, of a nursery that is cancelled when its answer is over or its client has left.
+NURSERY = "lungfish.nursery"
 
 _BODY_TIMEOUT = 120
 _PARSE_IN_PLACE = 16 * 1024  # Up to this many bytes, a thread costs more than it spares the loop.
@@ -109,14 +109,16 @@ class _Routes:
         return _json(explained.anthropic() if anthropic else explained.openai(), explained.status, explained.headers)
 
     async def reply(self, kind: type[_Replying]) -> Response:
+        if kind is ResponsesBody and request.headers.get("lungfish-client") == "codex":
+            kind = CodexBody
         shape, asked = await self._read(kind)
-        clean_up = cast(dict[str, AsyncExitStack], request.scope)[CLEAN_UP]
-        reply = await clean_up.enter_async_context(self._front.reply(g.id, asked))
-        writer = shape.writer(reply, int(time.time()))
+        nursery = cast(dict[str, trio.Nursery], request.scope)[NURSERY]
+        ticket = await nursery.start(self._front.serve, g.id, asked)
+        writer = shape.writer(ticket, int(time.time()))
         explain = partial(self._explain, g.id, kind.names)
         if not shape.stream:
-            return Response(await replies.whole(reply, writer, explain), content_type="application/json")
-        frames = replies.stream(reply, writer, explain)
+            return Response(await replies.whole(ticket, writer, explain), content_type="application/json")
+        frames = await replies.stream(ticket, writer, explain)
         return Response(frames, content_type="text/event-stream; charset=utf-8", headers=_STREAM_HEADERS)
 
     async def count(self) -> Response:

@@ -13,6 +13,7 @@ Json = dict[str, Any]
 # Short, since Claude Code gives up on a long one.
 _RETRY_SOON = {"retry-after": "2", "x-should-retry": "true"}
 _NO_RETRY = {"x-should-retry": "false"}
+TOO_LONG = "context_length_exceeded"
 _OVER_BUDGET = "request_memory_budget_exceeded"
 
 _ANTHROPIC_TYPES = {
@@ -71,7 +72,8 @@ def from_refusal(refusal: Refusal | Stopping, names: Mapping[str, str]) -> ApiEr
                 f"This model's maximum context length is {context} tokens, reply included. "
                 "Compact the conversation, or restart the server with a larger --context."
             )
-            return ApiError(400, "context_length_exceeded", message, names.get("messages", "messages"))
+            details = {"prompt_tokens": tokens, "context_tokens": context}
+            return ApiError(400, TOO_LONG, message, names.get("messages", "messages"), details=details)
         case OverBudget(estimated=estimated, available=available, limit=limit):
             message = (
                 f"This request needs {format_size(estimated)} of memory, and the budget of {format_size(limit)} "

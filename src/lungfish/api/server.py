@@ -4,7 +4,7 @@ import logging
 import resource
 import socket
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from typing import Any, cast
 
 import structlog
@@ -14,7 +14,7 @@ from hypercorn.config import Config
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 
-from lungfish.api.app import CLEAN_UP, create_app
+from lungfish.api.app import NURSERY, create_app
 from lungfish.api.connection import Connection
 from lungfish.api.guards import is_loopback
 from lungfish.front.front import Front
@@ -87,8 +87,9 @@ class Server:
         exchange = _Exchange(dict(scope["headers"]), receive, send)
         self._answering += 1
         try:
-            async with AsyncExitStack() as clean_up:
-                await self._app(scope | {CLEAN_UP: clean_up}, exchange.receive, exchange.send)
+            async with trio.open_nursery() as nursery:
+                await self._app(scope | {NURSERY: nursery}, exchange.receive, exchange.send)
+                nursery.cancel_scope.cancel()
         finally:
             self._worked()
             self._answering -= 1

@@ -68,8 +68,6 @@ class Transcript:
                 return self._end_call(complete)
             case Ended():
                 changes = self._close()
-                if event.reason == "tool_use" and not all(part.complete for part in self.parts):
-                    event = Ended("end_turn")  # "tool_use" tells a client that every call may be run.
                 self.ended = event
                 return [*changes, event]
 

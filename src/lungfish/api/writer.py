@@ -20,7 +20,9 @@ class Source(Protocol):
 
     id: str
     model: str
-    opens_with_thought: bool
+
+    @property
+    def opens_with_thought(self) -> bool: ...
 
     @property
     def usage(self) -> Usage: ...
@@ -29,6 +31,7 @@ class Source(Protocol):
 class Writer(ABC):
     named_events: ClassVar[bool] = True  # Each frame's `type` is also its event's name.
     last_line: ClassVar[str] = ""
+    streams_overflow: ClassVar[bool] = False  # A prompt that is too long goes to `failure`, and is no HTTP error.
 
     def __init__(self, source: Source, created: int, progress: bool) -> None:
         self.source = source
@@ -78,7 +81,7 @@ class Writer(ABC):
         """A frame that adds nothing to the reply."""
 
     @abstractmethod
-    def failure(self, error: ApiError) -> Json: ...
+    def failure(self, error: ApiError) -> Iterator[Json]: ...
 
     @abstractmethod
     def whole(self) -> Json:

@@ -72,6 +72,7 @@ def _claude(target: Target) -> Setup:
 
 def _codex(target: Target) -> Setup:
     provider = {"name": "Lungfish", "base_url": f"{target.url}/v1", "wire_api": "responses"}
+    provider["http_headers.lungfish-client"] = "codex"  # Asks to be told of an overflow in a way that it compacts on.
     if target.keyed:
         provider["env_key"] = KEY_VARIABLE
     settings = {

@@ -4,21 +4,24 @@ import itertools
 import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 
 import trio
 
 from lungfish import models
-from lungfish.chat.reader import ReplyReader, Vocabulary
+from lungfish.chat.reader import ReplyReader
+from lungfish.chat.vocabulary import Vocabulary
 from lungfish.errors import StartupError
 from lungfish.front.admission import AdmissionClient
 from lungfish.front.live import Live
 from lungfish.front.reply import Reply
 from lungfish.front.request import RefusedError, Request, Stopping
 from lungfish.front.scheduler import SchedulerClient
+from lungfish.front.ticket import Ticket
 from lungfish.front.watch import Watch
 from lungfish.messages.admission import Admit, Admitted, Count, Counted, Refused
 from lungfish.messages.control import ActorStatus, Roster
-from lungfish.messages.refusal import Broken
+from lungfish.messages.refusal import Broken, TooLong
 from lungfish.metrics import Metrics
 from lungfish.settings import ModelSpec, Settings
 
@@ -32,7 +35,7 @@ class Front:
         self.actors: tuple[ActorStatus, ...] = ()
         self.draining = False
         self._arrivals = itertools.count()
-        self._vocabularies: dict[str, Vocabulary] = {}
+        self._vocabularies: dict[Path, Vocabulary] = {}
         self._loading = trio.Lock()
         self._unaccepted: set[trio.CancelScope] = set()
         self._replies: set[Reply] = set()
@@ -53,16 +56,30 @@ class Front:
         assert isinstance(answer, Counted)
         return answer.tokens
 
-    @asynccontextmanager
-    async def reply(self, id: str, request: Request) -> AsyncIterator[Reply]:
-        """Enters once the scheduler has accepted the request. Leaving frees its slot, wherever it has got to."""
-        arrival = next(self._arrivals)
+    async def serve(self, id: str, request: Request, *, task_status: trio.TaskStatus[Ticket]) -> None:
+        """Gives a ticket at once. Cancelling this frees the request's slot, wherever it has got to."""
         spec = self._spec(request)
+        task_status.started(ticket := Ticket(id, spec.name))
+        try:
+            async with self._reply(id, spec, request) as reply:
+                ticket.settle(reply)
+                await trio.sleep_forever()
+        except Exception as error:
+            ticket.settle(error)
+
+    @asynccontextmanager
+    async def _reply(self, id: str, spec: ModelSpec, request: Request) -> AsyncIterator[Reply]:
+        """Enters once the scheduler has accepted the request."""
+        arrival = next(self._arrivals)
         watch = Watch(id, spec.name, self.metrics)
         with self._until_stopped():
             admitted = await self._admit(id, spec, request)
             vocabulary = await self._vocabulary(spec)
         live = Live(admitted.job, arrival)
+        if (room := admitted.job.max_tokens) < request.least_room:
+            raise RefusedError(
+                TooLong(tokens=live.prompt_tokens + request.least_room, context=live.prompt_tokens + room)
+            )
         reader = ReplyReader(vocabulary, admitted.job, admitted.reply_format, request.stop_strings)
         with self.scheduler.submit(spec, live, watch) as changed:
             with self._until_stopped():
@@ -79,11 +96,11 @@ class Front:
                 watch.ended(live, reply.outcome or "client_left", reply.usage.reply)
 
     async def _vocabulary(self, spec: ModelSpec) -> Vocabulary:
-        if spec.name not in self._vocabularies:
+        if spec.path not in self._vocabularies:
             async with self._loading:
-                if spec.name not in self._vocabularies:
-                    self._vocabularies[spec.name] = await trio.to_thread.run_sync(_load_vocabulary, spec)
-        return self._vocabularies[spec.name]
+                if spec.path not in self._vocabularies:
+                    self._vocabularies[spec.path] = await trio.to_thread.run_sync(_load_vocabulary, spec)
+        return self._vocabularies[spec.path]
 
     async def warm_up(self) -> None:
         """Spares the first request the wait. If this fails, so does that request, with the reason."""

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from lungfish.chat.events import Ended, Event, Thought
-from lungfish.chat.reader import ReplyReader, Vocabulary
+from lungfish.chat.reader import ReplyReader
+from lungfish.chat.vocabulary import Vocabulary
 from lungfish.front.live import Live
 from lungfish.front.request import RefusedError, Stopping
 from lungfish.front.scheduler import SchedulerClient
@@ -48,8 +49,6 @@ class Reply:
         reader: ReplyReader,
         opens_with_thought: bool,
     ) -> None:
-        self.id = live.job.id
-        self.model = live.job.model
         self.opens_with_thought = opens_with_thought
         self.outcome: str | None = None  # Why it ended.
         self._live = live

@@ -17,6 +17,7 @@ class Request:
     seed: int | None = None
     logprobs: int | None = None
     stop_strings: tuple[str, ...] = ()
+    least_room: int = 1  # A prompt that leaves the reply fewer tokens is too long.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A reply as an Anthropic message, or as its stream of events."""
 
 import json
+import sys
 from collections.abc import Iterator
 
 from lungfish.api.errors import ApiError, Json
@@ -55,8 +56,8 @@ class MessageWriter(Writer):
     def nothing(self) -> Json:
         return {"type": "ping"}
 
-    def failure(self, error: ApiError) -> Json:
-        return error.anthropic()
+    def failure(self, error: ApiError) -> Iterator[Json]:
+        yield error.anthropic()
 
     def whole(self) -> Json:
         return self._message([self._block(part) for part in self.transcript.parts])
@@ -94,10 +95,15 @@ class MessageWriter(Writer):
             case "thought":
                 return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
             case "call" if part.complete:
-                return self._empty_block(part) | {"input": json.loads(part.text)}
+                return self._empty_block(part) | {"input": json.loads(part.text, parse_float=_finite)}
             case "call":
                 # `input` must be an object, and any object would look like a whole call.
                 return {"type": "text", "text": f"[Incomplete call to {part.name}: {part.text}]"}
+
+
+def _finite(number: str) -> float:
+    """A model may write 1e999, which would be sent on as `Infinity`, and that is not JSON."""
+    return max(-sys.float_info.max, min(float(number), sys.float_info.max))
 
 
 def _delta(part: Part, delta: Json) -> Json:

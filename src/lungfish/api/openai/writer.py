@@ -31,8 +31,8 @@ class _ChoiceWriter(Writer):
         super().__init__(source, created, progress)
         self._options = options
 
-    def failure(self, error: ApiError) -> Json:
-        return error.openai()
+    def failure(self, error: ApiError) -> Iterator[Json]:
+        yield error.openai()
 
     @abstractmethod
     def _logprobs(self, scores: list[Score], streamed: bool) -> Json: ...

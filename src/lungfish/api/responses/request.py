@@ -187,13 +187,15 @@ class ResponsesBody(Generating):
         return self._request(conversation, self.max_output_tokens, logprobs=self.top_logprobs if scored else None)
 
     def writer(self, source: Source, created: int) -> ResponseWriter:
-        origins = {tool.name: origin for origin, tool in reversed(self._tools)}
-        return ResponseWriter(source, created, self.return_progress, origins, self._echo())
+        return ResponseWriter(source, created, self.return_progress, self._origins(), self._echo())
+
+    def _origins(self) -> dict[str, Origin]:
+        return {tool.name: origin for origin, tool in reversed(self._tools)}
 
     @cached_property
     def _first_reply(self) -> int:
         """Tools that come after this item are deferred: a cached prefix already holds the list without them."""
-        replies = (index for index, item in enumerate(self.input) if _is_reply(item))
+        replies = (index for index, item in enumerate(self.input) if is_reply(item))
         return next(replies, len(self.input))
 
     @cached_property
@@ -240,7 +242,7 @@ class ResponsesBody(Generating):
         }
 
 
-def _is_reply(item: _AnyItem) -> bool:
+def is_reply(item: _AnyItem) -> bool:
     return isinstance(item, ReasoningItem | CallItem) or (isinstance(item, MessageItem) and item.role == "assistant")
 
 
@@ -250,7 +252,8 @@ def _item_turns(item: _AnyItem, path: str) -> Iterator[Turn]:
             yield _message_turn(item, path)
         case ReasoningItem():
             shown = turns.paragraphs(part.text for part in item.content or item.summary)
-            yield AssistantTurn(thinking=unseal(item.encrypted_content) or shown)
+            if thought := unseal(item.encrypted_content) or shown:
+                yield AssistantTurn(thinking=thought)
         case CallItem():
             arguments = custom_arguments(item.input) if item.type == "custom_tool_call" else item.arguments or "{}"
             name = Origin(item.name, item.namespace).flat_name

@@ -44,8 +44,8 @@ class ResponseWriter(Writer):
     def nothing(self) -> Json:
         return self._event("in_progress", {"response": self._response("in_progress")})
 
-    def failure(self, error: ApiError) -> Json:
-        return self._event("failed", {"response": self._response("failed") | error.openai()})
+    def failure(self, error: ApiError) -> Iterator[Json]:
+        yield self._event("failed", {"response": self._response("failed") | error.openai()})
 
     def whole(self) -> Json:
         cut_off = self.transcript.ended == Ended("length")
