@@ -8,6 +8,7 @@ from pydantic import Field
 
 from lungfish.api import turns
 from lungfish.api.errors import Json, invalid
+from lungfish.api.openai.request import ChoiceMode, PlainFormat, RefusalPart
 from lungfish.api.responses.thoughts import unseal
 from lungfish.api.responses.tools import AnyTool, Origin, custom_arguments, flatten
 from lungfish.api.responses.writer import ResponseWriter
@@ -49,11 +50,6 @@ _SKIPPED_ENDINGS = ("_call", "_call_output", "_output", "_tools", "_request", "_
 class TextPart(Shape):
     type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text"]
     text: str
-
-
-class RefusalPart(Shape):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
 
 
 _Part = Annotated[
@@ -114,10 +110,6 @@ _Item = Annotated[
 ]
 
 
-class ChoiceMode(Shape):
-    type: Literal["auto", "none", "required"]
-
-
 class ChosenTool(Shape):
     type: Literal["function", "custom"]
     name: Name
@@ -127,10 +119,6 @@ class ChosenTool(Shape):
 class SchemaFormat(Shape):
     type: Literal["json_schema"]
     json_schema: dict[str, Any] = Field(alias="schema")
-
-
-class PlainFormat(Shape):
-    type: Literal["text", "json_object"]
 
 
 class TextOptions(Shape):

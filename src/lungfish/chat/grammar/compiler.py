@@ -50,6 +50,7 @@ class _Compiler:
         if self._child:
             self._child.kill()
             self._child.communicate()
+            self._child = None
 
 
 fault = _Compiler().fault

@@ -44,7 +44,8 @@ def _can_end(node: Any, endless: dict[str, Any]) -> bool:
 def _needed(node: dict[str, Any], kind: object) -> list[Any]:
     """The schemas of what a value of this type must hold."""
     if kind == "object" and isinstance(listed := node.get("properties", {}), dict):
-        return [listed.get(str(key), node.get("additionalProperties")) for key in _listed(node, "required")]
+        others = None if "patternProperties" in node else node.get("additionalProperties")
+        return [listed.get(str(key), others) for key in _listed(node, "required")]
     if kind == "array" and isinstance(fewest := node.get("minItems"), int):
         return [*_listed(node, "prefixItems"), node.get("items")][:fewest]
     return []
