@@ -1,6 +1,7 @@
 """What keeps a cluster from starting is named in one line, and `lungfish placement` says so beforehand."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -93,6 +94,7 @@ def test_replicas_with_their_own_copies_of_large_weights_share_one_disk_cache(wo
         with (copy / "unused.safetensors").open("wb") as sparse:
             sparse.truncate(2**31)
     with Server(model, "--replicas", 2, *worker.flags, home=tmp_path / "home"):
+        assert re.search(f"^runner .* {worker.address}$", lungfish(tmp_path, "status").stdout, re.MULTILINE)
         # Each runner notes the setup that it has checked in its own home folder.
         ours, theirs = (
             {path.name for path in (home / "checked").iterdir()} for home in (tmp_path / "home", worker.home)

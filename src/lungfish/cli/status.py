@@ -37,7 +37,8 @@ def _sections(url: str, report: Status) -> Iterator[str]:
     if "models" in report:  # The scheduler's part is missing while it restarts.
         yield _listed(report["models"], "name", "state", "context", "device", "compute_path", first="MODEL")
         yield table(list(_figures(report)))
-    yield _listed(report["actors"], "role", "pid", "ready", "restarts", "model", first="ACTOR")
+    where = ["worker"] * any(actor.get("worker") for actor in report["actors"])  # Its pid is not this machine's.
+    yield _listed(report["actors"], "role", "pid", "ready", "restarts", "model", *where, first="ACTOR")
     if report.get("requests"):
         fields = ("id", "model", "state", "prompt_tokens", "cached_tokens", "computed_tokens", "reply_tokens")
         yield _listed(report["requests"], *fields, first="REQUEST")

@@ -68,7 +68,8 @@ def worker(
     node, folders = this_node(flags.memory_budget, flags.rdma), tuple(model or ())
     offer = Offer(node, home, secret.read_secret(secret_file), folders, flags.memory_budget, trust_remote_code)
     with listen(host, port) as listener:
-        greeting = _greeting(*listener.getsockname()[:2], secret_file)
+        host, port = listener.getsockname()[:2]
+        greeting = _greeting(host, port, secret_file)
         actor.run(offer, listener, lambda: print(greeting, flush=True))
 
 

@@ -45,7 +45,7 @@ function modelLine(model) {
 
 function actorRow(actor) {
   const [state, tone] = actor.ready ? ["up", "good"] : actor.pid ? ["starting", "warn"] : ["down", "bad"];
-  const role = element("th", actor.role);
+  const role = element("th", actor.worker ? `${actor.role} on ${actor.worker}` : actor.role);
   role.scope = "row";
   role.title = actor.model ?? "";
   return element(
