@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from ops.clients.clients import CLIENTS, Session, install
-from ops.clients.trials import TRIALS, Failure
+from ops.clients.trials import SLOW, TRIALS, Failure
 
 parser = argparse.ArgumentParser(prog="python -m ops.clients", description=__doc__)
 parser.add_argument("--client", nargs="+", choices=CLIENTS, default=list(CLIENTS))
@@ -16,8 +16,8 @@ parser.add_argument(
     "--trial",
     nargs="+",
     choices=TRIALS,
-    default=[name for name in TRIALS if name != "wait"],
-    help=" ".join(f"{name}: {trial.__doc__}" for name, trial in TRIALS.items()) + " Default: all but wait.",
+    default=[name for name in TRIALS if name not in SLOW],
+    help=" ".join(f"{name}: {trial.__doc__}" for name, trial in TRIALS.items()) + " Default: all but wait and late.",
 )
 parser.add_argument("--installed", type=Path, metavar="DIR", help="keep the clients here between runs")
 parser.add_argument("--keep", action="store_true", help="keep the logs even if every trial passes")

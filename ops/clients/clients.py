@@ -65,7 +65,7 @@ CLIENTS = {
             ("exec_command", "cmd"),
             None,
             context=84_000,
-            flood=40,
+            flood=56,  # Enough that its request for a summary overflows too.
         ),
         Client("opencode", ("run",), ("--continue",), ("bash", "command"), ("write", "filePath"), 64_000, flood=32),
     )

@@ -17,6 +17,8 @@ PATIENCE = 600
 LEAST_REUSE = 0.95
 # Past the longest silence that any client bears: Claude Code's, on pings alone.
 LONG_WAIT = 640
+HEADER_PATIENCE = 300  # How long the clients wait for an answer to begin.
+_START_UP = 40  # Seconds in which a client sends its first request.
 _TASK = "Please do the task."
 
 
@@ -62,7 +64,7 @@ def kill(session: Session) -> str:
 
 
 def overflow(session: Session) -> str:
-    """Tool output takes the conversation past the context in one step."""
+    """Tool output takes the conversation past the context in one step, and the client must get over that unaided."""
     client = session.client
     for name in scripts.parts(client):
         (session.project / name).write_text(f"{name[-1] * 79}\n" * (scripts.PART_SIZE // 80))
@@ -71,13 +73,13 @@ def overflow(session: Session) -> str:
             status = process.wait(PATIENCE)
         refusals = [line["cause"] for line in server.logged("refused")]
         _check(set(refusals) == {"context_length_exceeded"}, f"the server's refusals were {refusals}")
-        if not _went_on(server):
-            _check(_explained(session), "the client stopped and did not say why")
-            with _running(session, server, again=True) as process:
-                process.wait(PATIENCE)
-            return f"says so and stops; {'compacts' if _went_on(server) else 'does not compact'} at the next prompt"
-    _check(scripts.ANSWER in session.answer, "the client did not show the answer")
-    return "compacts and goes on" + (f", but exits with {status}" if status else "")
+        _check(_went_on(server), "the client stopped at the overflow")
+        _check(scripts.ANSWER in session.answer, "the client did not show the answer")
+        # `opencode run` exits with 1 after any error, even one that it has recovered from.
+        _check(status == 0 or client.name == "opencode", f"the client exited with {status}")
+        _run(session, server, again=True)
+        _check(_went_on(server), "the client's next prompt failed")
+    return "compacts, goes on and takes the next prompt" + (f", but exits with {status}" if status else "")
 
 
 def small(session: Session) -> str:
@@ -87,26 +89,36 @@ def small(session: Session) -> str:
         _check(process.poll() is not None, "the client keeps asking")
         refusals = len(server.logged("refused"))
     _check(process.returncode != 0, "the client claimed success")
-    _check(_explained(session), "the client stopped and did not say why")
+    _check(bool(re.search("(?i)prompt is too long|context window", session.output)), "the client did not say why")
     return f"says so and stops; requests refused: {refusals}"
 
 
 def wait(session: Session) -> str:
     """The runner is frozen for longer than any client bears silence."""
+    return _frozen(session, "runner", LONG_WAIT)
+
+
+def late(session: Session) -> str:
+    """The scheduler is frozen, so the request is not even accepted for longer than a client waits for headers."""
+    return _frozen(session, "scheduler", HEADER_PATIENCE)
+
+
+TRIALS = {trial.__name__: trial for trial in (loop, kill, overflow, small, wait, late)}
+SLOW = ("wait", "late")
+
+
+def _frozen(session: Session, role: str, seconds: float) -> str:
     with _serving(session, scripts.talker(), "--heartbeat", "1h") as server:
-        runner = server.signal("runner", signal.SIGSTOP)
+        pid = server.signal(role, signal.SIGSTOP)
         with _running(session, server) as process:
-            wait_until(lambda: any(map(_is_turn, server.status()["requests"])), "a request", PATIENCE)
-            time.sleep(LONG_WAIT)
-            _check(server.actor("runner")["pid"] == runner, "the frozen runner was replaced, which cut the wait short")
-            os.kill(runner, signal.SIGCONT)
+            time.sleep(seconds + _START_UP)
+            os.kill(pid, signal.SIGCONT)
             _check(process.wait(PATIENCE) == 0 and scripts.ANSWER in session.answer, "the client failed")
         turns = _turns(server)
     _check([turn["reason"] for turn in turns] == ["end_turn"], "the client gave up and asked again")
-    return f"waited {turns[0]['first_token_seconds']:.0f} s for its first token, with no retry"
-
-
-TRIALS = {trial.__name__: trial for trial in (loop, kill, overflow, small, wait)}
+    waited = turns[0]["first_token_seconds"]
+    _check(waited > seconds, f"the client was slow to start, and so waited only {waited:.0f} s")
+    return f"waited {waited:.0f} s for its first token, with no retry"
 
 
 def _serving(session: Session, model: Path, *flags: object) -> Server:
@@ -143,10 +155,6 @@ def _went_on(server: Server) -> bool:
     """The last turn is an answer, and has all of the client's instructions, which a summary's request may not."""
     turns = _turns(server)
     return turns[-1]["reason"] == "end_turn" and turns[-1]["prompt_tokens"] > turns[0]["prompt_tokens"]
-
-
-def _explained(session: Session) -> bool:
-    return re.search("(?i)prompt is too long|context window", session.output) is not None
 
 
 def _check_written(session: Session) -> None:
