@@ -10,7 +10,7 @@ class StartupError(Exception):
 
 
 class TooEarlyError(StartupError):
-    """Something that the server needs is not up yet, as when two machines boot together."""
+    """Something that the server needs is not there yet: a machine that is still booting, or memory that is in use."""
 
 
 def first_error(error: BaseException) -> BaseException:

@@ -8,8 +8,9 @@ import socket
 import psutil
 import pytest
 
-from lungfish.errors import EXIT_CONFIGURATION
+from lungfish.errors import EXIT_CONFIGURATION, EXIT_TEMPORARY
 from tests.support.models import tiny_model
+from tests.support.pressure import MIB, OtherPrograms
 from tests.support.server import PATIENCE, Server, wait_until
 from tests.support.streams import in_background, replied
 
@@ -106,3 +107,11 @@ def test_a_port_in_use_is_one_line(tmp_path):
         [line] = server.failure().splitlines()
     assert f"Port {port} is in use" in line
     assert server.process.returncode == EXIT_CONFIGURATION
+
+
+def test_memory_that_other_programs_hold_at_the_start_is_worth_another_try(tmp_path):
+    programs = OtherPrograms(tmp_path)
+    programs.leave(20 * MIB)
+    server = Server(tiny_model(), home=tmp_path / "home", env=programs.env)
+    assert "Close other programs" in server.failure()
+    assert server.process.returncode == EXIT_TEMPORARY

@@ -2,6 +2,7 @@
 
 import pytest
 
+from lungfish.errors import StartupError, TooEarlyError
 from lungfish.messages.refusal import Broken, OverBudget, QueueFull
 from tests.support.simulation import KV, WEIGHTS, Simulation, text
 
@@ -154,3 +155,14 @@ def test_a_scheduler_that_restarts_during_a_squeeze_waits_for_the_memory(taken):
     world.taken_by_others = 0
     world.settle()
     assert client.served
+
+
+def test_only_a_start_that_other_programs_spoil_is_worth_another_try():
+    with pytest.raises(StartupError, match="no running request") as hopeless:
+        Simulation(room=10 * KV)
+    assert hopeless.type is not TooEarlyError
+    world = Simulation(room=5000 * KV)
+    world.taken_by_others = 4990 * KV
+    world.restart_scheduler(restarted=False)
+    with pytest.raises(TooEarlyError, match="no running request"):
+        world.run_for(5)

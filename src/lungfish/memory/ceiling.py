@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from lungfish.errors import StartupError
+from lungfish.errors import StartupError, TooEarlyError
 from lungfish.memory.container import container_pools
 from lungfish.memory.pool import Pool
 from lungfish.sizes import format_size
@@ -72,7 +72,7 @@ def require_room(model: str, weights: int, resident: int, ceiling: Ceiling) -> N
         raise StartupError(
             f"{needs}, and {ceiling.source} allows {format_size(ceiling.limit)}. {step} a smaller or quantised --model."
         )
-    raise StartupError(
+    raise TooEarlyError(
         f"{needs}, and only {format_size(max(0, ceiling.spare))} of memory is free to use. "
         "Close other programs, or choose a smaller or quantised --model."
     )

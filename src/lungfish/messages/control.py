@@ -92,6 +92,7 @@ class Fatal(Message):
     """A restart would not help."""
 
     message: str
+    temporary: bool = False  # One in a while might.
 
 
 class StartModel(Message):

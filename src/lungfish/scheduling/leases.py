@@ -1,6 +1,6 @@
 """A runner's next plan: how far each sequence may go, in what chunks, with the memory for it reserved."""
 
-from lungfish.cache.entry import BLOCK, Entry
+from lungfish.cache.entry import BLOCK, Entry, whole_blocks
 from lungfish.memory.chunks import MIN_CHUNK
 from lungfish.memory.ledger import Urgency
 from lungfish.messages.runner import Lease, Plan
@@ -22,7 +22,7 @@ def needs_growth(sequence: Sequence) -> bool:
 def grow(replica: Replica, sequence: Sequence) -> bool:
     """Reserves one more block, at the cost of any cached entry."""
     before, held = sequence.reserved, replica.usage().total
-    sequence.reserved = after = min(sequence.request.last_position, (before // BLOCK + 1) * BLOCK)
+    sequence.reserved = after = min(sequence.request.last_position, whole_blocks(before + 1))
     size = replica.usage().total - held
     sequence.reserved = before
     if not replica.ledger.make_room(size, Urgency.FORCED):

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from math import ceil
 
-from lungfish.errors import StartupError
+from lungfish.errors import StartupError, TooEarlyError
 from lungfish.memory.capacity import MODEST_REPLY, Capacity, plan_capacity, working_memory
 from lungfish.memory.ledger import Ledger
 from lungfish.messages.control import StartModel, StopModel
@@ -80,10 +80,14 @@ class Models(dict[str, Model]):
             return
         try:
             capacity, warnings = self._plan(model, budget)
-        except StartupError:
-            if not (model.capacity or (model.inherited and self._fits_ceiling(model))):
+        except StartupError as error:
+            if model.capacity:
+                return
+            if not self._fits_ceiling(model):
                 raise
-            return
+            if model.inherited:
+                return
+            raise TooEarlyError(str(error)) from None
         if model.wanted:
             model.busy_until = self._world.now + FRESH_SECONDS
         model.capacity, model.wanted_behind = capacity, None

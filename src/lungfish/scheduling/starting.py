@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from lungfish.cache.entry import BLOCK, Chain, Entry
+from lungfish.cache.entry import BLOCK, Chain, Entry, whole_blocks
 from lungfish.cache.index import end_of, match
 from lungfish.memory.capacity import MODEST_REPLY
 from lungfish.memory.ledger import Urgency
@@ -66,7 +66,7 @@ def _size(replica: Replica, reserved: int) -> int:
 
 def _reservation(replica: Replica, request: Request) -> int | None:
     """The prompt and a modest reply, if that fits with the caches emptied. Alone, a request may make do with less."""
-    modest = min(request.last_position, -(-(request.known + MODEST_REPLY) // BLOCK) * BLOCK)
+    modest = min(request.last_position, whole_blocks(request.known + MODEST_REPLY))
     room = replica.ledger.obtainable(Urgency.FORCED)
     if _size(replica, modest) <= room:
         return modest

@@ -17,7 +17,7 @@ from typing import NoReturn
 import structlog
 import trio
 
-from lungfish.errors import StartupError, first_error
+from lungfish.errors import StartupError, TooEarlyError, first_error
 from lungfish.links.link import End, In, Link, Out, open_link
 from lungfish.logs import configure_logging
 from lungfish.messages.control import (
@@ -168,7 +168,8 @@ def run_child(
                 module = await trio.to_thread.run_sync(importlib.import_module, name)
                 await module.main(actor)
             except* StartupError as errors:
-                actor.tell(Fatal(message=str(first_error(errors))))
+                error = first_error(errors)
+                actor.tell(Fatal(message=str(error), temporary=isinstance(error, TooEarlyError)))
                 _exit(1)
             except* Exception as errors:
                 log.error("crashed", exc_info=first_error(errors))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import trio
 
 from lungfish.cluster.seating import Seat
+from lungfish.errors import StartupError
 from lungfish.messages.control import ActorName, ActorStatus, Role, ToChild
 from lungfish.settings import ModelSpec
 from lungfish.supervision.child import Child
@@ -29,7 +30,7 @@ class Crew:
     restarts: Restarts = field(default_factory=Restarts)
     on_demand: bool = False  # A request asked for its model, so the server can go on without it.
     was_ready: bool = False
-    fatal: str = ""  # What a child said was wrong.
+    fatal: StartupError | None = None  # What a child said was wrong.
     hiring: trio.CancelScope = field(default_factory=trio.CancelScope)
     closing: bool = False  # Its children are not to be replaced.
     closed: trio.Event = field(default_factory=trio.Event)

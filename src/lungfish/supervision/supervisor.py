@@ -12,7 +12,7 @@ from lungfish.cluster.nodes import free_port
 from lungfish.cluster.remote import RemoteChild
 from lungfish.cluster.seating import Seat, shards_of
 from lungfish.cluster.start import Brief
-from lungfish.errors import StartupError
+from lungfish.errors import StartupError, TooEarlyError
 from lungfish.links.link import socket_pair
 from lungfish.messages import control
 from lungfish.messages.control import ActorName, ActorStatus, Assign, FromChild, Role
@@ -102,14 +102,14 @@ class Supervisor:
         """Fills a crew's posts, again and again, until it is closed."""
         brief = None
         while not crew.closing:
-            crew.fatal, crew.hiring = "", trio.CancelScope()
+            crew.fatal, crew.hiring = None, trio.CancelScope()
             with crew.hiring:
                 try:
                     brief = brief or (await self._hiring.brief(crew.model) if crew.model else None)
                     await self._fill(crew, brief)
                     await _first(child.gone for child in crew.children)
                 except StartupError as error:
-                    crew.fatal = str(error)
+                    crew.fatal = error
             cause = next((child.cause for child in crew.children if child.gone.is_set()), "")
             if crew.steady:
                 crew.restarts.worked()
@@ -119,7 +119,7 @@ class Supervisor:
                 await _first([post.child.gone] if post.child else [])
                 post.vacate()
             if not crew.closing:
-                await trio.sleep(self._mourn(crew, crew.fatal or cause))
+                await trio.sleep(self._mourn(crew, str(crew.fatal or cause)))
         for post in crew.posts:
             del self._posts[post.name]
         crew.closed.set()
@@ -193,7 +193,7 @@ class Supervisor:
                 scheduler.send(control.ModelFailed(model=crew.model.name, message=cause))
             return 0.0
         if first.essential and crew.fatal and not self.ready.is_set():
-            raise StartupError(cause)
+            raise crew.fatal
         if first.essential and crew.restarts.looping and not (covered and self.ready.is_set()):
             raise CrashLoopError(f"The {first.name} died {crew.restarts.fruitless} times in a row. Last cause: {cause}")
         log.warning("actor died", actor=str(first.name), cause=cause, restart_in=delay)
@@ -208,8 +208,9 @@ class Supervisor:
                 self._became_ready(post)
             case control.StandingBy() if post.name == _SPARE:
                 self._became_ready(post)
-            case control.Fatal(message=text):
-                post.crew.fatal = post.crew.fatal or (f"On the worker {post.worker}: {text}" if post.worker else text)
+            case control.Fatal(message=text) if not post.crew.fatal:
+                kind = TooEarlyError if message.temporary else StartupError
+                post.crew.fatal = kind(f"On the worker {post.worker}: {text}" if post.worker else text)
             case control.StartModel(model=model):
                 self._start_model(model, on_demand=True)
             case control.StopModel(model=name):
