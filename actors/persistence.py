@@ -18,7 +18,7 @@ from lungfish.messages.persistence import TO_SCHEDULER, Delete, Hold, Lost, News
 from lungfish.supervision.actor import Actor
 
 _MAX_ORDERS = 1 << 16
-_MAX_WRITES = 2  # Of one runner, in memory at once. The rest wait on its side, where the ledger counts them.
+_MAX_WRITES = 2  # Of one runner, queued at once. Past the next, they wait on its side, where the ledger counts them.
 _TIDY_SECONDS = 1.0
 _LOOK_CLOSELY_EVERY = 60
 
