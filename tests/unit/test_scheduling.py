@@ -68,14 +68,22 @@ def test_a_reply_that_keeps_advancing_survives_any_number_of_kills():
     assert client.served
 
 
-def test_running_out_of_memory_requeues_with_smaller_chunks():
+@pytest.mark.parametrize("fatal", [False, True])
+def test_running_out_of_memory_requeues_with_smaller_chunks(fatal):
     world = Simulation()
     client = world.submit(text(9000))
     world.run_until(lambda: world.prefilled > 2000, steps=1)
     [before] = world.runners[0].leases
-    world.runners[0].run_out_of_memory()
-    world.run_until(lambda: any(lease.attempt != before.attempt for lease in world.runners[0].leases), steps=0)
-    assert world.runners[0].leases[0].chunk < before.chunk
+    if fatal:
+        world.kill_runner()
+    else:
+        world.runners[0].run_out_of_memory()
+
+    def retried():
+        return [lease for each in world.runners.values() for lease in each.leases if lease.attempt != before.attempt]
+
+    world.run_until(retried, steps=0)
+    assert retried()[0].chunk < before.chunk
     world.settle()
     assert client.served
 

@@ -10,7 +10,7 @@ from lungfish.memory.chunks import ChunkPredictor
 from lungfish.memory.ledger import Ledger, Urgency, Usage
 from lungfish.messages.runner import Command, Drop, Halt, Hello, Plan
 from lungfish.scheduling.disk import Shelf
-from lungfish.scheduling.pace import Pace
+from lungfish.scheduling.pace import MAX_CHUNK, Pace
 from lungfish.scheduling.sequence import Sequence
 from lungfish.scheduling.world import World
 
@@ -74,6 +74,10 @@ class Replica:
     @property
     def computing(self) -> bool:
         return any(each.active and each.computed < each.leased for each in self.sequences.values())
+
+    @property
+    def planned_chunk(self) -> int:
+        return max((lease.chunk for lease in self.plan.leases), default=MAX_CHUNK)
 
     def halt_ended(self) -> None:
         for sequence in self.sequences.values():

@@ -27,7 +27,8 @@ _OUT_OF_MEMORY = Broken(
     "Compact the conversation, or restart with --kv-bits 8 or a lower --memory-budget."
 )
 _KILLS_RUNNER = Broken(
-    message=f"The runner died {FAILS_AFTER} times on this request, the last with it alone. See the server's log."
+    message=f"The runner died {FAILS_AFTER} times on this request, the last with it alone. "
+    "If the server's log shows a lack of memory, compact the conversation or lower --memory-budget."
 )
 
 
@@ -225,13 +226,12 @@ class Scheduler:
                 replica.ledger.read(spare)
 
     def _faulted(self, replica: Replica, fault: runner.Faulted) -> None:
-        chunk = max((lease.chunk for lease in replica.plan.leases), default=MAX_CHUNK)
         for sequence in [replica.sequences.pop(attempt) for attempt in fault.attempts if attempt in replica.sequences]:
             if fault.cause == "exception":
                 self.requests.end(sequence.request, Broken(message=fault.message))
             else:
                 # A plan that only decodes has the smallest chunk, which says nothing of what would fit.
-                sequence.request.ran_out_of_memory(chunk if sequence.prefilling else MAX_CHUNK)
+                sequence.request.ran_out_of_memory(replica.planned_chunk if sequence.prefilling else MAX_CHUNK)
                 self.requests.interrupted(sequence.request, _OUT_OF_MEMORY)
         if fault.cause == "memory":
             replica.ledger.shed(replica.ledger.usage().cache, Urgency.FORCED)
@@ -242,6 +242,9 @@ class Scheduler:
             return
         self.models.leave(replica)
         for sequence in replica.sequences.values():
+            # The kernel's answer to a lack of memory is a kill, and MLX's on CPU is a crash.
+            if sequence.prefilling:
+                sequence.request.ran_out_of_memory(replica.planned_chunk)
             if self.requests.interrupted(sequence.request, _KILLS_RUNNER):
                 self._world.to_supervisor(Excuse(runner=index))
 
