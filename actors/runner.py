@@ -6,6 +6,7 @@ It starts as a spare, with its imports done, so that replacing a dead runner cos
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -15,7 +16,7 @@ from lungfish.engine.worker import Steps, Worker
 from lungfish.links.link import Link
 from lungfish.messages.bulk import TO_PERSISTENCE, Packed
 from lungfish.messages.control import Assign
-from lungfish.messages.runner import TO_SCHEDULER, Command, Report
+from lungfish.messages.runner import TO_SCHEDULER, Command, Drop, Forget, Release, Report
 from lungfish.settings import Settings
 from lungfish.supervision.actor import Actor
 
@@ -27,13 +28,20 @@ READING_INTERVAL = 0.5
 
 async def main(actor: Actor) -> None:
     worker = Worker(actor)
+    freed = trio.Event()  # Set once the last command that frees memory has been obeyed.
+    freed.set()
 
     async def serve_scheduler(link: Link[Report, Command]) -> None:
+        nonlocal freed
         await worker.call(engine.connect, link.send)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(send_readings, link)
             async for command in link:
-                worker.post(obey, command)
+                if isinstance(command, Drop | Forget | Release):
+                    freed = trio.Event()
+                    worker.post(obey, command, partial(trio.lowlevel.current_trio_token().run_sync_soon, freed.set))
+                else:
+                    worker.post(obey, command)
             nursery.cancel_scope.cancel()
         if order.shard:
             # The ranks may have heard different last commands, so they start again together.
@@ -47,6 +55,8 @@ async def main(actor: Actor) -> None:
 
     async def serve_persistence(link: Link[Packed, Packed]) -> None:
         engine.to_persistence = link.send
+        # The ledger gives an entry the memory that a command frees, while the worker may still be in a long step.
+        link.make_room = lambda: freed.wait()
         async for packed in link:
             worker.post(engine.admit, packed)
         engine.to_persistence = None
@@ -61,7 +71,7 @@ async def main(actor: Actor) -> None:
         actor.ready()
 
 
-def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Steps, Callable[[Command], None]]]:
+def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Steps, Callable[..., None]]]:
     backend = select_backend(settings)
     # Only now may MLX be imported: it binds the libraries that the back end has just loaded.
     from lungfish.engine.commands import Engine
@@ -69,7 +79,7 @@ def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Steps, Cal
     from lungfish.engine.ranks.loading import prepare_rank
     from lungfish.engine.ranks.lockstep import Lockstep
 
-    def start(order: Assign) -> tuple[Engine, Steps, Callable[[Command], None]]:
+    def start(order: Assign) -> tuple[Engine, Steps, Callable[..., None]]:
         if not order.shard:
             engine = Engine(prepare(order.model, settings, backend, order.restarted), settings.speculation, order.node)
             return engine, engine.loop, engine.obey

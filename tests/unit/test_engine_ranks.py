@@ -11,8 +11,10 @@ import mlx.core as mx
 import pytest
 
 from lungfish.engine.ranks.group import Ranks, offline
+from lungfish.engine.ranks.lockstep import Lockstep
 from lungfish.engine.splits import judge
 from lungfish.errors import StartupError
+from lungfish.messages.runner import Release
 from lungfish.messages.shard import Shard
 from tests.support.engine import Driver, mlx_lm_greedy, text
 from tests.support.models import quantised_model, tiny_adapter, tiny_model
@@ -126,3 +128,13 @@ def test_a_model_far_larger_than_memory_is_judged_from_its_config_alone():
         ("tensor", 3, 0),
         ("pipeline", 3, 0.4),
     ]
+
+
+def test_a_rank_says_that_memory_is_free_only_once_it_has_obeyed():
+    driver, held = Driver(tiny_model()), []
+    attempt = driver.start(text(9)).attempt
+    lockstep = Lockstep(driver.engine, driver.loaded.peers)
+    lockstep.obey(Release(attempt=attempt, keep=()), then=lambda: held.append(len(driver.engine.loop.sequences)))
+    assert held == []
+    lockstep.step()
+    assert held == [0]

@@ -81,7 +81,7 @@ class Engine:
         for sequence in self.loop.sequences.values():
             self.loop.halt(sequence)
 
-    def obey(self, command: Command) -> None:
+    def obey(self, command: Command, then: Callable[[], None] | None = None) -> None:
         if not isinstance(command, Plan):
             self.loop.land()
         match command:
@@ -106,6 +106,8 @@ class Engine:
                 self._loaded.gauge.release()
             case Save(entry=entry, attempt=attempt):
                 self._store(self._save, self._state(attempt), (entry,))
+        if then:
+            then()
 
     def reading(self) -> Reading:
         """Safe from any thread."""

@@ -1,6 +1,7 @@
 """Keeps ranks on the same step. They get the same commands in the same order, but not at the same time."""
 
 from collections import deque
+from collections.abc import Callable
 
 from lungfish.engine.commands import Engine
 from lungfish.engine.peers import Peers
@@ -13,7 +14,7 @@ class Lockstep:
     def __init__(self, engine: Engine, peers: Peers) -> None:
         self._engine = engine
         self._peers = peers
-        self._waiting: deque[Command] = deque()
+        self._waiting: deque[tuple[Command, Callable[[], None] | None]] = deque()
 
     @property
     def busy(self) -> bool:
@@ -22,13 +23,13 @@ class Lockstep:
     @property
     def step_tokens(self) -> int:
         # A step may obey the plan that starts a chunk.
-        leases = [lease for command in self._waiting for lease in getattr(command, "leases", ())]
+        leases = [lease for command, _ in self._waiting for lease in getattr(command, "leases", ())]
         return max([self._engine.loop.step_tokens, *(lease.chunk for lease in leases)])
 
-    def obey(self, command: Command) -> None:
-        self._waiting.append(command)
+    def obey(self, command: Command, then: Callable[[], None] | None = None) -> None:
+        self._waiting.append((command, then))
 
     def step(self) -> None:
         for _ in range(self._peers.least(len(self._waiting))):
-            self._engine.obey(self._waiting.popleft())
+            self._engine.obey(*self._waiting.popleft())
         self._engine.loop.step()
