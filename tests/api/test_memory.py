@@ -10,7 +10,7 @@ from tests.support.http import COMPLETIONS, REPLYING, body_for, error_of, frames
 from tests.support.models import tiny_model
 from tests.support.pressure import MIB, OtherPrograms, completion, heavy_model, refusing_memory, resident_sizes
 from tests.support.server import Server, wait_until
-from tests.support.streams import in_background, stream
+from tests.support.streams import in_background, replied, stream
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only on CPU is a budget a resident size")
 
@@ -27,7 +27,8 @@ def programs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory, programs):
     flags = "--memory-budget", "280MiB", "--context", 60000, "--max-running-requests", 64
-    with Server(heavy_model(), *flags, home=tmp_path_factory.mktemp("memory") / "home", env=programs.env) as server:
+    home = tmp_path_factory.mktemp("memory") / "home"
+    with Server(heavy_model(), *flags, home=home, env=programs.env, gated=True) as server:
         yield server
 
 
@@ -118,7 +119,9 @@ def test_replies_that_outgrow_memory_are_preempted_unnoticed(server, programs):
     expected = [stream(server, body) for body in bodies]
     squeeze(server, programs, room=5.5 * BLOCK_BYTES)
     before = server.status()["counters"]["preemptions"]
-    replies = in_background(server, bodies)
+    with server.gate(reply=10):
+        replies = in_background(server, bodies)
+        server.wait_for(replied(10, 10))
     assert [reply.result() for reply in replies] == expected
     assert server.status()["counters"]["preemptions"] > before
 

@@ -4,9 +4,7 @@ import json
 import re
 import shutil
 import subprocess
-import time
 
-import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,7 +15,7 @@ from tests.support.server import Server, wait_until
 
 KEY = "test-key"
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-ANSWER = MARKUP + "".join(f" {number}" for number in range(1000, 1600))
+ANSWER = MARKUP + "".join(f" {number}" for number in range(1000, 1100))
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +24,7 @@ def server(tmp_path_factory):
     home.mkdir()
     model = scripted_model(f"<think>\nPondering.\n</think>\n\n{ANSWER}")
     (home / "models.toml").write_text(f"[models.{json.dumps(MARKUP)}]\npath = '{model}'")
-    with Server(MARKUP, "--no-speculation", "--heartbeat", 10, home=home, api_key=KEY) as server:
+    with Server(MARKUP, home=home, api_key=KEY, gated=True) as server:
         yield server
 
 
@@ -101,19 +99,10 @@ def test_a_chat_outlives_its_runner_and_the_restart_appears(server, page):
     unlock(page, server)
     page.value("document.getElementById('prompt').focus()")
     page.type(MARKUP)
-    runner = psutil.Process(server.actor("runner")["pid"])
-
-    def begun():
-        """Lets the runner work only in short bursts, so that it cannot finish while the browser lags."""
-        runner.resume()
-        time.sleep(0.005)
-        runner.suspend()
-        return any(page.texts(".assistant .text"))
-
-    runner.suspend()
-    page.press("Enter")
-    wait_until(begun, "the reply to begin")
-    runner.kill()
+    with server.gate(reply=200):
+        page.press("Enter")
+        wait_until(lambda: any(page.texts(".assistant .text")), "the reply to begin")
+        server.signal("runner")
 
     page.wait_for(".assistant[aria-busy=false]")
     assert page.texts(".assistant .error") == []
