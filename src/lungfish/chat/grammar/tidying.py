@@ -26,7 +26,7 @@ def _tidy(node: Any, lenient: bool) -> Any:
         return [_tidy(item, lenient) for item in node] if isinstance(node, list) else node
     if node.get("not") == {}:
         return {"allOf": [False]}
-    tidy = {}
+    tidy: dict[str, Any] = {}
     for keyword, value in node.items():
         if keyword in (*BY_NAME, "$defs", "definitions") and isinstance(value, dict):
             tidy[keyword] = {name: _tidy(member, lenient) for name, member in value.items()}
