@@ -30,7 +30,7 @@ def check_local(headers: Headers, own_host: str) -> None:
             raise ApiError(403, "foreign_host", message)
 
 
-def is_loopback(host: str) -> bool:
+def _names_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -45,4 +45,4 @@ def _is_local(url: str, own_host: str) -> bool:
     except ValueError:
         return False
     host = parts.hostname
-    return host is not None and parts.username is None and (is_loopback(host) or host == own_host.lower())
+    return host is not None and parts.username is None and (_names_loopback(host) or host == own_host.lower())

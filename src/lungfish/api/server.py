@@ -16,9 +16,9 @@ from hypercorn.trio.worker_context import WorkerContext
 
 from lungfish.api.app import NURSERY, create_app
 from lungfish.api.connection import Connection
-from lungfish.api.guards import is_loopback
 from lungfish.front.front import Front
 from lungfish.front.signal import Signal
+from lungfish.supervision.listener import is_loopback
 
 log = structlog.get_logger()
 
@@ -33,7 +33,7 @@ class Server:
         self._front = front
         self._listener = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
         self._worked = worked
-        self._app = create_app(front, loopback=is_loopback(listener.getsockname()[0]))
+        self._app = create_app(front, loopback=is_loopback(listener))
         self._config = _config()
         self._context = WorkerContext(max_requests=None)
         connections = front.settings.max_queued_requests + SPARE_CONNECTIONS
