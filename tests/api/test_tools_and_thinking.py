@@ -51,7 +51,7 @@ def server(tmp_path_factory):
     folders = {template: model_for(template) for template in TEMPLATES} | {"random": templated_model("qwen3_8")}
     tables = [f"[models.{name}]\npath = {json.dumps(str(folder))}\n" for name, folder in folders.items()]
     (home / "models.toml").write_text("".join(tables))
-    with Server("qwen3", home=home) as server:
+    with Server("qwen3", home=home, gated=True) as server:
         yield server
 
 
@@ -73,11 +73,12 @@ def deltas_across_a_kill(server, client, **request):
         it["pid"] for it in server.status()["actors"] if (it["role"], it.get("model")) == ("runner", request["model"])
     ]
     requeued, deltas = len(server.logged("request requeued")), []
-    for chunk in client.chat.completions.create(stream=True, **request):
-        deltas += [choice.delta for choice in chunk.choices]
-        if pid and any(delta.content or delta.tool_calls for delta in deltas):
-            os.kill(pid, signal.SIGKILL)
-            pid = None
+    with server.gate(reply=100):
+        coming = (it.delta for chunk in client.chat.completions.create(stream=True, **request) for it in chunk.choices)
+        while not any(delta.content or delta.tool_calls for delta in deltas):
+            deltas.append(next(coming))
+        os.kill(pid, signal.SIGKILL)
+    deltas += coming
     assert len(server.logged("request requeued")) == requeued + 1
     return deltas
 
