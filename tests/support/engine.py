@@ -66,7 +66,8 @@ class Driver:
         self, path, *, pipelined=True, speculation=False, chunk=32, lease=20, snapshots=(), report_seconds=0, **spec
     ):
         self.loaded = replace(prepared(path, **spec), backend=PlainBackend(pipelined))
-        self.engine = Engine(self.loaded, speculation, report_seconds=report_seconds)
+        self.loaded.backend.report_seconds = report_seconds
+        self.engine = Engine(self.loaded, speculation)
         self.replies = {}
         self.reports = []
         self._attempts = count(1)

@@ -9,7 +9,7 @@ from lungfish.cache.entry import Entry
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.loop import Loop
 from lungfish.engine.measure import is_out_of_memory
-from lungfish.engine.reporting import REPORT_SECONDS, Reporter
+from lungfish.engine.reporting import Reporter
 from lungfish.engine.sequence import Sequence
 from lungfish.engine.state import AbsentError, RamTier, State
 from lungfish.engine.steering import Steerers
@@ -40,10 +40,8 @@ log = structlog.get_logger()
 class Engine:
     """All of it belongs to the one thread that uses MLX."""
 
-    def __init__(
-        self, loaded: LoadedModel, speculation: bool, node: str = "", report_seconds: float = REPORT_SECONDS
-    ) -> None:
-        self.loop = Loop(loaded, speculation, Reporter(self._report, report_seconds))
+    def __init__(self, loaded: LoadedModel, speculation: bool, node: str = "") -> None:
+        self.loop = Loop(loaded, speculation, Reporter(self._report, loaded.backend.report_seconds))
         self.to_persistence: Callable[[Packed], None] | None = None
         self._to_scheduler: Callable[[Report], None] | None = None
         self._loaded = loaded

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from lungfish.messages.base import count
 from lungfish.messages.runner import Advance, Report, Stepped
 
-REPORT_SECONDS = 0.05  # Text still flows at twenty updates a second. A slower step is reported at once.
 _MOST_TOKENS = 16  # Well inside the margin by which a lease is renewed.
 
 

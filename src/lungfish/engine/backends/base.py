@@ -34,6 +34,7 @@ class Backend:
     device: str  # The same for runners that share memory.
     compute_path: str  # For the log, /status and the prompt cache's setup. It is final once `tune` has run.
     pipelined: bool = False  # Whether it pays to queue the next step with `async_eval` before reading this one.
+    report_seconds: float = 0.03  # Steps within this time share a report. It is about two frames of a display.
 
     def tune(self, model: nn.Module, room_bytes: int) -> None:
         """Widens or swaps the model's layers in place, adding at most `room_bytes` to its weights."""

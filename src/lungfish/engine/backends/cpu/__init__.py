@@ -35,6 +35,7 @@ def shortfall() -> str | None:
 class CpuBackend(Backend):
     device = "cpu"
     compute_path = "stock MLX"
+    report_seconds = 0.1  # Whoever reads a report takes a core, and the model's other threads then wait for that one.
 
     def __init__(self, settings: Settings) -> None:
         self._plain_kv = settings.model.kv_bits == 16
