@@ -32,6 +32,7 @@ def run(spec, shard, home, prompts, sampling):
 
     backend.tune = measure_and_tune
     loaded = loading.prepare_rank(spec, shard, settings, backend, restarted=False)
+    loaded.backend.report_seconds = 0  # Each rank would otherwise group its steps by its own clock.
     engine, reports = Engine(loaded, speculation=False), []
     engine.connect(reports.append)
     lockstep = Lockstep(engine, loaded.peers)
