@@ -42,7 +42,7 @@ def run(settings: Settings, on_ready: Callable[[str], None]) -> int:
 
 async def _supervise(settings: Settings, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
     notifier = Notifier()
-    url = url_of(listener)
+    url = url_of(*listener.getsockname()[:2])
     secret = secret_for(settings.workers, settings.secret_file, settings.home)
     seats = await find_seats(settings, secret)
 

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from lungfish.cli.flags import Flags, flag
 from lungfish.errors import StartupError
 from lungfish.service.definition import KEY_FILE
+from lungfish.supervision.listener import url_of
 
 Url = Annotated[str | None, flag("--url", "URL", "The server. Default: the one that uses the home folder.")]
 
@@ -67,9 +68,7 @@ class Server:
         if key is None:
             with contextlib.suppress(StartupError):
                 key = Flags(api_key_file=Path(record.get("key_file") or home / KEY_FILE)).key()
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
-        expected = f"http://[{host}]:{flags.port}" if ":" in host else f"http://{host}:{flags.port}"
-        return Server(record.get("url") or expected, key)
+        return Server(record.get("url") or url_of(flags.host, flags.port), key)
 
     def get(self, route: str, timeout: float = 10) -> Any:
         """The route's JSON. `http.client` imports quickly, and neither follows a redirect nor uses a proxy."""

@@ -10,6 +10,7 @@ import typer
 
 from lungfish.cli.flags import DEFAULT_HOME, NONE_LISTED, Flags, Home, MemoryBudget, Rdma, SecretFile, parse_port
 from lungfish.cli.serve import make_home
+from lungfish.supervision.listener import address_of, listen
 
 
 def worker(
@@ -56,7 +57,6 @@ def worker(
     from lungfish.cluster.nodes import this_node
     from lungfish.cluster.worker import Offer
     from lungfish.logs import configure_logging
-    from lungfish.supervision.listener import listen
 
     make_home(home)
     flags = Flags.of_home(home, secret_file=secret_file, memory_budget=memory_budget, rdma=rdma)
@@ -74,14 +74,11 @@ def worker(
 
 
 def _greeting(host: str, port: int, secret_file: Path) -> str:
-    def address(host: str) -> str:
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
     hosts = _interfaces(host) if ip_address(host).is_unspecified else [host]
     lines = [
-        f"The worker is ready at {address(host)} with the secret in {secret_file}. Copy that file to the server, "
-        f"then run {'one of these' if len(hosts) > 1 else 'this'} there:",
-        *(f"  lungfish serve --shards 2 --workers {shlex.quote(address(each))}" for each in hosts),
+        f"The worker is ready at {address_of(host, port)} with the secret in {secret_file}. Copy that file to the "
+        f"server, then run {'one of these' if len(hosts) > 1 else 'this'} there:",
+        *(f"  lungfish serve --shards 2 --workers {shlex.quote(address_of(each, port))}" for each in hosts),
     ]
     if all(ip_address(each).is_loopback for each in hosts):
         lines.append("No other machine can reach that address. Give --host one that they can.")
