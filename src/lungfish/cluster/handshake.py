@@ -8,11 +8,11 @@ import hmac
 import re
 import secrets
 import socket
-from importlib.metadata import version
 
 import trio
 from pydantic import TypeAdapter
 
+from lungfish.build import versions
 from lungfish.errors import StartupError
 from lungfish.messages.worker import Opening
 
@@ -36,10 +36,6 @@ def split_address(text: str) -> tuple[str, int]:
             f"{text!r} is not a worker's address. Write it like studio.local or 10.0.0.2:{DEFAULT_PORT}."
         )
     return match[1] or match[2], port
-
-
-def versions() -> str:
-    return ", ".join(f"{name} {version(name)}" for name in ("lungfish", "mlx", "mlx-lm"))
 
 
 async def dial(worker: str, secret: bytes, opening: Opening) -> trio.SocketStream:
