@@ -81,9 +81,10 @@ def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Steps, Cal
 
     def start(order: Assign) -> tuple[Engine, Steps, Callable[..., None]]:
         if not order.shard:
-            engine = Engine(prepare(order.model, settings, backend, order.restarted), settings.speculation, order.node)
+            loaded = prepare(order.model, settings, backend, order.restarted, order.setups)
+            engine = Engine(loaded, settings.speculation, order.node)
             return engine, engine.loop, engine.obey
-        loaded = prepare_rank(order.model, order.shard, settings, backend, order.restarted)
+        loaded = prepare_rank(order.model, order.shard, settings, backend, order.restarted, order.setups)
         engine = Engine(loaded, speculation=False, node=order.node)
         lockstep = Lockstep(engine, loaded.peers)
         return engine, lockstep, lockstep.obey

@@ -81,6 +81,14 @@ MODELS: dict[str, dict[str, Any]] = {
         "linear_value_head_dim": 128,
     },
 }
+MODELS["recurrent MoE"] = MODELS["recurrent"] | {  # Qwen3.6-35B-A3B
+    "model_type": "qwen3_5_moe",
+    "num_key_value_heads": 2,
+    "num_experts": 16,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+}
 
 
 @dataclass(frozen=True)
@@ -91,9 +99,11 @@ class Scale:
     layers: dict[str, int]
 
 
-CPU = Scale(prompts=(1536, 4096), chunk=512, budget=4096 * MIB, layers=dict(zip(MODELS, (28, 12, 12, 8), strict=True)))
+CPU = Scale(
+    prompts=(1536, 4096), chunk=512, budget=4096 * MIB, layers=dict(zip(MODELS, (28, 12, 12, 8, 12), strict=True))
+)
 GPU = Scale(
-    prompts=(8192, 32768), chunk=2048, budget=16384 * MIB, layers=dict(zip(MODELS, (28, 48, 48, 4), strict=True))
+    prompts=(8192, 32768), chunk=2048, budget=16384 * MIB, layers=dict(zip(MODELS, (28, 48, 48, 16, 20), strict=True))
 )
 
 
@@ -120,11 +130,12 @@ class Row:
 def write_model(folder: Path, config: dict[str, Any]) -> None:
     import mlx.core as mx
     from mlx.utils import tree_flatten
-    from mlx_lm.utils import _get_classes
+
+    from lungfish.engine.patches import model_classes
 
     mx.set_default_device(mx.Device(mx.cpu))
     mx.random.seed(0)
-    model_class, arguments = _get_classes(config)
+    model_class, arguments = model_classes(config)
     model = model_class(arguments.from_dict(dict(config)))
     weights = {name: array.astype(mx.bfloat16) for name, array in tree_flatten(model.parameters())}
     folder.mkdir()

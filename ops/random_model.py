@@ -1,149 +1,187 @@
-"""Writes a model of Qwen3-4B's shape with random weights, to measure speed where real weights cannot be had.
+"""Writes random weights of a real model's shape, to measure speed where real weights cannot be had.
 
-    python -m ops.random_model FOLDER --tokenizer TOKENIZER_FOLDER [--bits 4] [--echo 400]
+    python -m ops.random_model FOLDER --tokenizer TOKENIZER_FOLDER [--shape Qwen3.5-9B] [--bits 4] [--echo 400]
 
-Its replies are noise that never ends by itself. With `--echo N` one attention head is set by hand to read the token
-N places back, so that a reply repeats the last N tokens of its prompt. One vocabulary entry in `RENAME_EVERY` comes
-back as another, as in an edit that renames things. The work in a step is the same either way.
+Replies are noise that never ends by itself. Experts are chosen evenly, as a trained router's roughly are. Layers are
+quantised as mlx-lm would do it, so Qwen's routers keep 8 bits.
 """
 
 import argparse
 import json
+import math
 import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
+import safetensors
+from mlx import nn
+from mlx.utils import tree_flatten
+from mlx_lm.utils import quantize_model
 from tokenizers import Tokenizer
 
-QWEN3_4B = {
-    "model_type": "qwen3",
-    "hidden_size": 2560,
-    "intermediate_size": 9728,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151936,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e6,
-    "max_position_embeddings": 40960,
-    "tie_word_embeddings": True,
-}
+from lungfish.engine.host import to_host
+from lungfish.engine.patches import model_classes
+from ops.echo import echo_weights
+
+SHAPES = Path(__file__).with_name("shapes")
 GROUP_SIZE = 64
 LOGIT_SPREAD = 5.0  # Enough that the zeroed rows of the head are never sampled.
-RENAME_EVERY = 32
-EMBEDDING, FINAL_NORM = "model.embed_tokens.weight", "model.norm.weight"
+UPDATE = 0.3  # Each layer changes the stream by a fraction, so that rounding does not grow from layer to layer.
+SHARD_BYTES = 2**31
+NOISE_BYTES = 2**26
 
-Weights = dict[str, mx.array]
-
-
-def random_weights(config: dict[str, Any]) -> Weights:
-    hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    # Each layer changes the stream by a fraction, so that rounding does not grow from layer to layer.
-    matrices = {
-        "self_attn.q_proj": (queries, hidden, 1.0),
-        "self_attn.k_proj": (keys, hidden, 1.0),
-        "self_attn.v_proj": (keys, hidden, 1.0),
-        "self_attn.o_proj": (hidden, queries, 0.3),
-        "mlp.gate_proj": (inner, hidden, 1.0),
-        "mlp.up_proj": (inner, hidden, 1.0),
-        "mlp.down_proj": (hidden, inner, 0.3),
-    }
-    norms = {
-        "input_layernorm": mx.ones(hidden),
-        "post_attention_layernorm": mx.ones(hidden),
-        "self_attn.q_norm": mx.full(head, 2.0),
-        "self_attn.k_norm": mx.ones(head),
-    }
-    # The head is the embedding, so without mixed signs here every token would predict itself.
-    signs = mx.where(mx.arange(hidden) % 2 == 0, 1.0, -1.0)
-    weights = {
-        EMBEDDING: mx.random.normal((config["vocab_size"], hidden)),
-        FINAL_NORM: signs * LOGIT_SPREAD / hidden**0.5,
-    }
-    for layer in range(config["num_hidden_layers"]):
-        for name, (rows, columns, gain) in matrices.items():
-            weights[f"model.layers.{layer}.{name}.weight"] = mx.random.normal(
-                (rows, columns), scale=gain / columns**0.5
-            )
-        weights |= {f"model.layers.{layer}.{name}.weight": mx.array(gains) for name, gains in norms.items()}
-    return weights
+Stored = np.ndarray  # bfloat16 is held as uint16.
 
 
-def add_echo(weights: Weights, config: dict[str, Any], distance: int) -> None:
-    """Gives the stream three lanes: a constant, the code that a token is read as, and the code that predicts it."""
-    head, hidden = config["head_dim"], config["hidden_size"]
-    constant, read, predict = slice(0, GROUP_SIZE), slice(head, 2 * head), slice(2 * head, 3 * head)
-    codes = mx.sign(mx.random.normal((config["vocab_size"], head)))
-    ids = mx.arange(config["vocab_size"])
-    renamed = mx.where(ids % RENAME_EVERY == RENAME_EVERY - 1, ids - 1, ids)
-    embedding = weights[EMBEDDING]
-    embedding[:, constant], embedding[:, read], embedding[:, predict] = 1.0, codes[renamed], codes
-
-    # A constant query and key meet only through their rotations. The query is turned back, so they agree best there.
-    angles = (1 - distance) * config["rope_theta"] ** (mx.arange(0, head, 2) / -head)
-    query = mx.concatenate([mx.cos(angles), mx.sin(angles)])
-    key = mx.concatenate([mx.ones(head // 2), mx.zeros(head // 2)])
-    first = {
-        name: weights[f"model.layers.0.self_attn.{name}.weight"] for name in ("q_proj", "k_proj", "v_proj", "o_proj")
-    }
-    for name, lane, block in (
-        ("q_proj", constant, query[:, None]),
-        ("k_proj", constant, key[:, None]),
-        ("v_proj", read, mx.eye(head)),
-    ):
-        first[name][:head] = 0.0
-        first[name][:head, lane] = block
-    first["o_proj"][:] = 0.0
-    first["o_proj"][predict, :head] = 20 * mx.eye(head)
-    weights["model.layers.0.self_attn.q_norm.weight"] = mx.full(head, 48.0)
-    weights[FINAL_NORM] = mx.zeros(hidden)
-    weights[FINAL_NORM][predict] = 0.1
+def shape_named(name: str) -> dict[str, Any]:
+    """One of those in shapes/, or else the path of a config.json."""
+    known = {file.stem: file for file in SHAPES.glob("*.json")}
+    if not (file := known.get(name, Path(name))).is_file():
+        raise argparse.ArgumentTypeError(f"{name} is neither a file nor one of {', '.join(sorted(known))}")
+    return json.loads(file.read_text())
 
 
-def stored(weights: Weights, bits: int) -> Weights:
-    result = {}
-    for name in list(weights):
-        arrays = [weights.pop(name).astype(mx.bfloat16)]
-        if bits < 16 and arrays[0].ndim == 2:
-            arrays = list(mx.quantize(arrays[0], GROUP_SIZE, bits))
-        mx.eval(arrays)
-        stem = name.removesuffix("weight")
-        result |= {stem + part: array for part, array in zip(("weight", "scales", "biases"), arrays, strict=False)}
-    return result
+class Noise:
+    """Drawing billions of values would take minutes, so each tensor is cut from one draw, at a place of its own."""
+
+    def __init__(self, largest: int) -> None:
+        self._random = np.random.default_rng(0)
+        size = min(NOISE_BYTES, 2 * largest)
+        self._codes = np.frombuffer(self._random.bytes(size), np.uint32)
+        self._normal = _narrowed(self._random.standard_normal(size // 4, np.float32))
+        # The odd length keeps the rows of a larger tensor from repeating.
+        self._codes, self._normal = (
+            np.resize(it[:-1], len(it) + largest // it.itemsize) for it in (self._codes, self._normal)
+        )
+
+    def codes(self, shape: tuple[int, ...]) -> Stored:
+        return self._cut(self._codes, shape)
+
+    def normal(self, shape: tuple[int, ...], spread: float) -> Stored:
+        """The spread is rounded to a power of two, which only shifts the exponents."""
+        return self._cut(self._normal, shape) + np.uint16(128 * round(math.log2(spread)) % 2**16)
+
+    def _cut(self, values: Stored, shape: tuple[int, ...]) -> Stored:
+        start = self._random.integers(len(values) - math.prod(shape))
+        return values[start : start + math.prod(shape)].reshape(shape)
+
+
+def random_weights(model: nn.Module, given: dict[str, mx.array], mute: np.ndarray) -> Iterator[tuple[str, Stored]]:
+    """Those `given` in full precision take the place of random ones. The head's rows in `mute` are zero."""
+    parameters = dict(tree_flatten(model.parameters()))
+    noise = Noise(max(array.size * (4 if array.dtype == mx.uint32 else 2) for array in parameters.values()))
+    head = "lm_head" if any("lm_head" in name for name in parameters) else "embed_tokens"
+    for path, layer in model.named_modules():
+        own = {part: array for part, array in layer.items() if isinstance(array, mx.array) and part[0] != "_"}
+        stored = _layer_weights(path, layer, own, given.get(f"{path}.weight"), noise)
+        for part, array in stored.items():
+            muted = path.endswith(head) and array.dtype == np.uint16
+            yield f"{path}.{part}", array * ~mute[:, None] if muted else array
+
+
+def _layer_weights(
+    path: str, layer: nn.Module, own: dict[str, mx.array], given: mx.array | None, noise: Noise
+) -> dict[str, Stored]:
+    stored = {}
+    if given is not None:
+        given = given.astype(mx.bfloat16)
+        parts = mx.quantize(given, layer.group_size, layer.bits) if "scales" in own else [given]
+        own |= dict(zip(("weight", "scales", "biases"), parts, strict=False))
+    elif "scales" in own:
+        spread = _spread(path, own["scales"].shape[-1] * layer.group_size)
+        step = 2.0 ** round(math.log2(spread * 12**0.5 / 2**layer.bits))
+        stored = {"weight": noise.codes(own["weight"].shape)}
+        for part, value in (("scales", step), ("biases", -step * (2**layer.bits - 1) / 2)):
+            stored[part] = np.full(own[part].shape, _narrowed(np.array([value], np.float32))[0])
+    elif hasattr(layer, "to_quantized") and "weight" in own:
+        stored = {"weight": noise.normal(own["weight"].shape, _spread(path, own["weight"].shape[-1]))}
+    elif path.endswith("model.norm"):
+        # Where the head is the embedding, without mixed signs every token would predict itself.
+        width = own["weight"].size
+        own["weight"] = mx.where(mx.arange(width) % 2, -1, 1) * LOGIT_SPREAD / width**0.5
+    elif path.endswith("q_norm"):
+        own["weight"] = 2 * own["weight"]
+    return stored | {part: _stored(part, array) for part, array in own.items() if part not in stored}
+
+
+def _spread(path: str, columns: int) -> float:
+    if path.endswith(("embed_tokens", "lm_head")):
+        return 1
+    return (UPDATE if path.endswith(("o_proj", "out_proj", "down_proj")) else 1) / columns**0.5
+
+
+def _stored(part: str, array: mx.array) -> Stored:
+    narrows = part != "A_log" and mx.issubdtype(array.dtype, mx.floating)
+    return np.ascontiguousarray(to_host(array.astype(mx.bfloat16).view(mx.uint16) if narrows else array))
+
+
+def _narrowed(values: np.ndarray) -> Stored:
+    return (values.view(np.uint32) >> 16).astype(np.uint16)
+
+
+def _save(folder: Path, weights: Iterator[tuple[str, Stored]]) -> None:
+    def write(shard: dict[str, Stored]) -> None:
+        types = {name: "bfloat16" if it.dtype == np.uint16 else it.dtype.name for name, it in shard.items()}
+        specs = {
+            name: safetensors.TensorSpec(dtype=types[name], shape=it.shape, data_ptr=it.ctypes.data, data_len=it.nbytes)
+            for name, it in shard.items()
+        }
+        number = len(list(folder.glob("model-*.safetensors")))
+        safetensors.serialize_file(specs, folder / f"model-{number:05}.safetensors", {"format": "mlx"})
+
+    for old in folder.glob("model*.safetensors"):
+        old.unlink()
+    shard: dict[str, Stored] = {}
+    for name, array in weights:
+        if sum(held.nbytes for held in shard.values()) > SHARD_BYTES:
+            write(shard)
+            shard = {}
+        shard[name] = array
+    write(shard)
 
 
 def write_model(folder: Path, tokenizer_folder: Path, config: dict[str, Any], bits: int, echo: int | None) -> None:
+    """config.json comes last, so a folder that has it is whole."""
     tokenizer = Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json"))
     end_of_turn = json.loads((tokenizer_folder / "tokenizer_config.json").read_text())["eos_token"]
+    config = {key: value for key, value in config.items() if not key.startswith("quantization")}
+    config["eos_token_id"] = tokenizer.token_to_id(end_of_turn)
+    given = echo_weights(config, echo) if echo else {}
     mx.random.seed(0)
-    weights = random_weights(config)
-    if echo:
-        add_echo(weights, config, echo)
+    model_class, arguments = model_classes(config)
+    model = model_class(arguments.from_dict(deepcopy(config)))
+    if bits < 16:
+        with redirect_stdout(sys.stderr):
+            model, config = quantize_model(model, config, GROUP_SIZE, bits)
     # Never chosen: the rows that this tokenizer lacks, and its control tokens, so that a reply runs to its limit.
-    weights[EMBEDDING][tokenizer.get_vocab_size() :] = 0.0
-    weights[EMBEDDING][mx.array(list(tokenizer.get_added_tokens_decoder()))] = 0.0
+    mute = np.arange(config.get("text_config", config)["vocab_size"]) >= tokenizer.get_vocab_size()
+    mute[list(tokenizer.get_added_tokens_decoder())] = True
 
     folder.mkdir(parents=True, exist_ok=True)
-    mx.save_safetensors(str(folder / "model.safetensors"), stored(weights, bits))
-    config = config | {"eos_token_id": tokenizer.token_to_id(end_of_turn)}
-    if bits < 16:
-        config["quantization"] = {"group_size": GROUP_SIZE, "bits": bits}
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    _save(folder, random_weights(model, given, mute))
     for file in [*tokenizer_folder.glob("tokenizer*.json"), *tokenizer_folder.glob("chat_template.jinja")]:
         shutil.copyfile(file, folder / file.name)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tokenizer", type=Path, required=True, help="a folder with tokenizer.json and its config")
+    parser.add_argument("--shape", type=shape_named, default="Qwen3-4B", help="a name in ops/shapes, or a config.json")
     parser.add_argument("--bits", type=int, choices=(4, 8, 16), default=16)
-    parser.add_argument("--echo", type=int, metavar="N", help="repeat the token N places back")
+    parser.add_argument("--echo", type=int, metavar="N", help="repeat the token N places back (dense Qwen3 only)")
     arguments = parser.parse_args()
-    write_model(arguments.folder, arguments.tokenizer, QWEN3_4B, arguments.bits, arguments.echo)
+    try:
+        write_model(arguments.folder, arguments.tokenizer, arguments.shape, arguments.bits, arguments.echo)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

@@ -32,9 +32,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m ops.benchmark", description=__doc__)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a Hub id (default: %(default)s)")
+    add("--shape", help="measure random weights of a shape in ops/shapes, or a config.json, with the model's tokenizer")
     add("--bits", type=int, choices=(4, 8), help="quantise the model first, for every server")
     add("--scenarios", nargs="+", choices=EVERYTHING, metavar="NAME", help=f"any of: {', '.join(EVERYTHING)}")
     add("--peers", nargs="*", choices=contenders.PEERS, help="default: mlx_lm.server, and llama.cpp on CPU")
+    add("--not-for-peers", nargs="+", default=[], choices=SCENARIOS, metavar="NAME", help="scenarios that they skip")
     add("--only-peers", action="store_true", help="leave Lungfish's servers out")
     add("--repeats", type=int, help="attempts at each scenario (default: 5)")
     add("--allowance", type=float, help="seconds past which a scenario is not repeated (default: 20)")
@@ -59,7 +61,8 @@ def describe(arguments: argparse.Namespace, backend: str) -> dict[str, str]:
         else:
             processor = Path("/proc/cpuinfo").read_text().split("model name\t:")[1].partition("\n")[0]
     return {
-        "Model": arguments.model + (f", {arguments.bits}-bit" if arguments.bits else ""),
+        "Model": (f"random weights of {arguments.shape}" if arguments.shape else arguments.model)
+        + (f", {arguments.bits}-bit" if arguments.bits else ""),
         "machine": f"{processor.strip()}, {os.cpu_count()} CPUs, {psutil.virtual_memory().total / 2**30:.0f} GiB",
         "versions": ", ".join(f"{name} {version(name)}" for name in ("mlx", "mlx-lm")),
     }
@@ -68,10 +71,13 @@ def describe(arguments: argparse.Namespace, backend: str) -> dict[str, str]:
 def line_up(
     arguments: argparse.Namespace, bench: Bench, original: Path, chosen: list[str], report: Report
 ) -> Iterator[contenders.Contender]:
-    usual = contenders.PEERS if bench.backend == "cpu" else contenders.PEERS[:1]
+    usual = contenders.PEERS if bench.backend == "cpu" and not arguments.shape else contenders.PEERS[:1]
     peers = usual if arguments.peers is None else arguments.peers
     if not arguments.only_peers:
         yield from contenders.lungfish(bench, chosen)
+    if peers and (spared := [name for name in chosen if name in arguments.not_for_peers]):
+        report.notes.append(f"Skipped for the peers, as asked: {', '.join(spared)}.")
+        chosen = [name for name in chosen if name not in spared]
     if "llama.cpp" in peers and chosen:
         try:
             yield contenders.llama_cpp(bench, chosen, original, arguments.llama_server, arguments.gguf)
@@ -97,8 +103,13 @@ def main() -> int:
         folder.mkdir(parents=True, exist_ok=True)
     original = Path(arguments.model).resolve()
     if not original.is_dir():
-        original = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "model*.safetensors", "*.jinja"]))
-    bench = Bench(backend, contenders.quantised(original, arguments.bits, work) if arguments.bits else original, work)
+        patterns = ["*.json", "*.jinja"] + ["model*.safetensors"] * (not arguments.shape)
+        original = Path(snapshot_download(arguments.model, allow_patterns=patterns))
+    if arguments.shape:
+        model = original = contenders.random_model(arguments.shape, original, arguments.bits or 16, work)
+    else:
+        model = contenders.quantised(original, arguments.bits, work) if arguments.bits else original
+    bench = Bench(backend, model, work)
     wanted = arguments.scenarios or (QUICK if arguments.quick else EVERYTHING)
     repeats, allowance = (3, 5) if arguments.quick else (5, 20)
     sizes = CPU_SIZES if backend == "cpu" else GPU_SIZES

@@ -21,17 +21,26 @@ PROBE_BYTES = 2**30  # Far more than any cache holds.
 def loop_rate(loaded, streams: int, prompt: int, reply: int) -> float:
     import mlx.core as mx
 
-    states = [loaded.layout.new_state() for _ in range(streams)]
-    for state in states:
-        state.reserve(prompt + reply + 1)
-        loaded.forward(mx.random.randint(0, loaded.vocabulary, (1, prompt)).astype(mx.uint32), [state.caches])
-        mx.eval(state.arrays())
+    from lungfish.engine.forward.batch import Batch, Row
+
+    def step(tokens, rows):
+        output = loaded.forward(Batch(tokens, rows))
+        for row in rows:
+            row.state.commit(row.length)
+        return output
+
+    rows = [Row(loaded.layout.new_state(), 1) for _ in range(streams)]
+    for row in rows:
+        row.state.reserve(prompt + reply + 1)
+        ids = mx.random.randint(0, loaded.vocabulary, (prompt,)).astype(mx.uint32)
+        mx.eval(step(ids, [Row(row.state, prompt, wants_logits=False)]).state)
     evaluate = mx.async_eval if loaded.backend.pipelined else mx.eval
-    tokens = mx.full((streams, 1), 100, mx.uint32)
+    tokens = mx.full(streams, 100, mx.uint32)
     began = time.perf_counter()
     for _ in range(reply):
-        previous, tokens = tokens, _greedy(loaded.forward(tokens, [state.caches for state in states]))
-        evaluate(tokens)
+        output = step(tokens, rows)
+        previous, tokens = tokens, _greedy(output.logits)
+        evaluate(tokens, output.state)
         previous.tolist()
     tokens.tolist()
     seconds = time.perf_counter() - began
@@ -41,10 +50,11 @@ def loop_rate(loaded, streams: int, prompt: int, reply: int) -> float:
 
 def _greedy(logits):
     import mlx.core as mx
-    import numpy as np
+
+    from lungfish.engine.host import to_host
 
     if mx.default_device().type == mx.cpu:  # MLX's own argmax is slow there.
-        return mx.array(np.asarray(logits.astype(mx.float32)).argmax(axis=-1), mx.uint32)
+        return mx.array(to_host(logits.astype(mx.float32)).argmax(axis=-1), mx.uint32)
     return mx.argmax(logits, axis=-1)
 
 

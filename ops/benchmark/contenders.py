@@ -24,7 +24,7 @@ class Contender:
 
 def lungfish(bench: Bench, chosen: list[str]) -> Iterator[Contender]:
     """Speculation is off in the main column, so that it flatters no comparison."""
-    yield Contender(Lungfish("Lungfish", bench, "--no-speculation"), chosen)
+    yield Contender(Lungfish("Lungfish", bench, "--no-speculation", new_home="start" in chosen), chosen)
     speculating = [name for name in chosen if name in ("decode-1", "edit")]
     yield Contender(Lungfish("Lungfish, speculating", bench), speculating)
     without_disk = [name for name in chosen if name == "long"]
@@ -51,6 +51,14 @@ def quantised(model: Path, bits: int, folder: Path) -> Path:
     shutil.rmtree(target, ignore_errors=True)
     options = ["--hf-path", model, "--mlx-path", target, "--quantize", "--q-bits", str(bits)]
     subprocess.run([sys.executable, "-m", "mlx_lm", "convert", *options], check=True, stdout=sys.stderr)
+    return target
+
+
+def random_model(shape: str, tokenizer: Path, bits: int, folder: Path) -> Path:
+    target = folder / f"{Path(shape).name}-{bits}-bit"
+    options = [target, "--shape", shape, "--tokenizer", tokenizer, "--bits", str(bits)]
+    if status := subprocess.run([sys.executable, "-m", "ops.random_model", *options], stdout=sys.stderr).returncode:
+        sys.exit(status)  # It has said why.
     return target
 
 

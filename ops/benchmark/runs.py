@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from ops.benchmark.client import EndedEarly, Failed
 from ops.benchmark.contenders import Contender
 from ops.benchmark.report import Report
-from ops.benchmark.scenarios import MIB, SCENARIOS, SHORT_PROMPT, Attempt, Metric, Sizes, decode_metric
+from ops.benchmark.scenarios import (
+    FIRST_START,
+    MIB,
+    SCENARIOS,
+    SHORT_PROMPT,
+    START,
+    Attempt,
+    Metric,
+    Sizes,
+    decode_metric,
+)
 from ops.benchmark.servers import BareLoop, Bench, Server
 from ops.benchmark.texts import Texts
 
@@ -25,7 +35,7 @@ def measure(contender: Contender, effort: Effort, report: Report) -> None:
     server = contender.server
     try:
         with server:
-            report.add(server.name, Metric("start to first answer", "s"), server.start_seconds)
+            report.add(server.name, FIRST_START if server.new_home else START, server.start_seconds)
             if caveat := server.caveat():
                 report.notes.append(caveat)
             server.stream(Texts(server.bench.model, "warm-up").prose(SHORT_PROMPT), 8).finish()

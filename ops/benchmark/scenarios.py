@@ -22,6 +22,7 @@ PAIRS = 20
 CHANCE_PREFIX = 8  # Tokens with which two passages may happen to begin alike.
 ARRIVAL_GAP = 0.005  # Seconds. A connection that finds a small backlog full is held up for a second.
 MIB = 2**20
+SAMPLING = {"temperature": 0.6, "top_k": 20}  # As Qwen's own settings have it.
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,18 @@ class Sizes:
     new_length: int
     reply: int
     intruder: int
+    first_request: int
     very_long: int
     system: int
     turn: int
 
 
-CPU_SIZES = Sizes(prefill=512, new_length=100, reply=64, intruder=2000, very_long=4000, system=600, turn=80)
-GPU_SIZES = Sizes(prefill=2048, new_length=700, reply=128, intruder=8000, very_long=32000, system=4000, turn=400)
+CPU_SIZES = Sizes(
+    prefill=512, new_length=100, reply=64, intruder=2000, first_request=2000, very_long=4000, system=600, turn=80
+)
+GPU_SIZES = Sizes(
+    prefill=2048, new_length=700, reply=128, intruder=8000, first_request=12000, very_long=32000, system=4000, turn=400
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,8 @@ class Attempt:
 
 
 Values = dict[Metric, float]
+START = Metric("start to first answer", "s")
+FIRST_START = Metric("first start to first answer, with nothing compiled", "s")
 
 
 def prefill(a: Attempt) -> Values:
@@ -74,17 +82,29 @@ def first_token(a: Attempt) -> Values:
     return {Metric(f"first token, new lengths from {a.sizes.new_length:,}", "ms"): seconds * 1000}
 
 
-def decode(count: int, a: Attempt) -> Values:
+def first_request(a: Attempt) -> Values:
+    """As long as the one with which Claude Code opens."""
+    seconds = _cold(a.server.stream(a.texts.code(a.sizes.first_request), 1)).first_token_seconds
+    return {Metric(f"first token, {a.sizes.first_request:,} tokens", "s"): seconds}
+
+
+def deep(a: Attempt) -> Values:
+    stream = a.server.stream(a.texts.code(a.sizes.very_long), 4 * a.sizes.reply)
+    return {Metric(f"decode after {a.sizes.very_long:,} tokens, 1 stream", "tok/s"): decode_rate([stream])}
+
+
+def decode(count: int, a: Attempt, sampled: bool = False) -> Values:
     prompts = [a.texts.prose(SHORT_PROMPT) for _ in range(count)]
     streams = []
     for prompt in prompts:
-        streams.append(a.server.stream(prompt, a.sizes.reply))
+        streams.append(a.server.stream(prompt, a.sizes.reply, **(SAMPLING if sampled else {})))
         time.sleep(ARRIVAL_GAP)
-    return {decode_metric(count): decode_rate(streams)}
+    return {decode_metric(count, sampled): decode_rate(streams)}
 
 
-def decode_metric(count: int) -> Metric:
-    return Metric("decode, 1 stream" if count == 1 else f"decode, {count} streams", "tok/s")
+def decode_metric(count: int, sampled: bool = False) -> Metric:
+    streams = "1 stream" if count == 1 else f"{count} streams"
+    return Metric(f"decode, {streams}" + ", sampled" * sampled, "tok/s")
 
 
 def overhead(a: Attempt) -> Values:
@@ -170,6 +190,11 @@ def restart(a: Attempt) -> Values:
     return {Metric(f"first token, {LONG_PROMPT:,} tokens, after a restart", "ms"): seconds * 1000}
 
 
+def start(a: Attempt) -> Values:
+    a.server.restart()
+    return {START: a.server.start_seconds}
+
+
 def kill(a: Attempt) -> Values:
     server = a.server
     assert isinstance(server, Lungfish)
@@ -218,15 +243,20 @@ SCENARIOS = {
     "mixed": Scenario(mixed, heavy=True),
     "prefill": Scenario(prefill, rehearsed=True),
     "first-token": Scenario(first_token),
+    "first-request": Scenario(first_request, heavy=True),
     "decode-1": Scenario(partial(decode, 1), rehearsed=True),
     "decode-8": Scenario(partial(decode, 8), rehearsed=True),
     "decode-32": Scenario(partial(decode, 32), heavy=True, rehearsed=True),
+    "sampled-1": Scenario(partial(decode, 1, sampled=True), rehearsed=True),
+    "sampled-8": Scenario(partial(decode, 8, sampled=True), rehearsed=True),
+    "deep": Scenario(deep, heavy=True),
     "overhead": Scenario(overhead, own=True),
     "edit": Scenario(edit, heavy=True, rehearsed=True),
     "long": Scenario(long_prompt, heavy=True),
     "gap": Scenario(gap, heavy=True),
     "agent": Scenario(partial(agent, False), heavy=True),
     "kill": Scenario(kill, own=True),
+    "start": Scenario(start, own=True),
     "restart": Scenario(restart, own=True),
     "agent-restart": Scenario(partial(agent, True), heavy=True),
 }

@@ -67,6 +67,8 @@ class BareLoop:
 class Server:
     """A context manager. A subclass gives the command."""
 
+    new_home = False  # Whether it first starts with nothing compiled, checked or measured.
+
     def __init__(self, name: str, bench: Bench, *arguments: Any) -> None:
         self.name = name
         self.bench = bench
@@ -75,6 +77,9 @@ class Server:
 
     def command(self) -> list[Any]:
         raise NotImplementedError
+
+    def variables(self) -> dict[str, str]:
+        return {}
 
     def __enter__(self) -> "Server":
         self.start()
@@ -93,6 +98,7 @@ class Server:
             self.port = probe.getsockname()[1]
         variables = {name: value for name, value in os.environ.items() if not name.startswith(("LUNGFISH_", "LLAMA_"))}
         variables |= {"LUNGFISH_HOME": str(self.bench.folder / "home"), "HF_HUB_OFFLINE": "1"}
+        variables |= self.variables()
         command = [*self.command(), *self._arguments, "--host", "127.0.0.1", "--port", self.port]
         began = time.perf_counter()
         with self._log.open("ab") as log:
@@ -144,13 +150,21 @@ class Server:
 
 
 class Lungfish(Server):
+    def __init__(self, name: str, bench: Bench, *arguments: Any, new_home: bool = False) -> None:
+        super().__init__(name, bench, *arguments)
+        self.new_home = new_home
+        self._home = bench.folder / "home"
+
+    def variables(self) -> dict[str, str]:
+        return {"CUDA_CACHE_PATH": str(self._home / "kernels" / "driver")}  # NVIDIA's compiler has a cache of its own.
+
     def command(self) -> list[Any]:
         serve = [sys.executable, "-m", "lungfish", "serve"]
         return [*serve, "--model", self.bench.model, "--max-running-requests", MOST_STREAMS]
 
     def __enter__(self) -> Server:
         # Compiled kernels may outlive a run. Prompts may not, since each contender is sent the same ones.
-        shutil.rmtree(cache_root(self.bench.folder / "home"), ignore_errors=True)
+        shutil.rmtree(self._home if self.new_home else cache_root(self._home), ignore_errors=True)
         return super().__enter__()
 
     def status(self) -> dict[str, Any]:
@@ -173,6 +187,9 @@ class Lungfish(Server):
 class MlxLm(Server):
     def command(self) -> list[Any]:
         return [sys.executable, "-m", "mlx_lm", "server", "--model", self.bench.model]
+
+    def variables(self) -> dict[str, str]:
+        return {"MLX_PTX_CACHE_DIR": str(self.bench.folder / "mlx-kernels")}  # So that they outlive a run, as ours do.
 
 
 class LlamaCpp(Server):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import xxhash
 
-_SOURCES = ("*.py", "*.c", "*.h", "*.cu")
+_SOURCES = ("*.py", "*.c", "*.h", "*.cu", "*.cuh")
 
 
 @cache

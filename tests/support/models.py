@@ -41,17 +41,19 @@ _COMMON = {
 }
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
 _ROUTED = _EXPERTS | {"n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
+_DELTA = {
+    "full_attention_interval": 2,
+    "linear_num_value_heads": 4,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 _SHAPES = {
     "llama": {},
     "qwen3": {},
     "qwen3_moe": _EXPERTS | {"num_experts": 4, "decoder_sparse_step": 1, "mlp_only_layers": []},
-    "qwen3_5": {
-        "full_attention_interval": 2,
-        "linear_num_value_heads": 4,
-        "linear_num_key_heads": 2,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
-    },
+    "qwen3_5": _DELTA,
+    "qwen3_5_moe": _EXPERTS | _DELTA | {"num_experts": 8, "shared_expert_intermediate_size": 32},
     "nemotron_h": _ROUTED
     | {
         "hybrid_override_pattern": "M*E-",
@@ -90,6 +92,7 @@ _SHAPES = {
     },
 }
 KINDS = tuple(_SHAPES)
+DESCRIBED = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe")  # These have a reader, and so a tuned path.
 _WRITES_RESIDUAL = ("o_proj", "out_proj", "down_proj", "fc2", "per_layer_projection")
 
 

@@ -6,6 +6,7 @@ import sys
 import mlx.core as mx
 import numpy as np
 import pytest
+from lungfish.engine.backends.cpu.decoder import native_forward
 from mlx import nn
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.switch_layers import SwitchLinear
@@ -13,7 +14,6 @@ from mlx_lm.utils import load_adapters, load_model
 
 from lungfish.cache.entry import Chain
 from lungfish.engine.backends.cpu import native, tuning
-from lungfish.engine.backends.cpu.decoder import native_forward
 from lungfish.engine.backends.cpu.layers import NativeLayer
 from lungfish.engine.backends.cpu.matrices import address
 from lungfish.engine.state import Layout, RamTier

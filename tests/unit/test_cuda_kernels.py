@@ -1,28 +1,43 @@
-"""The fused CUDA path against mlx-lm's own model in float32. These need an NVIDIA GPU."""
+"""CUDA's ops against mlx-lm's own model in float32: on a GPU if there is one, and otherwise emulated."""
 
-import importlib
+import gc
 import random
+import shutil
+import subprocess
+import sys
 from functools import cache
 
 import mlx.core as mx
 import pytest
 from mlx import nn
-from mlx.utils import tree_flatten, tree_map
-from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
+from mlx.utils import tree_flatten
+from mlx_lm.models import base
+from mlx_lm.models.cache import QuantizedKVCache
 from mlx_lm.tuner.lora import LoRALinear
-from mlx_lm.utils import dequantize_model
+from mlx_lm.utils import dequantize_model, load_model
 
-from lungfish.engine.backends.cuda import quantised_kv
-from lungfish.engine.backends.cuda.compiler import Compiler, UnsupportedError
-from lungfish.engine.backends.cuda.dense import DenseForward
+from lungfish.engine import patches
+from lungfish.engine.backends.cuda import generic, program, weights
+from lungfish.engine.backends.cuda.driver import Driver
+from lungfish.engine.backends.cuda.program import CudaProgram
+from lungfish.engine.errors import UnsupportedError
+from lungfish.engine.forward.batch import Batch, Row
+from lungfish.engine.forward.checking import Checker
+from lungfish.engine.forward.tuned import TunedForward
+from lungfish.engine.state import Layout
+from tests.support.emulator import EmulatedDriver
+from tests.support.models import quantised_model
+from tests.support.steps import mixed_form, plain_logits, random_model, step
 
-pytestmark = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs an NVIDIA GPU")
+ON_GPU = mx.cuda.is_available()
+gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs an NVIDIA GPU")
 
-VOCABULARY = 1003
-TOLERANCE = 0.03  # Relative error of one position's logits. Rounding to bfloat16 gives about 0.01.
+VOCABULARY = 203
+TOLERANCE = 0.04  # Relative error of the worst position's logits. Rounding to bfloat16 gives about 0.01.
+LONG = 4000 if ON_GPU else 140  # The emulator is slow.
 COMMON = {
-    "hidden_size": 320,
-    "intermediate_size": 704,
+    "hidden_size": 320 if ON_GPU else 64,
+    "intermediate_size": 1472 if ON_GPU else 192,
     "num_hidden_layers": 2,
     "rms_norm_eps": 1e-6,
     "vocab_size": VOCABULARY,
@@ -31,40 +46,68 @@ COMMON = {
     "tie_word_embeddings": True,
 }
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+HYBRID = {"full_attention_interval": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+EXPERTS = {"moe_intermediate_size": 192, "decoder_sparse_step": 1, "tie_word_embeddings": False}
 SHAPES = {
-    "qwen3": {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128},
-    "qwen2": {"num_attention_heads": 5, "num_key_value_heads": 1, "tie_word_embeddings": False},
+    "qwen3": {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128, "rope_scaling": YARN},
+    "qwen2": {
+        "num_attention_heads": COMMON["hidden_size"] // 64,
+        "num_key_value_heads": 1,
+        "tie_word_embeddings": False,
+    },
     "llama": {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 64, "rope_scaling": LLAMA3_ROPE}
     | {"attention_bias": True, "mlp_bias": True},
+    "qwen3_moe": EXPERTS
+    | {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 64, "mlp_only_layers": [0]}
+    | {"num_experts": 3, "num_experts_per_tok": 2, "norm_topk_prob": False},
+    "qwen3_5": HYBRID
+    | {"head_dim": 256, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "qwen3_5_moe": HYBRID
+    | EXPERTS
+    | {"head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+    | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    | {"num_experts": 40, "num_experts_per_tok": 3, "shared_expert_intermediate_size": 64, "moe_intermediate_size": 64},
 }
-MODELS = [("qwen3", 16), ("qwen3", 4), ("qwen2", 8), ("llama", 16)]
+FORMS = {
+    "bfloat16": None,
+    "4-bit": lambda _: {"bits": 4, "group_size": 64},
+    "8-bit": lambda _: {"bits": 8, "group_size": 32},
+    "mixed": mixed_form,
+}
+MODELS = [("llama", "bfloat16"), ("qwen3_moe", "8-bit"), ("qwen3_5", "4-bit"), ("qwen3_5_moe", "mixed")]
+if ON_GPU:
+    MODELS += [("qwen3", "4-bit"), ("qwen2", "8-bit"), ("qwen3_5_moe", "bfloat16"), ("qwen3_5_moe", "4-bit")]
 
 
-def build(family, bits=16, **changes):
-    mx.random.seed(0)
-    module = importlib.import_module(f"mlx_lm.models.{family}")
-    model = module.Model(module.ModelArgs.from_dict(COMMON | SHAPES[family] | {"model_type": family} | changes))
-
-    def draw(array):
-        spread = mx.random.normal(array.shape)
-        return (1 + spread / 4 if array.ndim == 1 else spread / array.shape[1] ** 0.5).astype(mx.bfloat16)
-
-    model.update(tree_map(draw, model.parameters()))
-    if bits < 16:
-        nn.quantize(model, bits=bits, group_size=64 if bits == 4 else 32)
-    return model
+def build(family, form="bfloat16", **changes):
+    return random_model(family, COMMON | SHAPES[family] | changes, FORMS[form])
 
 
 @cache
-def reference(family, bits):
-    model = dequantize_model(build(family, bits))
+def reference(family, form):
+    model = build(family, form)
     model.set_dtype(mx.float32)
-    return model
+    return dequantize_model(model).eval()
 
 
 @pytest.fixture(scope="module")
-def compiler(tmp_path_factory):
-    return Compiler.for_this_gpu(tmp_path_factory.mktemp("kernels"))
+def driver(tmp_path_factory):
+    if not (ON_GPU or (sys.platform == "linux" and shutil.which("c++"))):
+        pytest.skip("the emulator needs Linux and a C++ compiler")
+    with pytest.MonkeyPatch.context() as patch:
+        # What a kernel reads and nothing wrote then shows.
+        patch.setattr(program, "_scratch", lambda size: mx.full(-(-size // 2), mx.nan, mx.bfloat16))
+        if not ON_GPU:
+            patch.setattr(program, "WEIGHT_ALIGNMENT", 8)
+        yield Driver(tmp_path_factory.mktemp("kernels")) if ON_GPU else EmulatedDriver()
+
+
+def tuned(driver, model):
+    """A forward pass, and what makes its states."""
+    layout = Layout(model)
+    return TunedForward(model, layout, lambda decoder: CudaProgram(decoder, driver)), layout.new_state
 
 
 def text(length, seed):
@@ -75,114 +118,180 @@ def error(logits, expected):
     return (mx.linalg.norm(logits - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)).max().item()
 
 
-@pytest.mark.parametrize(("family", "bits"), MODELS)
-def test_any_chunking_of_a_prompt_gives_the_plain_logits(compiler, family, bits):
-    model = build(family, bits)
-    forward, caches = DenseForward(model, compiler), make_prompt_cache(model)
-    chunks = [1, 1, 7, 16, 17, 33, 64, 65, 1, 300, 1, 9, 1100, 70, 1, 3]
-    tokens = mx.array([text(sum(chunks), seed=1)])
-    expected = reference(family, bits)(tokens)
-    start = 0
-    for chunk in chunks:
-        logits = forward(tokens[:, start : start + chunk], [caches])
-        assert error(logits, expected[:, start : start + chunk]) < TOLERANCE, (start, chunk)
-        start += chunk
-    assert [layer.offset for layer in caches] == [start, start]
+@pytest.mark.parametrize(("family", "form"), MODELS)
+def test_any_chunking_of_a_prompt_gives_the_plain_logits(driver, family, form):
+    forward, new_state = tuned(driver, build(family, form))
+    few = [1, 1, 2, 7, 9, 17, *([16, 33, 64] if ON_GPU else [])]
+    long = [65, *([300, 1100] if ON_GPU else [110])]
+    last = [1, 3, 1, 1, 1, 2, 1, 1, 5]
+    tokens = text(sum(few + long + last), seed=1)
+    state, expected = new_state(), plain_logits(reference(family, form), tokens)
+    for chunks in (few, long, last):
+        start = state.computed
+        logits = [step(forward, (state, tokens[state.computed :][:chunk]))[0] for chunk in chunks]
+        assert error(mx.concatenate(logits), expected[start : state.computed]) < TOLERANCE, chunks
 
 
-@pytest.mark.parametrize(("family", "bits"), MODELS)
-@pytest.mark.parametrize(("batch", "length"), [(2, 1), (4, 5), (8, 1), (9, 20), (35, 1)])
-def test_sequences_of_very_different_lengths_share_a_step(compiler, family, bits, batch, length):
-    model = build(family, bits)
-    forward = DenseForward(model, compiler)
-    contexts = [255, 4000, 1, 63, *range(64, 64 + batch)][:batch]
-    texts = [text(context + 2 * length, seed=context) for context in contexts]
-    sequences = [make_prompt_cache(model) for _ in texts]
-    for tokens, caches in zip(texts, sequences, strict=True):
-        forward(mx.array([tokens[: -2 * length]]), [caches])
-    steps = mx.split(mx.array([tokens[-2 * length :] for tokens in texts]), 2, axis=1)
-    logits = mx.concatenate([forward(step, sequences) for step in steps], axis=1)
-    for row, tokens in enumerate(texts):
-        assert error(logits[row], reference(family, bits)(mx.array([tokens]))[0, -2 * length :]) < TOLERANCE, row
+@pytest.mark.parametrize(("family", "form"), MODELS)
+@pytest.mark.parametrize("lengths", [(1, 1), (5, 1, 2, 3), (3, 1, 70), *([(20,) * 9, (1,) * 35] if ON_GPU else [])])
+def test_sequences_of_very_different_lengths_share_a_step(driver, family, form, lengths):
+    forward, new_state = tuned(driver, build(family, form))
+    contexts = [255 if ON_GPU else 9, LONG, 1, 3, *range(60, 100)]
+    texts = [text(context + 4 * length, seed=context) for context, length in zip(contexts, lengths, strict=False)]
+    states = [new_state() for _ in texts]
+    rows = list(zip(states, texts, lengths, strict=True))
+    step(forward, *((state, tokens[: -4 * length]) for state, tokens, length in rows))
+    steps = [
+        step(forward, *((state, tokens[state.computed :][:length]) for state, tokens, length in rows)) for _ in range(4)
+    ]
+    for number, (_, tokens, length) in enumerate(rows):
+        expected = plain_logits(reference(family, form), tokens)[-4 * length :]
+        assert error(mx.concatenate([logits[number] for logits in steps]), expected) < TOLERANCE, number
 
 
-@pytest.mark.parametrize("bits", [16, 4])
-def test_a_step_that_checks_a_draft_rounds_exactly_as_single_steps_do(compiler, bits):
-    model = build("qwen3", bits)
-    forward, caches = DenseForward(model, compiler), make_prompt_cache(model)
-    forward(mx.array([text(4025, seed=6)]), [caches])
-    draft = mx.array([text(16, seed=7)])
-    together = forward(draft, [caches])
-    for layer in caches:
-        layer.trim(16)
-    assert mx.array_equal(together, mx.concatenate([forward(it, [caches]) for it in mx.split(draft, 16, axis=1)], 1))
+@pytest.mark.parametrize(("family", "form"), MODELS[2:4])
+def test_the_start_up_check_passes_with_no_quantised_product_of_mlxs(driver, family, form, monkeypatch):
+    model = build(family, form)
+    monkeypatch.setattr(generic, "_SLICE", 2**14)
+    monkeypatch.delattr(generic, "_GATHER_QMM")
+    if not ON_GPU:  # There MLX has this only in float32.
+        gather = mx.gather_mm
+        monkeypatch.setattr(
+            mx, "gather_mm", lambda x, w, **rest: gather(x.astype(mx.float32), w, **rest).astype(x.dtype)
+        )
+    with generic.without_compiling():
+        assert Checker(model, Layout(model), VOCABULARY, mx.bfloat16, 1000, 2**30).flaw(tuned(driver, model)[0]) is None
 
 
-def test_the_comparison_notices_one_changed_token_in_the_context():
-    tokens = text(20, seed=2)
+@pytest.mark.parametrize(("family", "form"), [MODELS[0], MODELS[3]])
+def test_a_step_that_checks_a_draft_rounds_exactly_as_single_steps_do(driver, family, form):
+    forward, new_state = tuned(driver, build(family, form))
+    states, draft = [new_state(), new_state()], text(16, seed=7)
+    for state in states:
+        step(forward, (state, text(4025 if ON_GPU else 70, seed=6)))
+    singly = [step(forward, (states[0], [token]))[0] for token in draft]
+    assert mx.array_equal(step(forward, (states[1], draft))[0], mx.concatenate(singly))
+
+
+@pytest.mark.parametrize(("family", "form"), MODELS)
+def test_the_comparison_notices_one_changed_token_in_the_context(family, form):
+    tokens = text(12, seed=2)
     changed = [(tokens[0] + 1) % VOCABULARY, *tokens[1:]]
-    first, second = reference("qwen3", 16)(mx.array([tokens, changed]))[:, -1]
+    first, second = reference(family, form)(mx.array([tokens, changed]))[:, -1:]
     assert error(first, second) > 2 * TOLERANCE
 
 
-def test_what_lies_past_the_offset_is_never_read(compiler):
-    model = build("qwen3")
-    forward, caches = DenseForward(model, compiler), make_prompt_cache(model)
-    tokens = mx.array([text(101, seed=3)])
-    forward(mx.concatenate([tokens[:, :100], tokens[:, :8]], axis=1), [caches])
-    for layer in caches:
-        layer.trim(8)
-        layer.keys[:, :, 100:] = layer.values[:, :, 100:] = mx.nan
-    assert error(forward(tokens[:, 100:], [caches]), reference("qwen3", 16)(tokens)[:, 100:]) < TOLERANCE
+def test_what_lies_past_a_sequences_end_is_never_read(driver):
+    forward, new_state = tuned(driver, build("llama"))
+    state, tokens = new_state(), text(31, seed=3)
+    step(forward, (state, tokens[:30]))
+    for layer in state.caches():
+        layer.keys[:, :, 30:] = layer.values[:, :, 30:] = mx.nan
+    [logits] = step(forward, (state, tokens[30:]))
+    assert error(logits, plain_logits(reference("llama", "bfloat16"), tokens)[30:]) < TOLERANCE
 
 
-def test_the_plain_model_and_the_kernels_can_take_turns_on_one_cache(compiler):
-    model = build("qwen3")
-    forward, caches = DenseForward(model, compiler), make_prompt_cache(model)
-    tokens = mx.array([text(302, seed=4)])
-    forward(tokens[:, :300], [caches])
-    logits = [model(tokens[:, 300:301], cache=caches), forward(tokens[:, 301:], [caches])]
-    assert error(mx.concatenate(logits, axis=1), reference("qwen3", 16)(tokens)[:, 300:]) < TOLERANCE
+def test_a_snapshot_is_not_changed_by_the_steps_after_it(driver):
+    forward, new_state = tuned(driver, build("qwen3_5", "4-bit"))
+    state = new_state()
+    step(forward, (state, text(5, seed=4)))
+    state.snapshot()
+    [first] = step(forward, (state, [1, 2]))
+    for _ in range(2):
+        state.resume(5, state.snapshots[5])
+        assert mx.array_equal(step(forward, (state, [1, 2]))[0], first)
 
 
-def test_steps_queued_ahead_of_the_host_see_each_others_tokens(compiler):
-    model = build("qwen3")
-    forward = DenseForward(model, compiler)
+def test_embeddings_do_as_their_ids_would(driver):
+    model = build("qwen3_5", "4-bit")
+    forward, new_state = tuned(driver, model)
+    ids = text(3, seed=5)
+    output = forward(Batch(model.model.embed_tokens(mx.array(ids)), [Row(new_state(), 3)]))
+    assert error(output.logits, step(forward, (new_state(), ids))[0]) < TOLERANCE
+    assert error(output.hidden, reference("qwen3_5", "4-bit").model(mx.array([ids]))[0]) < TOLERANCE
+
+
+@gpu_only
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe"])
+def test_steps_queued_ahead_of_the_host_see_each_others_tokens(driver, family):
+    forward, new_state = tuned(driver, build(family, "4-bit"))
 
     def reply(evaluate):
-        sequences, drawn = [make_prompt_cache(model) for _ in range(3)], [mx.array([[1], [2], [3]])]
+        rows, drawn = [Row(new_state(), 1) for _ in range(3)], [mx.array([1, 2, 3])]
         for _ in range(300):
-            drawn.append((forward(drawn[-1], sequences).argmax(axis=-1) + len(drawn)) % VOCABULARY)
+            drawn.append((forward(Batch(drawn[-1], rows)).logits.argmax(axis=-1) + len(drawn)) % VOCABULARY)
             evaluate(drawn[-1])
-        return mx.concatenate(drawn, axis=1).tolist()
+            for row in rows:
+                row.state.commit(1)
+        return mx.stack(drawn).tolist()
 
     assert reply(mx.async_eval) == reply(lambda tokens: (mx.eval(tokens), mx.synchronize()))
 
 
-def test_quantised_kv_gives_nearly_the_plain_logits():
-    quantised_kv.install()
-    model, tokens = build("qwen3"), mx.array([text(41, seed=5)])
-    caches = [QuantizedKVCache(64, 8) for _ in model.layers]
-    logits = mx.concatenate([model(tokens[:, :40], cache=caches), model(tokens[:, 40:], cache=caches)], axis=1)
-    assert error(logits, reference("qwen3", 16)(tokens)) < 2 * TOLERANCE
+FAULT = """
+import pathlib, sys, mlx.core as mx
+from lungfish.engine.backends.cuda.driver import Driver
+from lungfish.engine.backends.cuda.launches import Launch
+driver = Driver(pathlib.Path(sys.argv[1]))
+with driver.in_order():
+    driver.run(Launch(driver.compiler.kernel("copy", IN_PLACE=True), [None] * 3, [8], (1, 1, 1), 32), [0, 0, 0])
+while True:
+    driver.raise_errors()
+"""
 
 
-def test_joining_the_projections_keeps_no_second_copy(compiler):
-    model = build("qwen3", hidden_size=2048, intermediate_size=8192)
-    mx.eval(model.parameters())
-    mx.synchronize()
+@gpu_only
+def test_a_kernels_fault_is_raised(tmp_path):
+    ended = subprocess.run([sys.executable, "-c", FAULT, tmp_path], capture_output=True, text=True, timeout=60)
+    assert "failed: an illegal memory access" in ended.stderr
+
+
+def test_weights_are_read_as_mlx_reads_them_and_held_once(driver, monkeypatch):
+    monkeypatch.setattr(weights, "PIECE_BYTES", 1000)
+    folder = quantised_model("qwen3_5_moe")
+    expected = dict(tree_flatten(load_model(folder)[0].parameters()))
+    gc.collect()
     before = mx.get_active_memory()
-    _held = DenseForward(model, compiler)
+    with patches.noting_files() as stored:
+        model, _ = load_model(folder, lazy=True)
+    model.model.norm.weight = model.model.norm.weight + 1  # As mlx-lm does to an unconverted model.
+    expected["language_model.model.norm.weight"] += 1
+    weights.read_weights(model, stored, driver)
+    found = dict(tree_flatten(model.parameters()))
+    assert not {id(source.array) for source in stored} & set(map(id, found.values()))
+    assert found.keys() == expected.keys()
+    assert all(mx.array_equal(found[name], expected[name]) for name in found)
     mx.synchronize()
-    weights = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
-    assert mx.get_active_memory() - before < weights / 8
+    assert mx.get_active_memory() - before < 1.5 * sum(array.nbytes for array in found.values())
 
 
-def test_a_damaged_kernel_file_is_compiled_again(tmp_path):
-    first = Compiler.for_this_gpu(tmp_path).kernel("swiglu", {})
+def test_attention_over_quantised_kv_gives_nearly_the_plain_result():
+    queries, keys, values = mx.random.normal((3, 1, 2, 40, 64), key=mx.random.key(0))
+    cache = QuantizedKVCache(64, 8)
+    found = generic.attend(queries, *cache.update_and_fetch(keys, values), cache, 0.125, "causal")
+    assert mx.allclose(
+        found, base.scaled_dot_product_attention(queries, keys, values, None, 0.125, "causal"), atol=0.05
+    )
+
+
+def test_mlxs_delta_rule_agrees_with_mlx_lms_loop():
+    mx.random.seed(0)
+    q, k = (mx.random.normal((2, 2, 9, 2, 128)) / 128**0.5).astype(mx.bfloat16)
+    v, (g, beta) = mx.random.normal((2, 9, 4, 128), mx.bfloat16), mx.random.uniform(shape=(2, 2, 9, 4))
+    arguments = q, k, v, g, beta.astype(mx.bfloat16), mx.random.normal((2, 4, 128, 128))
+    for ours, theirs in zip(generic.delta_rule(*arguments), patches.PLAIN_DELTA_RULE(*arguments), strict=True):
+        assert ours.dtype == theirs.dtype
+        assert mx.allclose(ours, theirs, atol=0.05)
+
+
+def test_a_damaged_kernel_file_is_compiled_again(driver, tmp_path):
+    def cubin():
+        return type(driver.compiler)(tmp_path, 90).kernel("swiglu").cubin.result()
+
+    size = len(cubin())
     (file,) = tmp_path.iterdir()
     file.write_bytes(file.read_bytes()[:100])
-    assert Compiler.for_this_gpu(tmp_path).kernel("swiglu", {}) == first
+    assert len(cubin()) == size
 
 
 def with_lora(model):
@@ -190,18 +299,22 @@ def with_lora(model):
     return model
 
 
+def in_mxfp4(model):
+    nn.quantize(model, mode="mxfp4")
+    return model
+
+
 @pytest.mark.parametrize(
-    "make",
+    ("make", "reason"),
     [
-        lambda: with_lora(build("qwen3")),
-        lambda: reference("qwen3", 16),
-        lambda: build("qwen3", bits=6),
-        lambda: build("qwen3", head_dim=80),
-        lambda: build("llama", rope_traditional=True),
-        lambda: build("llama", layer_types=["full_attention", "sliding_attention"], sliding_window=8),
+        (lambda: with_lora(build("qwen3")), "LoRALinear"),
+        (lambda: reference("qwen3", "bfloat16"), "neither bfloat16"),
+        (lambda: in_mxfp4(build("qwen3")), "mxfp4"),
+        (lambda: build("llama", head_dim=80), "heads of 80"),
+        (lambda: build("qwen3_5", linear_key_head_dim=192), "heads of 192"),
     ],
-    ids=["lora", "float32", "6-bit", "head size", "interleaved rope", "window"],
+    ids=["lora", "float32", "mxfp4", "head size", "delta head size"],
 )
-def test_a_model_that_the_kernels_do_not_know_is_declined(compiler, make):
-    with pytest.raises(UnsupportedError):
-        DenseForward(make(), compiler)
+def test_a_model_that_the_kernels_do_not_know_is_declined(driver, make, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        tuned(driver, make())

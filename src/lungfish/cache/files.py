@@ -35,6 +35,15 @@ def setup_folders(root: Path) -> list[Path]:
         return []
 
 
+def newest_setups(root: Path) -> tuple[str, ...]:
+    """The last written first."""
+    written = {}
+    for folder in setup_folders(root):
+        with suppress(OSError):
+            written[folder.name] = folder.stat().st_mtime_ns
+    return tuple(sorted(written, key=written.__getitem__, reverse=True))
+
+
 def keys_in(folder: Path) -> set[str]:
     try:
         names = os.listdir(folder)  # noqa: PTH208 - a Path for each of many thousand files is slow.

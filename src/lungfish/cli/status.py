@@ -35,7 +35,7 @@ def status(
 def _sections(url: str, report: Status) -> Iterator[str]:
     yield f"Lungfish at {url} is {'serving' if report.get('serving') else 'not serving just now'}."
     if "models" in report:  # The scheduler's part is missing while it restarts.
-        yield _listed(report["models"], "name", "state", "context", "device", "compute_path", first="MODEL")
+        yield _listed(report["models"], "name", "state", "context", "device", "steps", "compute_path", first="MODEL")
         yield table(list(_figures(report)))
     where = ["worker"] * any(actor.get("worker") for actor in report["actors"])  # Its pid is not this machine's.
     yield _listed(report["actors"], "role", "pid", "ready", "restarts", "model", *where, first="ACTOR")

@@ -1,20 +1,18 @@
 """Finds a model's `Footprint`: its state from the shapes of its caches, and its transient peaks by a warm-up."""
 
-import contextlib
 import os
 import time
 import tracemalloc
 from collections import Counter
-from importlib.metadata import version
+from collections.abc import Callable
 from math import ceil
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import ArraysCache, RotatingKVCache
-from pydantic import ValidationError
 
 from lungfish.cache.entry import BLOCK
-from lungfish.engine.backends.base import Forward
+from lungfish.engine import records
+from lungfish.engine.forward.batch import Batch, Forward
 from lungfish.engine.measure import Cost, Gauge
 from lungfish.engine.state import pages
 from lungfish.engine.state.layout import Layout
@@ -24,11 +22,11 @@ from lungfish.memory.ceiling import interpreter_growth
 from lungfish.memory.chunks import MIN_CHUNK, SAFETY
 from lungfish.memory.fitting import Sample, fit_decode, fit_prefill
 from lungfish.memory.footprint import Footprint, Window
-from lungfish.messages.base import Message
 from lungfish.sizes import format_size
 
 # Odd sizes, so that buffers of unlike kinds never happen to be of one size and share a place in the pool.
-_CHUNKS = {"cpu": (36, 100, 250, 506), "gpu": (36, 250, 506, 1018, 2042)}
+# Past 64 tokens a GPU's own ops change method, and their scratch jumps.
+_CHUNKS = {"cpu": (36, 100, 250, 506), "gpu": (36, 250, 66, 506, 1018, 2042)}
 _SPAN = {"cpu": 2003, "gpu": 30011}  # Between the near context and the far one.
 _LEAST_SPAN = 131
 _TRIES = 3
@@ -45,64 +43,46 @@ _WORST_PER_CONTEXT = 64 * 1024
 _WORST_PER_PAIR = 1024
 
 
-class _Record(Message):
-    conditions: str
-    footprint: Footprint  # Its `weights` are what the warm-up added to an idle runner.
-    samples: list[Sample]  # For whoever wonders where the figures came from.
-
-
-def measure_footprint(gauge: Gauge, model: Any, forward: Forward, layout: Layout, setup: str) -> Footprint:
-    """Measures once for each setup, and remembers: a restarted runner has streams waiting."""
+def measure_footprint(gauge: Gauge, warm_up: Callable[[], "WarmUp"], setup: str, path: str) -> Footprint:
+    """Measures once for each setup and way of computing, and remembers: a restarted runner has streams waiting."""
     file = gauge.settings.home / "footprints" / f"{setup}.json"
-    conditions = (
-        f"{version('lungfish')} {gauge.limit} {gauge.settings.speculation} {os.environ.get('MLX_DISABLE_COMPILE')}"
-    )
+    conditions = f"{path}; {gauge.limit} {gauge.settings.speculation} {os.environ.get('MLX_DISABLE_COMPILE')}"
     gauge.release()
     cold = gauge.resident()
-    try:
-        record = _Record.model_validate_json(file.read_bytes())
-    except (OSError, ValidationError):
-        record = None
-    if record is None or record.conditions != conditions:
-        warm_up = WarmUp(gauge, model, forward, layout)
-        footprint, samples = warm_up.footprint(), warm_up.prefills + warm_up.decodes
-        del warm_up
+    if not (record := records.recall(file, conditions)):
+        probes = warm_up()
+        # The samples are for whoever wonders where the figures came from.
+        record = {"footprint": probes.footprint().model_dump(), "samples": probes.prefills + probes.decodes}
+        del probes
         gauge.release()
-        added = max(0, gauge.resident() - cold)
-        record = _Record(
-            conditions=conditions, footprint=footprint.model_copy(update={"weights": added}), samples=samples
-        )
-        # A torn or missing file only costs another warm-up.
-        with contextlib.suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(record.model_dump_json())
-    idle = cold + record.footprint.weights + gauge.pool + interpreter_growth(gauge.device)
+        record["added"] = max(0, gauge.resident() - cold)
+        records.remember(file, conditions, record)
+    idle = cold + record["added"] + gauge.pool + interpreter_growth(gauge.device)
     gauge.plan_for(idle)
-    return record.footprint.model_copy(update={"weights": idle, "pool": gauge.pool})
+    return Footprint.model_validate(record["footprint"] | {"weights": idle, "pool": gauge.pool})
 
 
 class WarmUp:
-    """Runs a few small steps at a near context and a far one, within the room that there is."""
+    """Runs a few small steps at a near context and a far one, within the room and the model's `limit`."""
 
-    def __init__(self, gauge: Gauge, model: Any, forward: Forward, layout: Layout) -> None:
+    def __init__(self, gauge: Gauge, model: Any, forward: Forward, layout: Layout, vocabulary: int, limit: int) -> None:
+        self._vocabulary = vocabulary
+        self._limit = limit
         self._gauge = gauge
         self._model = model
         self._forward = forward
         self._layout = layout
         self._kind = "cpu" if gauge.device == "cpu" else "gpu"
         self._room = gauge.room()
-        self._paced_layers = 0  # In a decode step. 0 where the back end has a forward pass of its own.
+        self._paced_layers = 0  # In a decode step. 0 on a back end's own ops.
         self.prefills: list[Sample] = []
         self.decodes: list[Sample] = []
-        # Never evaluated: it has the shapes of all state, at no cost.
-        self._traced = layout.new_state()
-        self._vocabulary = model(mx.array([[1, 2]]), cache=self._traced.caches).shape[-1]
-        self._known = all(type(cache) in (RotatingKVCache, ArraysCache) for cache in self._traced.other)
 
     def footprint(self) -> Footprint:
         shapes = self._state_footprint()
-        near = _NEAR + max((window.size for window in shapes.windows), default=0)
-        small, large, *larger = _CHUNKS[self._kind]
+        small, large, *others = _CHUNKS[self._kind]
+        small, large = min(small, self._limit // 8), min(large, self._limit // 4)
+        near = min(_NEAR + max((window.size for window in shapes.windows), default=0), self._limit // 2)
         left = self._room - shapes.state(near + large) - shapes.snapshot_at(near + large)
         if left < 0:
             raise StartupError(
@@ -112,18 +92,22 @@ class WarmUp:
             )
         affordable = left // (shapes.kv_per_token + _WORST_PER_CONTEXT + large * _WORST_PER_PAIR)
         # State of an unknown kind cannot be made up, so its far context has to be computed.
-        far = near + max(_LEAST_SPAN, min(affordable, _SPAN[self._kind] if self._known else 3 * BLOCK))
+        far = near + max(_LEAST_SPAN, min(affordable, 3 * BLOCK if self._layout.opaque else _SPAN[self._kind]))
+        far = min(far, self._limit - large)
         self.prefills = [
             self._prefill(small, near),
             self._prefill(small, far),
             self._prefill(large, near, _PATIENT_SECONDS if self._kind == "cpu" else _QUICK_SECONDS),
             self._prefill(large, far),
         ]
-        # Attention and dense layers cost the same for each token of a chunk. Windows and scans do not.
-        straight = not self._traced.other and self._kind == "cpu"
-        for chunk in [] if straight else larger:
+        # Attention, dense layers and the CPU's own ops cost the same for each token. MLX's windows and scans do not.
+        straight = self._kind == "cpu" and (self._forward.steps == "fast" or self._layout.reuse == "anywhere")
+        for chunk in [] if straight else others:
             so_far = fit_prefill(shapes, self.prefills, straight)
-            if so_far.state(near + chunk) + so_far.prefill(chunk, near + chunk) > self._room:
+            if (
+                near + chunk > self._limit
+                or so_far.state(near + chunk) + so_far.prefill(chunk, near + chunk) > self._room
+            ):
                 break
             self.prefills.append(self._prefill(chunk, near))
         self.decodes = [self._decode(context) for context in (near, far)]
@@ -132,43 +116,40 @@ class WarmUp:
     def _with_decoding(self, footprint: Footprint) -> Footprint:
         # A pipelined GPU has two steps queued. A step that was not paced has been measured whole.
         ahead = min(2 * max(1, self._paced_layers), _LAYERS_AHEAD[self._kind])
-        # A GPU's own forward pass may copy KV that it did not write. The CPU's appends to a state's buffers in place.
-        moves = self._kind == "gpu" and not self._paced_layers
-        footprint = footprint.model_copy(update={"layers_ahead": ahead, "moves_in_chunk": moves})
+        footprint = footprint.model_copy(update={"layers_ahead": ahead})
         row = mx.float32.size * self._vocabulary
         if not self._gauge.settings.speculation:
             return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row, drafts=0)
-        # State that cannot be trimmed is kept from before a draft, in case the draft is wrong.
-        kept = 0 if self._layout.trims else footprint.snapshot
+        # State that cannot keep a part of a step is kept from before a draft, in case the draft is wrong.
+        kept = 0 if self._layout.commits_part else footprint.snapshot
         drafts = MIN_CHUNK * _DRAFT_COPIES[self._kind] * row
         return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row + kept, drafts)
 
     def _state_footprint(self) -> Footprint:
+        layers = self._layout.new_state().layers
+        sizes = [layer.size() for layer in layers]
         windows: Counter[int] = Counter()
-        fixed = self._traced.other_bytes
-        for cache in self._traced.other:
-            if type(cache) is RotatingKVCache and (held := pages.pages_of(cache)):
-                windows[cache.max_size] += pages.nbytes(held) // pages.length(held)
-                fixed -= pages.nbytes(held)
-        growth = 0 if self._known else self._unknown_growth()
-        layers = [pages.nbytes(pages.blank(shapes, 1)) for shapes in self._layout.shapes]
+        for size in sizes:
+            if size.window and size.per_token:
+                windows[size.window] += size.per_token
+        growth = self._opaque_growth() if self._layout.opaque else 0
         return Footprint(
             weights=0,
             kv_per_token=self._layout.kv_per_token + growth,
             windows=tuple(Window(size=size, per_token=per_token) for size, per_token in windows.items()),
-            snapshot=fixed + growth * BLOCK,
-            padding=len(self._traced.arrays()) * _PAGE[self._kind],
-            move_per_token=ceil(SAFETY * max(layers, default=0)),
+            snapshot=sum(size.fixed for size in sizes) + growth * BLOCK,
+            padding=sum(len(layer.like) for layer in layers) * _PAGE[self._kind],
+            move_per_token=ceil(SAFETY * max((size.per_token for size in sizes if not size.window), default=0)),
         )
 
-    def _unknown_growth(self) -> int:
-        """Bytes for each token, on the safe assumption that a cache which grows never stops."""
-        state = self._layout.new_state()
+    def _opaque_growth(self) -> int:
+        """Bytes for each token, on the safe assumption that a cache which grows never stops. Nothing is evaluated."""
+        state, step = self._layout.new_state(), min(2 * BLOCK, self._limit // 2)
         sizes = []
         for _ in range(2):
-            self._model(self._tokens(2 * BLOCK), cache=state.caches)
-            sizes.append(state.other_bytes)
-        return ceil(max(0, sizes[1] - sizes[0]) / (2 * BLOCK))
+            self._model(mx.array([self._tokens(step)]), cache=state.caches())
+            sizes.append(pages.nbytes(state.snapshot_arrays()))
+        return ceil(max(0, sizes[1] - sizes[0]) / step)
 
     def _prefill(self, chunk: int, context: int, seconds: float = _QUICK_SECONDS) -> Sample:
         """The worst case is a device slower than the host, as it is on real work. A quick step may miss it."""
@@ -186,13 +167,14 @@ class WarmUp:
 
     def _step(self, tokens: int, context: int) -> tuple[Cost, int]:
         state = self._state_at(context, room_for=tokens)
-        with self._gauge.measure(self._model, state, estimate=self._room) as cost:
+        with self._gauge.measure(self._model, [state], estimate=self._room) as cost:
             # The CPU's own layers take some of their scratch from NumPy, which reports it here.
             tracemalloc.start()
-            logits = self._forward(self._tokens(tokens), [state.caches])
-            mx.eval(state.arrays(), logits if tokens == 1 else [])
-            size = logits.nbytes
-            del logits
+            output = self._forward(Batch.of([(state, self._tokens(tokens))], wants_logits=tokens == 1))
+            logits = [] if output.logits is None else [output.logits]
+            mx.eval(output.state, logits)
+            size = pages.nbytes(logits)
+            del output, logits
             outside = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         if self._kind == "cpu":
@@ -203,25 +185,15 @@ class WarmUp:
     def _state_at(self, context: int, room_for: int) -> State:
         """What a step costs depends on the shapes of the state and not on its values, so zeros will do."""
         state = self._layout.new_state()
-        state.reserve(context + 1 + room_for)
-        if not self._known:
-            for start in range(0, context, _CHUNKS["cpu"][0]):
-                self._forward(self._tokens(min(_CHUNKS["cpu"][0], context - start)), [state.caches])
-                mx.eval(state.arrays())
-            return state
-        for cache in state.paged:
-            cache.offset = context
-        for cache, traced in zip(state.other, self._traced.other, strict=True):
-            if type(cache) is ArraysCache:
-                cache.cache = [None if like is None else mx.zeros(like.shape, like.dtype) for like in traced.cache]
-            elif held := pages.pages_of(traced):
-                pages.install(cache, pages.blank(held, cache.max_size))
-                cache.offset, cache._idx = context, cache.max_size
-        if not state.other:
-            # A back end may move KV that it did not write into buffers of its own. That is no cost of every step.
-            self._forward(self._tokens(1), [state.caches])
-        mx.eval(state.arrays())
+        state.reserve(context + room_for)
+        if not self._layout.opaque:
+            state.invent(context)
+            if self._forward.steps == "fast":
+                state.buffers()  # Taking over the arrays is no cost of every step.
+        while missing := min(_CHUNKS["cpu"][0], context - state.computed):
+            mx.eval(self._forward(Batch.of([(state, self._tokens(missing))], wants_logits=False)).state)
+            state.commit(missing)
         return state
 
-    def _tokens(self, count: int) -> mx.array:
-        return mx.array([[7 * position % self._vocabulary for position in range(count)]])
+    def _tokens(self, count: int) -> list[int]:
+        return [7 * position % self._vocabulary for position in range(count)]

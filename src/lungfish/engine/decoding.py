@@ -7,124 +7,118 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
-import numpy as np
 
+from lungfish.engine.backends import Backend
+from lungfish.engine.forward.batch import Batch, Row
+from lungfish.engine.host import to_host
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.sampling import Scores, sample
 from lungfish.engine.sequence import Sequence
-from lungfish.engine.state import Snapshot
 from lungfish.messages.base import pack
 from lungfish.messages.runner import Advance
 
 
 @dataclass
-class Row:
+class Part:
     """One sequence's part in a step."""
 
     sequence: Sequence
     start: int  # `computed` before the step.
     draft: list[int]
-    mark: Snapshot | None  # Where to go back to after a wrong draft, for state that cannot be trimmed.
     scores: list[Scores]
     failure: Exception | None = None  # Of its steerer. The others go on.
 
 
 @dataclass(frozen=True)
 class Flight:
-    rows: list[Row]
+    parts: list[Part]
     tokens: mx.array  # (sequences, width)
 
     @property
     def batch(self) -> list[Sequence]:
-        return [row.sequence for row in self.rows]
+        return [part.sequence for part in self.parts]
 
-    def land(self) -> list[Advance]:
-        """Waits for the device. Rows of sequences that have halted since the launch are dropped."""
+    def land(self, backend: Backend) -> list[Advance]:
+        """Waits for the device. Parts of sequences that have halted since the launch are dropped."""
+        tokens = to_host(self.tokens).tolist()
+        backend.raise_errors()
         advances = []
-        for row, drawn in zip(self.rows, np.asarray(self.tokens).tolist(), strict=True):
-            if not (row.sequence.halted or row.failure) and (advance := _land(row, drawn)):
+        for part, drawn in zip(self.parts, tokens, strict=True):
+            if not (part.sequence.halted or part.failure) and (advance := _land(part, drawn)):
                 advances.append(advance)
         return advances
 
 
 def launch(loaded: LoadedModel, batch: list[Sequence], width: int, after: Flight | None) -> Flight:
     """Starts a step of `width` tokens for each sequence, of which all but the first are drafted."""
-    rows = [_row(sequence, width, loaded.layout.trims) for sequence in batch]
-    inputs = after.tokens if after else mx.array([[row.sequence.tokens[-1], *row.draft] for row in rows], mx.uint32)
-    with loaded.gauge.decode(loaded.model, loaded.footprint, len(batch), max(row.start for row in rows), width):
-        logits = loaded.forward(inputs, [sequence.state.caches for sequence in batch])
-    samplings = [sequence.job.sampling for sequence in batch for _ in range(width)]
-    positions = [row.start + 1 + column for row in rows for column in range(width)]
-    shaped = _shaped(rows, logits, inputs, counted=0 if after else 1)
-    tokens = loaded.peers.leaders(sample(shaped, samplings, positions)).reshape(len(batch), width)
-    extras = []
-    for number, row in enumerate(rows):
-        if (alternatives := row.sequence.job.sampling.logprobs) is not None:
-            row.scores = [Scores.of(logits[number, at], tokens[number, at], alternatives) for at in range(width)]
-            extras += [array for scores in row.scores for array in scores.arrays()]
-        # The logits depend on all attention KV, but not on all other state.
-        if row.sequence.state.other:
-            extras += row.sequence.state.arrays()
-    evaluate: Callable[..., None] = mx.async_eval if loaded.backend.pipelined else mx.eval
-    evaluate(tokens, extras)
+    parts = [Part(sequence, sequence.state.computed, sequence.drafter.draft(width - 1), []) for sequence in batch]
     for sequence in batch:
-        sequence.advance(width)
-    return Flight(rows, tokens)
+        sequence.reserve()
+    inputs = after.tokens if after else mx.array([[it.sequence.tokens[-1], *it.draft] for it in parts], mx.uint32)
+    rows = [Row(sequence.state, width, drafted=width > 1) for sequence in batch]
+    with loaded.gauge.decode(loaded.model, loaded.footprint, len(batch), max(part.start for part in parts), width):
+        output = loaded.forward(Batch(inputs.flatten(), rows))
+    assert output.logits is not None
+    samplings = [sequence.job.sampling for sequence in batch for _ in range(width)]
+    positions = [part.start + 1 + column for part in parts for column in range(width)]
+    drawn = loaded.peers.leaders(sample(_shaped(parts, output.logits, inputs, 0 if after else 1), samplings, positions))
+    for number, part in enumerate(parts):
+        if (alternatives := part.sequence.job.sampling.logprobs) is not None:
+            places = range(number * width, (number + 1) * width)
+            part.scores = [Scores.of(output.logits[at], drawn[at], alternatives) for at in places]
+    tokens = drawn.reshape(len(batch), width)
+    evaluate: Callable[..., None] = mx.async_eval if loaded.backend.pipelined else mx.eval
+    evaluate(tokens, output.state, [scores.arrays() for part in parts for scores in part.scores])
+    if width == 1:  # Nothing can be wrong, and the next step may be launched before this one lands.
+        for sequence in batch:
+            sequence.commit(1)
+    return Flight(parts, tokens)
 
 
-def _row(sequence: Sequence, width: int, trims: bool) -> Row:
-    sequence.reserve()
-    mark = sequence.state.mark() if width > 1 and not trims else None
-    return Row(sequence, sequence.state.computed, sequence.drafter.draft(width - 1), mark, [])
-
-
-def _shaped(rows: list[Row], logits: mx.array, inputs: mx.array, counted: int) -> mx.array:
-    """A flat row of logits for each token to draw, after biases, penalties and grammars.
+def _shaped(parts: list[Part], logits: mx.array, inputs: mx.array, counted: int) -> mx.array:
+    """The logits after biases, penalties and grammars.
 
     The first `counted` of each sequence's inputs are already in its tokens.
     """
-    if not any(row.sequence.adjuster.active or not row.sequence.steerer.free_tokens() for row in rows):
-        return logits.flatten(0, 1)
-    logits = logits.astype(mx.float32)
+    if not any(part.sequence.adjuster.active or not part.sequence.steerer.free_tokens() for part in parts):
+        return logits
+    logits = logits.astype(mx.float32).reshape(*inputs.shape, -1)
     return mx.stack(
         [
-            _constrained(row, row.sequence.adjuster(logits[number, at], inputs[number, counted : at + 1]))
-            for number, row in enumerate(rows)
+            _constrained(part, part.sequence.adjuster(logits[number, at], inputs[number, counted : at + 1]))
+            for number, part in enumerate(parts)
             for at in range(inputs.shape[1])
         ]
     )
 
 
-def _constrained(row: Row, logits: mx.array) -> mx.array:
+def _constrained(part: Part, logits: mx.array) -> mx.array:
     try:
-        return row.sequence.steerer.constrain(logits)
+        return part.sequence.steerer.constrain(logits)
     except Exception as error:
-        row.failure = error
+        part.failure = error
         return logits
 
 
-def _land(row: Row, drawn: list[int]) -> Advance | None:
+def _land(part: Part, drawn: list[int]) -> Advance | None:
     """Keeps the drawn tokens up to the first that differs from the draft, since later ones follow a wrong guess."""
-    sequence, state = row.sequence, row.sequence.state
+    sequence = part.sequence
     position = len(sequence.tokens) - sequence.prompt_length
     kept: list[int] = []
     try:
-        for sampled, guess in zip(drawn, [*row.draft, None], strict=True):
+        for sampled, guess in zip(drawn, [*part.draft, None], strict=True):
             kept.append(sequence.accept(sampled))
             if kept[-1] != guess or sequence.complete:
                 break
     except Exception as error:
-        row.failure = error
+        part.failure = error
         return None
-    computed = row.start + len(kept)
-    if wrong := len(drawn) - len(kept):
-        if row.mark:
-            state.rewind(row.mark)
-        else:
-            state.trim(wrong)
-        computed = state.computed
+    computed = part.start + 1
+    if part.draft:
+        sequence.commit(len(kept))
+        computed = sequence.state.computed
     logprobs = tuple(
         scores.read(None if token == sampled else token)
-        for scores, token, sampled in zip(row.scores, kept, drawn, strict=False)
+        for scores, token, sampled in zip(part.scores, kept, drawn, strict=False)
     )
     return Advance(attempt=sequence.attempt, computed=computed, position=position, tokens=pack(kept), logprobs=logprobs)

@@ -48,12 +48,17 @@ def rules_of(sampling: Sampling) -> tuple[float, float, float, float, float]:
     )
 
 
-def draw(xp: Any, logits: Any, tokens: Any, rules: Sequence[Any], keys: Sequence[Any], ranked: bool) -> Any:
-    """The winning column of each row. `tokens` are those that the columns stand for."""
+def draw(xp: Any, logits: Any, contenders: Any, tokens: Any, rules: Sequence[Any], keys: Sequence[Any]) -> Any:
+    """The winning column of each row. `tokens` are those that the columns stand for.
+
+    `contenders` are logits that include all that top_k leaves, or None if no row needs ranking.
+    """
     sharpness, noise, top_k, top_p, widest = rules
-    gaps = (logits.max(axis=1, keepdims=True) - logits) * sharpness
-    if ranked:
-        widest = xp.minimum(widest, _widest_gap(xp, gaps, top_k, top_p))
+    best = (logits if contenders is None else contenders).max(axis=1, keepdims=True)
+    gaps = (best - logits) * sharpness
+    if contenders is not None:
+        ranked = _widest_gap(xp, (best - contenders) * sharpness, top_k, top_p)
+        widest = xp.where(xp.minimum(top_k, top_p) < math.inf, xp.minimum(widest, ranked), widest)
     waits = -xp.log1p(-_uniform(xp, keys, tokens))
     return xp.argmin(xp.where(gaps <= widest, gaps + noise * xp.log(waits), math.inf), axis=1)
 

@@ -1,7 +1,7 @@
 """From a folder of weights to a model that is tuned, checked and measured."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,14 @@ import mlx.core as mx
 import structlog
 from mlx import nn
 from mlx_lm import utils
+from mlx_lm.models.cache import make_prompt_cache
 
+from lungfish.engine import patches
 from lungfish.engine.backends import Backend
-from lungfish.engine.calibration import measure_footprint
-from lungfish.engine.forward import Forwarder
+from lungfish.engine.calibration import WarmUp, measure_footprint
+from lungfish.engine.choice import choose_forward
+from lungfish.engine.forward.batch import Forward
+from lungfish.engine.forward.checking import Checker
 from lungfish.engine.measure import Gauge
 from lungfish.engine.peers import Peers
 from lungfish.engine.sampling import warm_up
@@ -26,6 +30,7 @@ from lungfish.settings import ModelSpec, Settings
 log = structlog.get_logger()
 
 _LONGEST_CAUSE = 200
+_SHORTEST_PROBE = 64  # A stated limit under this is passed, where that is harmless.
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class LoadedModel:
     gauge: Gauge
     layout: Layout
     setup: str
-    forward: Forwarder
+    forward: Forward
     footprint: Footprint
     vocabulary: int
     dtype: mx.Dtype
@@ -45,10 +50,13 @@ class LoadedModel:
     peers: Peers = field(default_factory=Peers)
 
 
-def prepare(spec: ModelSpec, settings: Settings, backend: Backend, restarted: bool = False) -> LoadedModel:
+def prepare(
+    spec: ModelSpec, settings: Settings, backend: Backend, restarted: bool = False, setups: Sequence[str] = ()
+) -> LoadedModel:
+    """`setups` are those that the disk tier has."""
     gauge = Gauge(settings)
     model, config = load_model(spec, backend, gauge.make_room(spec, wait=restarted))
-    return examine(spec, model, config, backend, gauge)
+    return examine(spec, model, config, backend, gauge, setups)
 
 
 def examine(
@@ -57,33 +65,48 @@ def examine(
     config: dict[str, Any],
     backend: Backend,
     gauge: Gauge,
-    forwarder: type[Forwarder] = Forwarder,
+    setups: Sequence[str],
     shard: Shard | None = None,
+    adapt: Callable[[Forward], Forward] = lambda forward: forward,
 ) -> LoadedModel:
     """Finds out what state a tuned model keeps, how best to run it, and what memory that takes."""
+    limit = context_limit(config)
     try:
-        layout = Layout(model, spec.kv_bits)
-        logits = model(mx.array([[0]]), cache=layout.new_state().caches)
+        logits = model(mx.array([[0]]), cache=make_prompt_cache(model))
+        vocabulary, dtype = logits.shape[-1], logits.dtype
+        del logits
+        layout = Layout(model, spec.kv_bits, _table_positions(model, limit, vocabulary))
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise StartupError(f"{spec.name} does not run as a text model ({_cause(error)}). Choose another.") from error
-    vocabulary, dtype = logits.shape[-1], logits.dtype
-    del logits
-    place = (shard.rank, shard.ranks) if shard else (0, 1)
-    setup = setup_of(spec, layout, backend.compute_path, place)
-    passed = gauge.settings.home / "checked" / f"{setup}-{version('lungfish')}"
-    forward = forwarder(model, layout, backend.fast_forward(model), passed)
+    setup = setup_of(spec, layout, dtype, shard, setups)
+    longest_probe = layout.positions or max(limit, _SHORTEST_PROBE)
+    checker = Checker(model, layout, vocabulary, dtype, longest_probe, gauge.room())
+    forward = adapt(choose_forward(model, layout, backend, checker, gauge.settings.home / "checked" / setup))
+    del checker
     warm_up(vocabulary, dtype)
-    footprint = measure_footprint(gauge, model, forward, layout, setup)
+    footprint = measure_footprint(
+        gauge,
+        lambda: WarmUp(gauge, model, forward, layout, vocabulary, longest_probe),
+        setup,
+        f"{backend.compute_path}; {forward.steps}",
+    )
     forward.separate()
-    log.info("model loaded", model=spec.name, device=backend.device, path=backend.compute_path, steps=forward.path)
-    limit = context_limit(config)
+    log.info("model loaded", model=spec.name, device=backend.device, path=backend.compute_path, steps=forward.steps)
     return LoadedModel(spec, model, backend, gauge, layout, setup, forward, footprint, vocabulary, dtype, limit, shard)
+
+
+def _table_positions(model: nn.Module, limit: int, vocabulary: int) -> int | None:
+    """The limit, if the model has a table with a row for each position, as GPT-2 does."""
+    tables = (layer for layer in model.modules() if isinstance(layer, nn.Embedding | nn.QuantizedEmbedding))
+    return limit if any(limit == len(table.weight) != vocabulary for table in tables) else None
 
 
 def load_model(spec: ModelSpec, backend: Backend, room_bytes: int) -> tuple[nn.Module, dict[str, Any]]:
     """The model with its adapter, in memory and tuned for the device, and its config."""
-    model, config = open_model(spec)
-    mx.eval(model.parameters())
+    with patches.noting_files() as stored:
+        model, config = open_model(spec)
+    backend.read_weights(model, stored)
+    del stored  # It would keep alive what tuning replaces.
     backend.tune(model, room_bytes)
     return model, config
 

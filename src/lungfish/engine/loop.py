@@ -13,6 +13,7 @@ import mlx.core as mx
 import structlog
 
 from lungfish.engine.decoding import Flight, launch
+from lungfish.engine.forward.batch import Batch
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.measure import is_out_of_memory
 from lungfish.engine.reporting import Reporter
@@ -35,10 +36,8 @@ class Loop:
         self._planned: list[Sequence] = []
         self._batch: list[Sequence] = []
         self._flight: Flight | None = None
-        self._payoff = Payoff(redoes=not loaded.layout.trims)
-        self._widths = [width for width in WIDTHS if loaded.backend.chunk_size(width) == width]
-        if not speculation or loaded.layout.reuse == "never":
-            self._widths = []
+        self._payoff = Payoff(redoes=not loaded.layout.commits_part)
+        self._widths = WIDTHS if speculation and loaded.layout.reuse != "never" else ()
 
     @property
     def busy(self) -> bool:
@@ -131,40 +130,52 @@ class Loop:
 
     def _land(self, flight: Flight) -> None:
         with self._guard(flight.batch):
-            self._reporter.gather(flight.land())
-            for row in flight.rows:
-                if row.failure and not row.sequence.halted:
-                    self._fault([row.sequence], "exception", row.failure)
-                elif row.sequence.complete:
-                    self.halt(row.sequence)
+            self._reporter.gather(flight.land(self._loaded.backend))
+            for part in flight.parts:
+                if part.failure and not part.sequence.halted:
+                    self._fault([part.sequence], "exception", part.failure)
+                elif part.sequence.complete:
+                    self.halt(part.sequence)
 
     def _prefill(self) -> None:
         """Spends one chunk's worth of tokens. Short prompts share it, so that they start to decode together."""
+        if any(sequence.prefill_room for sequence in self._planned):
+            self.land()  # A chunk is measured on an idle device, and tokens should not wait for it.
         spent = 0
-        for sequence in list(self._planned):
-            if not sequence.prefill_room:
-                continue
-            # A chunk is measured on an idle device, and tokens should not wait for it.
-            self.land()
-            while (wanted := sequence.prefill_room) and (left := sequence.lease.chunk - spent) > 0:
-                if spent and wanted > left:
-                    return
-                size = self._loaded.backend.chunk_size(min(wanted, left))
-                with self._guard([sequence]):
-                    self._compute(sequence, size)
-                spent += size
+        while pieces := self._pieces(spent):
+            for group in [pieces] if self._loaded.forward.ragged else [[piece] for piece in pieces]:
+                with self._guard([sequence for sequence, _ in group]):
+                    self._compute(group)
+            spent += sum(size for _, size in pieces)
 
-    def _compute(self, sequence: Sequence, size: int) -> None:
-        loaded, state = self._loaded, sequence.state
-        context = state.computed + size
-        sequence.reserve()
+    def _pieces(self, spent: int) -> list[tuple[Sequence, int]]:
+        """Each prompt's next tokens, up to its next snapshot. Only the step's first piece may be cut to fit."""
+        pieces = []
+        for sequence in self._planned:
+            if (wanted := sequence.prefill_room) and (left := sequence.lease.chunk - spent) > 0:
+                if spent and wanted > left:
+                    break
+                pieces.append((sequence, min(wanted, left)))
+                spent += min(wanted, left)
+        return pieces
+
+    def _compute(self, pieces: list[tuple[Sequence, int]]) -> None:
+        loaded = self._loaded
+        for sequence, _ in pieces:
+            sequence.reserve()
         started = time.perf_counter()
-        with loaded.gauge.chunk(loaded.model, state, loaded.footprint.prefill(size, context)) as cost:
-            loaded.forward(mx.array([sequence.tokens[state.computed : context]], mx.uint32), [state.caches])
-            mx.eval(state.arrays())
+        tokens = [(it.state, it.tokens[it.state.computed : it.state.computed + size]) for it, size in pieces]
+        batch = Batch.of(tokens, wants_logits=False)
+        size, context = len(batch.inputs), max(row.state.computed + row.length for row in batch.rows)
+        states = [row.state for row in batch.rows]
+        with loaded.gauge.chunk(loaded.model, states, loaded.footprint.prefill(size, context)) as cost:
+            mx.eval(loaded.forward(batch).state)
+        loaded.backend.raise_errors()
         chunk = Chunk(tokens=size, context=context, seconds=time.perf_counter() - started, peak=cost.peak)
-        sequence.advance(size)
-        self._reporter.send(Stepped(advances=(Advance(attempt=sequence.attempt, computed=context),), chunk=chunk))
+        for sequence, length in pieces:
+            sequence.commit(length)
+        advances = tuple(Advance(attempt=sequence.attempt, computed=sequence.state.computed) for sequence, _ in pieces)
+        self._reporter.send(Stepped(advances=advances, chunk=chunk))
 
     @contextmanager
     def _guard(self, sequences: list[Sequence]) -> Iterator[None]:

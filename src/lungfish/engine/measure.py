@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +49,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Cost:
     peak: int = 0  # Bytes above the weights and all state. 0 when the chunk had slack to use, which hides its need.
     recurrent: int = 0  # Of that, what recurrent layers added.
-    layers: int = 0  # How many were paced. A back end's own forward pass may call none.
+    layers: int = 0  # How many were paced. A back end's own step calls none.
 
 
 class Gauge:
@@ -144,20 +144,20 @@ class Gauge:
         room = footprint.decode_layers(batch, longest) + drafted + self._half_slack
         return nullcontext() if room >= footprint.layers_ahead * layer else paced(model, _depth(room, layer))
 
-    def chunk(self, model: Any, state: State, estimate: int) -> AbstractContextManager[Cost]:
+    def chunk(self, model: Any, states: Sequence[State], estimate: int) -> AbstractContextManager[Cost]:
         """Surrounds one step of prefill, from its forward pass to its evaluation."""
         pages.expect(estimate)
-        return self.measure(model, state, estimate)
+        return self.measure(model, states, estimate)
 
     @contextmanager
-    def measure(self, model: Any, state: State, estimate: int) -> Iterator[Cost]:
+    def measure(self, model: Any, states: Sequence[State], estimate: int) -> Iterator[Cost]:
         """Each layer reuses the buffers of the one before, so the pool may grow by the estimate, and counts too."""
         depth = _depth(estimate + self._half_slack, estimate)
         cost = Cost()
         with self._pooling(depth * estimate):
             in_use, pooled = mx.get_active_memory(), mx.get_cache_memory()
             mx.reset_peak_memory()
-            with paced(model, depth, state) as pace:
+            with paced(model, depth, states) as pace:
                 yield cost
             cost.layers, cost.recurrent = pace.layers, pace.recurrent
             mx.synchronize()

@@ -5,17 +5,17 @@ alone it queues several layers ahead of the device, so the peak of a step depend
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache
 
+from lungfish.engine import patches
+from lungfish.engine.state.kinds import LayerState
 from lungfish.engine.state.live import State
-from lungfish.engine.state.pages import Cache
-from lungfish.engine.state.snapshot import OpaqueError, apply, capture
+from lungfish.engine.state.snapshot import OpaqueError
 
 
 def held_by_mlx() -> int:
@@ -23,17 +23,17 @@ def held_by_mlx() -> int:
 
 
 class Pace:
-    def __init__(self, depth: int, to_shed: list[Cache], private_caches: bool) -> None:
+    def __init__(self, depth: int, to_shed: list[LayerState], private_caches: bool) -> None:
         self.layers = 0
         self.recurrent = 0  # What MLX's holdings grew by in recurrent layers. It is exact at a depth of 1.
         self._before_recurrent: int | None = None
         self._depth = depth
-        self._unshed = {id(held): held for held in to_shed}
+        self._unshed = {id(held.cache): held for held in to_shed}
         self._private_caches = private_caches
-        self._last_caches: list[Cache] = []
+        self._last_caches: list[LayerState] = []
         self._queued: deque[list[mx.array]] = deque()
 
-    def enter_layer(self, arguments: list[Any]) -> None:
+    def enter_layer(self, arguments: list[Any], run: Callable[[], Any]) -> Any:
         """Queues the layer before this one. Going by inputs leaves the last layer's output lazy, as prefill wants."""
         self.layers += 1
         arrays = [value for value in arguments if isinstance(value, mx.array)] + _shed(self._last_caches)
@@ -46,6 +46,7 @@ class Pace:
             if self._depth == 1:
                 mx.synchronize()  # Only now are the layer's buffers back in the pool.
         self._tally(recurrent_next=any(isinstance(value, ArraysCache) for value in arguments))
+        return run()
 
     def _tally(self, recurrent_next: bool) -> None:
         if self._before_recurrent is not None:
@@ -59,57 +60,23 @@ class Pace:
         self._tally(recurrent_next=False)
 
 
-_current: list[Pace] = []
-
-
-def keep_pace(arguments: list[Any]) -> None:
-    """Comes before each layer, with its arguments. A forward pass that calls none of the model's layers calls this."""
-    if _current:
-        _current[-1].enter_layer(arguments)
-
-
 @contextmanager
-def paced(model: Any, depth: int, prefilling: State | None = None) -> Iterator[Pace]:
+def paced(model: Any, depth: int, prefilling: Sequence[State] = ()) -> Iterator[Pace]:
     """At most `depth` of the model's layers hold their scratch at once, and none is left in `prefilling` afterwards."""
     # With fewer caches than layers, a later layer may read an earlier one's, and needs it whole.
-    private = prefilling is not None and len(prefilling.caches) == len(model.layers)
-    pace = Pace(depth, prefilling.other if prefilling else [], private)
-    layers: list[tuple[Any, type]] = (
-        [(layer, type(layer)) for layer in model.layers] if depth < len(model.layers) else []
-    )
-    _current.append(pace)
-    for layer, kind in layers:
-        object.__setattr__(layer, "__class__", _paced_kind(kind))
-    try:
+    private = all(len(state.layers) == len(model.layers) for state in prefilling)
+    pace = Pace(depth, [layer for state in prefilling for layer in state.layers if layer.needs_snapshots], private)
+    with patches.around_layers(model, pace.enter_layer) if depth < len(model.layers) else nullcontext():
         yield pace
-    finally:
-        _current.pop()
-        for layer, kind in layers:
-            object.__setattr__(layer, "__class__", kind)
     if prefilling:
         pace.finish()
-        mx.eval(prefilling.arrays())
+        mx.eval([state.arrays() for state in prefilling])
 
 
-def _shed(caches: Iterable[Cache]) -> list[mx.array]:
+def _shed(layers: Iterable[LayerState]) -> list[mx.array]:
     """A chunk leaves its whole length in each window, and behind each convolution's view of its last few inputs."""
-    arrays = []
-    for held in caches:
-        try:
-            snapshot = capture([held], 0)
-        except OpaqueError:
-            continue
-        apply(snapshot, [held])
-        arrays += snapshot.arrays
+    arrays: list[mx.array] = []
+    for layer in layers:
+        with suppress(OpaqueError):
+            arrays += layer.shed()
     return arrays
-
-
-@cache
-def _paced_kind(kind: type[Any]) -> type[Any]:
-    """A subclass, since models read their layers' attributes and Python looks for `__call__` on the class."""
-
-    def call(layer: Any, *arguments: Any, **keywords: Any) -> Any:
-        keep_pace([*arguments, *keywords.values()])
-        return kind.__call__(layer, *arguments, **keywords)
-
-    return type(kind.__name__, (kind,), {"__call__": call})

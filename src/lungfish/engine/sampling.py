@@ -9,7 +9,10 @@ import mlx.core as mx
 import numpy as np
 
 from lungfish.engine.draw import REACH, draw, is_greedy, key_at, needs_ranking, rules_of
+from lungfish.engine.host import to_host
 from lungfish.messages.job import Logprobs, Sampling
+
+_GROUP = 64
 
 
 class Adjuster:
@@ -61,7 +64,7 @@ def _tally(tokens: Sequence[int], vocabulary: int) -> mx.array:
 def sample(logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
     """A token for each row of `logits`. A position is the index of the token to draw, prompt included."""
     if mx.default_device().type == mx.cpu:
-        rows = zip(np.asarray(logits.astype(mx.float32)), samplings, positions, strict=True)
+        rows = zip(to_host(logits.astype(mx.float32)), samplings, positions, strict=True)
         return mx.array([_sample_on_host(*row) for row in rows], mx.uint32)
     return sample_on_device(logits, samplings, positions)
 
@@ -71,14 +74,31 @@ def sample_on_device(logits: mx.array, samplings: Sequence[Sampling], positions:
         return mx.argmax(logits, axis=1)
     keys = [key_at(sampling.seed, position) for sampling, position in zip(samplings, positions, strict=True)]
     rules = _rules_on_device(tuple(map(rules_of, samplings)))
-    ranked = any(map(needs_ranking, samplings))
-    tokens: mx.array = _compiled_draw(logits, _all_tokens(logits.shape[1]), rules, _columns(keys, mx.uint32), ranked)
+    ranking = [sampling.top_k for sampling in samplings if needs_ranking(sampling)]
+    contenders = _contenders(logits, max(ranking) if min(ranking) > 0 else logits.shape[1]) if ranking else None
+    all_tokens = _all_tokens(logits.shape[1])
+    tokens: mx.array = _compiled_draw(logits, contenders, all_tokens, rules, _columns(keys, mx.uint32))
     return tokens
 
 
+def _contenders(logits: mx.array, count: int) -> mx.array:
+    """Some of each row's logits, among which are its `count` largest. Sorting them all would take longer than a step.
+
+    The largest lie in the `count` groups with the highest peaks.
+    """
+    rows, vocabulary = logits.shape
+    if count * _GROUP >= vocabulary:
+        return logits
+    if spare := -vocabulary % _GROUP:
+        logits = mx.pad(logits, [(0, 0), (0, spare)], constant_values=-mx.inf)
+    groups = logits.reshape(rows, -1, _GROUP)
+    best = mx.argpartition(groups.max(axis=2), -count, axis=1)[:, -count:]
+    return mx.take_along_axis(groups, best[..., None], axis=1).flatten(1)
+
+
 @mx.compile
-def _compiled_draw(logits: mx.array, *rest: Any) -> Any:
-    return draw(mx, logits.astype(mx.float32), *rest)
+def _compiled_draw(logits: mx.array, contenders: mx.array | None, *rest: Any) -> Any:
+    return draw(mx, logits.astype(mx.float32), None if contenders is None else contenders.astype(mx.float32), *rest)
 
 
 def _columns(rows: Sequence[tuple[float, ...]], dtype: mx.Dtype) -> list[mx.array]:
@@ -101,7 +121,8 @@ def _sample_on_host(logits: Any, sampling: Sampling, position: int) -> int:
         floor = max(floor, np.partition(logits, -sampling.top_k)[-sampling.top_k])
     tokens = np.flatnonzero(logits >= floor).astype(np.uint32)
     keys = np.array(key_at(sampling.seed, position), np.uint32)[:, None, None]
-    return int(tokens[draw(np, logits[tokens][None], tokens, list(rules), list(keys), needs_ranking(sampling))[0]])
+    near = logits[tokens][None]
+    return int(tokens[draw(np, near, near if needs_ranking(sampling) else None, tokens, list(rules), list(keys))[0]])
 
 
 @dataclass(frozen=True)
@@ -127,12 +148,12 @@ class Scores:
     def read(self, substitute: int | None) -> Logprobs:
         """`substitute` is the token that took the place of the sampled one, if any did."""
         chosen = self.sampled if substitute is None else self.everything[substitute]
-        top = zip(np.asarray(self.best).tolist(), np.asarray(self.of_best).tolist(), strict=True)
+        top = zip(to_host(self.best).tolist(), to_host(self.of_best).tolist(), strict=True)
         return Logprobs(chosen=float(chosen), top=tuple(sorted(top, key=lambda pair: (-pair[1], pair[0]))))
 
 
 def warm_up(vocabulary: int, dtype: mx.Dtype) -> None:
     """Compiles each way of sampling now, so that no request waits for it."""
-    for sampling in (Sampling(seed=0, temperature=0), Sampling(seed=0), Sampling(seed=0, top_p=0.5)):
+    for sampling in (Sampling(seed=0, temperature=0), Sampling(seed=0), Sampling(seed=0, top_k=20)):
         for rows in (1, 2):
             mx.eval(sample(mx.zeros((rows, vocabulary), dtype), [sampling] * rows, range(rows)))

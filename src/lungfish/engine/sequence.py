@@ -53,10 +53,11 @@ class Sequence:
     def reserve(self) -> None:
         self.state.reserve(max(self.lease.reserved, self.lease.until))
 
-    def advance(self, tokens: int) -> None:
-        """Call it once the model has run on that many more tokens."""
-        self.state.computed += tokens
-        if self.state.computed in self.lease.snapshots:
+    def commit(self, tokens: int) -> None:
+        """Ends a step, of which that many tokens were right."""
+        before = self.state.computed
+        self.state.commit(tokens)
+        if self.state.computed > before and self.state.computed in self.lease.snapshots:
             self.state.snapshot()
 
     def accept(self, sampled: int) -> int:

@@ -14,9 +14,8 @@ from typing import Any, get_args
 
 import mlx.core as mx
 from mlx import nn
-from mlx_lm import utils
 
-from lungfish.engine.ranks.group import offline
+from lungfish.engine import patches
 from lungfish.engine.ranks.splitting import SplitError, split_model
 from lungfish.engine.state import Layout
 from lungfish.messages.shard import Split, Unworkable, Workable
@@ -56,14 +55,14 @@ def _shares(config: dict[str, Any], split: Split, ranks: int) -> Iterator[tuple[
     for rank in range(ranks if split == "pipeline" else 1):
         model = _outline(config)
         weights = split_model(model, config, split, _Place(rank, ranks))
-        with offline(ranks):
+        with patches.offline(ranks):
             part = _state_sizes(model)
         yield weights, max(some / total for some, total in zip(part, whole, strict=True) if total)
 
 
 def _outline(config: dict[str, Any]) -> nn.Module:
     """Its weights have shapes and types, and are never evaluated."""
-    model_class, arguments_class = utils._get_classes(config)
+    model_class, arguments_class = patches.model_classes(config)
     model = model_class(arguments_class.from_dict(deepcopy(config)))
     model.eval()
     model.set_dtype(mx.bfloat16)
@@ -79,21 +78,20 @@ def _outline(config: dict[str, Any]) -> nn.Module:
 
 def _state_sizes(model: nn.Module) -> tuple[int, int]:
     layout = Layout(model)
-    state = layout.new_state()
-    model(mx.array([[0, 0]]), cache=state.caches)
-    return layout.kv_per_token, state.other_bytes
+    rest = (layer.size() for layer in layout.new_state().layers if layer.needs_snapshots)
+    return layout.kv_per_token, sum(size.fixed + size.per_token for size in rest)
 
 
 def _require_known(config: dict[str, Any]) -> None:
     try:
-        utils._get_classes(config)
+        patches.model_classes(config)
     except (AttributeError, KeyError, TypeError, ValueError):
         sys.exit(f"mlx-lm does not know the model_type {json.dumps(config.get('model_type'))} in its config.json")
 
 
 def main() -> None:
     question = json.load(sys.stdin)
-    config = utils._decode_tagged_floats(question["config"])
+    config = patches.decoded_config(question["config"])
     with redirect_stdout(sys.stderr):
         if "model_file" not in config:
             _require_known(config)

@@ -39,7 +39,7 @@ def step_peak(footprint: Footprint, sequences: int, longest: int, chunk_peak: in
     # A step that checks drafts is as wide as the smallest chunk, and expands a layer's keys and values only once.
     counted_twice = longest * min(footprint.scratch_per_context, footprint.layer_per_context)
     least = footprint.prefill(MIN_CHUNK, longest) - counted_twice + footprint.decode(sequences, longest)
-    return max(least, chunk_peak - footprint.pool + footprint.moves_in_chunk * footprint.move_per_token * longest)
+    return max(least, chunk_peak - footprint.pool)
 
 
 def working_memory(footprint: Footprint, tokens: int, sequences: int = 1, checkpoints: bool = False) -> int:
@@ -55,9 +55,22 @@ def longest_context(footprint: Footprint, budget: int, limit: int, checkpoints: 
 
 
 def plan_capacity(
-    footprint: Footprint, budget: int, context_limit: int, spec: ModelSpec, settings: Settings, keeps_checkpoints: bool
+    footprint: Footprint,
+    budget: int,
+    context_limit: int,
+    spec: ModelSpec,
+    settings: Settings,
+    keeps_checkpoints: bool,
+    positions: int | None = None,
 ) -> tuple[Capacity, list[str]]:
-    """Settles the context and the number of running requests, with a warning for each wish that memory denies."""
+    """Settles the context and the number of running requests, with a warning for each wish that memory denies.
+
+    No context passes `positions`, where a model has only so many.
+    """
+    warnings = []
+    if positions and spec.context and spec.context > positions:
+        warnings.append(f"--context is clamped from {spec.context} to {positions}: the model has no more positions.")
+        spec = spec.model_copy(update={"context": positions})
     room = budget - footprint.weights
     short = min(_SHORT_REQUEST, spec.context or context_limit)
     asked = settings.max_running_requests
@@ -70,7 +83,6 @@ def plan_capacity(
     held = longest_context(footprint, budget, spec.context or context_limit, keeps_checkpoints)
     context = spec.context or held
     leaves = f"the budget of {format_size(budget)} leaves {format_size(room)} beside the weights"
-    warnings = []
     if asked and running < asked:
         warnings.append(f"--max-running-requests is clamped from {asked} to {running}: {leaves}.")
     if held < context:

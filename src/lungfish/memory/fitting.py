@@ -21,11 +21,11 @@ class Sample(NamedTuple):
 
 def fit_prefill(footprint: Footprint, samples: Sequence[Sample], straight: bool) -> Footprint:
     """The first four samples are two chunk sizes, each at a near context and a far one. The others are near."""
-    small, small_far, large, large_far, *larger = samples
+    small, small_far, large, large_far, *others = samples
     low, high = _per_context(small, small_far), _per_context(large, large_far)
     per_pair = max(0.0, (high - low) / (large.tokens - small.tokens))
     per_context = max(0.0, low - per_pair * small.tokens)
-    near = [small, large, *larger]
+    near = sorted([small, large, *others])
     rest = [max(0.0, sample.peak - sample.context * (per_context + per_pair * sample.tokens)) for sample in near]
     figures: dict[str, object] = {"scores_per_pair": MARGIN * per_pair, "scratch_per_context": _safe(per_context)}
     if straight:

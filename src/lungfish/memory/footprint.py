@@ -35,7 +35,6 @@ class Footprint(Message):
     scratch_per_context: int = 0  # Keys and values that attention expands or copies.
     scores_per_pair: float = 0  # For each query and key, where attention or its mask is materialised.
     move_per_token: int = 0  # One layer's KV, held twice while its buffer grows or moves.
-    moves_in_chunk: bool = False  # Whether to allow for such a move beside a chunk's scratch.
     decode_per_sequence: int = 0  # Logits, sampling, and the state from before a draft.
     layer_per_sequence: int = 0  # One layer of a decode step: activations, and the next recurrent state.
     layer_per_context: int = 0

@@ -33,6 +33,7 @@ class Assign(Message):
     node: str = ""  # Goes before its device's name, to tell a worker's devices from this machine's.
     shard: Shard | None = None
     restarted: bool = False  # The model has fitted before, so the runner waits for memory instead of failing.
+    setups: tuple[str, ...] = ()  # Those in the disk tier, the last written first.
 
 
 class ActorStatus(Message):

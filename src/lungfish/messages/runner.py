@@ -12,6 +12,7 @@ from lungfish.memory.footprint import Footprint
 from lungfish.messages.base import Message
 from lungfish.messages.job import Job, Logprobs
 from lungfish.messages.shard import Shard
+from lungfish.messages.status import Steps
 
 
 class Start(Message):
@@ -103,8 +104,10 @@ class Hello(Message):
     setup: str  # Names all that cached state depends on. Safe as a folder name.
     device: str  # The same for all runners that share memory.
     compute_path: str
+    steps: Steps
     reuse: Literal["anywhere", "checkpoints", "never"]  # Where state can be taken up again.
     context_limit: int
+    positions: int | None = None  # The same, if the model cannot run at all past it.
     ceiling: int  # The fixed limit, whatever other programs hold.
     reading: Reading
     footprint: Footprint

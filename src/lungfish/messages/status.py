@@ -4,12 +4,15 @@ from typing import Literal
 
 from lungfish.messages.base import Message
 
+Steps = Literal["fast", "batched", "one at a time"]
+
 
 class ModelStatus(Message):
     name: str
     state: Literal["loading", "ready", "stopped"]
     device: str | None = None
     compute_path: str | None = None
+    steps: Steps | None = None
     context: int | None = None
     max_running_requests: int | None = None
 

@@ -178,7 +178,8 @@ class Models(dict[str, Model]):
             update={"max_running_requests": asked and ceil(asked / self._settings.replicas)}
         )
         checkpoints = replica.caching and not replica.anywhere
-        return plan_capacity(replica.footprint, budget, replica.hello.context_limit, model.spec, share, checkpoints)
+        limit, positions = replica.hello.context_limit, replica.hello.positions
+        return plan_capacity(replica.footprint, budget, limit, model.spec, share, checkpoints, positions)
 
     def _fits_ceiling(self, model: Model) -> bool:
         """Whether only other programs are in its way, so that it is worth waiting."""

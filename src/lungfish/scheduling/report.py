@@ -74,6 +74,7 @@ def _model(settings: Settings, model: Model) -> ModelStatus:
         state="stopped" if not model.started else "ready" if model.replicas else "loading",
         device=hello.device if hello else None,
         compute_path=hello.compute_path if hello else None,
+        steps=hello.steps if hello else None,
         context=capacity.context if capacity else None,
         max_running_requests=slots and min(slots, settings.max_running_requests or STANDARD_RUNNING),
     )

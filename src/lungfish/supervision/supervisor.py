@@ -8,6 +8,7 @@ from functools import partial
 import structlog
 import trio
 
+from lungfish.cache.files import cache_root, newest_setups
 from lungfish.cluster.nodes import free_port
 from lungfish.cluster.remote import RemoteChild
 from lungfish.cluster.seating import Seat, shards_of
@@ -27,6 +28,7 @@ log = structlog.get_logger()
 # A new spare waits this long after the runners are up, so that its imports do not slow the replies being resumed.
 SPARE_DELAY = 3.0
 FLUSH_SECONDS = 30.0
+DISK_SECONDS = 5.0  # A disk that hangs must not keep a runner from starting.
 GRACE_SECONDS = 2.0  # For the front to tell its clients, once the time to drain is up.
 
 _SPARE = ActorName(role="spare")
@@ -125,7 +127,14 @@ class Supervisor:
         crew.closed.set()
         self._publish()
 
+    async def _cached_setups(self) -> tuple[str, ...]:
+        with trio.move_on_after(DISK_SECONDS):
+            root = cache_root(self._settings.home)
+            return await trio.to_thread.run_sync(newest_setups, root, abandon_on_cancel=True)
+        return ()
+
     async def _fill(self, crew: Crew, brief: Brief | None) -> None:
+        setups = await self._cached_setups() if crew.model else ()
         # The workers first, so that nothing here is held while one of them is out of reach.
         for post in sorted(crew.posts, key=lambda post: not post.worker):
             self._seat(post, await self._hire(post, brief))
@@ -139,7 +148,10 @@ class Supervisor:
         for post, shard in zip(crew.posts, shards, strict=True):
             if crew.model:
                 node = f"{post.worker}/" if post.worker else ""
-                post.send(Assign(name=post.name, model=crew.model, node=node, shard=shard, restarted=crew.was_ready))
+                order = Assign(
+                    name=post.name, model=crew.model, node=node, shard=shard, restarted=crew.was_ready, setups=setups
+                )
+                post.send(order)
             elif post.name.role == "scheduler":
                 post.send(control.Running(models=tuple(self._running().values()), restarted=self.ready.is_set()))
             self._link(post)

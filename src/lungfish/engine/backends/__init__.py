@@ -4,11 +4,11 @@ import sys
 from importlib import metadata
 
 from lungfish.engine.backends import cpu
-from lungfish.engine.backends.base import Backend, BackendName, Forward, Installation
+from lungfish.engine.backends.base import Backend, BackendName, Installation
 from lungfish.engine.backends.metal import MetalBackend
 from lungfish.settings import Settings
 
-__all__ = ["Backend", "Forward", "Installation", "inspect_installation", "select_backend"]
+__all__ = ["Backend", "Installation", "inspect_installation", "select_backend"]
 
 
 def select_backend(settings: Settings) -> Backend:

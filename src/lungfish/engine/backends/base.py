@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from lungfish.engine.errors import UnsupportedError
 
 if TYPE_CHECKING:
-    import mlx.core as mx
     from mlx import nn
 
-BackendName: TypeAlias = Literal["metal", "cuda", "cpu"]
+    from lungfish.engine.architecture.layers import Decoder
+    from lungfish.engine.forward.tuned import Program
+    from lungfish.engine.patches import Stored
 
-# From (B, L) tokens, and for each of the B sequences its list of per-layer mlx-lm caches, to (B, L, vocab) logits.
-# It advances each sequence's own caches by L. The logits of a long chunk cost nothing unless they are evaluated.
-Forward: TypeAlias = Callable[["mx.array", Sequence[list[Any]]], "mx.array"]
+BackendName: TypeAlias = Literal["metal", "cuda", "cpu"]
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,26 @@ class Backend:
     """
 
     device: str  # The same for runners that share memory.
-    compute_path: str  # For the log, /status and the prompt cache's setup. It is final once `tune` has run.
+    compute_path: str  # For the log and /status. It is final once `tune` has run.
     pipelined: bool = False  # Whether it pays to queue the next step with `async_eval` before reading this one.
     report_seconds: float = 0.03  # Steps within this time share a report. It is about two frames of a display.
 
+    def read_weights(self, model: nn.Module, stored: Sequence[Stored]) -> None:
+        """Brings the model's weights into memory. `stored` says where in its files they lie."""
+        import mlx.core as mx
+
+        mx.eval(model.parameters())
+
     def tune(self, model: nn.Module, room_bytes: int) -> None:
-        """Widens or swaps the model's layers in place, adding at most `room_bytes` to its weights."""
+        """Puts its ops inside mlx-lm's model, and adds at most `room_bytes` to the weights."""
 
-    def chunk_size(self, wanted: int) -> int:
-        """How many tokens to take in one step: at least one, and at most `wanted`."""
-        return wanted
+    def program(self, decoder: Decoder) -> Program:
+        """A tuned model's whole step on its own ops. Raises UnsupportedError if it lacks one."""
+        raise UnsupportedError("this back end runs no step on ops of its own")
 
-    def fast_forward(self, model: nn.Module) -> Forward | None:
-        """A faster way to run the tuned model, if there is one. The engine checks it against the plain call."""
-        return None
+    def checking(self) -> AbstractContextManager[object]:
+        """Surrounds the start-up check, whose few steps are not worth any compiling."""
+        return nullcontext()
+
+    def raise_errors(self) -> None:
+        """Raises any error of the device that MLX would not report. Results are trusted only after this."""

@@ -1,8 +1,6 @@
-"""Joining the other ranks, and doing without them."""
+"""Joining the other ranks."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -39,28 +37,3 @@ class Ranks(Peers):
 
     def leaders(self, tokens: mx.array) -> mx.array:
         return mx.distributed.all_sum(tokens if self.group.rank() == 0 else tokens * 0, group=self.group)
-
-
-@contextmanager
-def offline(ranks: int) -> Iterator[None]:
-    """Has each collective give a local result of the right shape.
-
-    A rank can then trace, check and measure its part of the model by itself, with probes that suit its own memory, and
-    skip what it remembers from an earlier start.
-    """
-    stand_ins: dict[str, Callable[..., mx.array]] = {
-        "all_sum": lambda x, **_: x * ranks,
-        "all_gather": lambda x, **_: mx.concatenate([x] * ranks),
-        "send": lambda x, *_, **__: x,
-        "recv_like": lambda x, *_, **__: x,
-        "recv": lambda shape, dtype, *_, **__: mx.ones(shape, dtype),
-    }
-    real = {name: getattr(mx.distributed, name) for name in stand_ins}
-    vars(mx.distributed).update(stand_ins)
-    mx.disable_compile()  # A function compiled now would keep its stand-ins for ever.
-    try:
-        yield
-    finally:
-        vars(mx.distributed).update(real)
-        if "MLX_DISABLE_COMPILE" not in os.environ:
-            mx.enable_compile()

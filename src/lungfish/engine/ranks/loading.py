@@ -1,18 +1,21 @@
 """Loads one rank's part of a model, and never holds much more than that."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from functools import partial
 from zlib import crc32
 
 import mlx.core as mx
 from mlx import nn
 
+from lungfish.engine import patches
 from lungfish.engine.backends import Backend
-from lungfish.engine.forward import Forwarder
+from lungfish.engine.forward.batch import Batch, Forward, Output, Tap
+from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.loading import LoadedModel, examine, open_model
 from lungfish.engine.measure import Gauge
-from lungfish.engine.ranks.group import Ranks, offline
+from lungfish.engine.ranks.group import Ranks
 from lungfish.engine.ranks.splitting import SplitError, split_model, trunk_of
 from lungfish.errors import StartupError
 from lungfish.messages.shard import Shard
@@ -20,26 +23,44 @@ from lungfish.settings import ModelSpec, Settings
 
 
 class _RankBackend(Backend):
-    """A device without its own ways of stepping, which the other ranks may lack."""
+    """A device without its own ops, which the other ranks may lack."""
 
     def __init__(self, device: Backend, shard: Shard) -> None:
         self.device = device.device
         self.compute_path = f"{device.compute_path}; {shard.split} split over {shard.ranks} ranks"
+        self._device = device
+
+    def checking(self) -> AbstractContextManager[object]:
+        return self._device.checking()
+
+    def raise_errors(self) -> None:
+        self._device.raise_errors()
 
 
-class _RankForwarder(Forwarder):
-    def __call__(self, tokens: mx.array, caches: Sequence[list[Any]]) -> mx.array:
-        """A chunk gives hidden states in place of logits. Its caches alone may not need every collective."""
-        if tokens.shape[1] == 1:
-            output = super().__call__(tokens, caches)
+class _RankForward(Forward):
+    """Runs every collective of a step before it returns. A chunk's state alone may not need them all."""
+
+    def __init__(self, model: nn.Module, forward: Forward) -> None:
+        self.steps = forward.steps
+        self._trunk = trunk_of(model)
+        self._forward = forward
+
+    def compute(self, batch: Batch, tap: Tap | None) -> Output:
+        if batch.rows[0].wants_logits:
+            output = self._forward.compute(batch, tap)
         else:
-            [own] = caches
-            output = trunk_of(self._model)(tokens, own)
-        mx.eval(output)
+            [row] = batch.rows
+            output = Output(None, self._trunk(batch.inputs[None], row.state.caches())[0], row.state.arrays())
+        mx.eval(output.hidden if output.logits is None else output.logits)
         return output
 
+    def separate(self) -> None:
+        self._forward.separate()
 
-def prepare_rank(spec: ModelSpec, shard: Shard, settings: Settings, backend: Backend, restarted: bool) -> LoadedModel:
+
+def prepare_rank(
+    spec: ModelSpec, shard: Shard, settings: Settings, backend: Backend, restarted: bool, setups: Sequence[str] = ()
+) -> LoadedModel:
     ranks = Ranks(shard)
     gauge = Gauge(settings.model_copy(update={"speculation": False}))
     model, config = open_model(spec)
@@ -52,14 +73,17 @@ def prepare_rank(spec: ModelSpec, shard: Shard, settings: Settings, backend: Bac
     room = gauge.make_room(spec, wait=restarted, share=share)
     _read_weights(model, gauge)
     backend.tune(model, room)
-    with offline(shard.ranks):
-        loaded = examine(spec, model, config, _RankBackend(backend, shard), gauge, _RankForwarder, shard)
+    with patches.offline(shard.ranks):
+        loaded = examine(
+            spec, model, config, _RankBackend(backend, shard), gauge, setups, shard, partial(_RankForward, model)
+        )
     if not ranks.same(crc32(str(loaded.dtype).encode()) >> 1):
         raise StartupError(
             f"The ranks of {spec.name} compute in different precisions; rank {shard.rank} uses {loaded.dtype}. "
             "Split it over devices of one kind."
         )
-    loaded.forward.batches_one = bool(ranks.least(loaded.forward.batches_one))
+    if not ranks.least(loaded.forward.steps == "batched"):
+        loaded = replace(loaded, forward=_RankForward(model, PlainForward(model)))
     return replace(loaded, peers=ranks)
 
 

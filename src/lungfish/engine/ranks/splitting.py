@@ -7,6 +7,7 @@ from mlx import nn
 from mlx.nn.layers import distributed
 from mlx.utils import tree_flatten
 
+from lungfish.engine import patches
 from lungfish.messages.shard import Split
 
 _HEADS = {
@@ -78,7 +79,7 @@ def _check_heads(config: dict[str, Any], ranks: int) -> None:
 def _as_plain(layer: Any) -> nn.Module:
     """A back end tunes only the layer classes that it knows."""
     sums = isinstance(layer, distributed.ShardedToAllLinear | distributed.QuantizedShardedToAllLinear)
-    layer.__class__ = _PLAIN[type(layer)]
+    patches.recast(layer, _PLAIN[type(layer)])
     return _Summed(layer) if sums else layer
 
 

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import mlx.core as mx
 import structlog
-from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, QuantizedKVCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.models.cache import CacheList, QuantizedKVCache, make_prompt_cache
 
-from lungfish.cache.entry import BLOCK
 from lungfish.engine.state import pages
+from lungfish.engine.state.kinds import FullKV, Opaque, kind_of
 from lungfish.engine.state.live import State
 from lungfish.engine.state.pages import Cache
 from lungfish.engine.state.snapshot import OpaqueError
@@ -22,44 +22,47 @@ _TRACED_TOKENS = 3
 
 
 class Layout:
-    """Make it once the model has its final dtype. Caches are numbered in order, with each `CacheList` opened up."""
+    """Make it once the model has its final dtype. Caches are numbered in order, with each `CacheList` opened up.
 
-    def __init__(self, model: Any, kv_bits: int = 16) -> None:
+    `positions` is the most tokens that a sequence can have, for a model that looks its positions up in a table.
+    """
+
+    def __init__(self, model: Any, kv_bits: int = 16, positions: int | None = None) -> None:
         self._model = model
         self.kv_bits = kv_bits
+        self.positions = positions
         plain = self._trace({})
-        # A subclass may carry more state, and a layer that shares another's KV may leave its own cache unused.
-        self._paged = [n for n, cache in enumerate(plain) if type(cache) is KVCache and cache.offset == _TRACED_TOKENS]
+        self.kinds = [kind_of(cache, _TRACED_TOKENS) for cache in plain]
+        self._full_kv = [number for number, kind in enumerate(self.kinds) if kind is FullKV]
         self._group_sizes = self._quantisable(plain) if kv_bits < 16 else {}
         traced = self._trace(self._group_sizes) if self._group_sizes else plain
-        # One paged layer after another: its arrays, with no tokens in them.
-        self.shapes = [pages.blank(pages.pages_of(traced[number]), 0) for number in self._paged]
-        self.kv_per_token = sum(pages.nbytes(pages.blank(shapes, BLOCK)) for shapes in self.shapes) // BLOCK
-        other = {type(cache) for number, cache in enumerate(traced) if number not in self._paged}
-        self.trims = other <= {RotatingKVCache}  # Whether all but one token of a step can always be taken back.
-        self.reuse: Literal["anywhere", "checkpoints", "never"] = "checkpoints" if other else "anywhere"
-        if not other <= {RotatingKVCache, ArraysCache} and not self._survives_a_snapshot():
+        self._likes = [kind.shapes_in(cache) for kind, cache in zip(self.kinds, traced, strict=True)]
+        # One full-attention layer after another: its arrays, with no tokens in them.
+        self.shapes = [self._likes[number] for number in self._full_kv]
+        self.kv_per_token = sum(layer.size().per_token for layer in self.new_state().full_kv)
+        self.commits_part = all(kind.commits_part for kind in self.kinds)
+        self.opaque = Opaque in self.kinds
+        self.reuse: Literal["anywhere", "checkpoints", "never"] = "anywhere"
+        if self.opaque and not self._survives_a_snapshot():
             self.reuse = "never"
-            log.warning(
-                "the prompt cache is off: this model's state cannot be copied",
-                caches=sorted(kind.__name__ for kind in other),
-            )
+            classes = {type(cache).__name__ for cache, kind in zip(plain, self.kinds, strict=True) if kind is Opaque}
+            log.warning("the prompt cache is off: this model's state cannot be copied", caches=sorted(classes))
+        elif any(kind.needs_snapshots for kind in self.kinds):
+            self.reuse = "checkpoints"
 
     @property
     def quantised_layers(self) -> int:
         return len(self._group_sizes)
 
     def describe(self) -> str:
-        """All that decides whether one runner's entries fit another's caches."""
+        """The form of the KV. It is part of every setup's name, so a change to it would make every entry a miss."""
         arrays = [[(str(page.dtype), page.shape) for page in shapes] for shapes in self.shapes]
-        return repr((self._paged, arrays, self._group_sizes, self.kv_bits if self._group_sizes else 16))
+        return repr((self._full_kv, arrays, self._group_sizes, self.kv_bits if self._group_sizes else 16))
 
     def new_state(self) -> State:
         caches = self._make_caches(self._group_sizes)
-        leaves = list(_leaves(caches))
-        paged = set(self._paged)
-        other = [cache for number, cache in enumerate(leaves) if number not in paged]
-        return State(caches, [leaves[number] for number in self._paged], other, self.shapes)
+        layers = zip(self.kinds, _leaves(caches), self._likes, strict=True)
+        return State(caches, [kind(cache, like) for kind, cache, like in layers], self.positions)
 
     def _make_caches(self, group_sizes: Mapping[int, int]) -> list[Cache]:
         caches = list(make_prompt_cache(self._model))
@@ -79,13 +82,13 @@ class Layout:
 
     def _quantisable(self, plain: list[Cache]) -> dict[int, int]:
         """The group size of each layer whose attention takes quantised KV."""
-        chosen = {number: size for number in self._paged if (size := _group_size(plain[number]))}
+        chosen = {number: size for number in self._full_kv if (size := _group_size(plain[number]))}
         if not self._takes(chosen):
             chosen = {number: size for number, size in chosen.items() if self._takes({number: size})}
             chosen = chosen if self._takes(chosen) else {}
-        if not chosen or len(chosen) < len(self._paged):
+        if not chosen or len(chosen) < len(self._full_kv):
             log.warning(
-                f"--kv-bits {self.kv_bits} applies to {len(chosen)} of {len(self._paged)} full-attention layers."
+                f"--kv-bits {self.kv_bits} applies to {len(chosen)} of {len(self._full_kv)} full-attention layers."
                 " The others keep their precision: their attention cannot read quantised KV, or their head size is"
                 f" not a multiple of {_GROUP_SIZES[-1]}."
             )
@@ -102,16 +105,17 @@ class Layout:
         """Whether a copy of the state goes on exactly as the original does."""
         original, copy = self.new_state(), self.new_state()
         first, second = (mx.array(tokens) for tokens in _TRACE)
-        self._model(first, cache=original.caches)
-        original.computed = first.size
+        original.begin(first.size)
+        self._model(first, cache=original.caches())
+        original.commit(first.size)
+        for source, target in zip(original.full_kv, copy.full_kv, strict=True):
+            target.fill([source.arrays()], spare=0)
         try:
-            copy.rewind(original.mark())
+            copy.resume(original.computed, original.capture())
         except OpaqueError:
             return False
-        for source, target in zip(original.paged, copy.paged, strict=True):
-            pages.install(target, pages.join([pages.pages_of(source)]))
         return all(
-            mx.array_equal(self._model(tokens, cache=original.caches), self._model(tokens, cache=copy.caches)).item()
+            mx.array_equal(*(self._model(tokens, cache=state.caches()) for state in (original, copy))).item()
             for tokens in (second, first)
         )
 

@@ -1,100 +1,138 @@
 """The state of one running sequence."""
 
+from dataclasses import dataclass
+
 import mlx.core as mx
-from mlx_lm.models.cache import RotatingKVCache
 
 from lungfish.cache.entry import whole_blocks
 from lungfish.engine.state import pages
-from lungfish.engine.state.pages import Cache, Pages
-from lungfish.engine.state.snapshot import Snapshot, apply, arrays_in, capture
+from lungfish.engine.state.kinds import FullKV, LayerState
+from lungfish.engine.state.pages import Cache, Make
+from lungfish.engine.state.snapshot import Snapshot
+
+
+@dataclass(frozen=True, eq=False)
+class Buffers:
+    """Each layer's arrays, to be written in place. They stay in use for as long as a state gives this object."""
+
+    layers: list[list[mx.array]]
+    capacity: int
 
 
 class State:
-    """Whoever runs the model on `caches` adds the number of tokens to `computed`."""
+    """A step is `begin`, a forward pass, and `commit`."""
 
-    def __init__(self, caches: list[Cache], paged: list[Cache], other: list[Cache], shapes: list[Pages]) -> None:
-        self.caches = caches  # As the model takes them. `paged` and `other` are the same objects, sorted by kind.
-        self.paged = paged
-        self.other = other
+    def __init__(self, caches: list[Cache], layers: list[LayerState], positions: int | None) -> None:
+        self.layers = layers
+        self.full_kv = [layer for layer in layers if isinstance(layer, FullKV)]
         self.computed = 0
         self.snapshots: dict[int, Snapshot] = {}
-        self._shapes = shapes
-
-    def arrays(self) -> list[mx.array]:
-        """Evaluate these on every step: an array left lazy keeps its whole history alive."""
-        return [page for cache in self.paged for page in pages.pages_of(cache)] + self._other_arrays()
-
-    def _other_arrays(self) -> list[mx.array]:
-        return list(arrays_in([vars(cache) if hasattr(cache, "__dict__") else cache.state for cache in self.other]))
+        self._caches = caches
+        self._snapshotted = [layer for layer in layers if layer.needs_snapshots]
+        self._positions = positions
+        self._buffers: Buffers | None = None
+        self._step = 0
+        self._before_step: Snapshot | None = None
 
     @property
-    def other_bytes(self) -> int:
-        return pages.nbytes(self._other_arrays())
+    def needs_snapshots(self) -> bool:
+        return bool(self._snapshotted)
 
     @property
     def capacity(self) -> int:
         """The tokens that the KV buffers have room for."""
-        return pages.length(pages.pages_of(self.paged[-1])) if self.paged else 0
+        return pages.length(self.full_kv[-1].arrays()) if self.full_kv else 0
+
+    def caches(self) -> list[Cache]:
+        """As mlx-lm's model takes them."""
+        self._disown()
+        return self._caches
+
+    def buffers(self) -> Buffers:
+        """As a back end's own step takes them."""
+        if self._buffers is None:
+            buffers = Buffers([layer.writable() for layer in self.layers], self.capacity)
+            pages.expect(sum(layer.size().fixed for layer in self._snapshotted))
+            mx.eval(buffers.layers)
+            self._buffers = buffers
+        return self._buffers
+
+    def arrays(self) -> list[mx.array]:
+        return [array for layer in self.layers for array in layer.arrays()]
+
+    def snapshot_arrays(self) -> list[mx.array]:
+        """Those of the layers that need snapshots."""
+        return [array for layer in self._snapshotted for array in layer.arrays()]
 
     def reserve(self, tokens: int) -> None:
         """Grows the KV buffers to the first block boundary that holds `tokens`. Only one layer is ever held twice."""
-        capacity = whole_blocks(tokens)
-        if capacity <= self.capacity:
-            return
-        for cache, shapes in zip(self.paged, self._shapes, strict=True):
-            # A GPU makes a sequence's first buffers as part of its first step.
-            if _grow(cache, shapes, capacity) or pages.on_cpu():
-                pages.settle(pages.pages_of(cache))
+        if self.full_kv and (capacity := whole_blocks(tokens)) > self.capacity:
+            self._buffers = None
+            for layer in self.layers:
+                layer.reserve(capacity)
+
+    def begin(self, tokens: int, drafted: bool = False) -> None:
+        """Only a `drafted` step can be committed in part."""
+        end = self.computed + tokens
+        # MLX does not check an index, and would read outside the table.
+        if self._positions is not None and end > self._positions:
+            raise ValueError(f"The model has {self._positions} positions, and this sequence needs {end}.")
+        self.reserve(end)
+        self._step = tokens
+        if drafted and not all(layer.commits_part for layer in self.layers):
+            self._before_step = self.capture()
+
+    def commit(self, tokens: int) -> None:
+        """Keeps the first `tokens` of the step. If a layer cannot keep a part, it keeps none: see `computed`."""
+        before, self._before_step = self._before_step, None
+        if tokens < self._step and before:
+            self.resume(before.position, before)
+        elif tokens == self._step or (0 < tokens < self._step and all(layer.commits_part for layer in self.layers)):
+            self.resume(self.computed + tokens)
+        else:
+            raise ValueError(f"this state cannot keep {tokens} of a step's {self._step} tokens")
+
+    def resume(self, position: int, snapshot: Snapshot | None = None) -> None:
+        """Goes on from there. The KV must be in place, and all else too unless it is in `snapshot`."""
+        if snapshot:
+            self._disown()
+            for layer, outline in zip(self._snapshotted, snapshot.outline, strict=True):
+                layer.restore(outline, snapshot.arrays)
+        self.computed, self._step = position, 0
+        for layer in self.layers:
+            layer.commit(position)
+
+    def invent(self, position: int, make: Make = mx.zeros) -> None:
+        """Made-up state of that many tokens, for a probe. No layer may be `Opaque`."""
+        self.reserve(position)
+        self._disown()
+        for layer in self.layers:
+            layer.invent(position, make)
+            mx.eval(layer.arrays())
+        self.resume(position)
+
+    def capture(self) -> Snapshot:
+        """The state that cannot be cut back. It costs nothing until its arrays are evaluated or the next step runs."""
+        self._disown()
+        arrays: list[mx.array] = []
+        return Snapshot(self.computed, [layer.snapshot(arrays) for layer in self._snapshotted], arrays)
 
     def snapshot(self) -> None:
-        """Copies the state that cannot be cut back, for a checkpoint that will end at `computed`."""
-        if self.other:
-            self.snapshots[self.computed] = snapshot = self.mark()
+        """Keeps a capture, for a checkpoint that will end at `computed`."""
+        if self.needs_snapshots:
+            self.snapshots[self.computed] = snapshot = self.capture()
             mx.eval(snapshot.arrays)
 
     def forget(self, position: int) -> None:
         self.snapshots.pop(position, None)
 
-    def mark(self) -> Snapshot:
-        """A point that `rewind` can go back to, in any kind of state that can be reused."""
-        return capture(self.other, self.computed)
-
-    def rewind(self, mark: Snapshot) -> None:
-        apply(mark, self.other)
-        self._go_back_to(mark.position)
-
-    def can_trim(self, tokens: int) -> bool:
-        """A full window can give back all but one of the tokens of its last step, and recurrent state none."""
-        return tokens == 0 or (tokens <= self.computed and all(_can_trim(cache, tokens) for cache in self.other))
-
-    def trim(self, tokens: int) -> None:
-        if not self.can_trim(tokens):
-            raise ValueError(f"this state cannot be cut back by {tokens} tokens")
-        if tokens:
-            for window in self.other:
-                window.trim(tokens)
-                pages.install(window, pages.view(pages.pages_of(window), 0, window._idx))
-            self._go_back_to(self.computed - tokens)
-
-    def _go_back_to(self, position: int) -> None:
-        self.computed = position
-        for cache in self.paged:
-            cache.offset = position
-        self.snapshots = {at: snapshot for at, snapshot in self.snapshots.items() if at <= position}
-
     def free(self) -> None:
         """Lets go of every buffer, even if someone still refers to this object."""
-        for held in (self.caches, self.paged, self.other, self.snapshots):
+        self._buffers = self._before_step = None
+        for held in (self._caches, self.layers, self.full_kv, self._snapshotted, self.snapshots):
             held.clear()
 
-
-def _grow(cache: Cache, shapes: Pages, capacity: int) -> bool:
-    """Tells whether there are old buffers, which evaluating the new ones will free."""
-    old = pages.pages_of(cache)
-    if (missing := capacity - pages.length(old)) > 0:
-        pages.install_with_room(cache, [old] if old else [], old or shapes, missing)
-    return bool(old)
-
-
-def _can_trim(cache: Cache, tokens: int) -> bool:
-    return type(cache) is RotatingKVCache and cache._idx - tokens >= min(cache.offset - tokens, cache.max_size)
+    def _disown(self) -> None:
+        self._buffers = None
+        for layer in self._snapshotted:
+            layer.disown()

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from lungfish.cache.entry import Entry
+from lungfish.engine.host import to_host
 from lungfish.engine.state.pages import TOKENS, Pages, expect, nbytes
 from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.bulk import Packed, Tensor
@@ -51,13 +52,11 @@ def pack(setup: str, entry: Entry, layers: list[Pages], snapshot: Snapshot | Non
     packed = Packed(setup=setup, entry=entry, tensors=tuple(tensors), outline=snapshot.outline if snapshot else None)
     if not pieces:
         return packed
-    payload = mx.contiguous(mx.concatenate(pieces))
-    mx.eval(payload)
-    return packed.model_copy(update={"payload": np.asarray(payload).data})
+    return packed.model_copy(update={"payload": to_host(mx.contiguous(mx.concatenate(pieces))).data})
 
 
 def unpack(packed: Packed, shapes: list[Pages]) -> tuple[list[Pages], Snapshot | None]:
-    """Raises KeyError or ValueError if the tensors are not those of a model with these paged layers."""
+    """Raises KeyError or ValueError if the tensors are not those of a model with these full-attention layers."""
     arrays: dict[str, mx.array] = {}
     offset = 0
     for tensor in packed.tensors:

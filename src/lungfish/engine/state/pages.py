@@ -3,8 +3,7 @@
 A layer's pages are its arrays in a flat list: keys and values, or the three parts of each when they are quantised.
 """
 
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +12,7 @@ from lungfish.memory import malloc
 
 Cache = Any  # One of mlx-lm's cache objects. They share no base class.
 Pages = list[mx.array]
+Make = Callable[[tuple[int, ...], mx.Dtype], mx.array]
 
 TOKENS = 2  # The axis, in (batch, heads, tokens, features).
 
@@ -26,16 +26,6 @@ def pages_of(cache: Cache) -> Pages:
 def install(cache: Cache, pages: Pages) -> None:
     half = len(pages) // 2
     cache.keys, cache.values = pages if half == 1 else (tuple(pages[:half]), tuple(pages[half:]))
-
-
-def install_with_room(cache: Cache, parts: Sequence[Pages], like: Pages, tokens: int) -> None:
-    """Gives a cache those parts, joined, and room for that many more tokens."""
-    if not tokens:
-        install(cache, join(parts))
-        return
-    install(cache, join([*parts, blank(like, tokens)]) if parts else blank(like, tokens))
-    # New buffers are shared with nothing, so a back end may append to them in place without copying them first.
-    cache.unshared = [weakref.ref(page) for page in pages_of(cache)]
 
 
 def length(pages: Pages) -> int:
@@ -55,8 +45,8 @@ def cut(pages: Pages, start: int, end: int) -> Pages:
     return [mx.contiguous(page) for page in view(pages, start, end)]
 
 
-def blank(like: Pages, tokens: int) -> Pages:
-    return [mx.zeros((*page.shape[:TOKENS], tokens, page.shape[-1]), page.dtype) for page in like]
+def blank(like: Pages, tokens: int, make: Make = mx.zeros) -> Pages:
+    return [make((*page.shape[:TOKENS], tokens, page.shape[-1]), page.dtype) for page in like]
 
 
 def join(parts: Sequence[Pages]) -> Pages:

@@ -17,7 +17,7 @@ from lungfish.engine.state import packing, pages
 from lungfish.engine.state.layout import Layout
 from lungfish.engine.state.live import State
 from lungfish.engine.state.pages import Pages
-from lungfish.engine.state.snapshot import Snapshot, apply
+from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.bulk import Packed
 
 log = structlog.get_logger()
@@ -81,30 +81,27 @@ class RamTier:
         last, last_run = chain[-1]
         if [entry.start for entry, _ in chain] != [0, *(entry.end for entry, _ in chain[:-1])]:
             raise ValueError("the entries to restore are not a chain")
-        if state.other:
-            if last_run.snapshot is None:
-                raise ValueError("this model's state can only be restored at a checkpoint")
-            apply(last_run.snapshot, state.other)
+        if state.needs_snapshots and last_run.snapshot is None:
+            raise ValueError("this model's state can only be restored at a checkpoint")
         ends = {run: entry.end for entry, run in chain if entry.end > entry.start}
         starts = {run: entry.start for entry, run in reversed(chain)}
         spare = whole_blocks(max(last.end, reserved)) - last.end
-        for number, cache in enumerate(state.paged):
+        for number, layer in enumerate(state.full_kv):
             parts = [pages.view(run.layers[number], starts[run] - run.start, ends[run] - run.start) for run in ends]
-            pages.install_with_room(cache, parts, parts[0], spare)
-            cache.offset = last.end
+            layer.fill(parts, spare)
             del parts
             for run in taken.intersection(ends):
                 run.layers[number] = []
-            pages.settle(pages.pages_of(cache))
-        state.computed = last.end
+            pages.settle(layer.arrays())
+        state.resume(last.end, last_run.snapshot)
         mx.eval(state.arrays())
 
     def keep(self, state: State | None, entries: Sequence[Entry]) -> tuple[str, ...]:
         """Copies entries from a sequence, and returns the keys of those that it could not give."""
         if state is not None:
             runs = self._runs_of(state, entries)
-            for cache in state.paged:
-                _cut_into(runs, pages.pages_of(cache), 0)
+            for layer in state.full_kv:
+                _cut_into(runs, layer.arrays(), 0)
             mx.eval([run.layers for run in runs], [run.snapshot.arrays for run in runs if run.snapshot])
             self._add(runs)
             for entry in entries:
@@ -116,13 +113,12 @@ class RamTier:
         """Like `keep`, but frees the sequence's state as it goes, so that only one layer is ever held twice."""
         if state is not None:
             runs = self._runs_of(state, entries)
-            paged = list(state.paged)
+            layers = list(state.full_kv)
             state.free()
             for array in (array for run in runs if run.snapshot for array in run.snapshot.arrays):
                 pages.settle([array])
-            for cache in paged:
-                pages.settle(_cut_into(runs, pages.pages_of(cache), 0))
-                cache.keys = cache.values = None
+            while layers:
+                pages.settle(_cut_into(runs, layers.pop(0).arrays(), 0))
             self._add(runs)
         return tuple(entry.key for entry in entries if entry.key not in self._held)
 
@@ -136,7 +132,7 @@ class RamTier:
             run = self._held[entry.key][1]
             layers, origin, snapshot = run.layers, run.start, run.snapshot
         elif state is not None and self._can_give(state, entry):
-            layers, origin, snapshot = [pages.pages_of(cache) for cache in state.paged], 0, _snapshot(state, entry)
+            layers, origin, snapshot = [layer.arrays() for layer in state.full_kv], 0, _snapshot(state, entry)
         else:
             return None
         start, end = entry.start - origin, entry.end - origin
@@ -163,9 +159,7 @@ class RamTier:
     def _can_give(self, state: State, entry: Entry) -> bool:
         if self._layout.reuse == "never" or entry.end > state.computed:
             return False
-        if any(cache.offset < entry.end for cache in state.paged):
-            return False
-        return entry.kind == "block" or not state.other or entry.end == state.computed or entry.end in state.snapshots
+        return entry.kind == "block" or not state.needs_snapshots or entry.end in (state.computed, *state.snapshots)
 
     def _runs_of(self, state: State, entries: Sequence[Entry]) -> list[_Run]:
         new = {entry.key: entry for entry in entries if entry.key not in self._held and self._can_give(state, entry)}
@@ -192,9 +186,9 @@ class RamTier:
 
 
 def _snapshot(state: State, entry: Entry) -> Snapshot | None:
-    if entry.kind == "block" or not state.other:
+    if entry.kind == "block" or not state.needs_snapshots:
         return None
-    return state.snapshots.get(entry.end) or state.mark()
+    return state.snapshots.get(entry.end) or state.capture()
 
 
 def _cut_into(runs: list[_Run], layer: Pages, origin: int) -> list[mx.array]:

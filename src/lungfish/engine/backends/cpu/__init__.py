@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from lungfish.engine.backends.base import Backend, Forward
+from lungfish.engine.backends.base import Backend
 from lungfish.engine.backends.cpu import native
 from lungfish.engine.backends.cpu.threads import thread_count
+from lungfish.engine.errors import UnsupportedError
 from lungfish.errors import StartupError
 from lungfish.settings import Settings
 from lungfish.sizes import format_size
 
 if TYPE_CHECKING:
     from mlx import nn
+
+    from lungfish.engine.architecture.layers import Decoder
+    from lungfish.engine.forward.tuned import Program
 
 log = structlog.get_logger()
 
@@ -38,7 +42,6 @@ class CpuBackend(Backend):
     report_seconds = 0.1  # Whoever reads a report takes a core, and the model's other threads then wait for that one.
 
     def __init__(self, settings: Settings) -> None:
-        self._plain_kv = settings.model.kv_bits == 16
         self._tuned = False
         self._kernels: native.Kernels | None = None
         self._shortfall = shortfall()
@@ -73,9 +76,9 @@ class CpuBackend(Backend):
             tuning.widen(model, native=False)
             self.compute_path = "float32, stock MLX"
 
-    def fast_forward(self, model: nn.Module) -> Forward | None:
-        if not (self._kernels and self._tuned and self._plain_kv):
-            return None
-        from lungfish.engine.backends.cpu.decoder import native_forward
+    def program(self, decoder: Decoder) -> Program:
+        if not (self._kernels and self._tuned):
+            raise UnsupportedError("the CPU kernels are not in use")
+        from lungfish.engine.backends.cpu.program import CpuProgram
 
-        return native_forward(model, self._kernels)
+        return CpuProgram(decoder, self._kernels)

@@ -8,8 +8,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from lungfish.engine.architecture.layers import Linear
 from lungfish.engine.backends.cpu.matrices import address, matrix_of
 from lungfish.engine.backends.cpu.native import Kernels
+from lungfish.engine.host import to_host
 
 # A longer chunk is a prompt, whose logits are mostly never read.
 _LONGEST_DRAFT = 32
@@ -21,7 +23,7 @@ class NativeLayer:
     kernels: Kernels
 
     def _multiply(self, x: mx.array) -> mx.array:
-        matrix = matrix_of(self)
+        matrix = matrix_of(Linear.of(self))
         x = _operand(x, matrix.columns)
         output = mx.empty((*x.shape[:-1], matrix.rows), mx.float32)
         if x.size:
@@ -62,20 +64,19 @@ class NativeEmbedding(NativeLayer):
 class NativeExperts(NativeLayer):
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
         """x is (..., M, columns), and its leading axes broadcast against `indices`."""
-        first = matrix_of(self)
-        x = _operand(x, first.columns)
-        mx.eval(x, indices)
+        linear = Linear.of(self)
+        x = _operand(x, linear.columns)
         shape = np.broadcast_shapes(x.shape[:-2], indices.shape)
-        experts = np.broadcast_to(np.asarray(indices), shape).ravel()
-        inputs = np.broadcast_to(np.asarray(x), (*shape, *x.shape[-2:])).reshape(len(experts), *x.shape[-2:])
-        output = np.empty((len(experts), x.shape[-2], first.rows), np.float32)
+        experts = np.broadcast_to(to_host(indices), shape).ravel()
+        inputs = np.broadcast_to(to_host(x), (*shape, *x.shape[-2:])).reshape(len(experts), *x.shape[-2:])
+        output = np.empty((len(experts), x.shape[-2], linear.rows), np.float32)
         for expert in np.unique(experts).tolist():
-            if not 0 <= expert < self.num_experts:  # type: ignore[attr-defined]
+            if not 0 <= expert < linear.stack:
                 raise IndexError(f"There is no expert {expert}.")
             chosen = np.flatnonzero(experts == expert)
             given, result = inputs[chosen], np.empty((len(chosen), *output.shape[1:]), np.float32)
-            count = given.size // first.columns
-            self.kernels.library.lf_matmul(matrix_of(self, expert), address(given), count, address(result))
+            count = given.size // linear.columns
+            self.kernels.library.lf_matmul(matrix_of(linear, expert), address(given), count, address(result))
             output[chosen] = result
         return mx.array(output.reshape(*shape, *output.shape[1:]))
 

@@ -10,23 +10,26 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx import nn
-from mlx_lm.models import base, gated_delta
 from numpy.typing import NDArray
 
+from lungfish.engine import patches
 from lungfish.engine.backends.cpu.matrices import address
-from lungfish.engine.backends.cpu.native import COLUMN_STEP, Format, Heads, Kernels, Recurrence, State
-
-_ATTENTION = "scaled_dot_product_attention"
-_LARGEST_HEAD = 1024  # A few blocks of heads are held on the stack.
+from lungfish.engine.backends.cpu.native import (
+    COLUMN_STEP,
+    LARGEST_HEAD,
+    Format,
+    Heads,
+    Kernels,
+    Recurrence,
+    Recurrent,
+    State,
+)
+from lungfish.engine.host import to_host
 
 
 def install(model: nn.Module, kernels: Kernels) -> None:
-    for kind in {type(module) for module in model.modules()}:
-        namespace = getattr(kind.__call__, "__globals__", {})
-        if _ATTENTION in namespace and namespace[_ATTENTION] is base.scaled_dot_product_attention:
-            namespace[_ATTENTION] = Attention(kernels, namespace[_ATTENTION])
-    if not isinstance(gated_delta.gated_delta_ops, DeltaRule):
-        gated_delta.gated_delta_ops = DeltaRule(kernels, gated_delta.gated_delta_ops)
+    patches.route_attention(model, Attention(kernels, patches.PLAIN_ATTENTION))
+    patches.replace_delta_rule(DeltaRule(kernels, patches.PLAIN_DELTA_RULE))
 
 
 @dataclass(frozen=True)
@@ -55,23 +58,24 @@ class Attention:
         if not (
             arrays[0].shape == arrays[1].shape
             and (rows, width * 32) == (sequences, size * bits)
+            and all(part.shape == (rows, kv_heads, context, size // cache.group_size) for part in arrays[2:])
             and query_heads % kv_heads == size % 8 == 0
             and 0 < length <= context
-            and size <= _LARGEST_HEAD
+            and size <= LARGEST_HEAD
         ):
             return None
 
         by_token = mx.contiguous(queries.swapaxes(1, 2))
         output = mx.empty(by_token.shape, mx.float32)
         mx.eval(by_token, output, arrays)
-        views, capacity = _with_one_capacity([np.asarray(array) for array in arrays])
+        views, capacity = _with_one_capacity([to_host(array) for array in arrays])
         states = (State * sequences)()
         for row in range(sequences):
             starts = [view[row].ctypes.data for view in views]
-            states[row] = State(*starts[:2], context - length, capacity, *starts[2:])
+            states[row] = State(*starts[:2], context - length, capacity, row * length, length, *starts[2:])
         form = (Format[f"AFFINE{bits}"], cache.group_size) if quantised else (Format.FLOAT32, 0)
         heads = Heads(query_heads, kv_heads, size, scale, *form)
-        self.kernels.library.lf_attend(heads, states, sequences, length, address(by_token), address(output))
+        self.kernels.library.lf_attend(heads, states, sequences, address(by_token), address(output))
         return output.swapaxes(1, 2)
 
 
@@ -108,13 +112,18 @@ class DeltaRule:
             and q.shape == k.shape
             and g.shape == beta.shape == v.shape[:3] == (sequences, length, value_heads)
             and key_size % COLUMN_STEP == value_size % COLUMN_STEP == value_heads % key_heads == 0
+            and key_size <= LARGEST_HEAD
             and q.dtype == state.dtype == mx.float32
         ):
             return self.plain(q, k, v, g, beta, state, mask)
         *inputs, before = (mx.contiguous(array.astype(mx.float32)) for array in (q, k, v, g, beta, state))
         output, after = mx.empty(v.shape, mx.float32), mx.empty(state.shape, mx.float32)
         mx.eval(inputs, before, output, after)
-        sizes = sequences, length, key_heads, value_heads, key_size, value_size
-        job = Recurrence(*map(address, inputs), *sizes)
-        self.kernels.library.lf_recur(job, address(before), address(after), address(output))
+        job = Recurrence(*map(address, inputs), key_heads, value_heads, key_size, value_size)
+        each = before.nbytes // sequences
+        rows = (
+            Recurrent(address(before) + row * each, address(after) + row * each, row * length, length)
+            for row in range(sequences)
+        )
+        self.kernels.library.lf_recur(job, (Recurrent * sequences)(*rows), sequences, address(output))
         return output, after

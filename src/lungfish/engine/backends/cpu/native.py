@@ -3,13 +3,14 @@
 import ctypes
 import os
 import sys
-from ctypes import POINTER, Structure, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_float, c_int, c_int32, c_int64, c_void_p
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from pathlib import Path
 
 COLUMN_STEP = 16
 MAX_COLUMNS = 65536
+LARGEST_HEAD = 1024  # A few blocks of heads are held on the stack.
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _NEEDS: dict[str, set[str]] = {
@@ -32,53 +33,36 @@ class Format(IntEnum):
     MXFP4 = auto()
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "weights scales minima bias") + _fields(c_int32, "format rows columns group_size")
+    _fields_ = fields(c_void_p, "weights scales minima bias") + fields(c_int32, "format rows columns group_size")
 
 
 class State(Structure):
     _fields_ = (
-        *_fields(c_void_p, "keys values"),
-        *_fields(c_int64, "past capacity"),
-        *_fields(c_void_p, "key_scales key_minima value_scales value_minima"),
+        *fields(c_void_p, "keys values"),
+        *fields(c_int64, "past capacity"),
+        *fields(c_int32, "first length"),
+        *fields(c_void_p, "key_scales key_minima value_scales value_minima"),
     )
 
 
 class Heads(Structure):
-    _fields_ = _fields(c_int32, "query kv size") + _fields(c_float, "scale") + _fields(c_int32, "format group_size")
+    _fields_ = fields(c_int32, "query kv size") + fields(c_float, "scale") + fields(c_int32, "format group_size")
 
 
 class Recurrence(Structure):
     _fields_ = (
-        *_fields(c_void_p, "queries keys values decays strengths"),
-        *_fields(c_int32, "sequences length key_heads value_heads key_size value_size"),
+        *fields(c_void_p, "queries keys values decays strengths"),
+        *fields(c_int32, "key_heads value_heads key_size value_size"),
     )
 
 
-class Layer(Structure):
-    _fields_ = (
-        *_fields(c_void_p, "attention_norm mlp_norm query_norm key_norm"),
-        *_fields(Matrix, "query key value output gate up down"),
-    )
-
-
-class Decoder(Structure):
-    _fields_ = (
-        ("embedding", Matrix),
-        ("layers", POINTER(Layer)),
-        ("final_norm", c_void_p),
-        ("heads", Heads),
-        ("depth", c_int32),
-        ("epsilon", c_float),
-    )
-
-
-class Batch(Structure):
-    _fields_ = _fields(c_void_p, "tokens turns states") + _fields(c_int32, "sequences length")
+class Recurrent(Structure):
+    _fields_ = fields(c_void_p, "before after") + fields(c_int32, "first length")
 
 
 @dataclass(frozen=True)
@@ -105,11 +89,10 @@ def load(instruction_set: str, threads: int) -> Kernels:
     scope = ctypes.RTLD_LOCAL if "mlx.core" in sys.modules else ctypes.RTLD_GLOBAL
     library = ctypes.CDLL(str(usable_builds()[instruction_set]), scope)
     library.lf_matmul.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
-    library.lf_attend.argtypes = (Heads, POINTER(State), c_int, c_int, c_void_p, c_void_p)
-    library.lf_recur.argtypes = (POINTER(Recurrence), c_void_p, c_void_p, c_void_p)
-    library.lf_decode.argtypes = (POINTER(Decoder), POINTER(Batch), c_void_p, c_void_p)
-    library.lf_scratch_size.argtypes = (POINTER(Decoder), c_int)
-    library.lf_scratch_size.restype = c_size_t
+    library.lf_unpack_rows.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
+    library.lf_attend.argtypes = (Heads, POINTER(State), c_int, c_void_p, c_void_p)
+    library.lf_recur.argtypes = (POINTER(Recurrence), POINTER(Recurrent), c_int, c_void_p)
+    library.lf_run.argtypes = (c_void_p, c_int, c_void_p)
     library.lf_use_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_sgemv)
     library.lf_start_threads(threads)
     return Kernels(instruction_set, library)

@@ -6,6 +6,8 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
+from lungfish.engine import patches
+from lungfish.engine.architecture.layers import Linear
 from lungfish.engine.backends.cpu.layers import NativeEmbedding, NativeExperts, NativeHead, NativeLayer, NativeLinear
 from lungfish.engine.backends.cpu.matrices import format_of
 from lungfish.engine.backends.cpu.native import Format, Kernels
@@ -35,17 +37,14 @@ def widen(model: nn.Module, native: bool) -> None:
 
 def tune(model: nn.Module, kernels: Kernels) -> None:
     widen(model, native=True)
-    classes: dict[tuple[type, type], type] = {}
     for path, layer in model.named_modules():
         if type(layer) in _MIXINS:
             layer.update({name: mx.contiguous(array) for name, array in layer.items() if isinstance(array, mx.array)})
             mx.eval(layer.parameters())
         if mixin := _mixin_for(layer):
             is_head = mixin is NativeLinear and "lm_head" in path.split(".")
-            bases = NativeHead if is_head else mixin, type(layer)
-            if bases not in classes:
-                classes[bases] = type(f"Native{type(layer).__name__}", bases, {"kernels": kernels})
-            layer.__class__ = classes[bases]
+            patches.mix_in(layer, NativeHead if is_head else mixin)
+            layer.kernels = kernels
     mx.clear_cache()
 
 
@@ -56,7 +55,7 @@ def has_narrow_experts(model: nn.Module) -> bool:
 
 def _mixin_for(layer: nn.Module) -> type[NativeLayer] | None:
     # Float32 layers reach the kernels through BLAS, and stay in MLX's graph.
-    if type(layer) not in _MIXINS or format_of(layer) in (None, Format.FLOAT32):
+    if type(layer) not in _MIXINS or format_of(Linear.of(layer)) in (None, Format.FLOAT32):
         return None
     return _MIXINS[type(layer)]
 

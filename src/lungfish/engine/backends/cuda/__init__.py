@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-import structlog
-
-from lungfish.engine.backends.base import Backend, Forward
+from lungfish.engine.backends.base import Backend
+from lungfish.engine.errors import UnsupportedError
 from lungfish.errors import StartupError
 from lungfish.settings import Settings
 
 if TYPE_CHECKING:
     from mlx import nn
 
-log = structlog.get_logger()
+    from lungfish.engine.architecture.layers import Decoder
+    from lungfish.engine.backends.cuda.driver import Driver
+    from lungfish.engine.forward.tuned import Program
+    from lungfish.engine.patches import Stored
 
 
 class CudaBackend(Backend):
@@ -26,33 +30,55 @@ class CudaBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         self.device = "cuda:" + (os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0] or "0")
         _require_gpu()
-        self._kernel_folder = settings.home / "kernels"
+        kernel_folder = settings.home / "kernels"
         # MLX names its compiled kernels without its version, and by default keeps them only until a reboot.
-        os.environ.setdefault("MLX_PTX_CACHE_DIR", str(self._kernel_folder / f"mlx-{metadata.version('mlx')}"))
+        os.environ.setdefault("MLX_PTX_CACHE_DIR", str(kernel_folder / f"mlx-{metadata.version('mlx')}"))
         # MLX raises an error, on the view that shapes should be few, once these caches have missed often enough.
         os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
-    def tune(self, model: nn.Module, room_bytes: int) -> None:
+        # From here on MLX may be imported.
         import mlx.core as mx
 
-        from lungfish.engine.backends.cuda import quantised_kv
+        from lungfish.engine.backends.cuda.driver import Driver
 
         if not mx.cuda.is_available():
             raise StartupError(
                 "MLX's CPU build has replaced its CUDA build, as an upgrade can do. To use the GPU again, run: "
                 f"pip install --force-reinstall --no-deps mlx-cuda-13=={metadata.version('mlx')}"
             )
-        quantised_kv.install()
-
-    def fast_forward(self, model: nn.Module) -> Forward | None:
-        from lungfish.engine.backends.cuda.compiler import Compiler, UnsupportedError
-        from lungfish.engine.backends.cuda.dense import DenseForward
-
+        self._driver: Driver | None = None
         try:
-            return DenseForward(model, Compiler.for_this_gpu(self._kernel_folder / "lungfish"))
+            self._driver = Driver(kernel_folder / "lungfish")
         except UnsupportedError as reason:
-            log.info("fused kernels not used", reason=str(reason))
-            return None
+            self._shortfall = str(reason)
+
+    def read_weights(self, model: nn.Module, stored: Sequence[Stored]) -> None:
+        from lungfish.engine.backends.cuda import weights
+
+        if self._driver:
+            weights.read_weights(model, stored, self._driver)
+        super().read_weights(model, stored)
+
+    def tune(self, model: nn.Module, room_bytes: int) -> None:
+        from lungfish.engine.backends.cuda import generic
+
+        generic.install(model)
+
+    def program(self, decoder: Decoder) -> Program:
+        from lungfish.engine.backends.cuda.program import CudaProgram
+
+        if not self._driver:
+            raise UnsupportedError(self._shortfall)
+        return CudaProgram(decoder, self._driver)
+
+    def checking(self) -> AbstractContextManager[object]:
+        from lungfish.engine.backends.cuda import generic
+
+        return generic.without_compiling()
+
+    def raise_errors(self) -> None:
+        if self._driver:
+            self._driver.raise_errors()
 
 
 def _require_gpu() -> None:

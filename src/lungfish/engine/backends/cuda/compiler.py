@@ -1,60 +1,31 @@
-"""Compiles the files in kernels/ with NVRTC.
+"""Compiles the files in kernels/ with NVRTC, side by side, and keeps the results on disk.
 
-`mx.fast.cuda_kernel` would compile them too, but anew in every process, which a restarted runner cannot afford. Nor
-does it take plain numbers as arguments, and an array of lengths made on the host costs a page fault on the GPU.
+`mx.fast.cuda_kernel` would compile them too, but anew in every process, which a restarted runner cannot afford.
 """
 
 import ctypes
 import os
-from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Self
 
-import mlx.core as mx
 import xxhash
+
+from lungfish.engine.errors import UnsupportedError
 
 SOURCES = Path(__file__).parent / "kernels"
 OLDEST_ARCHITECTURE = 80  # Ampere brought bfloat16 matrix instructions.
 DIGEST_BYTES = 8
 
-
-class UnsupportedError(Exception):
-    """The kernels cannot serve this model or this GPU."""
+Macro = float | str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     name: str
-    cubin: bytes
-
-
-@dataclass(frozen=True, slots=True)
-class Launch:
-    """A kernel's parameters are `inputs`, then its result, then `numbers`."""
-
-    kernel: Kernel
-    inputs: Sequence[mx.array]
-    numbers: Sequence[int]
-    blocks: tuple[int, int, int]
-    threads: int
-    shared_bytes: int = 0  # The same in every launch of a kernel, since its limit is set at the first.
-
-    def run(self, shape: tuple[int, ...] = (8,), dtype: mx.Dtype = mx.bfloat16) -> mx.array:
-        """As a lazy MLX op. A kernel that works in place has a result too, by which it is evaluated."""
-        return mx.fast.precompiled_cuda_kernel(
-            name=self.kernel.name,
-            compiled_source=self.kernel.cubin,
-            inputs=self.inputs,
-            output_shapes=[shape],
-            output_dtypes=[dtype],
-            scalars=self.numbers,
-            grid=(self.blocks[0] * self.threads, self.blocks[1], self.blocks[2]),
-            threadgroup=(self.threads, 1, 1),
-            shared_memory=self.shared_bytes,
-        )[0]
+    cubin: Future[bytes]  # Its result raises UnsupportedError if the kernel did not compile.
 
 
 class Compiler:
@@ -63,30 +34,62 @@ class Compiler:
             raise UnsupportedError(f"compute capability {architecture / 10} is older than {OLDEST_ARCHITECTURE / 10}")
         self._folder = folder
         self._architecture = architecture
-        self._kernels: dict[str, Kernel] = {}
+        self._kernels: dict[tuple[object, ...], Kernel] = {}
+        self._pool = ThreadPoolExecutor(os.cpu_count())
 
-    @classmethod
-    def for_this_gpu(cls, folder: Path) -> Self:
-        info = mx.device_info()
-        return cls(folder, 10 * int(info["compute_capability_major"]) + int(info["compute_capability_minor"]))
+    def kernel(self, stem: str, **macros: Macro) -> Kernel:
+        """kernels/`stem`.cu with these macros defined: from memory, from disk, or compiled in the background."""
+        if (key := (stem, *macros.items())) not in self._kernels:
+            values = {name: int(value) if isinstance(value, bool) else value for name, value in macros.items()}
+            source = "".join(f"#define {name} {value}\n" for name, value in values.items()) + _sources()[f"{stem}.cu"]
+            name = f"{stem}_sm{self._architecture}_{xxhash.xxh3_64_hexdigest(repr((source, _headers())).encode())}"
+            self._kernels[key] = Kernel(name, self._pool.submit(self._obtain, name, source))
+        return self._kernels[key]
 
-    def kernel(self, stem: str, macros: Mapping[str, float | str]) -> Kernel:
-        """kernels/`stem`.cu with these macros defined: from memory, from disk, or compiled now."""
-        definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-        source = definitions + _source(stem)
-        name = f"{stem}_sm{self._architecture}_{xxhash.xxh3_64_hexdigest(source.encode())}"
-        if name not in self._kernels:
-            path = self._folder / f"{name}.cubin"
-            if (cubin := _read(path)) is None:
-                cubin = _compile(f"#define KERNEL {name}\n{source}", self._architecture)
-                _write(path, cubin)
-            self._kernels[name] = Kernel(name, cubin)
-        return self._kernels[name]
+    def wait(self) -> None:
+        """Until all that have been asked for are compiled."""
+        for kernel in self._kernels.values():
+            kernel.cubin.result()
+
+    def compile(self, source: str) -> bytes:
+        nvrtc, program, headers = _nvrtc(), ctypes.c_void_p(), _headers()
+
+        def fetch(what: str) -> bytes:
+            size = ctypes.c_size_t()
+            getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+            buffer = ctypes.create_string_buffer(size.value)
+            getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+            return buffer.raw
+
+        options = [f"--gpu-architecture=sm_{self._architecture}", "--std=c++17", "--device-as-default-execution-space"]
+        texts, names = _strings(list(headers.values())), _strings(list(headers))
+        nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", len(headers), texts, names)
+        try:
+            if nvrtc.nvrtcCompileProgram(program, len(options), _strings(options)):
+                raise UnsupportedError(f"a kernel did not compile: {fetch('ProgramLog').decode(errors='replace')}")
+            return fetch("CUBIN")
+        finally:
+            nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+    def _obtain(self, name: str, source: str) -> bytes:
+        path = self._folder / f"{name}.cubin"
+        if (cubin := _read(path)) is None:
+            cubin = self.compile(f"#define KERNEL {name}\n{source}")
+            _write(path, cubin)
+        return cubin
 
 
 @cache
-def _source(stem: str) -> str:
-    return "".join((SOURCES / f"{part}.cu").read_text() for part in ("prelude", stem))
+def _sources() -> dict[str, str]:
+    return {file.name: file.read_text() for file in sorted(SOURCES.glob("[a-z]*.cu*"))}
+
+
+def _headers() -> dict[str, str]:
+    return {name: text for name, text in _sources().items() if name.endswith(".cuh")}
+
+
+def _strings(texts: list[str]) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
 
 
 def _read(path: Path) -> bytes | None:
@@ -107,30 +110,14 @@ def _write(path: Path, cubin: bytes) -> None:
         draft.replace(path)
 
 
-@cache
-def _nvrtc() -> ctypes.CDLL:
-    """MLX's CUDA build has loaded it already, so its name is enough to find it."""
+def nvidia_library(name: str) -> ctypes.CDLL:
+    """One that MLX's CUDA build has loaded already, so that its name is enough to find it."""
     for version in (13, 12):
         with suppress(OSError):
-            return ctypes.CDLL(f"libnvrtc.so.{version}")
-    raise UnsupportedError("NVRTC was not found")
+            return ctypes.CDLL(f"lib{name}.so.{version}")
+    raise UnsupportedError(f"lib{name} was not found")
 
 
-def _compile(source: str, architecture: int) -> bytes:
-    nvrtc, program = _nvrtc(), ctypes.c_void_p()
-
-    def fetch(what: str) -> bytes:
-        size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
-        return buffer.raw
-
-    options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"--device-as-default-execution-space"]
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
-    try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
-            raise UnsupportedError(f"a kernel did not compile: {fetch('ProgramLog').decode(errors='replace')}")
-        return fetch("CUBIN")
-    finally:
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+@cache
+def _nvrtc() -> ctypes.CDLL:
+    return nvidia_library("nvrtc")

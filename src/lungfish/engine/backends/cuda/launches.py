@@ -1,40 +1,128 @@
-"""How work is cut into blocks of threads. Pure arithmetic, so it is tested without a GPU."""
+"""A step as a list of launches, which say where their data is in the scratch memory and not where that is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, field
+from typing import Self
 
-TILE = 64  # Of rows and of keys, as in attend.cu.
-BUSY_BLOCKS = 360  # About as many attention blocks as the largest GPUs hold at once.
-MAX_PARTIALS = 640  # Blocks that have room to leave a partial result.
-FEW_TOKENS = 64  # Up to here project.cu beats cuBLAS, which needs more ops around it.
+import mlx.core as mx
+
+from lungfish.engine.architecture.layers import Norm
+from lungfish.engine.backends.arena import Arena
+from lungfish.engine.backends.cuda.compiler import Compiler, Kernel
+
+FEW_TOKENS = 64  # Up to here project.cu beats cuBLAS, which needs more launches around it.
+MOST_ROWS = 32  # A warp searches the table in one step.
+ALIGNMENT = 256
+ENTRY_BYTES = 16  # Of `Row`, `KV` and `Recurrent`, in prelude.cuh.
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    offset: int  # In the scratch, in bytes.
+
+    def __add__(self, size: int) -> "Place":
+        return Place(self.offset + size)
+
+
+Pointer = mx.array | Place | None
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """A kernel's parameters are `pointers`, the last of which is its result, and then `numbers`."""
+
+    kernel: Kernel
+    pointers: Sequence[Pointer]
+    numbers: Sequence[int]
+    blocks: tuple[int, int, int]
+    threads: int
+    shared_bytes: int = 0  # The same in every launch of a kernel, since its limit is set at the first.
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """For cuBLAS: out (tokens, rows) = x (tokens, depth) times the weights transposed, plus any bias."""
+
+    pointers: tuple[Pointer, Pointer, Pointer, Place, Place]  # Weights, x, bias, workspace and out.
+    tokens: int
+    rows: int
+    depth: int
+    stride: int  # Of out.
+    adds: bool  # To what out holds.
+
+
+@dataclass(frozen=True, slots=True)
+class Activations:
+    """A row of bfloat16 for each token."""
+
+    place: Place
+    stride: int
+    norm: Norm | None = None  # Is still to be applied, by whoever reads them.
 
 
 @dataclass(frozen=True)
-class KeySplit:
-    """Each sequence's keys in parts of `span`, numbered through all the sequences."""
+class Shape:
+    """All about a step that its launches depend on."""
 
-    span: int
-    first_parts: list[int]
-    parts: int
+    tokens: int
+    rows: int
+    longest: int  # The most tokens in a row.
 
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> Self:
+        return cls(sum(lengths), len(lengths), max(lengths))
 
-def split_keys(lengths: Sequence[int], blocks_per_part: int) -> KeySplit:
-    """Parts short enough to keep the GPU busy, so that one long sequence does not hold up the rest.
-
-    The parts set the order of rounding. They do not follow a draft's width, so speculation leaves a reply as it was.
-    """
-    span = TILE * ceil_div(sum(lengths) * blocks_per_part, BUSY_BLOCKS * TILE)
-    while True:
-        *first_parts, parts = accumulate((ceil_div(length, span) for length in lengths), initial=0)
-        if parts == len(lengths) or parts * blocks_per_part <= MAX_PARTIALS:
-            return KeySplit(span, first_parts, parts)
-        span *= 2
+    @property
+    def few(self) -> bool:
+        return self.tokens <= FEW_TOKENS
 
 
-def most_parts(sequences: int, blocks_per_part: int) -> int:
-    """A bound on `split_keys` for any lengths, so that one launch's shape serves them all."""
-    return max(sequences, min(sequences + BUSY_BLOCKS // blocks_per_part, MAX_PARTIALS // blocks_per_part))
+class Constants:
+    """Small weights in the type that a kernel wants. Each is made once, and then has one address."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[int, mx.Dtype], tuple[mx.array, mx.array]] = {}
+
+    def of(self, array: mx.array, dtype: mx.Dtype = mx.float32) -> mx.array:
+        if (key := (id(array), dtype)) not in self._made:
+            self._made[key] = array, mx.contiguous(array.astype(dtype))
+        return self._made[key][1]
+
+
+@dataclass
+class Step:
+    """Its scratch starts with the residual stream, and then a table that the host fills before each run."""
+
+    compiler: Compiler
+    constants: Constants
+    shape: Shape
+    width: int
+    layers: int
+    experts: int
+    work: list[Launch | Product] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.arena = Arena(ALIGNMENT)
+        self.stream = self.activations(self.width)
+        self.rows = self.take(self.shape.rows * ENTRY_BYTES)
+        self.states = self.take(self.layers * self.shape.rows * ENTRY_BYTES)
+        self.positions = self.take(4 * self.shape.tokens)
+        self.counts = self.take(4 * (1 + self.experts))  # route.cu's. They start as zeros.
+        self.table_bytes = self.take(0).offset - self.rows.offset
+        self.arena.keep()
+
+    def take(self, size: int) -> Place:
+        return Place(self.arena.take(size))
+
+    def borrow(self, size: int) -> Place:
+        return Place(self.arena.borrow(size))
+
+    def activations(self, width: int) -> Activations:
+        stride = width + -width % 8
+        return Activations(self.take(2 * stride * padded_tokens(self.shape.tokens)), stride)
+
+    def states_in(self, layer: int) -> Place:
+        return self.states + layer * self.shape.rows * ENTRY_BYTES
 
 
 def padded_tokens(tokens: int) -> int:

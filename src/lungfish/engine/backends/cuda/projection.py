@@ -1,101 +1,188 @@
-"""Linear layers that share an input, joined with the norm before them and the gate or residual after them."""
+"""Products with weights: one kernel for a few tokens, and for a long chunk cuBLAS, on weights unpacked just before."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import mlx.core as mx
-from mlx import nn
 
-from lungfish.engine.backends.cuda.compiler import Compiler, Launch, UnsupportedError
-from lungfish.engine.backends.cuda.launches import ceil_div
+from lungfish.engine.architecture.layers import Dense, Linear, Norm
+from lungfish.engine.backends.cuda.blas import WORKSPACE_BYTES
+from lungfish.engine.backends.cuda.compiler import Compiler, Macro
+from lungfish.engine.backends.cuda.launches import (
+    FEW_TOKENS,
+    Activations,
+    Launch,
+    Pointer,
+    Product,
+    Step,
+    ceil_div,
+    padded_tokens,
+)
+from lungfish.engine.errors import UnsupportedError
 
-PLAIN = (nn.Linear, nn.Embedding)
-QUANTISED = (nn.QuantizedLinear, nn.QuantizedEmbedding)
-TILE_COUNTS = (1, 2, 4)  # Of 8 tokens each. Every count is a kernel of its own.
-SWIGLU_THREADS = 128
-
-
-class Projection:
-    def __init__(
-        self,
-        compiler: Compiler,
-        layers: Sequence[nn.Module],
-        *,
-        norm: nn.RMSNorm | None = None,
-        gated: bool = False,
-        residual: bool = False,
-    ) -> None:
-        self._bits, self._group = _common_format(layers)
-        self._norm, self._gated = norm, gated
-        self._arrays = {name: _join(layers, name) for name in layers[0]}
-        weight = self._arrays["weight"]
-        depth = weight.shape[1] * weight.itemsize * 8 // self._bits
-        self.columns = weight.shape[0] // 2 if gated else weight.shape[0]
-        if depth % 8 or (gated and self.columns % 8):
-            raise UnsupportedError("a layer's width is not a multiple of 8")
-        if norm is not None and norm.weight.dtype != mx.bfloat16:
-            raise UnsupportedError("a norm's weights are not bfloat16")
-
-        # The kernel does not read a parameter that its macros turn off, so any array can stand in for one.
-        unused = mx.zeros(8)
-        self._inputs = [self._arrays.get(name, unused) for name in ("weight", "scales", "biases", "bias")]
-        self._inputs.append(unused if norm is None else norm.weight)
-        self._blocks = ceil_div(self.columns, 8 if gated else 16)
-        self._warps = 16 if self._blocks < 256 else 8  # Few blocks need more warps each to keep the memory busy.
-        macros = {"BITS": self._bits, "GROUP": self._group, "DEPTH": depth, "WARPS": self._warps}
-        switches = {"NORM": norm is not None, "BIAS": "bias" in self._arrays, "GATED": gated, "RESIDUAL": residual}
-        macros |= {name: int(on) for name, on in switches.items()} | {"EPSILON": 0 if norm is None else norm.eps}
-        self._kernels = [(8 * tiles, compiler.kernel("project", macros | {"TILES": tiles})) for tiles in TILE_COUNTS]
-        self._swiglu = compiler.kernel("swiglu", {})
-
-    def launch(self, x: mx.array, tokens: int, residual: mx.array | None = None) -> Launch:
-        """One kernel for the first `tokens` rows of `x`. It needs no memory but the result's."""
-        per_block, kernel = self._kernels[(tokens > 8) + (tokens > 16)]
-        inputs = [x, x if residual is None else residual, *self._inputs]
-        return Launch(
-            kernel, inputs, (tokens, self.columns), (ceil_div(tokens, per_block), self._blocks, 1), 32 * self._warps
-        )
-
-    def __call__(self, x: mx.array, residual: mx.array | None = None) -> mx.array:
-        """For a long chunk, where cuBLAS is faster."""
-        weight = self._arrays["weight"]
-        if self._bits < 16:
-            # MLX's quantised product is slower on long chunks, and takes minutes to compile.
-            weight = mx.dequantize(weight, self._arrays["scales"], self._arrays["biases"], self._group, self._bits)
-        y = (x if self._norm is None else self._norm(x)) @ weight.T
-        if "bias" in self._arrays:
-            y = y + self._arrays["bias"]
-        if self._gated:
-            blocks = (y.shape[0], ceil_div(self.columns, 8 * SWIGLU_THREADS), 1)
-            y = Launch(self._swiglu, [y], [self.columns], blocks, SWIGLU_THREADS).run((y.shape[0], self.columns))
-        return y if residual is None else y + residual
+STRIP = 128  # As in weights.cuh.
+MATRICES = 4  # In one launch of project.cu.
+THREADS = 128  # Of unpack.cu and swiglu.cu.
+NORM_THREADS = 256
 
 
-def _common_format(layers: Sequence[nn.Module]) -> tuple[int, int]:
-    formats = {(_format(layer), "bias" in layer) for layer in layers}
-    if len(formats) > 1:
-        raise UnsupportedError("layers that share an input are stored in different ways")
-    return formats.pop()[0]
+@dataclass(frozen=True)
+class Routes:
+    """What route.cu has listed."""
+
+    pointers: tuple[Pointer, Pointer, Pointer]  # Its counts, tiles and members.
+    most_tiles: int
+    choices_per_input: int
 
 
-def _format(layer: nn.Module) -> tuple[int, int]:
+def norm(step: Step, x: Activations, by: Norm) -> Activations:
+    if step.shape.few:
+        return replace(x, norm=by)
+    out = step.activations(x.stride)
+    gains = step.constants.of(by.weight, mx.bfloat16)
+    step.work.append(norm_launch(step.compiler, x.place, gains, by.epsilon, out.place, step.shape.tokens))
+    return out
+
+
+def project(step: Step, x: Activations, linears: Sequence[Linear], onto: Activations | None = None) -> Activations:
+    """Their results side by side, or added `onto` existing ones."""
+    out = onto or step.activations(sum(linear.rows for linear in linears))
+    alike: dict[object, list[tuple[Linear, int]]] = defaultdict(list)
+    for linear, column in zip(linears, accumulate((linear.rows for linear in linears), initial=0), strict=False):
+        if step.shape.few or linear.rows <= FEW_TOKENS or linear.rows % 8 or column % 8:
+            alike[format_of(linear), linear.bias is None].append((linear, column))
+        else:
+            _multiply_long(step, x, linear, out, column, adds=bool(onto))
+    for placed in alike.values():
+        for first in range(0, len(placed), MATRICES):
+            add_launch(step, x, placed[first : first + MATRICES], out, adds=bool(onto))
+    return out
+
+
+def swiglu(step: Step, x: Activations, mlp: Dense) -> Activations:
+    out = step.activations(mlp.gate.rows)
+    if step.shape.few:
+        add_launch(step, x, [(mlp.gate, 0), (mlp.up, 0)], out, gated=True)
+    else:
+        both = project(step, x, [mlp.gate, mlp.up])
+        blocks = step.shape.tokens, ceil_div(out.stride, 8 * THREADS), 1
+        step.work.append(Launch(step.compiler.kernel("swiglu"), [both.place, out.place], [out.stride], blocks, THREADS))
+    return out
+
+
+def add_launch(
+    step: Step,
+    x: Activations,
+    placed: Sequence[tuple[Linear, int]],
+    out: Activations,
+    *,
+    gated: bool = False,
+    adds: bool = False,
+    routes: Routes | None = None,
+) -> None:
+    fused = (step.constants.of(x.norm.weight, mx.bfloat16), x.norm.epsilon) if x.norm else None
+    arguments = x.place, placed, out.place, out.stride, step.shape.tokens
+    step.work.append(project_launch(step.compiler, *arguments, norm=fused, gated=gated, adds=adds, routes=routes))
+
+
+def project_launch(
+    compiler: Compiler,
+    x: Pointer,
+    placed: Sequence[tuple[Linear, int]],
+    out: Pointer,
+    stride: int,
+    tokens: int,
+    *,
+    norm: tuple[mx.array, float] | None = None,
+    gated: bool = False,
+    adds: bool = False,
+    routes: Routes | None = None,
+) -> Launch:
+    """Each matrix comes with the column of `out` at which its results start. All have one form, unless `gated`."""
+    linears = [linear for linear, _ in placed]
+    first, unused = linears[0], MATRICES - len(placed)
+    if len({linear.bias is None for linear in linears}) > 1:
+        raise UnsupportedError("a gate and its up projection differ in having a bias")
+    blocks = ceil_div(first.rows, 8) if gated else sum(ceil_div(linear.rows, 16) for linear in linears)
+    tiles = 1 if routes or tokens <= 8 else 2 if tokens <= 16 else 4
+    # The sharing of strips sets the order of rounding, so it must not follow the number of tokens.
+    warps, ahead = share_strips(first, blocks, bool(routes))
+    gains, epsilon = norm or (None, 0)
+    kernel = compiler.kernel(
+        "project",
+        **product_macros(first, linears[-1], gated),
+        TILES=tiles,
+        WARPS=warps,
+        AHEAD=ahead,
+        NORM=bool(norm),
+        EPSILON=epsilon,
+        BIAS=first.bias is not None,
+        RESIDUAL=adds,
+        ROUTED=routes.choices_per_input if routes else 0,
+    )
+    matrices = [pointer for linear in linears for pointer in pointers_of(linear)] + [None] * 4 * unused
+    pointers = [x, gains, *matrices, *(routes.pointers if routes else [None] * 3), out]
+    numbers = [
+        tokens,
+        stride,
+        *(number for linear, column in placed for number in (linear.rows, column)),
+        *[0, 0] * unused,
+    ]
+    token_blocks = routes.most_tiles if routes else ceil_div(tokens, 8 * tiles)
+    return Launch(kernel, pointers, numbers, (token_blocks, blocks, 1), 32 * warps)
+
+
+def share_strips(linear: Linear, blocks: int, routed: bool) -> tuple[int, int]:
+    """The warps in a block, and the strips that each has on their way."""
+    strips = ceil_div(linear.columns, STRIP)
+    warps = min(strips, 16 if blocks < 256 and not routed else 8)  # Few blocks need more each to keep the memory busy.
+    return warps, min(ceil_div(strips, warps), max(1, 8 // format_of(linear)[0]))
+
+
+def norm_launch(compiler: Compiler, x: Pointer, gains: mx.array, epsilon: float, out: Pointer, tokens: int) -> Launch:
+    kernel = compiler.kernel("norm", WIDTH=gains.size, EPSILON=epsilon)
+    return Launch(kernel, [x, gains, out], [], (tokens, 1, 1), NORM_THREADS)
+
+
+def unpack_launch(compiler: Compiler, linear: Linear, ids: mx.array | None, out: Pointer) -> Launch:
+    """The rows that `ids` name, or else all."""
+    bits, group = format_of(linear)
+    kernel = compiler.kernel("unpack", BITS=bits, GROUP=group, DEPTH=linear.columns, GATHERS=ids is not None)
+    blocks = linear.rows if ids is None else len(ids), 1, 1
+    return Launch(kernel, [ids, *pointers_of(linear), out], [linear.rows], blocks, THREADS)
+
+
+def _multiply_long(step: Step, x: Activations, linear: Linear, out: Activations, column: int, adds: bool) -> None:
+    weights: Pointer = linear.weight
+    quantised = format_of(linear)[0] < 16
+    workspace = step.borrow(WORKSPACE_BYTES + quantised * 2 * linear.rows * linear.columns)
+    if quantised:
+        weights = workspace + WORKSPACE_BYTES
+        step.work.append(unpack_launch(step.compiler, linear, None, weights))
+    pointers = weights, x.place, linear.bias, workspace, out.place + 2 * column
+    step.work.append(Product(pointers, padded_tokens(step.shape.tokens), linear.rows, linear.columns, out.stride, adds))
+
+
+def product_macros(upper: Linear, lower: Linear, gated: bool) -> dict[str, Macro]:
+    """For product.cuh."""
+    names = "BITS", "GROUP", "LOWER_BITS", "LOWER_GROUP", "DEPTH", "GATED"
+    return dict(zip(names, (*format_of(upper), *format_of(lower), upper.columns, gated), strict=True))
+
+
+def pointers_of(linear: Linear) -> list[Pointer]:
+    return [linear.weight, linear.scales, linear.minima, linear.bias]
+
+
+def format_of(linear: Linear) -> tuple[int, int]:
     """Bits in a weight, and weights in a group."""
-    if type(layer) not in PLAIN + QUANTISED:
-        raise UnsupportedError(f"{type(layer).__name__} is not a plain linear layer")
-    if any(array.dtype not in (mx.bfloat16, mx.uint32) for array in layer.values()):
+    form = linear.quantisation
+    floats = (linear.bias, linear.scales, linear.minima) if form else (linear.bias, linear.weight)
+    if form and (form.mode != "affine" or form.group_size % 32):
+        raise UnsupportedError(f"{form.mode} quantisation in groups of {form.group_size} has no kernel")
+    if any(array is not None and array.dtype != mx.bfloat16 for array in floats):
         raise UnsupportedError("the weights are neither bfloat16 nor quantised from it")
-    if type(layer) in PLAIN:
-        return 16, 1
-    if layer.mode != "affine" or layer.bits not in (4, 8):
-        raise UnsupportedError(f"{layer.bits}-bit {layer.mode} quantisation has no kernel")
-    return layer.bits, layer.group_size
-
-
-def _join(layers: Sequence[nn.Module], name: str) -> mx.array:
-    """Stacks one parameter of the layers. They are left with views of the result, so no second copy stays."""
-    joined = mx.contiguous(mx.concatenate([layer[name] for layer in layers]))
-    start = 0
-    for layer in layers:
-        stop = start + layer[name].shape[0]
-        layer[name], start = joined[start:stop], stop
-    mx.eval(joined, [layer[name] for layer in layers])
-    return joined
+    if linear.columns % 8:
+        raise UnsupportedError("a layer's width is not a multiple of 8")
+    return (form.bits, form.group_size) if form else (16, 1)

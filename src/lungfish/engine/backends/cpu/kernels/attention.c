@@ -15,7 +15,6 @@ struct job {
     const struct state *states;
     const float *queries;
     float *output;
-    int length, blocks;
 };
 
 // What the softmax has gathered so far, for a task's queries.
@@ -89,13 +88,21 @@ static const float *read_rows(const struct matrix *m, int first, int count, floa
     return spare;
 }
 
-INLINE void attend_block(const struct job *job, int task, int height, int width) {
+static int width_of(struct heads h, const struct state *state) {
+    return state->length * h.query / h.kv >= 2 * WIDE * LANES ? WIDE : 1;
+}
+
+// For each KV head of a sequence.
+static int blocks_of(struct heads h, const struct state *state) {
+    return CEIL_DIV(state->length * h.query / h.kv, width_of(h, state) * LANES);
+}
+
+INLINE void attend_block(const struct job *job, const struct state *state, int task, int height, int width) {
     const struct heads h = job->heads;
     const int group = h.query / h.kv, lanes = width * LANES;
-    const int sequence = task / job->blocks / h.kv, kv_head = task / job->blocks % h.kv;
+    const int blocks = blocks_of(h, state), kv_head = task / blocks;
     // Queries are numbered by token, then by head in the group. The last see the most keys, so they start first.
-    const int first = (job->blocks - 1 - task % job->blocks) * lanes, count = MIN(lanes, job->length * group - first);
-    const struct state *state = &job->states[sequence];
+    const int first = (blocks - 1 - task % blocks) * lanes, count = MIN(lanes, state->length * group - first);
 
     floats queries[h.size * width], mixed[h.size * width], scores[KEY_BLOCK * WIDE];
     size_t places[WIDE * LANES];
@@ -105,7 +112,7 @@ INLINE void attend_block(const struct job *job, int task, int height, int width)
     for (int v = 0; v < width; v++) r.peak[v] = splat(-INFINITY);
     for (int q = 0; q < count; q++) {
         const int token = (first + q) / group, head = kv_head * group + (first + q) % group;
-        places[q] = (((size_t)sequence * job->length + token) * h.query + head) * h.size;
+        places[q] = (((size_t)state->first + token) * h.query + head) * h.size;
         r.position[q / LANES][q % LANES] = state->past + token;
         for (int d = 0; d < h.size; d++) ((float *)queries)[d * lanes + q] = job->queries[places[q] + d] * h.scale;
     }
@@ -130,13 +137,16 @@ INLINE void attend_block(const struct job *job, int task, int height, int width)
         for (int d = 0; d < h.size; d++) job->output[places[q] + d] = ((float *)mixed)[d * lanes + q];
 }
 
-static void attend_narrow(const void *job, int task) { attend_block(job, task, MAX_HEIGHT, 1); }
-static void attend_wide(const void *job, int task) { attend_block(job, task, 4, WIDE); }
+static void attend_task(const void *context, int task) {
+    const struct job *job = context;
+    const struct state *state = job->states;
+    for (int tasks; task >= (tasks = job->heads.kv * blocks_of(job->heads, state)); state++) task -= tasks;
+    if (width_of(job->heads, state) == 1) attend_block(job, state, task, MAX_HEIGHT, 1);
+    else attend_block(job, state, task, 4, WIDE);
+}
 
-void lf_attend(struct heads heads, const struct state *states, int sequences, int length, const float *queries,
-               float *output) {
-    const int per_kv_head = length * heads.query / heads.kv;
-    const int width = per_kv_head >= 2 * WIDE * LANES ? WIDE : 1;
-    const struct job job = {heads, states, queries, output, length, CEIL_DIV(per_kv_head, width * LANES)};
-    parallel(sequences * heads.kv * job.blocks, width == 1 ? attend_narrow : attend_wide, &job);
+void lf_attend(struct heads heads, const struct state *states, int sequences, const float *queries, float *output) {
+    int tasks = 0;
+    for (int i = 0; i < sequences; i++) tasks += heads.kv * blocks_of(heads, &states[i]);
+    parallel(tasks, attend_task, &(struct job){heads, states, queries, output});
 }

@@ -1,4 +1,4 @@
-// The library's interface. native.py mirrors the structures. All arithmetic is float32, and nothing allocates.
+// The library's kernels. native.py mirrors the structures. All arithmetic is float32, and nothing allocates.
 //
 // Each result is summed in an order that depends only on the model's sizes, so a token's logits and state are the
 // same to the bit in any batch, after any chunking and on any number of threads.
@@ -27,13 +27,17 @@ struct matrix {
 
 struct product {
     const struct matrix *matrix;
+    const float *input;
+    int count;
     float *output;
+    size_t stride;  // From one input's results to the next one's.
 };
 
 // One sequence's keys and values in one layer, each (kv_heads, capacity, head_size).
 struct state {
     void *keys, *values;
     int64_t past, capacity;
+    int32_t first, length;  // Of its new tokens, among those of all the sequences.
     const float *key_scales, *key_minima, *value_scales, *value_minima;  // If they are quantised.
 };
 
@@ -43,33 +47,18 @@ struct heads {
     int32_t format, group_size;  // Of keys and values: FLOAT32, or an affine format.
 };
 
-// The gated delta rule's inputs, each (sequences, length, heads, ...).
+// The gated delta rule's inputs, each (tokens, heads, ...).
 struct recurrence {
     const float *queries, *keys, *values, *decays, *strengths;
-    int32_t sequences, length, key_heads, value_heads;
+    int32_t key_heads, value_heads;
     int32_t key_size, value_size;  // Multiples of COLUMN_STEP.
 };
 
-struct layer {
-    const float *attention_norm, *mlp_norm;
-    const float *query_norm, *key_norm;  // May be null.
-    struct matrix query, key, value, output, gate, up, down;
-};
-
-struct decoder {
-    struct matrix embedding;
-    const struct layer *layers;
-    const float *final_norm;
-    struct heads heads;
-    int32_t depth;
-    float epsilon;
-};
-
-struct batch {
-    const int32_t *tokens;       // (sequences, length)
-    const float *turns;          // (sequences, length, head_size): each token's rotary cosines, then its sines.
-    const struct state *states;  // (depth, sequences)
-    int32_t sequences, length;
+// One sequence's matrices, (value_heads, value_size, key_size). Before and after may be the same.
+struct recurrent {
+    const float *before;
+    float *after;
+    int32_t first, length;
 };
 
 // pool.c
@@ -79,16 +68,14 @@ void parallel(int tasks, void (*run)(const void *job, int task), const void *job
 
 // matmul.c: output (count, rows) = input (count, columns) times the matrix transposed, plus its bias.
 EXPORT void lf_matmul(const struct matrix *matrix, const float *input, int count, float *output);
-void matmul_each(const struct product *products, int n, const float *input, int count);
+void matmul_each(const struct product *products, int n);
 void unpack_row(const struct matrix *matrix, int row, float *output);
+EXPORT void lf_unpack_rows(const struct matrix *matrix, const uint32_t *rows, int count, float *output);
+struct matrix matrix_in_stack(const struct matrix *first, size_t index);
 
-// attention.c: causal. Queries and output are (sequences, length, heads, head_size); the states hold the new tokens.
-EXPORT void lf_attend(struct heads heads, const struct state *states, int sequences, int length, const float *queries,
+// attention.c: causal. Queries and output are (tokens, heads, head_size), and the states hold the new tokens.
+EXPORT void lf_attend(struct heads heads, const struct state *states, int sequences, const float *queries,
                       float *output);
 
-// recurrence.c: states are (sequences, value_heads, value_size, key_size), and the output is shaped like the values.
-EXPORT void lf_recur(const struct recurrence *inputs, const float *before, float *after, float *output);
-
-// decoder.c: advances the states, and writes the final hidden states. Scratch is counted in floats.
-EXPORT size_t lf_scratch_size(const struct decoder *decoder, int tokens);
-EXPORT void lf_decode(const struct decoder *decoder, const struct batch *batch, float *scratch, float *output);
+// recurrence.c: the output is shaped like the values.
+EXPORT void lf_recur(const struct recurrence *inputs, const struct recurrent *states, int sequences, float *output);

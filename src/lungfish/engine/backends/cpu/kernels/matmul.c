@@ -108,6 +108,20 @@ void unpack_row(const struct matrix *matrix, int row, float *output) {
     }
 }
 
+void lf_unpack_rows(const struct matrix *matrix, const uint32_t *rows, int count, float *output) {
+    for (int i = 0; i < count; i++) unpack_row(matrix, rows[i], output + (size_t)i * matrix->columns);
+}
+
+struct matrix matrix_in_stack(const struct matrix *first, size_t index) {
+    struct matrix m = *first;
+    const struct row row = row_of(first, m.format, index * m.rows);
+    m.weights = row.weights;
+    if (m.scales) m.scales = (const uint8_t *)m.scales + row.first_group * (m.format == MXFP4 ? 1 : sizeof(float));
+    if (m.minima) m.minima += row.first_group;
+    if (m.bias) m.bias += index * m.rows;
+    return m;
+}
+
 static void multiply_unpacked(const struct block *b) {
     const int rows = b->end_row - b->first_row, columns = b->matrix->columns;
     floats panel[rows * columns / LANES];
@@ -123,8 +137,7 @@ static void add_bias(const struct block *b) {
 
 struct job {
     const struct product *products;
-    const float *input;
-    int count, task_rows;
+    int task_rows;
 };
 
 static void multiply_task(const void *context, int task) {
@@ -136,24 +149,26 @@ static void multiply_task(const void *context, int task) {
     const int end = MIN(m->rows, (task + 1) * job->task_rows);
     const int panel_rows = MIN(PANEL_ROWS, PANEL_FLOATS / m->columns / TILE_ROWS * TILE_ROWS);
     for (int row = task * job->task_rows; row < end; row += panel_rows) {
-        const struct block b = {m, row, MIN(end, row + panel_rows), job->input, job->count, product->output, m->rows};
+        const struct block b = {m, row, MIN(end, row + panel_rows), product->input, product->count, product->output,
+                                product->stride};
         if (!multiply_streaming(&b)) multiply_unpacked(&b);
         if (m->bias) add_bias(&b);
     }
 }
 
-// Several matrices with one input are one job, which spares the threads a meeting.
-void matmul_each(const struct product *products, int n, const float *input, int count) {
-    int64_t rows = 0;
-    for (int i = 0; i < n; i++) rows += products[i].matrix->rows;
-    const int64_t worthwhile = 1 + rows * products->matrix->columns * count / SMALLEST_TASK;
+// Several products are one job, which spares the threads a meeting.
+void matmul_each(const struct product *products, int n) {
+    int64_t rows = 0, multiplications = 0;
+    for (const struct product *p = products; p < products + n; p++)
+        rows += p->matrix->rows, multiplications += (int64_t)p->matrix->rows * p->matrix->columns * p->count;
+    const int64_t worthwhile = 1 + multiplications / SMALLEST_TASK;
     const int64_t shares = MIN(worthwhile, TASKS_PER_THREAD * thread_count());
-    const struct job job = {products, input, count, CEIL_DIV(rows, shares * PANEL_ROWS) * PANEL_ROWS};
+    const struct job job = {products, CEIL_DIV(rows, shares * PANEL_ROWS) * PANEL_ROWS};
     int tasks = 0;
     for (int i = 0; i < n; i++) tasks += CEIL_DIV(products[i].matrix->rows, job.task_rows);
     parallel(tasks, multiply_task, &job);
 }
 
 void lf_matmul(const struct matrix *matrix, const float *input, int count, float *output) {
-    matmul_each(&(struct product){matrix, output}, 1, input, count);
+    matmul_each(&(struct product){matrix, input, count, output, matrix->rows}, 1);
 }

@@ -5,8 +5,8 @@
 
 struct job {
     const struct recurrence *inputs;
-    const float *before;
-    float *after, *output;
+    const struct recurrent *states;
+    float *output;
 };
 
 // Sets each of four rows to row * keep + amount * key, and returns their products with the probe.
@@ -23,14 +23,15 @@ INLINE quad update(floats *rows, int vectors, float keep, quad amounts, const fl
 static void run_head(const void *context, int task) {
     const struct job *job = context;
     const struct recurrence *in = job->inputs;
-    const size_t sequence = task / in->value_heads, head = task % in->value_heads;
+    const struct recurrent *state = &job->states[task / in->value_heads];
+    const size_t head = task % in->value_heads;
     const size_t key_head = head / (in->value_heads / in->key_heads);
     const int vectors = in->key_size / LANES;
     floats rows[4 * vectors];
     for (int row = 0; row < in->value_size; row += 4) {
-        const size_t place = ((size_t)task * in->value_size + row) * in->key_size;
-        memcpy(rows, job->before + place, sizeof rows);
-        for (size_t token = sequence * in->length; token < (sequence + 1) * in->length; token++) {
+        const size_t place = (head * in->value_size + row) * in->key_size;
+        memcpy(rows, state->before + place, sizeof rows);
+        for (size_t token = state->first; token < (size_t)state->first + state->length; token++) {
             const size_t gate = token * in->value_heads + head, value = gate * in->value_size + row;
             const size_t key = (token * in->key_heads + key_head) * in->key_size;
             quad wanted;
@@ -40,10 +41,10 @@ static void run_head(const void *context, int task) {
             const quad read = update(rows, vectors, 1, correction, in->keys + key, in->queries + key);
             memcpy(job->output + value, &read, sizeof read);
         }
-        memcpy(job->after + place, rows, sizeof rows);
+        memcpy(state->after + place, rows, sizeof rows);
     }
 }
 
-void lf_recur(const struct recurrence *inputs, const float *before, float *after, float *output) {
-    parallel(inputs->sequences * inputs->value_heads, run_head, &(struct job){inputs, before, after, output});
+void lf_recur(const struct recurrence *inputs, const struct recurrent *states, int sequences, float *output) {
+    parallel(sequences * inputs->value_heads, run_head, &(struct job){inputs, states, output});
 }

@@ -1,3 +1,7 @@
-// Where an array lies on the GPU. Asking MLX on the host would move it to managed memory.
+// Where arrays lie on the GPU. Asking MLX on the host would move them to managed memory.
+// EACH_ARRAY(F) is F(0) F(1) ..., once for each of them.
 
-extern "C" __global__ void KERNEL(const void* array, const void** out) { *out = array; }
+#define PARAMETER(i) const void* array##i,
+#define STORE(i) out[i] = array##i;
+
+extern "C" __global__ void KERNEL(EACH_ARRAY(PARAMETER) const void** out) { EACH_ARRAY(STORE) }

@@ -1,6 +1,8 @@
-// Writes in place, which MLX's own ops cannot. `size` is a multiple of 8.
+// Copies between MLX's arrays and a step's scratch: IN_PLACE, which MLX's own ops cannot, or else to the result.
+// `size` is a multiple of 8.
+#include <prelude.cuh>
 
-extern "C" __global__ void KERNEL(const bf16* from, bf16* to, void* unused_result, int size) {
+extern "C" __global__ void KERNEL(const bf16* from, bf16* existing, bf16* result, int size) {
   const int at = 8 * (blockIdx.x * blockDim.x + threadIdx.x);
-  if (at < size) eight(to + at) = eight(from + at);
+  if (at < size) eight((IN_PLACE ? existing : result) + at) = eight(from + at);
 }

@@ -1,83 +1,73 @@
-// A linear layer for a few tokens, at the speed of reading its weights once, with its neighbours folded in:
+// Up to four linear layers of one input, for a few tokens, at the speed of reading their weights once:
 //   NORM      RMS-normalise the input first
-//   BIAS      add the layer's bias
-//   GATED     the weights are a gate's rows and then an up projection's; give their SwiGLU
-//   RESIDUAL  add the residual stream last
-// BITS is 16, or 4 or 8 for MLX's affine quantisation in groups of GROUP. A block multiplies 16 rows of weights by
-// TILES tiles of 8 tokens. Its WARPS warps share out the DEPTH.
-//
-// A sum does not care for its order, so a lane gives `mma` whichever weights and inputs are adjacent in memory.
-
-constexpr int PER_LOAD = 128 / BITS;  // Weights in one lane's load.
-constexpr int STRIP = 4 * PER_LOAD;   // The depth that one warp's load covers.
-constexpr int COLUMNS_PER_BLOCK = GATED ? 8 : 16;
-
-struct Weights {
-  Eight raw = {};
-  bf16 scale = 0, zero = 0;
-
-  // Weights are read once, so they go past the L1 cache and leave it to the inputs.
-  void load(const char* weights, const bf16* scales, const bf16* zeros, size_t index) {
-    asm("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
-        : "=r"(raw.pairs[0]), "=r"(raw.pairs[1]), "=r"(raw.pairs[2]), "=r"(raw.pairs[3])
-        : "l"(weights + index * BITS / 8));
-    if (BITS < 16) scale = scales[index / GROUP], zero = zeros[index / GROUP];
-  }
-
-  // Weights 2i and 2i + 1 of the load.
-  Pair pair(int i) const {
-    if (BITS == 16) return raw.pairs[i];
-    if (BITS == 8) {
-      const unsigned bytes = raw.pairs[i / 2] >> i % 2 * 16;
-      return pack((bytes & 255) * widen(scale) + widen(zero), (bytes >> 8 & 255) * widen(scale) + widen(zero));
-    }
-    // A nibble n in the mantissa of 128 is 128 + n, which spares a conversion.
-    constexpr Pair PLUS_128 = 0x43004300, MINUS_128 = 0xc300c300, ONE = 0x3f803f80;
-    const unsigned word = raw.pairs[i / 4];
-    const Pair raised = __byte_perm(word, word >> 4, 0x0400 + i % 4 * 0x0101) & 0x000f000f | PLUS_128;
-    return multiply_add(multiply_add(raised, ONE, MINUS_128), scale * 0x10001u, zero * 0x10001u);
-  }
-};
+//   BIAS      add the layers' biases
+//   RESIDUAL  add to what the output holds
+//   ROUTED    the layers are stacks of experts, and the output has a row for each choice. An input row serves this many
+// A block makes COLUMNS columns (y) for TILES tiles of 8 tokens (x). Its WARPS warps share out the strips, and each has
+// AHEAD of them on their way.
+#include <product.cuh>
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
-    const bf16* __restrict__ x, const bf16* __restrict__ residual, const char* __restrict__ weights,
-    const bf16* __restrict__ scales, const bf16* __restrict__ zeros, const bf16* __restrict__ bias,
-    const bf16* __restrict__ gains, bf16* __restrict__ out, int tokens, int columns) {
+    const bf16* x, const bf16* gains, MATRIX_PARAMETERS(a), MATRIX_PARAMETERS(b), MATRIX_PARAMETERS(c),
+    MATRIX_PARAMETERS(d), const int* counts, const int2* tiles, const int* members, bf16* out, int tokens, int stride,
+    int a_rows, int a_column, int b_rows, int b_column, int c_rows, int c_column, int d_rows, int d_column) {
+  let_next_kernel_start();
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const int first_token = blockIdx.x * TILES * 8, first_column = blockIdx.y * COLUMNS_PER_BLOCK;
-  const size_t upper_row = min(first_column + g, columns - 1);
-  const size_t lower_row = GATED ? upper_row + columns : min(first_column + g + 8, columns - 1);
+  Matrix matrix = MATRIX(a);
+  int rows = a_rows, column = a_column, first = blockIdx.y * COLUMNS;
+  const auto pass_on_to = [&](Matrix next, int next_rows, int next_column) {
+    if (first >= rows) first -= ceil_div(rows, COLUMNS) * COLUMNS, matrix = next, rows = next_rows, column = next_column;
+  };
+  if (!GATED && !ROUTED)
+    pass_on_to(MATRIX(b), b_rows, b_column), pass_on_to(MATRIX(c), c_rows, c_column), pass_on_to(MATRIX(d), d_rows, d_column);
+  if (NORM && threadIdx.x * 64 < DEPTH) prefetch(gains + threadIdx.x * 64);
+
+  ExpertTile routed;
+  if (ROUTED) {
+    wait_for_inputs();
+    routed = ExpertTile(counts, tiles, members, tokens, blockIdx.x, TILES * 8);
+    if (!routed.count) return;
+  }
+  const size_t base = size_t(routed.expert) * rows;
+  const RowPair own(matrix, MATRIX(b), base, first, rows);
+  StripPair strips[AHEAD];
+#pragma unroll
+  for (int i = 0; i < AHEAD; i++) strips[i].load(own, warp + i * WARPS);
+  if (!ROUTED) wait_for_inputs();
+
+  const int count = ROUTED ? routed.count : tokens - blockIdx.x * TILES * 8;
+  const auto output_row = [&](int slot) { return ROUTED ? routed.choices[slot] : blockIdx.x * TILES * 8 + slot; };
+  const bf16* inputs[TILES];
+#pragma unroll
+  for (int tile = 0; tile < TILES; tile++)
+    inputs[tile] = x + size_t(output_row(tile * 8 + g < count ? tile * 8 + g : 0) / (ROUTED ? ROUTED : 1)) * DEPTH;
 
   float sums[TILES][4] = {}, squares[TILES][4] = {};
 #pragma unroll 1
-  for (int start = warp * STRIP; start < DEPTH; start += WARPS * STRIP) {
-    const int first = start + t * PER_LOAD;
-    const bool inside = DEPTH % STRIP == 0 || first < DEPTH;
-    Weights upper, lower;
-    if (inside) {
-      upper.load(weights, scales, zeros, upper_row * DEPTH + first);
-      lower.load(weights, scales, zeros, lower_row * DEPTH + first);
-    }
+  for (int round = warp; round < STRIPS; round += AHEAD * WARPS) {
 #pragma unroll
-    for (int part = 0; part < PER_LOAD / 8; part++) {
-      const int k = first + part * 8;
-      const Eight gain = NORM && inside ? eight(gains + k) : Eight{};
+    for (int i = 0; i < AHEAD; i++) {
+      const int strip = round + i * WARPS;
+      if (STRIPS % (AHEAD * WARPS) && strip >= STRIPS) break;
 #pragma unroll
-      for (int tile = 0; tile < TILES; tile++) {
-        const int token = first_token + tile * 8 + g;
-        const Eight input = token < tokens && inside ? eight(x + token * DEPTH + k) : Eight{};
+      for (int part = 0; part < 4; part++) {
+        const int depth = strip * STRIP + depth_in_strip<SPAN>(part, t);
+        const bool inside = DEPTH % STRIP == 0 || depth < DEPTH;
+        const Eight upper = strips[i].upper.part(part), lower = strips[i].lower.part(part);
+        const Eight gain = NORM && inside ? eight(gains + depth) : Eight{};
 #pragma unroll
-        for (int i = 0; i < 4; i += 2) {
-          Pair b0 = input.pairs[i], b1 = input.pairs[i + 1];
+        for (int tile = 0; tile < TILES; tile++) {
+          Eight input = tile * 8 + g < count && inside ? eight(inputs[tile] + depth) : Eight{};
           if (NORM) {
             // The diagonal of the inputs times themselves is each token's sum of squares.
-            mma(squares[tile], b0, 0, b1, 0, b0, b1);
-            b0 = multiply_add(b0, gain.pairs[i], 0), b1 = multiply_add(b1, gain.pairs[i + 1], 0);
+            multiply(squares[tile], input, Eight{}, input);
+#pragma unroll
+            for (int p = 0; p < 4; p++) input.pairs[p] = multiply_add(input.pairs[p], gain.pairs[p], 0);
           }
-          const int p = part * 4 + i;
-          mma(sums[tile], upper.pair(p), lower.pair(p), upper.pair(p + 1), lower.pair(p + 1), b0, b1);
+          multiply(sums[tile], upper, lower, input);
         }
       }
+      if (STRIPS > AHEAD * WARPS) strips[i].load(own, strip + AHEAD * WARPS);
     }
   }
 
@@ -92,21 +82,19 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
   __syncthreads();
 
 #pragma unroll 1
-  for (int item = threadIdx.x; item < TILES * 8 * COLUMNS_PER_BLOCK; item += WARPS * 32) {
-    const int slot = item / COLUMNS_PER_BLOCK, row = item % COLUMNS_PER_BLOCK;
-    const int token = first_token + slot, column = first_column + row;
-    if (token >= tokens || column >= columns) continue;
+  for (int item = threadIdx.x; item < TILES * 8 * COLUMNS; item += WARPS * 32) {
+    const int slot = item / COLUMNS, share = item % COLUMNS, row = first + share;
+    if (slot >= count || row >= rows) continue;
     const auto total = [&](int of) {
       float sum = 0;
 #pragma unroll
       for (int w = 0; w < WARPS; w++) sum += shares[w][slot][of];
       return sum;
     };
-    const size_t at = size_t(token) * columns + column;
+    bf16& result = out[size_t(output_row(slot)) * stride + column + row];
     const float factor = NORM ? rsqrtf(total(SQUARES) / DEPTH + float(EPSILON)) : 1;
-    float value = total(row) * factor + (BIAS ? widen(bias[column]) : 0);
-    if (GATED) value = swiglu(value, total(row + 8) * factor + (BIAS ? widen(bias[columns + column]) : 0));
-    if (RESIDUAL) value += widen(residual[at]);
-    out[at] = pack(value, 0);
+    float value = total(share) * factor + (BIAS ? widen(matrix.bias[base + row]) : 0);
+    if (GATED) value = silu(value) * (total(share + 8) * factor + (BIAS ? widen(b_bias[base + row]) : 0));
+    result = narrow(RESIDUAL ? value + widen(result) : value);
   }
 }

@@ -14,33 +14,40 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.models.cache import ArraysCache, CacheList
 
-_ATTENTION = "scaled_dot_product_attention"
+from lungfish.engine import patches
+from lungfish.engine.forward.batch import Batch, Output, Tap
+from lungfish.engine.forward.plain import PlainForward
+
 _NO_KEYS = mx.array(0)
 
 
-class Batcher:
-    """A `Forward`. Call `separate` when a sequence leaves the batch."""
+class BatchedForward(PlainForward):
+    """Rows must be of one length to share a call, and unless it is `wide`, of one token."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    steps = "batched"
+
+    def __init__(self, model: nn.Module, wide: bool) -> None:
+        super().__init__(model)
+        self._wide = wide
         self._latent = any("embed_q" in module for module in model.modules())
         self._members: list[list[Any]] = []
         self._stacks: dict[int, _RecurrentRows] = {}  # By the identity of the first sequence's cache.
-        for kind in {type(module) for module in model.modules()}:
-            namespace = getattr(kind.__call__, "__globals__", {})
-            if _ATTENTION in namespace and not isinstance(namespace[_ATTENTION], _Attention):
-                namespace[_ATTENTION] = _Attention(namespace[_ATTENTION])
+        patches.route_attention(model)
 
-    def __call__(self, tokens: mx.array, caches: Sequence[list[Any]]) -> mx.array:
+    def compute(self, batch: Batch, tap: Tap | None) -> Output:
+        length = batch.rows[0].length if self._wide else 1
+        if len(batch.rows) == 1 or not all(row.length == length and row.wants_logits for row in batch.rows):
+            return super().compute(batch, tap)
+        caches = [row.state.caches() for row in batch.rows]
         if list(map(id, caches)) != list(map(id, self._members)):
             self.separate()
-            self._members = list(caches)
+            self._members = caches
         offsets = cache(mx.array)  # Most layers ask for the same ones.
         layers = [self._stand_in(rows, offsets) for rows in zip(*caches, strict=True)]
-        logits: mx.array = self._model(tokens, cache=layers)
+        logits = self._call(mx.unflatten(batch.inputs, 0, (len(caches), length)), layers, tap)
         for stack in self._stacks.values():
             stack.hand_out()
-        return logits
+        return Output(logits, None, [array for row in batch.rows for array in row.state.snapshot_arrays()])
 
     def separate(self) -> None:
         """Gives each sequence its own recurrent state, where it had a view that keeps the whole batch's alive."""
@@ -65,12 +72,31 @@ class _Masks:
 
 
 @dataclass(frozen=True)
-class _Fetched:
+class _Fetched(patches.RaggedKeys):
     """Stands in for keys and values of unequal lengths, on their way from the cache to attention."""
 
     rows: list[tuple[Any, Any]]
     caches: Sequence[Any]
     latent: bool
+
+    def attend(
+        self,
+        attend: patches.Attend,
+        queries: mx.array,
+        values: Any,
+        cache: Any,
+        scale: float,
+        mask: Any,
+        **options: Any,
+    ) -> mx.array:
+        pairs = self.rows
+        if self.latent:
+            masks = [rotary @ pair[1].swapaxes(-1, -2) for rotary, pair in zip(_rows(mask), pairs, strict=True)]
+            pairs = [(latent, latent) for latent, _ in pairs]
+        else:
+            masks = [None] * len(pairs) if mask is None else mask.rows
+        rows = zip(_rows(queries), pairs, self.caches, masks, strict=True)
+        return mx.concatenate([attend(query, *pair, own, scale, mask, **options) for query, pair, own, mask in rows])
 
 
 @dataclass(slots=True)
@@ -88,29 +114,8 @@ class _AttentionRows:
         rows = zip(self.caches, _rows(keys), _rows(values), strict=True)
         fetched = _Fetched([row.update_and_fetch(*new) for row, *new in rows], self.caches, self.latent)
         # Latent attention multiplies its rotary queries by the second array itself, and passes the product as a mask.
-        # An identity brings those queries through to `_Attention`, which has each row's real array.
+        # An identity brings those queries through to `_Fetched.attend`, which has each row's real array.
         return fetched, mx.eye(values.shape[-1], dtype=values.dtype) if self.latent else fetched
-
-
-@dataclass(frozen=True)
-class _Attention:
-    plain: Callable[..., mx.array]
-
-    def __call__(
-        self, queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any, **options: Any
-    ) -> mx.array:
-        if not isinstance(keys, _Fetched):
-            return self.plain(queries, keys, values, cache, scale, mask, **options)
-        pairs = keys.rows
-        if keys.latent:
-            masks = [rotary @ pair[1].swapaxes(-1, -2) for rotary, pair in zip(_rows(mask), pairs, strict=True)]
-            pairs = [(latent, latent) for latent, _ in pairs]
-        else:
-            masks = [None] * len(pairs) if mask is None else mask.rows
-        rows = zip(_rows(queries), pairs, keys.caches, masks, strict=True)
-        return mx.concatenate(
-            [self.plain(query, *pair, own, scale, mask, **options) for query, pair, own, mask in rows]
-        )
 
 
 class _RecurrentRows:

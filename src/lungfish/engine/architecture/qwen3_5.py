@@ -1,0 +1,31 @@
+"""Qwen3.5 and later, dense or with experts: gated delta layers, with gated attention in every few."""
+
+from mlx import nn
+
+from lungfish.engine.architecture import llama, qwen3_moe
+from lungfish.engine.architecture.layers import Attention, Decoder, GatedDelta, Linear, Norm
+
+
+def read(model: nn.Module) -> Decoder:
+    layers = [llama.layer(block, _mixer(block), qwen3_moe.feed_forward(block.mlp)) for block in model.layers]
+    return llama.decoder(model.language_model, layers)
+
+
+def _mixer(block: nn.Module) -> Attention | GatedDelta:
+    if not block.is_linear:
+        module = block.self_attn
+        return llama.attention(module, module.num_attention_heads, module.num_key_value_heads, gated=True)
+    module = block.linear_attn
+    return GatedDelta(
+        qkv=Linear.of(module.in_proj_qkv),
+        gate=Linear.of(module.in_proj_z),
+        strength=Linear.of(module.in_proj_b),
+        step=Linear.of(module.in_proj_a),
+        output=Linear.of(module.out_proj),
+        convolution=module.conv1d.weight,
+        log_rates=module.A_log,
+        step_bias=module.dt_bias,
+        norm=Norm.of(module.norm),
+        key_heads=module.num_k_heads,
+        key_size=module.head_k_dim,
+    )

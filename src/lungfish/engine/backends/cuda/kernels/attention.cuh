@@ -1,0 +1,49 @@
+// What attend.cu and merge.cu share. A row of `qkv` is a token's HEADS queries, each followed by its gate if GATED,
+// and then its KV_HEADS keys and values. Each is HEAD long.
+#pragma once
+#include <prelude.cuh>
+
+constexpr int QUERY_STEP = (GATED ? 2 : 1) * HEAD;
+constexpr int QKV_WIDTH = HEADS * QUERY_STEP + 2 * KV_HEADS * HEAD;
+constexpr int PARTIAL_WIDTH = HEAD + 4;  // A head's weighted values, its peak score, its total weight, and padding.
+constexpr float NO_SCORE = -1e30f;       // Finite, so that a part with no visible key merges as weight 0.
+
+// The keys of all sequences in at most `most` parts of `span`, so that one long sequence is spread over the GPU.
+// A whole warp makes it, and lane n holds sequence n's share. There are no more sequences than parts.
+struct Split {
+  Row row;
+  int span, parts, first_part;
+
+  Split(const Row* rows, int sequences, int most) {
+    const int lane = threadIdx.x % 32;
+    row = lane < sequences ? rows[lane] : Row{};
+    const int keys = row.past + row.length;
+    span = 64 * ceil_div(__reduce_add_sync(~0u, keys), 64 * (most - sequences + 1));
+    first_part = parts = ceil_div(keys, span);
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+      const int before = __shfl_up_sync(~0u, first_part, step);
+      if (lane >= step) first_part += before;
+    }
+    first_part -= parts;
+  }
+
+  // Gives every lane that sequence's share.
+  void choose(int sequence) {
+    const auto take = [&](int& field) { field = __shfl_sync(~0u, field, sequence); };
+    take(row.first), take(row.length), take(row.past), take(row.capacity), take(parts), take(first_part);
+  }
+};
+
+inline size_t partial_at(int part, int longest, int token, int head) {
+  return ((size_t(part) * longest + token) * HEADS + head) * PARTIAL_WIDTH;
+}
+
+// Stores two columns of a head's result. The token is counted through all the sequences.
+inline void store_result(const bf16* qkv, bf16* out, size_t token, int head, int column, float a, float b) {
+  if (GATED) {
+    const Pair gates = *reinterpret_cast<const Pair*>(qkv + token * QKV_WIDTH + head * QUERY_STEP + HEAD + column);
+    a *= sigmoid(widen(gates)), b *= sigmoid(widen(gates >> 16));
+  }
+  *reinterpret_cast<Pair*>(out + (token * HEADS + head) * HEAD + column) = pack(a, b);
+}

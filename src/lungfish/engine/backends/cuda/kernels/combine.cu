@@ -1,0 +1,26 @@
+// Adds the weighted results of a token's experts to the residual stream, and clears route.cu's counts for the next
+// layer. If there is a SHARED expert, its gate follows the EXPERTS scores. A thread takes eight columns of a token (x).
+#include <prelude.cuh>
+
+extern "C" __global__ void KERNEL(const bf16* results, const float* weights, const bf16* shared, const bf16* scores,
+                                  int* counts, bf16* stream, int width, int scores_stride) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const size_t token = blockIdx.x;
+  if (token == 0 && blockIdx.y == 0)
+    for (int i = threadIdx.x; i <= EXPERTS; i += blockDim.x) counts[i] = 0;
+  const int column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
+  if (column >= width) return;
+
+  float sums[8] = {};
+  const auto add = [&](const bf16* row, float weight) {
+    const Eight values = eight(row + column);
+#pragma unroll
+    for (int i = 0; i < 8; i++) sums[i] += weight * values[i];
+  };
+#pragma unroll
+  for (int rank = 0; rank < CHOSEN; rank++) add(results + (token * CHOSEN + rank) * width, weights[token * CHOSEN + rank]);
+  if (SHARED) add(shared + token * width, sigmoid(widen(scores[token * scores_stride + EXPERTS])));
+  add(stream + token * width, 1);
+  eight(stream + token * width + column) = pack(sums);
+}

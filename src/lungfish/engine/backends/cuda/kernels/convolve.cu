@@ -1,0 +1,70 @@
+// A gated delta layer's causal convolution of TAPS taps, with SiLU, the scaling of queries and keys, and the gates.
+// A warp takes one head (x) for SPAN tokens (y) of a sequence (z). Only the first span reads the state, and renews it.
+#include <delta.cuh>
+
+constexpr int KEPT = TAPS - 1;
+static_assert(KEPT <= SPAN);
+
+extern "C" __global__ void __launch_bounds__(32) KERNEL(
+    const bf16* input, const float* taps, const float* log_rates, const float* step_bias, const Row* table,
+    const Recurrent* states, float* mixed, int stride) {
+  let_next_kernel_start();
+  const Row row = table[blockIdx.z];
+  const int head = blockIdx.x, value_head = head - 2 * KEY_HEADS, start = blockIdx.y * SPAN;
+  const int channel = head * SIZE + threadIdx.x;  // The lane's first. Its others follow 32 apart.
+  if (start >= row.length) return wait_for_inputs();
+  input += size_t(row.first) * stride, mixed += size_t(row.first) * MIXED_WIDTH;
+  bf16* kept = states[blockIdx.z].inputs;
+  const auto input_at = [&](int token, int i) {
+    return (token < 0 ? kept + (KEPT + token) * CHANNELS : input + size_t(token) * stride)[channel + 32 * i];
+  };
+
+  float weights[TAPS][EACH];
+  bf16 window[KEPT + SPAN][EACH];
+#pragma unroll
+  for (int i = 0; i < EACH; i++) {
+#pragma unroll
+    for (int tap = 0; tap < TAPS; tap++) weights[tap][i] = taps[(channel + 32 * i) * TAPS + tap];
+#pragma unroll
+    for (int at = 0; at < KEPT; at++) window[at][i] = start == 0 ? input_at(at - KEPT, i) : 0;
+  }
+  const float rate = value_head < 0 ? 0 : expf(log_rates[value_head]), bias = value_head < 0 ? 0 : step_bias[value_head];
+  wait_for_inputs();
+#pragma unroll
+  for (int at = 0; at < KEPT + SPAN; at++) {
+    const int token = start + at - KEPT;
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+      if (token >= 0) window[at][i] = token < row.length ? input_at(token, i) : 0;
+  }
+  if (const int token = start + threadIdx.x; value_head >= 0 && threadIdx.x < SPAN && token < row.length) {
+    const bf16* strength = input + size_t(token) * stride + CHANNELS + VALUE_HEADS * SIZE + value_head;
+    const float step = widen(strength[VALUE_HEADS]) + bias, softplus = fmaxf(step, 0) + log1pf(expf(-fabsf(step)));
+    Gates* gates = reinterpret_cast<Gates*>(mixed + size_t(token) * MIXED_WIDTH + CHANNELS);
+    gates[value_head] = {expf(-rate * softplus), sigmoid(widen(*strength))};
+  }
+
+#pragma unroll
+  for (int at = 0; at < SPAN; at++) {
+    if (start + at >= row.length) break;
+    float results[EACH], squares = 0;
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+      float sum = 0;
+#pragma unroll
+      for (int tap = 0; tap < TAPS; tap++) sum += weights[tap][i] * widen(window[at + tap][i]);
+      results[i] = silu(sum), squares += results[i] * results[i];
+    }
+    // Keys get length one, and queries that over the root of their size.
+    const float factor = value_head >= 0 ? 1 : rsqrtf((sum_of_lanes(squares) + 1e-6f) * (head < KEY_HEADS ? SIZE : 1));
+#pragma unroll
+    for (int i = 0; i < EACH; i++) mixed[size_t(start + at) * MIXED_WIDTH + channel + 32 * i] = results[i] * factor;
+  }
+
+  if (start) return;
+  bf16 last[KEPT][EACH];
+#pragma unroll
+  for (int at = 0; at < KEPT * EACH; at++) last[at / EACH][at % EACH] = input_at(row.length - KEPT + at / EACH, at % EACH);
+#pragma unroll
+  for (int at = 0; at < KEPT * EACH; at++) kept[at / EACH * CHANNELS + channel + at % EACH * 32] = last[at / EACH][at % EACH];
+}

@@ -1,0 +1,35 @@
+// An RMS norm that no projection takes in. A block takes a token.
+#include <prelude.cuh>
+
+constexpr int THREADS = 256, PASSES = ceil_div(WIDTH, 8 * THREADS);
+
+extern "C" __global__ void KERNEL(const bf16* x, const bf16* gains, bf16* out) {
+  wait_for_inputs();
+  const size_t start = size_t(blockIdx.x) * WIDTH;
+  Eight values[PASSES], own_gains[PASSES];
+  float squares = 0;
+#pragma unroll
+  for (int pass = 0; pass < PASSES; pass++) {
+    const int column = 8 * (pass * THREADS + threadIdx.x);
+    values[pass] = column < WIDTH ? eight(x + start + column) : Eight{};
+    own_gains[pass] = column < WIDTH ? eight(gains + column) : Eight{};
+#pragma unroll
+    for (int i = 0; i < 8; i++) squares += values[pass][i] * values[pass][i];
+  }
+
+  __shared__ float shares[THREADS / 32];
+  squares = sum_of_lanes(squares);
+  if (threadIdx.x % 32 == 0) shares[threadIdx.x / 32] = squares;
+  __syncthreads();
+  const float total = sum_of_lanes<THREADS / 32>(shares[threadIdx.x % (THREADS / 32)]);
+  const float factor = rsqrtf(total / WIDTH + float(EPSILON));
+
+#pragma unroll
+  for (int pass = 0; pass < PASSES; pass++) {
+    const int column = 8 * (pass * THREADS + threadIdx.x);
+    float normed[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) normed[i] = values[pass][i] * factor * own_gains[pass][i];
+    if (column < WIDTH) eight(out + start + column) = pack(normed);
+  }
+}

@@ -1,0 +1,91 @@
+// Reads weights as the checkpoint has them: bfloat16, or MLX's affine quantisation. A row is DEPTH long.
+#pragma once
+#include <prelude.cuh>
+
+struct Matrix {
+  const unsigned* words;
+  const bf16 *scales, *minima, *bias;
+};
+// MLX passes a kernel its arrays one by one.
+#define MATRIX_PARAMETERS(m) const unsigned *m##_words, const bf16 *m##_scales, const bf16 *m##_minima, const bf16 *m##_bias
+#define MATRIX(m) Matrix{m##_words, m##_scales, m##_minima, m##_bias}
+
+// Eight weights from their codes, which come lowest first.
+template <int WIDTH>
+inline Eight expand(unsigned long long codes, bf16 scale, bf16 minimum) {
+  if constexpr (WIDTH == 4) {
+    // A nibble n in the mantissa of 128 is 128 + n, which spares a conversion.
+    constexpr Pair PLUS_128 = 0x43004300, MINUS_128 = 0xc300c300, ONE = 0x3f803f80;
+    const unsigned word = codes;
+    Eight weights;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const Pair raised = mask_and_set(__byte_perm(word, word >> 4, 0x0400 + i * 0x0101), 0x000f000f, PLUS_128);
+      weights.pairs[i] = multiply_add(multiply_add(raised, ONE, MINUS_128), scale * 0x10001u, minimum * 0x10001u);
+    }
+    return weights;
+  } else {
+    // Likewise in the mantissa of 2^23.
+    constexpr unsigned LARGE = 0x4b000000;
+    float weights[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      const unsigned raised = WIDTH == 8 ? __byte_perm(codes >> i / 4 * 32, LARGE, 0x7650 + i % 4)
+                                         : mask_and_set(codes >> i * WIDTH, (1 << WIDTH) - 1, LARGE);
+      weights[i] = (__uint_as_float(raised) - __uint_as_float(LARGE)) * widen(scale) + widen(minimum);
+    }
+    return pack(weights);
+  }
+}
+
+// Four lanes share a strip of one row, in four parts of eight weights each. A sum does not care for its order, so a
+// lane takes whichever weights are adjacent in memory, SPAN at a time, and gives `mma` the inputs to match.
+constexpr int STRIP = 128;
+constexpr int STRIPS = ceil_div(DEPTH, STRIP);
+
+constexpr int span_of(int bits) { return bits == 8 || bits == 16 ? 128 / bits : 32; }
+
+template <int SPAN>
+inline int depth_in_strip(int part, int lane) {
+  return part * 8 / SPAN * 4 * SPAN + lane % 4 * SPAN + part * 8 % SPAN;
+}
+
+template <int WIDTH, int GROUP_SIZE, int SPAN>
+struct Strip {
+  static constexpr int PIECES = 32 / SPAN, WORDS = SPAN * WIDTH / 32;
+  unsigned words[WIDTH];
+  bf16 scales[PIECES], minima[PIECES];
+
+  // What lies past the end of the row is zero.
+  void load(const Matrix& m, size_t row, int strip) {
+#pragma unroll
+    for (int piece = 0; piece < PIECES; piece++) {
+      const int depth = strip * STRIP + depth_in_strip<SPAN>(piece * SPAN / 8, threadIdx.x);
+      const bool inside = depth < DEPTH;
+      const unsigned* from = m.words + row * (DEPTH * WIDTH / 32) + depth * WIDTH / 32;
+      unsigned* to = words + piece * WORDS;
+      if constexpr (WORDS == 4) {
+        const Eight loaded = inside ? load_once(from) : Eight{};
+#pragma unroll
+        for (int i = 0; i < 4; i++) to[i] = loaded.pairs[i];
+      } else {
+#pragma unroll
+        for (int i = 0; i < WORDS; i++) to[i] = inside ? from[i] : 0;
+      }
+      if constexpr (WIDTH < 16) {
+        const size_t group = row * (DEPTH / GROUP_SIZE) + depth / GROUP_SIZE;
+        scales[piece] = inside ? m.scales[group] : 0, minima[piece] = inside ? m.minima[group] : 0;
+      }
+    }
+  }
+
+  Eight part(int i) const {
+    if constexpr (WIDTH == 16) {
+      return {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+    } else {
+      const int word = i * WIDTH / 4, shift = i * WIDTH % 4 * 8;
+      const unsigned long long next = shift + 8 * WIDTH > 32 ? words[word + 1] : 0;
+      return expand<WIDTH>((next << 32 | words[word]) >> shift, scales[i * 8 / SPAN], minima[i * 8 / SPAN]);
+    }
+  }
+};

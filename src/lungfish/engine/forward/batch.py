@@ -1,0 +1,85 @@
+"""What goes into a forward pass, and what comes out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from lungfish.engine.state import State
+from lungfish.messages.status import Steps
+
+# Is shown what a layer made of the batch's tokens from some index on, and gives what the next layer gets instead.
+Tap = Callable[[int, int, mx.array], mx.array]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One sequence's next tokens."""
+
+    state: State
+    length: int
+    wants_logits: bool = True  # For each of them.
+    drafted: bool = False  # Whether only the first few may be committed.
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: mx.array  # One row after another: ids, or embeddings of shape (tokens, width).
+    rows: Sequence[Row]
+
+    def __post_init__(self) -> None:
+        lengths = [row.length for row in self.rows]
+        if min(lengths) < 1 or sum(lengths) != len(self.inputs):
+            raise ValueError(f"{len(self.inputs)} inputs do not make rows of {lengths} tokens.")
+
+    @classmethod
+    def of(cls, tokens: Sequence[tuple[State, Sequence[int]]], wants_logits: bool = True) -> Self:
+        ids = mx.array([token for _, own in tokens for token in own], mx.uint32)
+        return cls(ids, [Row(state, len(own), wants_logits) for state, own in tokens])
+
+    def spans(self) -> Iterator[tuple[Row, slice]]:
+        """Each row, with its place among the batch's tokens."""
+        for row, end in zip(self.rows, accumulate(row.length for row in self.rows), strict=True):
+            yield row, slice(end - row.length, end)
+
+
+@dataclass(frozen=True)
+class Output:
+    """Its arrays may be lazy."""
+
+    logits: mx.array | None  # For the tokens of the rows that want them.
+    hidden: mx.array | None  # For every token, after the final norm. mlx-lm's models do not give them out.
+    state: list[mx.array]  # Evaluate these too, on every step: an array left lazy keeps its whole history alive.
+
+
+class Forward(ABC):
+    steps: Steps
+    ragged = False  # Whether rows of unequal lengths share a pass over the weights.
+
+    def __call__(self, batch: Batch, tap: Tap | None = None) -> Output:
+        """Begins a step in each row's state, which the caller commits."""
+        for row in batch.rows:
+            row.state.begin(row.length, row.drafted)
+        return self.compute(batch, tap)
+
+    @abstractmethod
+    def compute(self, batch: Batch, tap: Tap | None) -> Output: ...
+
+    def separate(self) -> None:  # noqa: B027
+        """Call it when the batch changes, so that no sequence holds on to another's memory."""
+
+
+def positions_of(rows: Sequence[Row]) -> NDArray[np.int32]:
+    """What each token is rotated by. Kernels take it apart from the token's place in the state."""
+    return np.concatenate(
+        [np.arange(row.state.computed, row.state.computed + row.length, dtype=np.int32) for row in rows]
+    )
+
+
+def joined(arrays: list[mx.array]) -> mx.array:
+    return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)

@@ -1,0 +1,172 @@
+"""Compares a way of stepping with mlx-lm's plain call.
+
+It goes layer by layer, and hands each layer the reference's input. So rounding cannot add up, or change the experts of
+later layers, and the tolerance can be tight enough for a mistake in one layer to show.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import count
+
+import mlx.core as mx
+import numpy as np
+from mlx import nn
+from numpy.typing import NDArray
+
+from lungfish.engine.forward.batch import Batch, Forward, joined
+from lungfish.engine.forward.plain import PlainForward
+from lungfish.engine.host import to_host
+from lungfish.engine.state import Layout, State
+
+_LONG_PROMPT = 80  # More than any back end takes as a few tokens.
+_SHORT_PROMPT = 5
+_ROUND = (1, 1, 1, 3)  # The widths of steps after the prompts.
+_ROUNDS = 4
+_LATE_START = 245  # The steps from here cross a block boundary.
+_BEFORE_WRAP = 11  # The steps from this far short of a window's size wrap it, in the midst of single tokens.
+_LOGITS = -1  # In place of a layer's number.
+
+# Of what a layer adds to the residual stream, or of the spread of the logits.
+_TOLERANCE = {2: 0.1, 4: 0.02}  # By the bytes of an activation.
+# Rounding may give a token other experts in this very layer, so a mistake must show in more than this share of them.
+_EXCUSED = 0.75
+
+
+@dataclass(frozen=True)
+class _Script:
+    """One sequence's part in the trial."""
+
+    start: int  # Its state up to here is made up.
+    tokens: list[int]
+    prompt: int  # The first of those, which give no logits.
+
+
+Results = dict[int, mx.array]  # By layer: a row for each token.
+
+
+class Checker:
+    def __init__(
+        self, model: nn.Module, layout: Layout, vocabulary: int, dtype: mx.Dtype, limit: int, room: int
+    ) -> None:
+        """No sequence passes `limit` tokens, or takes much of `room`."""
+        self._plain = PlainForward(model)
+        self._layout = layout
+        self._dtype = dtype
+        self._widths = _ROUND * max(1, min(_ROUNDS, limit // (4 * sum(_ROUND))))
+        steps = sum(self._widths)
+        late = min(_late_start(layout, room), limit - steps - _SHORT_PROMPT)
+        random = np.random.default_rng(0)
+        self._scripts = [
+            _Script(start, (random.integers(33, 127, prompt + steps) % vocabulary).tolist(), prompt)
+            for start, prompt in ((0, min(_LONG_PROMPT, limit - steps)), (late, _SHORT_PROMPT))
+        ]
+
+    def flaw(self, forward: Forward) -> str | None:
+        """What is wrong with it, if anything."""
+        expected = self._expected
+        try:
+            found = self._trial(forward, expected)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        finally:
+            forward.separate()
+        return next(
+            (flaw for each in zip(self._scripts, found, expected, strict=True) for flaw in self._flaws(*each)), None
+        )
+
+    @cached_property
+    def _expected(self) -> list[Results]:
+        return [self._reference(script) for script in self._scripts]
+
+    def _reference(self, script: _Script) -> Results:
+        state = self._state(script)
+        seen: dict[int, list[mx.array]] = defaultdict(list)
+
+        def note(layer: int, _: int, stream: mx.array) -> mx.array:
+            seen[layer].append(stream)
+            mx.eval(stream)
+            return stream
+
+        for tokens, wants_logits in ((script.tokens[: script.prompt], False), (script.tokens[script.prompt :], True)):
+            output = self._plain(Batch.of([(state, tokens)], wants_logits), note)
+            mx.eval(output.state)
+            state.commit(len(tokens))
+        assert output.logits is not None
+        results = {layer: joined(parts) for layer, parts in seen.items()} | {_LOGITS: output.logits}
+        mx.eval(results)
+        return results
+
+    def _trial(self, forward: Forward, expected: list[Results]) -> list[Results]:
+        states = [self._state(script) for script in self._scripts]
+        found: list[dict[int, list[mx.array]]] = [defaultdict(list) for _ in states]
+        done = [0] * len(states)
+
+        def swap(batch: Batch, layer: int, first: int, stream: mx.array) -> mx.array:
+            instead = []
+            for number, (row, span) in enumerate(batch.spans()):
+                if first <= span.start < first + len(stream):
+                    found[number][layer].append(stream[span.start - first : span.stop - first])
+                    instead.append(expected[number][layer][done[number] : done[number] + row.length])
+            mx.eval(stream)
+            return joined(instead)
+
+        prompts = [script.prompt for script in self._scripts]
+        for lengths in (prompts, *([width] * len(states) for width in self._widths)):
+            rows = zip(states, self._scripts, done, lengths, strict=True)
+            tokens = [(state, script.tokens[at : at + length]) for state, script, at, length in rows]
+            batch = Batch.of(tokens, wants_logits=lengths is not prompts)
+            output = forward(batch, partial(swap, batch))
+            mx.eval(output.state, [] if output.logits is None else output.logits)
+            for number, (row, span) in enumerate(batch.spans()):
+                row.state.commit(row.length)
+                done[number] += row.length
+                if output.logits is not None:
+                    found[number][_LOGITS].append(output.logits[span])
+        return [{layer: joined(parts) for layer, parts in each.items()} for each in found]
+
+    def _state(self, script: _Script) -> State:
+        seeds = count()
+
+        def make(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+            if not mx.issubdtype(dtype, mx.floating):
+                return mx.zeros(shape, dtype)
+            return mx.random.normal(shape, key=mx.random.key(next(seeds))).astype(dtype)
+
+        state = self._layout.new_state()
+        if script.start:
+            state.invent(script.start, make)
+        return state
+
+    def _flaws(self, script: _Script, found: Results, expected: Results) -> Iterator[str]:
+        widths = np.repeat(self._widths, self._widths)
+        before: NDArray[np.float32] | int = 0
+        for layer in expected:
+            right = to_host(expected[layer].astype(mx.float32))
+            miss = _length(to_host(found[layer].astype(mx.float32)) - right)
+            baseline = right.mean(axis=-1, keepdims=True) if layer == _LOGITS else before
+            # Where a layer adds little to a large stream, the stream's own rounding is all that there is to see.
+            rounding = 2 * mx.finfo(self._dtype).eps * _length(right)
+            errors = np.maximum(miss - rounding, 0) / (_length(right - baseline) + 1e-9)
+            before, steps = right, errors[-len(widths) :]
+            groups = {"single tokens": steps[widths == 1], "a few tokens": steps[widths > 1]}
+            if layer != _LOGITS and script.prompt > _SHORT_PROMPT:
+                groups["a long chunk"] = errors[: script.prompt]
+            for name, group in groups.items():
+                if not (error := np.quantile(group, 1 - _EXCUSED)) < _TOLERANCE[self._dtype.size]:
+                    place = "the logits are" if layer == _LOGITS else f"layer {layer} is"
+                    yield f"{place} off by {error:.0%} on {name}"
+
+
+def _late_start(layout: Layout, room: int) -> int:
+    if layout.opaque:
+        return 0
+    sizes = [layer.size() for layer in layout.new_state().layers]
+    start = max([_LATE_START, *(size.window - _BEFORE_WRAP for size in sizes if size.window)])
+    return start if 2 * start * sum(size.per_token for size in sizes) < room else _LATE_START
+
+
+def _length(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    lengths: NDArray[np.float32] = np.linalg.norm(rows, axis=-1)
+    return lengths

@@ -1,0 +1,96 @@
+"""A described model on a back end's own ops. All that its kernels will take on trust is checked here."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+from weakref import WeakSet
+
+import mlx.core as mx
+from mlx import nn
+
+from lungfish.engine.architecture import describe
+from lungfish.engine.architecture.layers import Decoder
+from lungfish.engine.errors import UnsupportedError
+from lungfish.engine.forward.batch import Batch, Forward, Output, Row, Tap, joined
+from lungfish.engine.state import Buffers, Layout
+
+
+class Program(Protocol):
+    """A `Decoder` on one device. Activations have a row for each token."""
+
+    dtype: mx.Dtype  # Of activations and KV.
+    most_rows: int
+
+    def embed(self, ids: mx.array) -> mx.array:
+        """It reads nothing outside the table, whatever the ids."""
+
+    def run(self, stream: mx.array, rows: Sequence[Row], layers: range) -> mx.array:
+        """Writes the rows' state in place. That is done once the result has been evaluated."""
+
+    def norm(self, stream: mx.array) -> mx.array: ...
+
+    def head(self, hidden: mx.array) -> mx.array: ...
+
+
+class TunedForward(Forward):
+    steps = "fast"
+    ragged = True
+
+    def __init__(self, model: nn.Module, layout: Layout, program_for: Callable[[Decoder], Program]) -> None:
+        """Raises UnsupportedError."""
+        self._decoder = describe(model)
+        if layout.quantised_layers:
+            raise UnsupportedError("quantised KV has no op")
+        self._program = program_for(self._decoder)
+        if misfit := self._misfit([layer.like for layer in layout.new_state().layers], capacity=0):
+            raise UnsupportedError(misfit)
+        self._checked: WeakSet[Buffers] = WeakSet()
+
+    def compute(self, batch: Batch, tap: Tap | None) -> Output:
+        program, spans = self._program, list(batch.spans())
+        for row in batch.rows:
+            self._check(row)
+        stream = self._embedded(batch.inputs)
+        if len(spans) <= program.most_rows:
+            stream = self._through_layers(stream, batch.rows, tap, 0)
+        else:
+            groups = [spans[at : at + program.most_rows] for at in range(0, len(spans), program.most_rows)]
+            places = [(slice(group[0][1].start, group[-1][1].stop), [row for row, _ in group]) for group in groups]
+            stream = joined([self._through_layers(stream[place], rows, tap, place.start) for place, rows in places])
+        hidden = program.norm(stream)
+        wanted = [span for row, span in spans if row.wants_logits]
+        if not wanted:
+            return Output(None, hidden, [stream])
+        asked = hidden if len(wanted) == len(spans) else mx.contiguous(joined([hidden[span] for span in wanted]))
+        return Output(program.head(asked), hidden, [])
+
+    def _embedded(self, inputs: mx.array) -> mx.array:
+        if inputs.ndim == 1:
+            return self._program.embed(mx.contiguous(inputs.astype(mx.uint32)))
+        if inputs.shape[1:] != (self._decoder.width,):
+            raise ValueError(f"Embeddings need {self._decoder.width} features, not {inputs.shape[1:]}.")
+        return mx.contiguous(inputs.astype(self._program.dtype))
+
+    def _through_layers(self, stream: mx.array, rows: Sequence[Row], tap: Tap | None, first: int) -> mx.array:
+        layers = range(len(self._decoder.layers))
+        if tap is None:
+            return self._program.run(stream, rows, layers)
+        for number in layers:
+            after = self._program.run(stream, rows, layers[number : number + 1])
+            stream = self._embedded(tap(number, first, after))
+        return stream
+
+    def _check(self, row: Row) -> None:
+        buffers = row.state.buffers()
+        if buffers not in self._checked:
+            if misfit := self._misfit(buffers.layers, buffers.capacity):
+                raise ValueError(f"A sequence's state does not fit the model: {misfit}.")
+            self._checked.add(buffers)
+
+    def _misfit(self, layers: list[list[mx.array]], capacity: int) -> str | None:
+        if len(layers) != len(self._decoder.layers):
+            return f"it has {len(layers)} layers, not {len(self._decoder.layers)}"
+        for layer, arrays in zip(self._decoder.layers, layers, strict=True):
+            found = [(array.shape, array.dtype) for array in arrays]
+            if found != (wanted := layer.mixer.state(capacity, self._program.dtype)):
+                return f"a layer keeps {found}, and its op takes {wanted}"
+        return None

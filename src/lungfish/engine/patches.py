@@ -1,0 +1,237 @@
+"""All that reaches into mlx-lm or MLX past their public interfaces, each with its reason.
+
+When either is upgraded, this is the file to check. No patch depends on another, or on their order.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm import utils
+from mlx_lm.models import base, gated_delta
+
+Attend = Callable[..., mx.array]
+DeltaRule = Callable[..., tuple[mx.array, mx.array]]
+LayerHook = Callable[[list[Any], Callable[[], Any]], Any]
+
+PLAIN_ATTENTION: Attend = base.scaled_dot_product_attention
+PLAIN_DELTA_RULE: DeltaRule = gated_delta.gated_delta_ops
+_ATTENTION = "scaled_dot_product_attention"
+
+
+@contextmanager
+def _replaced(owner: Any, **replacements: Any) -> Iterator[None]:
+    originals = {name: getattr(owner, name) for name in replacements}
+    for name, replacement in replacements.items():
+        setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        for name, original in originals.items():
+            setattr(owner, name, original)
+
+
+# Loading
+
+
+def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    """A model's class and that of its arguments. mlx-lm's public way to them needs the weights."""
+    classes: tuple[Any, Any] = utils._get_classes(config)
+    return classes
+
+
+def decoded_config(config: dict[str, Any]) -> dict[str, Any]:
+    """With the infinities that transformers spells as objects. mlx-lm's public way reads only from a file."""
+    decoded: dict[str, Any] = utils._decode_tagged_floats(config)
+    return decoded
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array that has not been read yet, and where it is."""
+
+    array: mx.array
+    file: Path
+    name: str
+
+
+@contextmanager
+def noting_files() -> Iterator[list[Stored]]:
+    """Lists what mlx-lm opens. It renames tensors as it builds a model, and does not say which came from where."""
+    stored: list[Stored] = []
+    load = mx.load
+
+    def load_and_note(file: str, **options: Any) -> Any:
+        tensors = load(file, **options)
+        if isinstance(tensors, dict):
+            stored.extend(Stored(array, Path(file), name) for name, array in tensors.items())
+        return tensors
+
+    with _replaced(mx, load=load_and_note):
+        yield stored
+
+
+# Ops inside mlx-lm's models, which call their functions by name and take no others
+
+
+class RaggedKeys:
+    """Stands in for keys of unequal lengths. Routed attention hands the call back to it."""
+
+    def attend(
+        self, attend: Attend, queries: mx.array, values: Any, cache: Any, scale: float, mask: Any, **options: Any
+    ) -> mx.array:
+        raise NotImplementedError
+
+
+@dataclass
+class _Attention:
+    original: Attend
+    own: Attend | None = None
+
+    def __call__(self, queries: mx.array, keys: Any, *arguments: Any, **options: Any) -> mx.array:
+        attend = self.own or self.original
+        if isinstance(keys, RaggedKeys):
+            return keys.attend(attend, queries, *arguments, **options)
+        return attend(queries, keys, *arguments, **options)
+
+
+def route_attention(model: nn.Module, own: Attend | None = None) -> None:
+    """Lets a model's attention take `RaggedKeys`, and puts a back end's `own` in place of mlx-lm's usual function."""
+    for kind in {class_of(module) for module in model.modules()}:
+        namespace = getattr(kind.__call__, "__globals__", {})
+        if found := namespace.get(_ATTENTION):
+            routed = namespace[_ATTENTION] = found if isinstance(found, _Attention) else _Attention(found)
+            if own and routed.original is PLAIN_ATTENTION:
+                routed.own = own
+
+
+def replace_delta_rule(own: DeltaRule) -> None:
+    """Off Metal, mlx-lm runs the gated delta rule as a loop over tokens."""
+    gated_delta.gated_delta_ops = own
+
+
+@contextmanager
+def quantised_products(dense: Callable[..., mx.array], gathered: Callable[..., mx.array]) -> Iterator[None]:
+    """MLX has no setting that keeps a quantised layer from compiling its kernel."""
+    with _replaced(mx, quantized_matmul=dense, gather_qmm=gathered):
+        yield
+
+
+_compiling = "MLX_DISABLE_COMPILE" not in os.environ
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """MLX can turn compilation off and on, but cannot say which it is."""
+    global _compiling
+    before, _compiling = _compiling, False
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        if _compiling := before:
+            mx.enable_compile()
+
+
+# Layers. Models read their layers' attributes and Python looks for `__call__` on the class, so no wrapper will do.
+
+
+def class_of(layer: nn.Module) -> type:
+    """As it was before anything here changed it."""
+    kind: type = vars(type(layer)).get("original_class", type(layer))
+    return kind
+
+
+def recast(layer: nn.Module, kind: type) -> None:
+    object.__setattr__(layer, "__class__", kind)
+
+
+def mix_in(layer: nn.Module, mixin: type) -> None:
+    """Puts the mixin's methods before the layer's own."""
+    kind: type = type(layer)
+    recast(layer, _mixed(mixin, kind, class_of(layer)))
+
+
+@cache
+def _mixed(mixin: type, kind: type, original: type) -> type:
+    return type(kind.__name__, (mixin, kind), {"original_class": original})
+
+
+_hooks: list[LayerHook] = []
+
+
+class _Hooked:
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        call = super().__call__  # type: ignore[misc]
+        return _hooks[-1]([*arguments, *keywords.values()], lambda: call(*arguments, **keywords))
+
+
+@contextmanager
+def around_layers(model: nn.Module, hook: LayerHook) -> Iterator[None]:
+    """Meanwhile each of the model's layers gives `hook(its arguments, a function that runs it)`."""
+    layers: list[tuple[Any, type]] = [(layer, type(layer)) for layer in model.layers]
+    for layer, kind in layers:
+        recast(layer, _mixed(_Hooked, kind, class_of(layer)))
+    _hooks.append(hook)
+    try:
+        yield
+    finally:
+        _hooks.pop()
+        for layer, kind in layers:
+            recast(layer, kind)
+
+
+def periods_of(rope: nn.Module) -> mx.array:
+    """The positions in which each pair of a scaled rotation turns by one radian. It has no public name."""
+    periods: mx.array = rope._freqs
+    return periods
+
+
+# Sliding windows. mlx-lm's class is a ring with a private cursor, and cannot be trimmed once it has wrapped.
+
+
+def window_attributes(cache: Any) -> dict[str, Any]:
+    """The window in order, without the spare room of a young cache or the surplus that a prefill chunk leaves."""
+    ordered = map(cache._temporal_order, (cache.keys, cache.values))
+    keys, values = (cache._trim(buffer.shape[2] - cache.max_size, buffer) for buffer in ordered)
+    return {"keys": keys, "values": values, "_idx": keys.shape[2]}
+
+
+def fill_window(cache: Any, keys: mx.array, values: mx.array, position: int) -> None:
+    cache.keys, cache.values, cache.offset, cache._idx = keys, values, position, keys.shape[2]
+
+
+def trim_window(cache: Any, position: int) -> None:
+    """A step of several tokens leaves the window in order with a surplus, so all but one of them can be taken back."""
+    end = cache._idx - (cache.offset - position)
+    if end < min(position, cache.max_size):
+        raise ValueError(f"this window cannot be cut back by {cache.offset - position} tokens")
+    fill_window(cache, cache.keys[:, :, :end], cache.values[:, :, :end], position)
+
+
+# Collectives
+
+
+@contextmanager
+def offline(ranks: int) -> Iterator[None]:
+    """Has each collective give a local result of the right shape.
+
+    A rank can then trace, check and measure its part of the model by itself, with probes that suit its own memory, and
+    skip what it remembers from an earlier start.
+    """
+    stand_ins: dict[str, Callable[..., mx.array]] = {
+        "all_sum": lambda x, **_: x * ranks,
+        "all_gather": lambda x, **_: mx.concatenate([x] * ranks),
+        "send": lambda x, *_, **__: x,
+        "recv_like": lambda x, *_, **__: x,
+        "recv": lambda shape, dtype, *_, **__: mx.ones(shape, dtype),
+    }
+    # A function compiled now would keep its stand-ins for ever.
+    with _replaced(mx.distributed, **stand_ins), uncompiled():
+        yield

@@ -1,0 +1,80 @@
+"""Steps on any `Forward`, and the models that a back end's own ops are compared on."""
+
+import importlib
+from copy import deepcopy
+
+import mlx.core as mx
+import numpy as np
+from mlx import nn
+from mlx.utils import tree_map_with_path
+from mlx_lm.models.cache import make_prompt_cache
+
+from lungfish.engine.forward.batch import Batch
+
+CLASSES = 8
+
+
+def step(forward, *rows):
+    """Each row is a state and its next tokens. Gives each row's logits."""
+    batch = Batch.of(rows)
+    output = forward(batch)
+    mx.eval(output.logits, output.state)
+    for row in batch.rows:
+        row.state.commit(row.length)
+    return [output.logits[span] for _, span in batch.spans()]
+
+
+def plain_logits(model, tokens):
+    caches = make_prompt_cache(model)
+    pieces = [model(mx.array([tokens[at : at + 512]]), cache=caches)[0] for at in range(0, len(tokens), 512)]
+    return mx.concatenate(pieces)
+
+
+def random_model(family, config, form=None):
+    """In bfloat16. `form` gives a layer's quantisation from its path, as `nn.quantize` takes it.
+
+    Its routers read only a token's class, from channels that no layer writes to, so rounding changes no one's experts.
+    """
+    random = np.random.default_rng(0)
+    module = importlib.import_module(f"mlx_lm.models.{family}")
+    model = module.Model(module.ModelArgs.from_dict(deepcopy(config) | {"model_type": family}))
+
+    def draw(path, array):
+        spread = random.standard_normal(array.shape, np.float32)
+        if "num_experts" in config:
+            _route_by_class(path, spread, config["num_experts_per_tok"], random)
+        spread = mx.array(spread)
+        if path.endswith("A_log"):
+            return spread / 2 - 2  # Slow decay, so that recurrent state remembers.
+        if array.ndim == 1:
+            return (1 + spread / 4).astype(mx.bfloat16)
+        return (spread / array.shape[-2 if "conv1d" in path else -1] ** 0.5).astype(mx.bfloat16)
+
+    model.update(tree_map_with_path(draw, model.parameters()))
+    model.eval()
+    if form:
+        nn.quantize(model, class_predicate=lambda path, layer: hasattr(layer, "to_quantized") and form(path))
+    mx.eval(model.parameters())
+    return model
+
+
+def _route_by_class(path, spread, chosen, random):
+    if path.endswith("embed_tokens.weight"):
+        spread *= 3
+        spread[:, :CLASSES] = 24 * np.eye(CLASSES)[np.arange(len(spread)) % CLASSES]
+    elif path.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+        spread[..., :CLASSES, :] = 0
+    elif path.endswith("mlp.gate.weight"):
+        scores = random.uniform(-2, 0, (CLASSES, len(spread)))
+        scores[:, :chosen] += 3
+        spread[:] = 0
+        spread[:, :CLASSES] = random.permuted(scores, axis=1).T
+
+
+def mixed_form(path):
+    """Layers that share an input differ, as in checkpoints whose bits were chosen tensor by tensor."""
+    bits = {"gate": 8, "shared_expert_gate": 8, "v_proj": 6, "down_proj": 5, "up_proj": 8, "in_proj_z": 3, "k_proj": 2}
+    name = path.rpartition(".")[2]
+    if name in ("in_proj_a", "o_proj") or path.endswith("shared_expert.gate_proj"):
+        return False
+    return {"bits": bits.get(name, 4), "group_size": 32 if name in ("up_proj", "q_proj") else 64}
