@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from lungfish import build
 from lungfish.errors import EXIT_CONFIGURATION, EXIT_TEMPORARY
 from tests.support.cli import complaint, lungfish
 from tests.support.cluster import Worker
@@ -70,6 +71,15 @@ def test_other_versions_are_refused_by_name(worker, tmp_path):
         tiny_model(), "--replicas", 2, *worker.flags, home=tmp_path / "home", env={"PYTHONPATH": str(tmp_path)}
     )
     assert "mlx-lm 0.1.2. Install the same" in server.failure()
+
+
+def test_another_build_of_the_same_version_is_refused(worker, tmp_path):
+    package = shutil.copytree(Path(build.__file__).parent, tmp_path / "other" / "lungfish")
+    (package / "added.py").write_text("")
+    variables = {"PYTHONPATH": str(package.parent)}
+    output = Server(tiny_model(), "--replicas", 2, *worker.flags, home=tmp_path / "home", env=variables).failure()
+    assert f"(build {build.build_id()})" in output
+    assert "Install the same" in output
 
 
 def test_an_unreachable_worker_fails_the_start_so_that_a_service_tries_again(worker, tmp_path):

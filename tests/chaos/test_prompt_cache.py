@@ -55,7 +55,7 @@ def cold(state, messages):
     tokens = [t for turn in messages for t in (start, *f"{turn['role']}\n{turn['content']}".encode(), end, 10)]
     tokens += [start, *b"assistant\n"]
     model, layout = reference(state)
-    caches, reply = layout.new_state().caches, ""
+    caches, reply = layout.new_state().caches(), ""
     for at in range(0, len(tokens), BLOCK):
         logits = model(mx.array([tokens[at : at + BLOCK]]), cache=caches)
     while len(reply) < REPLY:

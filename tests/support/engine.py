@@ -8,12 +8,16 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+import pytest
 from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_adapters, load_model
 
 from lungfish.engine.backends import Backend
+from lungfish.engine.backends.cpu import native, tuning
+from lungfish.engine.backends.cpu.program import CpuProgram
 from lungfish.engine.commands import Engine
 from lungfish.engine.loading import prepare
+from lungfish.engine.sampling import sample_on_host
 from lungfish.messages.base import pack, unpack
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.runner import Faulted, Halted, Lease, Plan, Start, Stepped
@@ -31,11 +35,33 @@ class PlainBackend(Backend):
         self.pipelined = pipelined
 
 
+class TunedBackend(PlainBackend):
+    """The CPU's own step. Unlike the real back end it leaves mlx-lm as it is, to be the reference."""
+
+    compute_path = "tuned"
+
+    def tune(self, model, room_bytes):
+        tuning.tune(model, fastest_kernels())
+
+    def program(self, decoder):
+        return CpuProgram(decoder, fastest_kernels())
+
+    def sample(self, *arguments):
+        return sample_on_host(*arguments)
+
+
 @cache
-def prepared(path, **spec):
+def fastest_kernels():
+    if not native.usable_builds() or mx.default_device().type != mx.cpu:
+        pytest.skip("the kernels serve MLX's Linux CPU build")
+    return native.load(next(iter(native.usable_builds())), threads=1)
+
+
+@cache
+def prepared(path, backend=PlainBackend, **spec):
     spec = ModelSpec(name="tiny", path=path, **spec)
     with tempfile.TemporaryDirectory() as home:
-        return prepare(spec, Settings(model=spec, home=Path(home)), PlainBackend())
+        return prepare(spec, Settings(model=spec, home=Path(home)), backend())
 
 
 def text(length, seed=0):
@@ -63,9 +89,19 @@ class Reply:
 
 class Driver:
     def __init__(
-        self, path, *, pipelined=True, speculation=False, chunk=32, lease=20, snapshots=(), report_seconds=0, **spec
+        self,
+        path,
+        *,
+        backend=PlainBackend,
+        pipelined=True,
+        speculation=False,
+        chunk=32,
+        lease=20,
+        snapshots=(),
+        report_seconds=0,
+        **spec,
     ):
-        self.loaded = replace(prepared(path, **spec), backend=PlainBackend(pipelined))
+        self.loaded = replace(prepared(path, backend, **spec), backend=backend(pipelined))
         self.loaded.backend.report_seconds = report_seconds
         self.engine = Engine(self.loaded, speculation)
         self.replies = {}

@@ -53,7 +53,7 @@ _SHAPES = {
     "qwen3": {},
     "qwen3_moe": _EXPERTS | {"num_experts": 4, "decoder_sparse_step": 1, "mlp_only_layers": []},
     "qwen3_5": _DELTA,
-    "qwen3_5_moe": _EXPERTS | _DELTA | {"num_experts": 8, "shared_expert_intermediate_size": 32},
+    "qwen3_5_moe": _EXPERTS | _DELTA | {"num_experts": 8, "shared_expert_intermediate_size": 64},
     "nemotron_h": _ROUTED
     | {
         "hybrid_override_pattern": "M*E-",
@@ -150,9 +150,10 @@ def _build_model(folder, config, seed):
     import mlx.core as mx
     import numpy as np
     from mlx.utils import tree_flatten
-    from mlx_lm.utils import _get_classes
 
-    model_class, arguments_class = _get_classes(config)
+    from lungfish.engine.patches import model_classes
+
+    model_class, arguments_class = model_classes(config)
     model = model_class(arguments_class.from_dict(dict(config)))
     model.eval()
     random = np.random.default_rng(seed)

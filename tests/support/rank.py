@@ -57,7 +57,7 @@ def run(spec, shard, home, prompts, sampling):
     return memory | {
         "replies": [unpack(b"".join(it.tokens for it in advances if it.attempt == n)) for n in range(len(prompts))],
         "advances": [(advance.attempt, advance.computed) for advance in advances],
-        "steps": loaded.forward.path,
+        "steps": loaded.forward.steps,
         "setup": loaded.setup,
     }
 

@@ -60,6 +60,7 @@ class Runner:
                 setup=self.model,
                 device="cpu",
                 compute_path="simulated",
+                steps="fast",
                 reuse=self.world.reuse,
                 context_limit=100_000,
                 ceiling=self.world.ceiling if self.world.budgeted else 10 * self.world.ceiling,

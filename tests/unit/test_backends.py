@@ -4,16 +4,20 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from mlx_lm.models import base, gated_delta, llama
+from mlx_lm.models import base, gated_delta, llama, qwen3_moe
 from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
 
 from lungfish.engine.backends import inspect_installation, select_backend
 from lungfish.engine.backends.cpu import native
 from lungfish.engine.backends.cpu.threads import thread_count
+from lungfish.engine.errors import UnsupportedError
+from lungfish.engine.forward.tuned import TunedForward
+from lungfish.engine.state import Layout
 from lungfish.errors import StartupError
 from lungfish.settings import ModelSpec, Settings
 from tests.support.models import tiny_model
+from tests.support.steps import step
 
 pytestmark = pytest.mark.skipif(inspect_installation().backend != "cpu", reason="these are about the CPU back end")
 
@@ -48,7 +52,8 @@ def settings(**model):
 @pytest.fixture(autouse=True)
 def _mlx_lm_is_put_back(monkeypatch):
     """Tuning rebinds these, and other tests take mlx-lm as their reference."""
-    monkeypatch.setattr(llama, "scaled_dot_product_attention", base.scaled_dot_product_attention)
+    for module in (llama, qwen3_moe):
+        monkeypatch.setattr(module, "scaled_dot_product_attention", base.scaled_dot_product_attention)
     monkeypatch.setattr(gated_delta, "gated_delta_ops", gated_delta.gated_delta_ops)
 
 
@@ -56,6 +61,10 @@ def half_precision_model(kind="llama"):
     model, _ = load_model(tiny_model(kind))
     model.set_dtype(mx.bfloat16)
     return model
+
+
+def tuned(backend, model, kv_bits=16):
+    return TunedForward(model, Layout(model, kv_bits), backend.program)
 
 
 def test_the_kernels_take_over_mlx_products_and_their_threads_sleep_when_idle():
@@ -66,9 +75,9 @@ def test_tuning_changes_the_compute_path_with_the_dtype_of_state():
     backend, model = select_backend(settings()), half_precision_model()
     assert "float32" not in backend.compute_path
     backend.tune(model, 2**30)
-    caches = model.make_cache()
-    backend.fast_forward(model)(mx.array([[1]]), [caches])
-    assert caches[0].keys.dtype == mx.float32
+    state = Layout(model).new_state()
+    step(tuned(backend, model), (state, [1]))
+    assert state.arrays()[0].dtype == mx.float32
     assert "float32" in backend.compute_path
     assert llama.scaled_dot_product_attention is not base.scaled_dot_product_attention
 
@@ -79,13 +88,18 @@ def test_a_model_with_no_room_to_widen_is_left_alone_and_the_log_says_why():
         backend.tune(model, 100)
     assert "--memory-budget" in logs[0]["event"]
     assert model(mx.array([[1]])).dtype == mx.bfloat16
-    assert (backend.compute_path, backend.fast_forward(model)) == ("stock MLX", None)
+    assert backend.compute_path == "stock MLX"
+    with pytest.raises(UnsupportedError, match="not in use"):
+        tuned(backend, model)
 
 
-def test_quantised_kv_goes_by_the_generic_path():
-    backend, model = select_backend(settings(kv_bits=8)), half_precision_model()
+@pytest.mark.parametrize("default_bits", [8, 16])
+def test_a_models_own_kv_decides_its_path_and_not_the_default_models(default_bits):
+    backend, model = select_backend(settings(kv_bits=default_bits)), half_precision_model()
     backend.tune(model, 2**30)
-    assert backend.fast_forward(model) is None
+    assert tuned(backend, model, kv_bits=16).steps == "fast"
+    with pytest.raises(UnsupportedError, match="quantised KV"):
+        tuned(backend, model, kv_bits=8)
 
 
 @pytest.mark.parametrize("builds", [{}, {"baseline": Path(__file__)}], ids=["not built", "damaged"])
@@ -96,7 +110,8 @@ def test_without_kernels_the_model_still_runs_and_the_log_says_how_to_get_them(m
         backend.tune(model, 2**30)
     assert "Install a C compiler" in logs[0]["event"]
     assert model(mx.array([[1]])).dtype == mx.bfloat16
-    assert backend.fast_forward(model) is None
+    with pytest.raises(UnsupportedError, match="not in use"):
+        tuned(backend, model)
 
 
 def test_without_kernels_experts_are_widened_or_refused_since_mlx_runs_them_only_in_float32(monkeypatch):

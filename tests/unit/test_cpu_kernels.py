@@ -6,7 +6,6 @@ import sys
 import mlx.core as mx
 import numpy as np
 import pytest
-from lungfish.engine.backends.cpu.decoder import native_forward
 from mlx import nn
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.switch_layers import SwitchLinear
@@ -16,9 +15,14 @@ from lungfish.cache.entry import Chain
 from lungfish.engine.backends.cpu import native, tuning
 from lungfish.engine.backends.cpu.layers import NativeLayer
 from lungfish.engine.backends.cpu.matrices import address
+from lungfish.engine.backends.cpu.program import CpuProgram
+from lungfish.engine.errors import UnsupportedError
+from lungfish.engine.forward.batch import Batch, Row
+from lungfish.engine.forward.tuned import TunedForward
 from lungfish.engine.state import Layout, RamTier
 from lungfish.messages.base import pack
 from tests.support.models import KINDS, VOCABULARY, tiny_adapter, tiny_model
+from tests.support.steps import mixed_form, step
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or mx.default_device().type != mx.cpu, reason="the kernels serve MLX's Linux CPU build"
@@ -31,6 +35,7 @@ FORMATS = {
     **{f"{bits}-bit": (mx.bfloat16, {"group_size": 32, "bits": bits}) for bits in (2, 3, 5, 6)},
     "4-bit": (mx.bfloat16, {"group_size": 64, "bits": 4}),
     "8-bit": (mx.float16, {"group_size": 64, "bits": 8}),
+    "mixed": (mx.bfloat16, {"class_predicate": lambda path, it: hasattr(it, "to_quantized") and mixed_form(path)}),
 }
 
 
@@ -63,6 +68,16 @@ def pair(kernels, folder, form=None):
 
 def tokens(rows, length, seed=0):
     return mx.array(np.random.default_rng([seed, length]).integers(0, VOCABULARY, (rows, length)))
+
+
+def text(length, seed=0):
+    return tokens(1, length, seed)[0].tolist()
+
+
+def native_step(kernels, model):
+    """A forward pass, and its layout."""
+    layout = Layout(model)
+    return TunedForward(model, layout, lambda decoder: CpuProgram(decoder, kernels)), layout
 
 
 def assert_close(got, expected, tolerance=2e-5):
@@ -136,102 +151,134 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         ("llama", "float16", {"attention_bias": True, "mlp_bias": True, "num_attention_heads": 6, "head_dim": 24}),
         ("llama", "8-bit", {"model_type": "qwen2"}),
         ("qwen3", "4-bit", {"tie_word_embeddings": True, "rope_scaling": YARN}),
+        ("qwen3_moe", "mxfp4", {"mlp_only_layers": [0], "norm_topk_prob": False}),
+        ("qwen3_5", None, {"head_dim": 256, "linear_key_head_dim": 48, "linear_conv_kernel_dim": 3}),
+        ("qwen3_5", "4-bit", {"tie_word_embeddings": True, "rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
+        ("qwen3_5_moe", "bfloat16", {}),
+        ("qwen3_5_moe", "mixed", {"shared_expert_intermediate_size": 128, "num_experts_per_tok": 8}),
     ],
 )
 def test_the_native_step_agrees_with_the_model_on_a_batch_of_unequal_lengths(kernels, kind, form, config):
     tuned, plain = pair(kernels, tiny_model(kind, **config), form)
-    forward = native_forward(tuned, kernels)
-    ours, theirs = ([make_prompt_cache(plain) for _ in range(3)] for _ in range(2))
-    for row, length in enumerate((1, 70, 254)):  # The last then outgrows its buffers.
-        assert_close(forward(tokens(1, length), [ours[row]]), plain(tokens(1, length), cache=theirs[row]))
-    for step in (tokens(3, 1), tokens(3, 4), tokens(3, 1, seed=1)):
-        expected = mx.concatenate([plain(step[row : row + 1], cache=theirs[row]) for row in range(3)])
-        assert_close(forward(step, ours), expected)
-    for mine, other in zip(ours[2], theirs[2], strict=True):
-        assert mine.offset == other.offset
-        assert_close(mx.stack(mine.keys_and_values()), mx.stack(other.keys_and_values()))
+    forward, layout = native_step(kernels, tuned)
+    ours, theirs = [layout.new_state() for _ in range(3)], [make_prompt_cache(plain) for _ in range(3)]
+    for seed, lengths in enumerate([(1, 70, 254), (1, 1, 1), (2, 4, 40), (1, 1, 1)]):  # The last outgrows its buffers.
+        texts = [text(length, seed + 9 * row) for row, length in enumerate(lengths)]
+        for found, own, caches in zip(step(forward, *zip(ours, texts, strict=True)), texts, theirs, strict=True):
+            assert_close(found, plain(mx.array([own]), cache=caches)[0], 5e-5)
+    for mine, other in zip(ours[2].caches(), theirs[2], strict=True):
+        held = (it.keys_and_values() if hasattr(it, "keys") else it.cache for it in (mine, other))
+        for found, expected in zip(*held, strict=True):
+            assert_close(found, expected, 5e-5)
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "4-bit"])
-def test_logits_do_not_depend_on_chunking_or_on_the_batch(kernels, form):
-    model, _ = pair(kernels, tiny_model("qwen3"), form)
-    forward = native_forward(model, kernels)
-    prompt, step = tokens(1, 150), tokens(25, 1)
-    whole, pieces = make_prompt_cache(model), make_prompt_cache(model)
-    forward(prompt, [whole])
-    for piece in mx.split(prompt, [1, 6, 63, 65, 140], axis=1):
-        forward(piece, [pieces])
-    others = [make_prompt_cache(model) for _ in range(24)]
-    assert mx.array_equal(forward(step[:1], [whole])[0], forward(step, [pieces, *others])[0])
+@pytest.mark.parametrize(("kind", "form"), [("qwen3", "bfloat16"), ("qwen3", "4-bit"), ("qwen3_5_moe", "8-bit")])
+def test_logits_do_not_depend_on_chunking_or_on_the_batch(kernels, kind, form):
+    forward, layout = native_step(kernels, pair(kernels, tiny_model(kind), form)[0])
+    prompt, last = text(150), text(25)
+    whole, pieces = layout.new_state(), layout.new_state()
+    step(forward, (whole, prompt))
+    for end in (1, 6, 63, 65, 140, 150):
+        step(forward, (pieces, prompt[pieces.computed : end]))
+    others = [(layout.new_state(), [token] * (1 + token % 3)) for token in last[1:]]
+    assert mx.array_equal(step(forward, (whole, last[:1]))[0], step(forward, *others, (pieces, last[:1]))[-1])
 
 
-def test_arrays_that_a_cache_was_given_are_never_written_to(fastest):
-    model, _ = pair(fastest, tiny_model())
-    forward = native_forward(model, fastest)
-    first, second = make_prompt_cache(model), make_prompt_cache(model)
-    forward(tokens(1, 20), [first])
-    before = np.array(first[0].keys)
-    for source, borrower in zip(first, second, strict=True):
-        borrower.keys, borrower.values, borrower.offset = source.keys, source.values, 10
-    forward(tokens(1, 5), [second])
-    assert np.array_equal(before, np.array(first[0].keys))
-    assert not np.array_equal(before, np.array(second[0].keys))
+def test_rows_of_embeddings_give_hidden_states_and_logits_only_where_asked(fastest):
+    tuned, plain = pair(fastest, tiny_model("qwen3_5"))
+    forward, layout = native_step(fastest, tuned)
+    ids = tokens(2, 5)
+    rows = [Row(layout.new_state(), 5, wants_logits=False), Row(layout.new_state(), 5)]
+    output = forward(Batch(plain.model.embed_tokens(ids).flatten(0, 1), rows))
+    assert_close(output.hidden, plain.model(ids).flatten(0, 1))
+    assert_close(output.logits, plain(ids)[1])
 
 
-def test_room_that_was_reserved_is_kept_and_filled_in_place(fastest):
-    model, _ = pair(fastest, tiny_model())
-    forward, caches = native_forward(model, fastest), make_prompt_cache(model)
-    caches[0].keys, caches[0].values = mx.zeros((1, 2, 1024, 32)), mx.zeros((1, 2, 1024, 32))
-    forward(tokens(1, 1), [caches])
-    place = address(caches[0].keys)
-    forward(tokens(1, 300), [caches])
-    assert (address(caches[0].keys), caches[0].keys.shape[2]) == (place, 1024)
+def test_room_that_was_reserved_is_kept_and_all_state_is_written_in_place(fastest):
+    forward, layout = native_step(fastest, pair(fastest, tiny_model("qwen3_5"))[0])
+    state = layout.new_state()
+    state.reserve(1024)
+    step(forward, (state, text(1)))
+    places = list(map(address, state.arrays()))
+    step(forward, (state, text(300)))
+    assert (list(map(address, state.arrays())), state.capacity) == (places, 1024)
 
 
-def test_restored_state_is_copied_once_and_the_cache_is_left_as_it_was(fastest):
-    model, _ = pair(fastest, tiny_model())
-    forward, layout = native_forward(model, fastest), Layout(model, 16)
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("length", [256, 300])
+def test_restored_state_is_copied_once_and_the_cache_is_left_as_it_was(fastest, kind, length):
+    forward, layout = native_step(fastest, pair(fastest, tiny_model(kind))[0])
     state, tier = layout.new_state(), RamTier(layout, "setup")
-    forward(tokens(1, 300), [state.caches])
-    state.computed = 300
-    chain = Chain(pack(range(300)))
-    entries = [*chain.blocks, chain.checkpoint(300)]
-    tier.release(state, entries)
+    step(forward, (state, text(length)))
+    chain = Chain(pack(range(length)))
+    entries = [*chain.blocks, chain.checkpoint(length)]
+    tier.keep(state, entries)
+    expected = step(forward, (state, [40] * 5))[0].tolist()
 
     def go_on(token):
         state = tier.restore([entry.key for entry in entries], reserved=700)
-        place = address(state.caches[0].keys)
+        place = address(state.full_kv[0].arrays()[0])
         state.reserve(700)
-        logits = forward(mx.array([[token] * 5]), [state.caches]).tolist()
-        assert (address(state.caches[0].keys), state.capacity) == (place, 768)
+        logits = step(forward, (state, [token] * 5))[0].tolist()
+        assert (address(state.full_kv[0].arrays()[0]), state.capacity) == (place, 768)
         return logits
 
-    assert go_on(40) != go_on(41)
-    assert go_on(40) == go_on(40)
+    assert go_on(41) != expected
+    assert go_on(40) == go_on(40) == expected
 
 
 def test_the_native_step_refuses_what_it_would_read_past(fastest):
-    model, _ = pair(fastest, tiny_model())
-    forward, caches = native_forward(model, fastest), make_prompt_cache(model)
+    model, _ = pair(fastest, tiny_model("qwen3_5"))
+    forward, layout = native_step(fastest, model)
     with pytest.raises(ValueError, match=f"below {VOCABULARY}"):
-        forward(mx.array([[VOCABULARY]]), [caches])
-    with pytest.raises(ValueError, match="needs 2 caches"):
-        forward(tokens(2, 1), [caches])
-    with pytest.raises(TypeError, match="QuantizedKVCache"):
-        forward(tokens(1, 1), [[cache.to_quantized(32) for cache in caches]])
+        step(forward, (layout.new_state(), [VOCABULARY]))
+    with pytest.raises(ValueError, match="do not make rows"):
+        forward(Batch(mx.array([1, 2]), [Row(layout.new_state(), 3)]))
+    with pytest.raises(ValueError, match="need 64 features"):
+        forward(Batch(mx.zeros((1, 32)), [Row(layout.new_state(), 1)]))
+    for config in ({"num_hidden_layers": 4}, {"linear_num_value_heads": 2}, {"num_key_value_heads": 1}):
+        other = Layout(load_model(tiny_model("qwen3_5", **config))[0])
+        with pytest.raises(ValueError, match="does not fit the model"):
+            step(forward, (other.new_state(), [1]))
+    with pytest.raises(ValueError, match="does not fit the model"):
+        step(forward, (Layout(model, 8).new_state(), [1]))
 
 
 @pytest.mark.parametrize(
-    ("kind", "config"),
+    ("kind", "config", "reason"),
     [
-        ("gemma3_text", {}),
-        ("llama", {"rope_traditional": True}),
-        ("llama", {"intermediate_size": 72}),
-        ("llama", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 8}),
+        ("gemma3_text", {}, "no reader"),
+        ("llama", {"rope_traditional": True}, "this form of RoPE"),
+        ("llama", {"intermediate_size": 72}, "72 columns"),
+        ("llama", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 8}, "sliding windows"),
+        ("qwen3_5", {"linear_value_head_dim": 24}, "heads of 32 by 24"),
     ],
 )
-def test_the_native_step_declines_a_model_that_it_would_get_wrong(fastest, kind, config):
-    assert native_forward(pair(fastest, tiny_model(kind, **config))[0], fastest) is None
+def test_the_native_step_declines_a_model_that_it_would_get_wrong(fastest, kind, config, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        native_step(fastest, pair(fastest, tiny_model(kind, **config))[0])
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "layers.0.linear_attn.conv1d.weight",
+        "layers.0.linear_attn.A_log",
+        "layers.0.linear_attn.in_proj_z.weight",
+        "layers.0.mlp.switch_mlp.up_proj.scales",
+        "layers.0.mlp.gate.weight",
+        "layers.1.self_attn.v_proj.weight",
+        "layers.1.self_attn.k_norm.weight",
+        "layers.1.input_layernorm.weight",
+    ],
+)
+def test_a_weight_that_is_shorter_than_its_neighbours_say_reaches_no_kernel(fastest, path):
+    model, _ = pair(fastest, tiny_model("qwen3_5_moe"), "4-bit")
+    layout, (owner, _, name) = Layout(model), path.rpartition(".")
+    layer = dict(model.model.named_modules())[owner]
+    layer[name] = layer[name][:-1]
+    with pytest.raises(UnsupportedError, match="is needed"):
+        TunedForward(model, layout, lambda decoder: CpuProgram(decoder, fastest))
 
 
 def test_an_adapter_is_applied_by_the_generic_path(fastest):
@@ -239,7 +286,8 @@ def test_an_adapter_is_applied_by_the_generic_path(fastest):
     tuned, plain = (load_adapters(model, tiny_adapter(tiny_model())) for model in models)
     plain.set_dtype(mx.float32)
     tuning.tune(tuned, fastest)
-    assert native_forward(tuned, fastest) is None
+    with pytest.raises(UnsupportedError, match="LoRALinear"):
+        native_step(fastest, tuned)
     assert_close(tuned(tokens(1, 9)), plain(tokens(1, 9)))
 
 

@@ -2,9 +2,10 @@
 
 import mlx.core as mx
 import pytest
-from mlx_lm.models import base, gated_delta
+from mlx_lm.models import base
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
+from lungfish.engine import patches
 from lungfish.engine.backends import inspect_installation
 from lungfish.engine.backends.cpu import native
 from lungfish.engine.backends.cpu.mixing import Attention, DeltaRule
@@ -72,7 +73,6 @@ def test_the_delta_rule_agrees_with_mlx_lm_and_leaves_the_old_state_alone(kernel
     g, beta = mx.random.uniform(shape=(2, 2, length, 4))
     arguments = q, k, mx.random.normal((2, length, 4, 16)), g, beta, mx.random.normal((2, 4, 16, 32))
     got = DeltaRule(kernels, never)(*arguments)
-    plain = getattr(gated_delta.gated_delta_ops, "plain", gated_delta.gated_delta_ops)
-    for ours, theirs in zip(got, plain(*arguments), strict=True):
+    for ours, theirs in zip(got, patches.PLAIN_DELTA_RULE(*arguments), strict=True):
         assert_close(ours, theirs)
     assert DeltaRule(kernels, lambda *_: "mlx")(*arguments, mx.ones((2, length), mx.bool_)) == "mlx"

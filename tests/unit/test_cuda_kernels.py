@@ -20,11 +20,14 @@ from lungfish.engine import patches
 from lungfish.engine.backends.cuda import generic, program, weights
 from lungfish.engine.backends.cuda.driver import Driver
 from lungfish.engine.backends.cuda.program import CudaProgram
+from lungfish.engine.backends.cuda.sampler import Sampler
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Row
 from lungfish.engine.forward.checking import Checker
 from lungfish.engine.forward.tuned import TunedForward
+from lungfish.engine.sampling import sample_on_host
 from lungfish.engine.state import Layout
+from lungfish.messages.job import Sampling
 from tests.support.emulator import EmulatedDriver
 from tests.support.models import quantised_model
 from tests.support.steps import mixed_form, plain_logits, random_model, step
@@ -226,6 +229,36 @@ def test_steps_queued_ahead_of_the_host_see_each_others_tokens(driver, family):
         return mx.stack(drawn).tolist()
 
     assert reply(mx.async_eval) == reply(lambda tokens: (mx.eval(tokens), mx.synchronize()))
+
+
+RULES = [
+    {"temperature": 0},
+    {},
+    {"temperature": 0.6, "top_k": 20},
+    {"temperature": 4, "top_k": 7, "top_p": 0.6},
+    {"temperature": 3, "top_k": 1500, "top_p": 0.9},
+    {"temperature": 2, "top_p": 0.7},
+    {"temperature": 2, "top_p": 1e-9},
+    {"temperature": 5, "min_p": 0.6},
+    {"temperature": 0.01, "top_k": 10**6},
+]
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32])
+@pytest.mark.parametrize("vocabulary", [50, 248_320 if ON_GPU else 3001])
+def test_the_kernel_draws_the_tokens_that_the_host_does(driver, dtype, vocabulary):
+    samplings = [Sampling(seed=seed, **rules) for seed in range(20 if ON_GPU else 4) for rules in RULES]
+    logits = 3 * mx.random.normal((len(samplings), vocabulary), key=mx.random.key(0))
+    logits[1::4] -= 20  # All below zero.
+    logits[2::4, ::3] = -mx.inf  # As under a grammar.
+    logits[3::4] = logits[3::4].round()  # Many tie.
+    arguments = logits.astype(dtype), samplings, range(len(samplings))
+    assert Sampler(driver)(*arguments).tolist() == sample_on_host(*arguments).tolist()
+
+
+def test_logits_that_are_not_numbers_still_give_a_token_of_the_vocabulary(driver):
+    logits = mx.array([[mx.nan] * 9, [-mx.nan] * 9, [-mx.inf] * 9, [mx.inf] * 9])
+    assert max(Sampler(driver)(logits, [Sampling(seed=0, top_k=3, top_p=0.5)] * 4, range(4)).tolist()) < 9
 
 
 FAULT = """

@@ -1,12 +1,11 @@
 """The engine against mlx-lm's own loop, and against itself, on every kind of state."""
 
-import mlx.core as mx
-import pytest
-from structlog.testing import capture_logs
+from functools import partial
 
-from lungfish.engine.forward import Forwarder
-from tests.support.engine import Driver, mlx_lm_greedy, prepared, text
-from tests.support.models import KINDS, quantised_model, tiny_adapter, tiny_model
+import pytest
+
+from tests.support.engine import Driver, PlainBackend, TunedBackend, mlx_lm_greedy, text
+from tests.support.models import DESCRIBED, KINDS, quantised_model, tiny_adapter, tiny_model
 
 PROMPTS = [text(length) for length in (1, 3, 40, 270)]
 SAMPLED = {"temperature": 1.0, "top_p": 0.95, "repetition_penalty": 1.2, "frequency_penalty": 0.3}
@@ -21,9 +20,18 @@ def together(driver, length, **sampling):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_greedy_batch_of_very_different_lengths_equals_mlx_lm(kind):
     driver = Driver(tiny_model(kind), chunk=100)
-    assert driver.loaded.forward.path == "batched"
+    assert driver.loaded.forward.steps == "batched"
     assert together(driver, 30) == mlx_lm_greedy(tiny_model(kind), PROMPTS, 30)
     assert max(len(report.advances) for report in driver.reports if hasattr(report, "advances")) == len(PROMPTS)
+
+
+@pytest.mark.parametrize("kind", DESCRIBED)
+def test_on_a_back_ends_own_ops_prompts_share_a_pass_and_replies_equal_mlx_lms(kind):
+    driver = Driver(tiny_model(kind), backend=TunedBackend, chunk=100, lease=300)
+    assert driver.loaded.forward.steps == "fast"
+    assert together(driver, 30) == mlx_lm_greedy(tiny_model(kind), PROMPTS, 30)
+    first = next(report for report in driver.reports if getattr(report, "chunk", None))
+    assert (first.chunk.tokens, [advance.computed for advance in first.advances]) == (41, [2, 39])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -32,12 +40,15 @@ def test_the_first_token_of_a_prompt_changes_the_reply(kind):
     assert driver.generate([65, *text(30)], 30) != driver.generate([66, *text(30)], 30)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_5", "gpt_oss"])
-def test_a_sampled_reply_depends_on_neither_its_batch_nor_pipelining_nor_a_resume(kind):
-    model = tiny_model(kind)
-    batched = together(Driver(model, chunk=100), 20, **SAMPLED)[2]
-    assert Driver(model, pipelined=False).generate(PROMPTS[2], 20, **SAMPLED) == batched
-    assert Driver(model).generate(PROMPTS[2], 20, reply=batched[:9], **SAMPLED) == batched
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [*((kind, PlainBackend) for kind in ("llama", "qwen3_5", "gpt_oss")), ("qwen3_5_moe", TunedBackend)],
+)
+def test_a_sampled_reply_depends_on_neither_its_batch_nor_pipelining_nor_a_resume(kind, backend):
+    driver = partial(Driver, tiny_model(kind), backend=backend)
+    batched = together(driver(chunk=100), 20, **SAMPLED)[2]
+    assert driver(pipelined=False).generate(PROMPTS[2], 20, **SAMPLED) == batched
+    assert driver().generate(PROMPTS[2], 20, reply=batched[:9], **SAMPLED) == batched
 
 
 def test_recurrent_state_stays_with_its_sequence_as_others_join_and_leave():
@@ -67,7 +78,7 @@ def test_an_adapter_changes_the_reply_as_it_does_in_mlx_lm(build):
 
 def test_quantised_kv_is_batched():
     driver = Driver(tiny_model("qwen3"), kv_bits=8, chunk=100)
-    assert (driver.loaded.forward.path, driver.loaded.layout.quantised_layers) == ("batched", 2)
+    assert (driver.loaded.forward.steps, driver.loaded.layout.quantised_layers) == ("batched", 2)
     assert together(driver, 10)[:3] == [driver.generate(prompt, 10) for prompt in PROMPTS[:3]]
 
 
@@ -75,25 +86,5 @@ def test_a_model_that_cannot_be_batched_takes_its_steps_one_at_a_time():
     # Dynamic RoPE needs its offset as a plain number.
     model = tiny_model("llama", rope_scaling={"type": "dynamic", "factor": 2.0})
     driver = Driver(model, chunk=100)
-    assert driver.loaded.forward.path == "one at a time"
+    assert driver.loaded.forward.steps == "one at a time"
     assert together(driver, 6) == mlx_lm_greedy(model, PROMPTS, 6)
-
-
-def test_a_devices_path_is_used_only_if_it_agrees_with_the_plain_call(tmp_path):
-    loaded = prepared(tiny_model())
-
-    def right(tokens, caches):
-        return mx.concatenate([loaded.model(row[None], cache=own) for row, own in zip(tokens, caches, strict=True)])
-
-    def mixes_up_caches(tokens, caches):
-        return right(tokens, caches[::-1])
-
-    with capture_logs() as logs:
-        assert Forwarder(loaded.model, loaded.layout, mixes_up_caches, tmp_path).path == "batched"
-    assert "off by" in logs[0]["reason"]
-    assert Forwarder(loaded.model, loaded.layout, right, tmp_path).path == "fast"
-
-    def never_called(tokens, caches):
-        raise AssertionError
-
-    assert Forwarder(loaded.model, loaded.layout, never_called, tmp_path).path == "fast"

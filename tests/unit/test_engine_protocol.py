@@ -179,10 +179,12 @@ def test_a_grammar_holds_its_own_sequence_and_no_other():
 
 
 class Failing:
+    steps, ragged = "fast", False
+
     def __init__(self, error):
         self.error = error
 
-    def __call__(self, tokens, caches):
+    def __call__(self, batch):
         raise self.error
 
     def separate(self):

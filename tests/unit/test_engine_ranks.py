@@ -10,7 +10,8 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-from lungfish.engine.ranks.group import Ranks, offline
+from lungfish.engine.patches import offline
+from lungfish.engine.ranks.group import Ranks
 from lungfish.engine.ranks.lockstep import Lockstep
 from lungfish.engine.splits import judge
 from lungfish.errors import StartupError

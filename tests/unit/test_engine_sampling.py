@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from mlx_lm.utils import load_model
 
-from lungfish.engine.sampling import Adjuster, sample, sample_on_device
+from lungfish.engine.sampling import Adjuster, sample_on_device, sample_on_host
 from lungfish.messages.job import Sampling
 from tests.support.engine import Driver, text
 from tests.support.models import EOS, tiny_model
@@ -17,7 +17,7 @@ def logits(rows):
         return mx.array(np.tile(np.log(CHANCES) + 7, (rows, 1)).astype(np.float32))
 
 
-@pytest.mark.parametrize("sampler", [sample, sample_on_device])
+@pytest.mark.parametrize("sampler", [sample_on_host, sample_on_device])
 @pytest.mark.parametrize(
     ("rules", "weights"),
     [
@@ -42,16 +42,19 @@ def test_tokens_are_drawn_as_often_as_the_rules_say(sampler, rules, weights):
     assert shares == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
 
 
-def test_a_mixed_batch_on_the_device_draws_what_each_row_draws_alone_on_the_host():
-    rules = [{"temperature": 0}, {}, {"top_k": 20, "top_p": 0.9}, {"min_p": 0.1, "temperature": 2}] * 10
+@pytest.mark.parametrize("ranked", [{"top_k": 20, "top_p": 0.9}, {"top_k": 3, "temperature": 9}, {"top_p": 0.5}])
+def test_a_mixed_batch_on_the_device_draws_what_each_row_draws_alone_on_the_host(ranked):
+    rules = [{"temperature": 0}, {"temperature": 9}, ranked, {"min_p": 0.1, "temperature": 2}] * 10
     samplings = [Sampling(seed=2**64 - 1 - row, **rule) for row, rule in enumerate(rules)]
-    values = mx.array(np.random.default_rng(0).normal(0, 2, (len(rules), 5000)).astype(np.float32))
-    alone = [sample(values[row][None], [samplings[row]], [row]).item() for row in range(len(rules))]
+    values = mx.array(
+        np.random.default_rng(0).normal(0, 2, (len(rules), 5000)).round(1).astype(np.float32)
+    )  # Some tie.
+    alone = [sample_on_host(values[row][None], [samplings[row]], [row]).item() for row in range(len(rules))]
     assert sample_on_device(values, samplings, range(len(rules))).tolist() == alone
 
 
 def test_noise_favours_no_part_of_a_large_vocabulary():
-    drawn = np.array(sample(mx.zeros((1000, 4096)), [Sampling(seed=seed) for seed in range(1000)], [0] * 1000))
+    drawn = np.array(sample_on_host(mx.zeros((1000, 4096)), [Sampling(seed=seed) for seed in range(1000)], [0] * 1000))
     for part in (drawn // 512, drawn % 8):
         assert np.bincount(part) == pytest.approx([125] * 8, abs=35)
 

@@ -4,7 +4,7 @@ from lungfish.cache.entry import Chain
 from lungfish.engine.speculation import WIDTHS, Drafter, Payoff
 from lungfish.messages.base import pack
 from lungfish.messages.runner import Keep, Missed
-from tests.support.engine import Driver, text
+from tests.support.engine import Driver, PlainBackend, TunedBackend, text
 from tests.support.models import KINDS, tiny_model
 
 # Few tokens, so that drafts are often right and often wrong.
@@ -28,10 +28,17 @@ def run(driver, batch):
 
 
 @pytest.mark.usefixtures("always_worthwhile")
-@pytest.mark.parametrize(("kind", "batch"), [*((kind, 2) for kind in KINDS), ("llama", 1), ("qwen3_5", 1)])
-def test_speculation_saves_steps_and_changes_nothing(kind, batch):
-    plain = run(Driver(tiny_model(kind)), batch)
-    guessed = run(Driver(tiny_model(kind), speculation=True, lease=5), batch)
+@pytest.mark.parametrize(
+    ("kind", "batch", "backend"),
+    [
+        *((kind, 2, PlainBackend) for kind in KINDS),
+        *((kind, 1, PlainBackend) for kind in ("llama", "qwen3_5")),
+        *((kind, 2, TunedBackend) for kind in ("llama", "qwen3_5_moe")),
+    ],
+)
+def test_speculation_saves_steps_and_changes_nothing(kind, batch, backend):
+    plain = run(Driver(tiny_model(kind), backend=backend), batch)
+    guessed = run(Driver(tiny_model(kind), backend=backend, speculation=True, lease=5), batch)
     for expected, reply in zip(plain, guessed, strict=True):
         assert reply.tokens == expected.tokens
         chosen = [logprobs.chosen for logprobs in expected.logprobs]

@@ -10,13 +10,16 @@ import pytest
 from mlx_lm.models.cache import ConcatenateKVCache
 from mlx_lm.utils import load_model
 
+from lungfish import build
 from lungfish.engine.calibration import WarmUp, measure_footprint
+from lungfish.engine.forward.batch import Batch
+from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.measure import Gauge, is_out_of_memory
 from lungfish.engine.state import Layout
 from lungfish.engine.state.pages import nbytes, on_cpu
 from lungfish.memory.geometry import UnknownGeometryError, context_limit, context_within, rough_footprint
 from lungfish.settings import Settings
-from tests.support.engine import prepared, text
+from tests.support.engine import TunedBackend, prepared, text
 from tests.support.models import KINDS, tiny_model
 
 MIB, GIB = 2**20, 2**30
@@ -27,10 +30,9 @@ def prefill(loaded, chunks):
     state = loaded.layout.new_state()
     state.reserve(sum(chunks))
     for chunk in chunks:
-        state.computed += chunk
-        with loaded.gauge.chunk(loaded.model, state, GIB) as cost:
-            loaded.forward(mx.array([text(chunk)]), [state.caches])
-            mx.eval(state.arrays())
+        with loaded.gauge.chunk(loaded.model, [state], GIB) as cost:
+            mx.eval(loaded.forward(Batch.of([(state, text(chunk))], wants_logits=False)).state)
+        state.commit(chunk)
     return state, cost
 
 
@@ -48,15 +50,22 @@ def test_the_estimate_covers_a_longer_chunk_and_context_than_were_measured(kind,
     assert footprint.state(state.computed) == pytest.approx(mx.get_active_memory() - before, abs=footprint.padding * 2)
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5", "qwen3_5_moe"])
+def test_the_estimate_for_a_back_ends_own_ops_is_within_15_percent(kind):
+    loaded = prepared(tiny_model(kind, intermediate_size=2048, moe_intermediate_size=1024), TunedBackend)
+    state, cost = prefill(loaded, [448] * 6)
+    assert cost.peak <= loaded.footprint.prefill(448, state.computed) <= 1.15 * cost.peak
+
+
 @pytest.mark.parametrize(("kind", "kv_bits"), [*((kind, 16) for kind in KINDS), ("gpt_oss", 8), ("deepseek_v3", 8)])
 def test_config_json_alone_gives_the_state_that_the_model_has(kind, kv_bits):
     model, _ = load_model(tiny_model(kind))
     layout = Layout(model, kv_bits)
     state = layout.new_state()
     state.reserve(256)
-    model(mx.array([text(256)]), cache=state.caches)
+    model(mx.array([text(256)]), cache=state.caches())
     rough = rough_footprint(json.loads((tiny_model(kind) / "config.json").read_text()), 0, kv_bits)
-    assert rough.state(256) == nbytes(state.arrays()) - state.other_bytes + nbytes(state.mark().arrays)
+    assert rough.state(256) == nbytes(state.arrays()) - nbytes(state.snapshot_arrays()) + nbytes(state.capture().arrays)
 
 
 def test_config_json_gives_the_context_that_a_ceiling_leaves():
@@ -100,33 +109,32 @@ def test_a_cache_of_an_unknown_kind_is_sized_by_measuring_it():
     model, _ = load_model(tiny_model("llama"))
     model.make_cache = lambda: [ConcatenateKVCache() for _ in model.layers]
     layout = Layout(model)
-
-    def forward(tokens, caches):
-        return model(tokens, cache=caches[0])
-
-    footprint = WarmUp(loaded.gauge, model, forward, layout).footprint()
+    forward = PlainForward(model)
+    footprint = WarmUp(loaded.gauge, model, forward, layout, loaded.vocabulary, loaded.context_limit).footprint()
     state, cost = prefill(replace(loaded, model=model, layout=layout, forward=forward), [256] * 8)
     assert layout.kv_per_token == 0
-    assert state.other_bytes <= footprint.state(2048) <= 1.2 * state.other_bytes
+    assert nbytes(state.snapshot_arrays()) <= footprint.state(2048) <= 1.2 * nbytes(state.snapshot_arrays())
     assert cost.peak <= footprint.prefill(256, 2048)
 
 
-def test_a_warm_up_is_remembered_and_a_damaged_record_is_measured_again(tmp_path):
+def test_a_warm_up_is_remembered_unless_its_record_is_damaged_or_from_other_code(tmp_path, monkeypatch):
     loaded = prepared(tiny_model("llama"))
-    gauge, steps = Gauge(Settings(model=loaded.spec, home=tmp_path)), []
+    gauge, warm_ups = Gauge(Settings(model=loaded.spec, home=tmp_path)), []
 
-    def counted(tokens, caches):
-        steps.append(tokens.size)
-        return loaded.forward(tokens, caches)
+    def warm_up():
+        warm_ups.append(WarmUp(gauge, loaded.model, loaded.forward, loaded.layout, loaded.vocabulary, 1000))
+        return warm_ups[-1]
 
-    def measures():
-        steps.clear()
-        assert measure_footprint(gauge, loaded.model, counted, loaded.layout, loaded.setup).scores_per_pair
-        return bool(steps)
+    def measures(path="plain"):
+        warm_ups.clear()
+        assert measure_footprint(gauge, warm_up, loaded.setup, path).scores_per_pair
+        return bool(warm_ups)
 
     assert [measures(), measures()] == [True, False]
     next(tmp_path.glob("footprints/*")).write_text('{"conditions": ')
     assert [measures(), measures()] == [True, False]
+    monkeypatch.setattr(build, "build_id", lambda: "another")
+    assert [measures(), measures(), measures("other kernels")] == [True, False, True]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +156,7 @@ def test_running_out_of_memory_is_told_from_other_errors(error, is_memory):
 def test_a_chunk_that_the_system_has_no_room_for_raises_before_mlx_would_crash():
     loaded = prepared(tiny_model("llama"))
     with pytest.raises(MemoryError, match="refused"):
-        loaded.gauge.chunk(loaded.model, loaded.layout.new_state(), 2**62)
+        loaded.gauge.chunk(loaded.model, [loaded.layout.new_state()], 2**62)
 
 
 @pytest.mark.skipif(not on_cpu(), reason="only on CPU does the whole process count")
@@ -171,7 +179,7 @@ def test_a_decode_step_with_large_layers_is_paced_and_gives_the_same_logits():
         state, _ = prefill(loaded, [40])
         footprint = loaded.footprint.model_copy(update={"layer_per_sequence": layer_bytes})
         with loaded.gauge.decode(loaded.model, footprint, 1, 40) as pace:
-            logits = loaded.forward(mx.array([[65]]), [state.caches])
+            logits = loaded.forward(Batch.of([(state, [65])])).logits
         return pace and pace.layers, logits.tolist()
 
     (unpaced, expected), (layers, logits) = step(MIB), step(GIB)

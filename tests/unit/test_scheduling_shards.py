@@ -64,6 +64,7 @@ class Ranks:
             setup=f"{model}{rank}",
             device=device,
             compute_path="none",
+            steps="batched",
             reuse="anywhere",
             context_limit=10**6,
             ceiling=ceiling,

@@ -14,10 +14,11 @@ from structlog.testing import capture_logs
 from lungfish import fingerprints
 from lungfish.cache.entry import BLOCK, Chain
 from lungfish.cache.store import Store
-from lungfish.engine.backends.cuda import quantised_kv
+from lungfish.engine.backends.cuda import generic
 from lungfish.engine.state import AbsentError, Layout, RamTier, pages, setup_of
 from lungfish.memory import malloc
 from lungfish.messages.base import pack
+from lungfish.messages.shard import Shard
 from lungfish.settings import ModelSpec
 from tests.support.models import WINDOW, tiny_adapter, tiny_model
 
@@ -39,12 +40,6 @@ KINDS = [
     ("bfloat16", 16),
     ("mamba", 16),
 ]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def attention_as_a_runner_has_it():
-    if mx.cuda.is_available():
-        quantised_kv.install()
 
 
 class Recached:
@@ -74,13 +69,15 @@ def model_of(kind):
     model, _ = load_model(tiny_model("llama" if kind == "bfloat16" else kind))
     if kind == "bfloat16":
         model.set_dtype(mx.bfloat16)
+    if mx.cuda.is_available():
+        generic.install(model)  # As a runner does.
     return model
 
 
-def feed(model, state, tokens):
-    state.reserve(state.computed + len(tokens))
-    logits = model(mx.array([tokens]), cache=state.caches)[0, -1]
-    state.computed += len(tokens)
+def feed(model, state, tokens, kept=None):
+    state.begin(len(tokens), drafted=bool(kept))
+    logits = model(mx.array([tokens]), cache=state.caches())[0, -1]
+    state.commit(kept or len(tokens))
     mx.eval(logits, state.arrays())
     return logits
 
@@ -194,13 +191,10 @@ def test_a_step_of_drafts_can_be_taken_back(kind):
     drafted, plain = layout.new_state(), layout.new_state()
     feed(model, plain, TOKENS[:51])
     feed(model, drafted, TOKENS[:50])
-    mark = drafted.mark()
-    feed(model, drafted, [TOKENS[50], 60, 61, 62])
-    assert drafted.can_trim(3) == layout.trims == (kind != "qwen3_5")
-    if layout.trims:
-        drafted.trim(3)
-    else:
-        drafted.rewind(mark)
+    feed(model, drafted, [TOKENS[50], 60, 61, 62], kept=1)
+    assert (drafted.computed == 51) == layout.commits_part == (kind != "qwen3_5")
+    if not layout.commits_part:
+        assert drafted.computed == 50
         feed(model, drafted, TOKENS[50:51])
     assert drafted.computed == 51
     assert close(go_on(model, drafted), go_on(model, plain))
@@ -239,17 +233,16 @@ def test_state_restored_with_room_goes_on_in_those_buffers_and_leaves_the_tier_a
 def unevaluated(layout, blocks):
     """State of any length, at no cost."""
     state = layout.new_state()
-    state.computed = blocks * BLOCK
-    for layer, shapes in zip(state.paged, layout.shapes, strict=True):
-        pages.install(layer, pages.blank(shapes, state.computed))
-        layer.offset = state.computed
+    for layer in state.full_kv:
+        layer.fill([], spare=blocks * BLOCK)
+    state.resume(blocks * BLOCK)
     return state
 
 
 def test_a_checkpoint_too_large_for_one_array_is_not_saved():
     layout = Layout(model_of("qwen3_5"))
     state = unevaluated(layout, 1)
-    state.other[0].cache = [mx.zeros((2**14, 2**14)) for _ in range(2)]
+    state.caches()[0].cache = [mx.zeros((2**14, 2**14)) for _ in range(2)]
     assert RamTier(layout, SETUP).export(CHAIN.checkpoint(BLOCK), state) is None
 
 
@@ -297,9 +290,7 @@ def test_state_is_never_held_twice_and_entries_pin_nothing_more():
         mx.eval(state.arrays())
         assert pages.nbytes(state.arrays()) == count * block
         holds(count)
-    state.computed = blocks * BLOCK
-    for layer in state.paged:
-        layer.offset = state.computed
+    state.resume(blocks * BLOCK)
     tier.release(state, chain.blocks)
     holds(blocks)
     state = tier.restore(keys(chain.blocks), take=keys(chain.blocks[1:]))
@@ -310,6 +301,10 @@ def test_state_is_never_held_twice_and_entries_pin_nothing_more():
     holds(5)
     tier.drop(keys(chain.blocks))
     holds(0)
+
+
+def shard(rank, split):
+    return Shard.model_construct(rank=rank, ranks=2, split=split)
 
 
 def spec(folder, adapter=None):
@@ -324,25 +319,27 @@ def test_weights_rewritten_in_place_are_another_setup(large, tmp_path, monkeypat
     layout = Layout(model_of("llama"))
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
     weights = folder / "model.safetensors"
-    before, status = setup_of(spec(folder), layout, "cpu"), weights.stat()
-    assert setup_of(spec(folder), layout, "cpu") == before
+    before, status = setup_of(spec(folder), layout, mx.float32), weights.stat()
+    assert setup_of(spec(folder), layout, mx.float32) == before
     with weights.open("r+b") as file:
         file.seek(20_001)
         file.write(b"\x01\x02")
     while weights.stat().st_ctime_ns == status.st_ctime_ns or weights.stat().st_mtime_ns != status.st_mtime_ns:
         os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert setup_of(spec(folder), layout, "cpu") != before
+    assert setup_of(spec(folder), layout, mx.float32) != before
 
 
-def test_adapter_precision_path_and_shard_each_make_another_setup():
+def test_adapter_precision_and_shard_each_make_another_setup():
     folder, layout = tiny_model(), Layout(model_of("llama"))
     setups = [
-        setup_of(spec(folder), layout, "cpu"),
-        setup_of(spec(folder, tiny_adapter(folder)), layout, "cpu"),
-        setup_of(spec(folder, tiny_adapter(folder, seed=1)), layout, "cpu"),
-        setup_of(spec(folder), Layout(model_of("llama"), 8), "cpu"),
-        setup_of(spec(folder), Layout(model_of("bfloat16")), "cpu"),
-        setup_of(spec(folder), layout, "metal"),
-        setup_of(spec(folder), layout, "cpu", (1, 2)),
+        setup_of(spec(folder), layout, mx.float32),
+        setup_of(spec(folder, tiny_adapter(folder)), layout, mx.float32),
+        setup_of(spec(folder, tiny_adapter(folder, seed=1)), layout, mx.float32),
+        setup_of(spec(folder), Layout(model_of("llama"), 8), mx.float32),
+        setup_of(spec(folder), Layout(model_of("bfloat16")), mx.float32),
+        setup_of(spec(folder), layout, mx.bfloat16),
+        setup_of(spec(folder), layout, mx.float32, shard(0, "tensor")),
+        setup_of(spec(folder), layout, mx.float32, shard(1, "tensor")),
+        setup_of(spec(folder), layout, mx.float32, shard(1, "pipeline")),
     ]
     assert len(set(setups)) == len(setups)

@@ -12,7 +12,7 @@ from lungfish.engine.backends import Backend
 from lungfish.engine.forward.batch import Batch, Row
 from lungfish.engine.host import to_host
 from lungfish.engine.loading import LoadedModel
-from lungfish.engine.sampling import Scores, sample
+from lungfish.engine.sampling import Scores
 from lungfish.engine.sequence import Sequence
 from lungfish.messages.base import pack
 from lungfish.messages.runner import Advance
@@ -61,7 +61,8 @@ def launch(loaded: LoadedModel, batch: list[Sequence], width: int, after: Flight
     assert output.logits is not None
     samplings = [sequence.job.sampling for sequence in batch for _ in range(width)]
     positions = [part.start + 1 + column for part in parts for column in range(width)]
-    drawn = loaded.peers.leaders(sample(_shaped(parts, output.logits, inputs, 0 if after else 1), samplings, positions))
+    shaped = _shaped(parts, output.logits, inputs, counted=0 if after else 1)
+    drawn = loaded.peers.leaders(loaded.backend.sample(shaped, samplings, positions))
     for number, part in enumerate(parts):
         if (alternatives := part.sequence.job.sampling.logprobs) is not None:
             places = range(number * width, (number + 1) * width)

@@ -16,7 +16,7 @@ from lungfish.messages.job import Sampling
 # Below this, a temperature is taken for zero.
 _COLD = 1e-5
 # Just under 2**-32, so that the largest hash still rounds to a fraction below one.
-_HASH_TO_FRACTION = 2.3283e-10
+HASH_TO_FRACTION = 2.3283e-10
 # No noise makes up a gap as wide as this.
 REACH = 26
 
@@ -79,4 +79,4 @@ def _uniform(xp: Any, keys: Sequence[Any], tokens: Any) -> Any:
     bits = tokens * multiplier + addend
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
         bits = (bits ^ (bits >> shift)) * xp.array(factor, dtype=xp.uint32)
-    return ((bits ^ (bits >> 16)).astype(xp.float32) + 0.5) * _HASH_TO_FRACTION
+    return ((bits ^ (bits >> 16)).astype(xp.float32) + 0.5) * HASH_TO_FRACTION

@@ -83,7 +83,7 @@ def examine(
     checker = Checker(model, layout, vocabulary, dtype, longest_probe, gauge.room())
     forward = adapt(choose_forward(model, layout, backend, checker, gauge.settings.home / "checked" / setup))
     del checker
-    warm_up(vocabulary, dtype)
+    warm_up(backend.sample, vocabulary, dtype)
     footprint = measure_footprint(
         gauge,
         lambda: WarmUp(gauge, model, forward, layout, vocabulary, longest_probe),

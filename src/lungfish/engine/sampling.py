@@ -1,6 +1,6 @@
 """From a step's logits to its tokens. On a GPU nothing here waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -61,12 +61,9 @@ def _tally(tokens: Sequence[int], vocabulary: int) -> mx.array:
     return mx.array(np.bincount(np.array(tokens, np.int64), minlength=vocabulary).astype(np.float32))
 
 
-def sample(logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
-    """A token for each row of `logits`. A position is the index of the token to draw, prompt included."""
-    if mx.default_device().type == mx.cpu:
-        rows = zip(to_host(logits.astype(mx.float32)), samplings, positions, strict=True)
-        return mx.array([_sample_on_host(*row) for row in rows], mx.uint32)
-    return sample_on_device(logits, samplings, positions)
+def sample_on_host(logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
+    rows = zip(to_host(logits.astype(mx.float32)), samplings, positions, strict=True)
+    return mx.array([_sample_row(*row) for row in rows], mx.uint32)
 
 
 def sample_on_device(logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
@@ -110,7 +107,7 @@ _rules_on_device = lru_cache(maxsize=8)(partial(_columns, dtype=mx.float32))
 _all_tokens = lru_cache(maxsize=1)(partial(mx.arange, dtype=mx.uint32))
 
 
-def _sample_on_host(logits: Any, sampling: Sampling, position: int) -> int:
+def _sample_row(logits: Any, sampling: Sampling, position: int) -> int:
     """Only the tokens that can win are ranked and given noise, which the host can find out without waiting."""
     best = int(logits.argmax())
     if is_greedy(sampling) or not np.isfinite(logits[best]):
@@ -152,7 +149,7 @@ class Scores:
         return Logprobs(chosen=float(chosen), top=tuple(sorted(top, key=lambda pair: (-pair[1], pair[0]))))
 
 
-def warm_up(vocabulary: int, dtype: mx.Dtype) -> None:
+def warm_up(sample: Callable[..., mx.array], vocabulary: int, dtype: mx.Dtype) -> None:
     """Compiles each way of sampling now, so that no request waits for it."""
     for sampling in (Sampling(seed=0, temperature=0), Sampling(seed=0), Sampling(seed=0, top_k=20)):
         for rows in (1, 2):

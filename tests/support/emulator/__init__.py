@@ -56,7 +56,7 @@ class EmulatedDriver:
         self._libraries = {}
 
     def as_op(self, launch, shape=(8,), dtype=mx.bfloat16):
-        result = mx.full(shape, mx.nan, dtype)
+        result = mx.full(shape, mx.nan).astype(dtype)
         self.run(launch, [0 if it is None else address(it) for it in (*launch.pointers[:-1], result)])
         return result
 

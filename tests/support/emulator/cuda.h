@@ -3,6 +3,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
@@ -34,7 +35,7 @@ struct Thread {
   bool started, done;
 };
 
-constexpr int MOST_THREADS = 512, STACK = 1 << 16, MEETINGS = 16;
+constexpr int MOST_THREADS = 1024, STACK = 1 << 16, MEETINGS = 16;
 static Thread threads[MOST_THREADS];
 static Meeting meetings[MOST_THREADS / 32][MEETINGS];
 static jmp_buf scheduler;
@@ -130,6 +131,15 @@ To bits_as(From from) {
 
 inline void __syncthreads() { emulator::at_barrier++, emulator::wait_for_next(emulator::barrier_round); }
 
+inline int __syncthreads_count(bool vote) {
+  static int counts[2];
+  const unsigned round = emulator::barrier_round;
+  if (!emulator::at_barrier) counts[round % 2] = 0;
+  counts[round % 2] += vote;
+  __syncthreads();
+  return counts[round % 2];
+}
+
 template <class T>
 T __shfl_sync(unsigned lanes, T value, int from) {
   return emulator::bits_as<T>(emulator::exchange(lanes, emulator::bits_as<uint64_t>(value))[from & 31][0]);
@@ -162,13 +172,13 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return result;
 }
 
-inline int min(int a, int b) { return a < b ? a : b; }
-inline int max(int a, int b) { return a > b ? a : b; }
-inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
-inline unsigned max(unsigned a, unsigned b) { return a > b ? a : b; }
+using std::max, std::min;
+template <class T>
+T __ldg(const T* at) { return *at; }
 inline int atomicAdd(int* at, int amount) { return std::exchange(*at, *at + amount); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bits); }
+inline unsigned __float_as_uint(float value) { return emulator::bits_as<unsigned>(value); }
 inline float __int_as_float(int bits) { return emulator::bits_as<float>(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from lungfish.engine.errors import UnsupportedError
+from lungfish.messages.job import Sampling
 
 if TYPE_CHECKING:
+    import mlx.core as mx
     from mlx import nn
 
     from lungfish.engine.architecture.layers import Decoder
@@ -50,6 +52,12 @@ class Backend:
     def program(self, decoder: Decoder) -> Program:
         """A tuned model's whole step on its own ops. Raises UnsupportedError if it lacks one."""
         raise UnsupportedError("this back end runs no step on ops of its own")
+
+    def sample(self, logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
+        """A token for each row of `logits`. A position is the index of the token to draw, prompt included."""
+        from lungfish.engine.sampling import sample_on_device
+
+        return sample_on_device(logits, samplings, positions)
 
     def checking(self) -> AbstractContextManager[object]:
         """Surrounds the start-up check, whose few steps are not worth any compiling."""

@@ -18,6 +18,7 @@ from lungfish.engine.measure import Gauge
 from lungfish.engine.ranks.group import Ranks
 from lungfish.engine.ranks.splitting import SplitError, split_model, trunk_of
 from lungfish.errors import StartupError
+from lungfish.messages.job import Sampling
 from lungfish.messages.shard import Shard
 from lungfish.settings import ModelSpec, Settings
 
@@ -29,6 +30,9 @@ class _RankBackend(Backend):
         self.device = device.device
         self.compute_path = f"{device.compute_path}; {shard.split} split over {shard.ranks} ranks"
         self._device = device
+
+    def sample(self, logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
+        return self._device.sample(logits, samplings, positions)
 
     def checking(self) -> AbstractContextManager[object]:
         return self._device.checking()

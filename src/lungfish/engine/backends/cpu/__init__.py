@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import structlog
@@ -11,10 +12,12 @@ from lungfish.engine.backends.cpu import native
 from lungfish.engine.backends.cpu.threads import thread_count
 from lungfish.engine.errors import UnsupportedError
 from lungfish.errors import StartupError
+from lungfish.messages.job import Sampling
 from lungfish.settings import Settings
 from lungfish.sizes import format_size
 
 if TYPE_CHECKING:
+    import mlx.core as mx
     from mlx import nn
 
     from lungfish.engine.architecture.layers import Decoder
@@ -82,3 +85,8 @@ class CpuBackend(Backend):
         from lungfish.engine.backends.cpu.program import CpuProgram
 
         return CpuProgram(decoder, self._kernels)
+
+    def sample(self, logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
+        from lungfish.engine.sampling import sample_on_host
+
+        return sample_on_host(logits, samplings, positions)

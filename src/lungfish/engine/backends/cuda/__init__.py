@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING
 from lungfish.engine.backends.base import Backend
 from lungfish.engine.errors import UnsupportedError
 from lungfish.errors import StartupError
+from lungfish.messages.job import Sampling
 from lungfish.settings import Settings
 
 if TYPE_CHECKING:
+    import mlx.core as mx
     from mlx import nn
 
     from lungfish.engine.architecture.layers import Decoder
@@ -40,6 +42,7 @@ class CudaBackend(Backend):
         import mlx.core as mx
 
         from lungfish.engine.backends.cuda.driver import Driver
+        from lungfish.engine.backends.cuda.sampler import Sampler
 
         if not mx.cuda.is_available():
             raise StartupError(
@@ -48,7 +51,10 @@ class CudaBackend(Backend):
             )
         self._driver: Driver | None = None
         try:
-            self._driver = Driver(kernel_folder / "lungfish")
+            driver = Driver(kernel_folder / "lungfish")
+            self._sampler = Sampler(driver)
+            driver.compiler.wait()
+            self._driver = driver
         except UnsupportedError as reason:
             self._shortfall = str(reason)
 
@@ -70,6 +76,9 @@ class CudaBackend(Backend):
         if not self._driver:
             raise UnsupportedError(self._shortfall)
         return CudaProgram(decoder, self._driver)
+
+    def sample(self, logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
+        return (self._sampler if self._driver else super().sample)(logits, samplings, positions)
 
     def checking(self) -> AbstractContextManager[object]:
         from lungfish.engine.backends.cuda import generic

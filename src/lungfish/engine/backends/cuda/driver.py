@@ -77,6 +77,7 @@ class Driver:
             scalars=launch.numbers,
             grid=(launch.blocks[0] * launch.threads, launch.blocks[1], launch.blocks[2]),
             threadgroup=(launch.threads, 1, 1),
+            shared_memory=launch.shared_bytes,
         )[0]
 
     def addresses(self, arrays: Sequence[mx.array]) -> list[int]:

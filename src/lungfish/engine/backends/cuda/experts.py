@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lungfish.engine.architecture.layers import Experts, Linear
 from lungfish.engine.backends.cuda.launches import Activations, Launch, Step, ceil_div, padded_tokens
-from lungfish.engine.backends.cuda.projection import Routes, add_launch, pointers_of, product_macros
+from lungfish.engine.backends.cuda.projection import Routes, pointers_of, product_macros, project_launch
 from lungfish.engine.errors import UnsupportedError
 
 MOST_EXPERTS, MOST_CHOSEN = 1024, 32  # A warp holds a token's scores in registers, and a lane keeps each choice.
@@ -41,7 +41,10 @@ def _project(step: Step, x: Activations, stacks: list[Linear], routes: Routes, c
     first, gated = stacks[0], len(stacks) == 2
     out = replace(step.activations(chosen * first.rows), stride=first.rows)
     if step.shape.few:
-        add_launch(step, x, [(stack, 0) for stack in stacks], out, gated=gated, routes=routes)
+        placed, tokens = [(stack, 0) for stack in stacks], step.shape.tokens
+        step.work.append(
+            project_launch(step.compiler, x.place, placed, out.place, out.stride, tokens, gated=gated, routes=routes)
+        )
         return out
     kernel = step.compiler.kernel(
         "experts", **product_macros(first, stacks[-1], gated), ROUTED=routes.choices_per_input

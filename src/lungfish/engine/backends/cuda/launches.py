@@ -6,7 +6,6 @@ from typing import Self
 
 import mlx.core as mx
 
-from lungfish.engine.architecture.layers import Norm
 from lungfish.engine.backends.arena import Arena
 from lungfish.engine.backends.cuda.compiler import Compiler, Kernel
 
@@ -57,7 +56,6 @@ class Activations:
 
     place: Place
     stride: int
-    norm: Norm | None = None  # Is still to be applied, by whoever reads them.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 
 import mlx.core as mx
@@ -26,6 +26,7 @@ STRIP = 128  # As in weights.cuh.
 MATRICES = 4  # In one launch of project.cu.
 THREADS = 128  # Of unpack.cu and swiglu.cu.
 NORM_THREADS = 256
+NARROW = 4096
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,6 @@ class Routes:
 
 
 def norm(step: Step, x: Activations, by: Norm) -> Activations:
-    if step.shape.few:
-        return replace(x, norm=by)
     out = step.activations(x.stride)
     gains = step.constants.of(by.weight, mx.bfloat16)
     step.work.append(norm_launch(step.compiler, x.place, gains, by.epsilon, out.place, step.shape.tokens))
@@ -57,34 +56,25 @@ def project(step: Step, x: Activations, linears: Sequence[Linear], onto: Activat
             _multiply_long(step, x, linear, out, column, adds=bool(onto))
     for placed in alike.values():
         for first in range(0, len(placed), MATRICES):
-            add_launch(step, x, placed[first : first + MATRICES], out, adds=bool(onto))
+            some = placed[first : first + MATRICES]
+            step.work.append(
+                project_launch(step.compiler, x.place, some, out.place, out.stride, step.shape.tokens, adds=bool(onto))
+            )
     return out
 
 
 def swiglu(step: Step, x: Activations, mlp: Dense) -> Activations:
     out = step.activations(mlp.gate.rows)
     if step.shape.few:
-        add_launch(step, x, [(mlp.gate, 0), (mlp.up, 0)], out, gated=True)
+        halves = [(mlp.gate, 0), (mlp.up, 0)]
+        step.work.append(
+            project_launch(step.compiler, x.place, halves, out.place, out.stride, step.shape.tokens, gated=True)
+        )
     else:
         both = project(step, x, [mlp.gate, mlp.up])
         blocks = step.shape.tokens, ceil_div(out.stride, 8 * THREADS), 1
         step.work.append(Launch(step.compiler.kernel("swiglu"), [both.place, out.place], [out.stride], blocks, THREADS))
     return out
-
-
-def add_launch(
-    step: Step,
-    x: Activations,
-    placed: Sequence[tuple[Linear, int]],
-    out: Activations,
-    *,
-    gated: bool = False,
-    adds: bool = False,
-    routes: Routes | None = None,
-) -> None:
-    fused = (step.constants.of(x.norm.weight, mx.bfloat16), x.norm.epsilon) if x.norm else None
-    arguments = x.place, placed, out.place, out.stride, step.shape.tokens
-    step.work.append(project_launch(step.compiler, *arguments, norm=fused, gated=gated, adds=adds, routes=routes))
 
 
 def project_launch(
@@ -95,7 +85,6 @@ def project_launch(
     stride: int,
     tokens: int,
     *,
-    norm: tuple[mx.array, float] | None = None,
     gated: bool = False,
     adds: bool = False,
     routes: Routes | None = None,
@@ -105,25 +94,22 @@ def project_launch(
     first, unused = linears[0], MATRICES - len(placed)
     if len({linear.bias is None for linear in linears}) > 1:
         raise UnsupportedError("a gate and its up projection differ in having a bias")
-    blocks = ceil_div(first.rows, 8) if gated else sum(ceil_div(linear.rows, 16) for linear in linears)
     tiles = 1 if routes or tokens <= 8 else 2 if tokens <= 16 else 4
-    # The sharing of strips sets the order of rounding, so it must not follow the number of tokens.
-    warps, ahead = share_strips(first, blocks, bool(routes))
-    gains, epsilon = norm or (None, 0)
+    warps, ahead, pairs = tiling(first, sum(linear.rows for linear in linears), tiles, bool(routes))
+    blocks = ceil_div(first.rows, 8 * pairs) if gated else sum(ceil_div(linear.rows, 16 * pairs) for linear in linears)
     kernel = compiler.kernel(
         "project",
         **product_macros(first, linears[-1], gated),
         TILES=tiles,
         WARPS=warps,
         AHEAD=ahead,
-        NORM=bool(norm),
-        EPSILON=epsilon,
+        PAIRS=pairs,
         BIAS=first.bias is not None,
         RESIDUAL=adds,
         ROUTED=routes.choices_per_input if routes else 0,
     )
     matrices = [pointer for linear in linears for pointer in pointers_of(linear)] + [None] * 4 * unused
-    pointers = [x, gains, *matrices, *(routes.pointers if routes else [None] * 3), out]
+    pointers = [x, *matrices, *(routes.pointers if routes else [None] * 3), out]
     numbers = [
         tokens,
         stride,
@@ -131,14 +117,25 @@ def project_launch(
         *[0, 0] * unused,
     ]
     token_blocks = routes.most_tiles if routes else ceil_div(tokens, 8 * tiles)
-    return Launch(kernel, pointers, numbers, (token_blocks, blocks, 1), 32 * warps)
+    return Launch(
+        kernel,
+        pointers,
+        numbers,
+        (token_blocks, blocks, 1),
+        32 * warps,
+        shared_bytes=4 * warps * 8 * tiles * (16 * pairs + 4),
+    )
 
 
-def share_strips(linear: Linear, blocks: int, routed: bool) -> tuple[int, int]:
-    """The warps in a block, and the strips that each has on their way."""
-    strips = ceil_div(linear.columns, STRIP)
-    warps = min(strips, 16 if blocks < 256 and not routed else 8)  # Few blocks need more each to keep the memory busy.
-    return warps, min(ceil_div(strips, warps), max(1, 8 // format_of(linear)[0]))
+def tiling(linear: Linear, rows: int, tiles: int, routed: bool) -> tuple[int, int, int]:
+    """The WARPS, AHEAD and PAIRS of project.cu, for that many rows of weights in all.
+
+    The warps set the order of rounding, so they must not follow the number of tokens.
+    """
+    strips, bits = ceil_div(linear.columns, STRIP), format_of(linear)[0]
+    narrow = rows <= NARROW and not routed  # Few blocks need more warps each to keep the memory busy.
+    warps, pairs = min(strips, 16 if narrow else 8), 1 if narrow or bits == 16 else 2
+    return warps, min(ceil_div(strips, warps), max(1, 8 // (bits * pairs))), pairs
 
 
 def norm_launch(compiler: Compiler, x: Pointer, gains: mx.array, epsilon: float, out: Pointer, tokens: int) -> Launch:

@@ -1,18 +1,23 @@
-// An RMS norm that no projection takes in. A block takes a token.
+// An RMS norm. A block takes a token.
 #include <prelude.cuh>
 
 constexpr int THREADS = 256, PASSES = ceil_div(WIDTH, 8 * THREADS);
 
 extern "C" __global__ void KERNEL(const bf16* x, const bf16* gains, bf16* out) {
-  wait_for_inputs();
+  let_next_kernel_start();
   const size_t start = size_t(blockIdx.x) * WIDTH;
   Eight values[PASSES], own_gains[PASSES];
+#pragma unroll
+  for (int pass = 0; pass < PASSES; pass++) {
+    const int column = 8 * (pass * THREADS + threadIdx.x);
+    own_gains[pass] = column < WIDTH ? eight(gains + column) : Eight{};
+  }
+  wait_for_inputs();
   float squares = 0;
 #pragma unroll
   for (int pass = 0; pass < PASSES; pass++) {
     const int column = 8 * (pass * THREADS + threadIdx.x);
     values[pass] = column < WIDTH ? eight(x + start + column) : Eight{};
-    own_gains[pass] = column < WIDTH ? eight(gains + column) : Eight{};
 #pragma unroll
     for (int i = 0; i < 8; i++) squares += values[pass][i] * values[pass][i];
   }

@@ -1,0 +1,54 @@
+"""Draws a step's tokens in one launch."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import mlx.core as mx
+
+from lungfish.engine import draw
+from lungfish.engine.backends.cuda.driver import Driver
+from lungfish.engine.backends.cuda.launches import Launch
+from lungfish.engine.forward.batch import joined
+from lungfish.messages.job import Sampling
+
+ROWS, THREADS = 32, 1024  # Of a launch, and of a row.
+
+_settings = lru_cache(maxsize=8)(lambda rules: mx.array(rules, mx.float32))
+
+
+class Sampler:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        macros = {"EACH_ROW(F)": " ".join(f"F({row})" for row in range(ROWS))}
+        self._kernels = {
+            dtype: driver.compiler.kernel(
+                "draw", **macros, WIDE=dtype == mx.float32, REACH=draw.REACH, HASH_TO_FRACTION=draw.HASH_TO_FRACTION
+            )
+            for dtype in (mx.bfloat16, mx.float32)
+        }
+
+    def __call__(self, logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
+        logits = mx.contiguous(logits if logits.dtype in self._kernels else logits.astype(mx.float32))
+        pointers = [logits, _settings(tuple(map(draw.rules_of, samplings))), None]
+        # The keys change at every step. They go as parameters, since an array made on the host costs a page fault.
+        keys = [
+            draw.key_at(it.seed, position)
+            for _, it, position in zip(range(len(logits)), samplings, positions, strict=True)
+        ]
+        tokens = []
+        for first in range(0, len(keys), ROWS):
+            own = keys[first : first + ROWS]
+            numbers = [
+                logits.shape[1],
+                first,
+                *(_signed(half) for key in own for half in key),
+                *[0, 0] * (ROWS - len(own)),
+            ]
+            launch = Launch(self._kernels[logits.dtype], pointers, numbers, (len(own), 1, 1), THREADS)
+            tokens.append(self._driver.as_op(launch, (len(own),), mx.uint32))
+        return joined(tokens)
+
+
+def _signed(number: int) -> int:
+    """MLX takes only these."""
+    return number - 2**32 if number >= 2**31 else number

@@ -1,0 +1,127 @@
+"""The start-up check: which mistakes it finds, what it excuses, and what it remembers."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+from mlx import nn
+from mlx_lm.models.cache import RotatingKVCache
+from mlx_lm.utils import load_model
+from structlog.testing import capture_logs
+
+from lungfish import build
+from lungfish.engine.calibration import WarmUp
+from lungfish.engine.choice import choose_forward
+from lungfish.engine.forward.batch import Batch
+from lungfish.engine.forward.checking import Checker
+from lungfish.engine.forward.plain import PlainForward
+from lungfish.engine.state import Layout
+from tests.support.engine import TunedBackend, prepared, text
+from tests.support.models import VOCABULARY, tiny_model
+from tests.support.steps import plain_logits, step
+
+
+def checker_of(model, dtype=mx.float32, limit=10**5):
+    return Checker(model, Layout(model), VOCABULARY, dtype, limit, 2**30)
+
+
+class Tampering(PlainForward):
+    """The plain call, after `tamper` has had its way with each row's caches."""
+
+    def __init__(self, model, tamper):
+        super().__init__(model)
+        self._tamper = tamper
+
+    def compute(self, batch, tap):
+        for row in batch.rows:
+            self._tamper(row, row.state.caches())
+        return super().compute(batch, tap)
+
+
+def forgets_recurrent_state(row, caches):
+    caches[0].cache = [None, None]
+
+
+def miscounts_long_chunks(row, caches):
+    caches[-1].offset += 9 * (row.length > 64)
+
+
+def miscounts_drafts(row, caches):
+    caches[-1].offset -= 2 * (row.length == 3)
+
+
+def empties_a_wrapped_window(row, caches):
+    for cache in caches:
+        if isinstance(cache, RotatingKVCache) and cache.offset > cache.max_size:
+            cache.values = mx.zeros_like(cache.values)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "tamper", "found"),
+    [
+        ("qwen3_5", {}, forgets_recurrent_state, "layer 0 is off"),
+        ("llama", {}, miscounts_long_chunks, "layer 1 is off"),
+        ("llama", {}, miscounts_drafts, "layer 1 is off"),
+        ("gemma3_text", {"sliding_window": 1024}, empties_a_wrapped_window, "layer 0 is off"),
+    ],
+)
+def test_a_mistake_in_one_layer_or_one_kind_of_step_is_found(kind, config, tamper, found):
+    model, _ = load_model(tiny_model(kind, **config))
+    checker = checker_of(model)
+    assert checker.flaw(Tampering(model, lambda *_: None)) is None
+    assert found in (checker.flaw(Tampering(model, tamper)) or "")
+
+
+def test_rounding_that_changes_experts_all_through_a_deep_model_is_excused():
+    def in_bfloat16():
+        model, _ = load_model(tiny_model("gpt_oss", num_hidden_layers=36, num_local_experts=32, num_experts_per_tok=4))
+        model.set_dtype(mx.bfloat16)
+        nn.quantize(model, 32, 8)
+        return model
+
+    model, other = in_bfloat16(), in_bfloat16()
+    for layer in other.layers:
+        layer.post_attention_layernorm.weight *= 1 + mx.finfo(mx.bfloat16).eps  # Another last bit.
+    ours, theirs = (plain_logits(it, text(30))[:, 32:127].astype(mx.float32) for it in (model, other))
+    assert mx.median(mx.linalg.norm(ours - theirs, axis=1) / mx.linalg.norm(ours, axis=1)) > 0.1
+    assert checker_of(model, mx.bfloat16).flaw(PlainForward(other)) is None
+
+
+@pytest.mark.parametrize("limit", [16, 100, 300])
+def test_no_probe_passes_the_models_limit(limit):
+    reached = []
+    loaded = prepared(tiny_model("gemma3_text"))
+    forward = Tampering(loaded.model, lambda row, _: reached.append(row.state.computed + row.length))
+    assert checker_of(loaded.model, limit=limit).flaw(forward) is None
+    WarmUp(loaded.gauge, loaded.model, forward, loaded.layout, VOCABULARY, limit).footprint()
+    assert limit // 2 < max(reached) <= limit
+
+
+def test_a_sequence_cannot_step_past_a_table_of_positions():
+    model = prepared(tiny_model()).model
+    state = Layout(model, positions=8).new_state()
+    step(PlainForward(model), (state, text(8)))
+    with pytest.raises(ValueError, match="has 8 positions"):
+        PlainForward(model)(Batch.of([(state, [1])]))
+
+
+class SwapsQueriesNorm(TunedBackend):
+    def program(self, decoder):
+        *earlier, last = decoder.layers
+        mixer = replace(last.mixer, head_norms=last.mixer.head_norms[1:] * 2)
+        return super().program(replace(decoder, layers=[*earlier, replace(last, mixer=mixer)]))
+
+
+def test_a_back_ends_ops_are_used_only_if_they_agree_and_a_pass_holds_for_one_build(tmp_path, monkeypatch):
+    loaded = prepared(tiny_model("qwen3_5"), TunedBackend)
+
+    def steps(backend):
+        return choose_forward(loaded.model, loaded.layout, backend, checker_of(loaded.model), tmp_path).steps
+
+    with capture_logs() as logs:
+        assert steps(SwapsQueriesNorm()) == "batched"
+    assert "layer 1 is off by" in logs[0]["reason"]
+    assert steps(TunedBackend()) == "fast"
+    assert steps(SwapsQueriesNorm()) == "fast"  # It is not checked again.
+    monkeypatch.setattr(build, "build_id", lambda: "another")
+    assert steps(SwapsQueriesNorm()) == "batched"
