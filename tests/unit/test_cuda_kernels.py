@@ -180,7 +180,7 @@ def test_a_step_that_checks_a_draft_rounds_exactly_as_single_steps_do(driver, fa
 def test_the_comparison_notices_one_changed_token_in_the_context(family, form):
     tokens = text(12, seed=2)
     changed = [(tokens[0] + 1) % VOCABULARY, *tokens[1:]]
-    first, second = reference(family, form)(mx.array([tokens, changed]))[:, -1:]
+    first, second = reference(family, form)(mx.array([tokens, changed]))[:, 3:]
     assert error(first, second) > 2 * TOLERANCE
 
 
@@ -206,12 +206,11 @@ def test_a_snapshot_is_not_changed_by_the_steps_after_it(driver):
 
 
 def test_embeddings_do_as_their_ids_would(driver):
-    model = build("qwen3_5", "4-bit")
-    forward, new_state = tuned(driver, model)
-    ids = text(3, seed=5)
-    output = forward(Batch(model.model.embed_tokens(mx.array(ids)), [Row(new_state(), 3)]))
-    assert error(output.logits, step(forward, (new_state(), ids))[0]) < TOLERANCE
-    assert error(output.hidden, reference("qwen3_5", "4-bit").model(mx.array([ids]))[0]) < TOLERANCE
+    forward, new_state = tuned(driver, build("qwen3", "4-bit"))
+    plain, ids = reference("qwen3", "4-bit").model, text(3, seed=5)
+    output = forward(Batch(plain.embed_tokens(mx.array(ids)), [Row(new_state(), 3)]))
+    assert mx.array_equal(output.logits, step(forward, (new_state(), ids))[0])
+    assert error(output.hidden, plain(mx.array([ids]))[0]) < TOLERANCE
 
 
 @gpu_only

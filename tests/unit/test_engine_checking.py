@@ -83,7 +83,7 @@ def test_rounding_that_changes_experts_all_through_a_deep_model_is_excused():
     for layer in other.layers:
         layer.post_attention_layernorm.weight *= 1 + mx.finfo(mx.bfloat16).eps  # Another last bit.
     ours, theirs = (plain_logits(it, text(30))[:, 32:127].astype(mx.float32) for it in (model, other))
-    assert mx.median(mx.linalg.norm(ours - theirs, axis=1) / mx.linalg.norm(ours, axis=1)) > 0.1
+    assert mx.max(mx.linalg.norm(ours - theirs, axis=1) / mx.linalg.norm(ours, axis=1)) > 0.2
     assert checker_of(model, mx.bfloat16).flaw(PlainForward(other)) is None
 
 

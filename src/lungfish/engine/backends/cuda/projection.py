@@ -26,7 +26,7 @@ STRIP = 128  # As in weights.cuh.
 MATRICES = 4  # In one launch of project.cu.
 THREADS = 128  # Of unpack.cu and swiglu.cu.
 NORM_THREADS = 256
-NARROW = 4096
+NARROW, WIDE = 4096, 65536  # Rows of weights in a launch.
 
 
 @dataclass(frozen=True)
@@ -95,14 +95,13 @@ def project_launch(
     if len({linear.bias is None for linear in linears}) > 1:
         raise UnsupportedError("a gate and its up projection differ in having a bias")
     tiles = 1 if routes or tokens <= 8 else 2 if tokens <= 16 else 4
-    warps, ahead, pairs = tiling(first, sum(linear.rows for linear in linears), tiles, bool(routes))
+    warps, pairs = tiling(linears, tiles, bool(routes))
     blocks = ceil_div(first.rows, 8 * pairs) if gated else sum(ceil_div(linear.rows, 16 * pairs) for linear in linears)
     kernel = compiler.kernel(
         "project",
         **product_macros(first, linears[-1], gated),
         TILES=tiles,
         WARPS=warps,
-        AHEAD=ahead,
         PAIRS=pairs,
         BIAS=first.bias is not None,
         RESIDUAL=adds,
@@ -127,15 +126,15 @@ def project_launch(
     )
 
 
-def tiling(linear: Linear, rows: int, tiles: int, routed: bool) -> tuple[int, int, int]:
-    """The WARPS, AHEAD and PAIRS of project.cu, for that many rows of weights in all.
+def tiling(linears: Sequence[Linear], tiles: int, routed: bool) -> tuple[int, int]:
+    """The WARPS and PAIRS of project.cu that were fastest on an H200. Few blocks need more warps to keep memory busy.
 
     The warps set the order of rounding, so they must not follow the number of tokens.
     """
-    strips, bits = ceil_div(linear.columns, STRIP), format_of(linear)[0]
-    narrow = rows <= NARROW and not routed  # Few blocks need more warps each to keep the memory busy.
-    warps, pairs = min(strips, 16 if narrow else 8), 1 if narrow or bits == 16 else 2
-    return warps, min(ceil_div(strips, warps), max(1, 8 // (bits * pairs))), pairs
+    rows, bits = sum(linear.rows for linear in linears), max(format_of(linear)[0] for linear in linears)
+    warps, pairs = (4, 1) if routed else (16, 1) if rows <= NARROW else (8, 2) if rows <= WIDE else (4, 2)
+    fit_in_registers = 4 if bits <= 4 else 2 if bits <= 8 else 1
+    return min(warps, ceil_div(linears[0].columns, STRIP)), min(pairs * (2 if tiles > 2 else 1), fit_in_registers)
 
 
 def norm_launch(compiler: Compiler, x: Pointer, gains: mx.array, epsilon: float, out: Pointer, tokens: int) -> Launch:

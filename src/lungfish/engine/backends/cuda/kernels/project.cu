@@ -2,8 +2,8 @@
 //   BIAS      add the layers' biases
 //   RESIDUAL  add to what the output holds
 //   ROUTED    the layers are stacks of experts, and the output has a row for each choice. An input row serves this many
-// A block makes PAIRS times COLUMNS columns (y) for TILES tiles of 8 tokens (x). Its WARPS warps share out the strips,
-// and each has AHEAD of them on their way. With many tokens, reading the inputs is the limit, and more PAIRS share it.
+// A block makes PAIRS times COLUMNS columns (y) for TILES tiles of 8 tokens (x). Its WARPS warps share out the strips.
+// With many tokens, reading the inputs is the limit, and more PAIRS share it.
 #include <product.cuh>
 
 constexpr int BLOCK_COLUMNS = PAIRS * COLUMNS;
@@ -13,7 +13,6 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
     const bf16* x, MATRIX_PARAMETERS(a), MATRIX_PARAMETERS(b), MATRIX_PARAMETERS(c),
     MATRIX_PARAMETERS(d), const int* counts, const int2* tiles, const int* members, bf16* out, int tokens, int stride,
     int a_rows, int a_column, int b_rows, int b_column, int c_rows, int c_column, int d_rows, int d_column) {
-  let_next_kernel_start();
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   Matrix matrix = MATRIX(a);
   int rows = a_rows, column = a_column, first = blockIdx.y * BLOCK_COLUMNS;
@@ -31,12 +30,11 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
   }
   const size_t base = size_t(routed.expert) * rows;
   RowPair own[PAIRS];
-  StripPair strips[AHEAD][PAIRS];
+  StripPair strips[PAIRS];
 #pragma unroll
   for (int p = 0; p < PAIRS; p++) {
     own[p] = RowPair(matrix, MATRIX(b), base, first + p * COLUMNS, rows);
-#pragma unroll
-    for (int i = 0; i < AHEAD; i++) strips[i][p].load(own[p], warp + i * WARPS);
+    strips[p].load(own[p], warp);
   }
   if (!ROUTED) wait_for_inputs();
 
@@ -49,32 +47,29 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
 
   float sums[PAIRS][TILES][4] = {};
 #pragma unroll 1
-  for (int round = warp; round < STRIPS; round += AHEAD * WARPS) {
+  for (int strip = warp; strip < STRIPS; strip += WARPS) {
 #pragma unroll
-    for (int i = 0; i < AHEAD; i++) {
-      const int strip = round + i * WARPS;
-      if (STRIPS % (AHEAD * WARPS) && strip >= STRIPS) break;
+    for (int part = 0; part < 4; part++) {
+      const int depth = strip * STRIP + depth_in_strip<SPAN>(part, t);
+      const bool inside = DEPTH % STRIP == 0 || depth < DEPTH;
+      Eight input[TILES];
 #pragma unroll
-      for (int part = 0; part < 4; part++) {
-        const int depth = strip * STRIP + depth_in_strip<SPAN>(part, t);
-        const bool inside = DEPTH % STRIP == 0 || depth < DEPTH;
-        Eight input[TILES];
+      for (int tile = 0; tile < TILES; tile++)
+        input[tile] = tile * 8 + g < count && inside ? eight(inputs[tile] + depth) : Eight{};
 #pragma unroll
-        for (int tile = 0; tile < TILES; tile++)
-          input[tile] = tile * 8 + g < count && inside ? eight(inputs[tile] + depth) : Eight{};
+      for (int p = 0; p < PAIRS; p++) {
+        const Eight upper = strips[p].upper.part(part), lower = strips[p].lower.part(part);
 #pragma unroll
-        for (int p = 0; p < PAIRS; p++) {
-          const Eight upper = strips[i][p].upper.part(part), lower = strips[i][p].lower.part(part);
-#pragma unroll
-          for (int tile = 0; tile < TILES; tile++) multiply(sums[p][tile], upper, lower, input[tile]);
-        }
+        for (int tile = 0; tile < TILES; tile++) multiply(sums[p][tile], upper, lower, input[tile]);
       }
-#pragma unroll
-      for (int p = 0; p < PAIRS; p++)
-        if (STRIPS > AHEAD * WARPS) strips[i][p].load(own[p], strip + AHEAD * WARPS);
     }
+#pragma unroll
+    for (int p = 0; p < PAIRS; p++)
+      if (STRIPS > WARPS) strips[p].load(own[p], strip + WARPS);
   }
 
+  // Any sooner, the next kernel's blocks would crowd onto the few cores that have room, and run unevenly.
+  let_next_kernel_start();
   DYNAMIC_SHARED(Shares, shares);  // One for each warp.
 #pragma unroll
   for (int i = 0; i < PAIRS * TILES * 4; i++) {
