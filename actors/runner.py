@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from lungfish.build import build_id
 from lungfish.engine.backends import select_backend
 from lungfish.engine.worker import Steps, Worker
 from lungfish.links.link import Link
@@ -72,6 +73,7 @@ async def main(actor: Actor) -> None:
 
 
 def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Steps, Callable[..., None]]]:
+    build_id()  # Now, since an upgrade may change the files while this process stands by.
     backend = select_backend(settings)
     # Only now may MLX be imported: it binds the libraries that the back end has just loaded.
     from lungfish.engine.commands import Engine

@@ -72,6 +72,52 @@ def test_a_mistake_in_one_layer_or_one_kind_of_step_is_found(kind, config, tampe
     assert found in (checker.flaw(Tampering(model, tamper)) or "")
 
 
+class Garbling(PlainForward):
+    """Spoils what the first layer makes of some columns, in rows of some lengths."""
+
+    def __init__(self, model, lengths, columns):
+        super().__init__(model)
+        self._lengths, self._columns = lengths, columns
+
+    def compute(self, batch, tap):
+        def garble(layer, first, stream):
+            if layer == 0 and len(stream) in self._lengths:
+                stream = mx.array(stream)
+                stream[self._columns] *= -1
+            return tap(layer, first, stream)
+
+        return super().compute(batch, garble)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    ("lengths", "columns", "found"),
+    [
+        (range(2, 9), slice(1, None), "a few tokens"),
+        (range(9, 17), slice(None), "a short chunk"),
+        (range(17, 65), slice(None), "a short chunk"),
+        (range(65, 999), slice(32, None), "second half of a long chunk"),
+    ],
+)
+def test_a_mistake_in_part_of_a_step_or_in_one_size_of_step_is_found(kind, lengths, columns, found):
+    model, _ = load_model(tiny_model(kind))
+    assert found in (checker_of(model).flaw(Garbling(model, lengths, columns)) or "")
+
+
+def test_without_experts_a_mistake_in_every_third_token_is_found():
+    model, _ = load_model(tiny_model("qwen3_5"))
+    assert "long chunk" in (checker_of(model).flaw(Garbling(model, range(65, 999), slice(0, None, 3))) or "")
+
+
+def test_running_out_of_memory_is_no_disagreement():
+    def exhausts(*_):
+        raise MemoryError
+
+    model, _ = load_model(tiny_model())
+    with pytest.raises(MemoryError):
+        checker_of(model).flaw(Tampering(model, exhausts))
+
+
 def test_rounding_that_changes_experts_all_through_a_deep_model_is_excused():
     def in_bfloat16():
         model, _ = load_model(tiny_model("gpt_oss", num_hidden_layers=36, num_local_experts=32, num_experts_per_tok=4))

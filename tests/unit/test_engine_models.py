@@ -1,9 +1,13 @@
 """The engine against mlx-lm's own loop, and against itself, on every kind of state."""
 
+import shutil
 from functools import partial
 
+import mlx.core as mx
 import pytest
 
+from lungfish.engine.loading import load_model
+from lungfish.settings import ModelSpec
 from tests.support.engine import Driver, PlainBackend, TunedBackend, mlx_lm_greedy, text
 from tests.support.models import DESCRIBED, KINDS, quantised_model, tiny_adapter, tiny_model
 
@@ -88,3 +92,17 @@ def test_a_model_that_cannot_be_batched_takes_its_steps_one_at_a_time():
     driver = Driver(model, chunk=100)
     assert driver.loaded.forward.steps == "one at a time"
     assert together(driver, 6) == mlx_lm_greedy(model, PROMPTS, 6)
+
+
+def test_experts_that_are_stacked_as_they_load_are_never_all_held_twice(tmp_path):
+    source = tiny_model("qwen3_moe", num_hidden_layers=16, moe_intermediate_size=512)
+    shutil.copy(source / "config.json", tmp_path)
+    apart = {}
+    for name, array in mx.load(str(source / "model.safetensors")).items():
+        experts = enumerate(array) if "switch_mlp" in name else [(0, array)]
+        apart |= {name.replace("switch_mlp", f"experts.{number}"): expert for number, expert in experts}
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), apart)
+    size, before = (tmp_path / "model.safetensors").stat().st_size, mx.get_active_memory()
+    mx.reset_peak_memory()
+    load_model(ModelSpec(name="apart", path=tmp_path), PlainBackend(), 0)
+    assert size * 0.9 < mx.get_peak_memory() - before < size * 1.5

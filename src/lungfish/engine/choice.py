@@ -22,12 +22,13 @@ def choose_forward(model: nn.Module, layout: Layout, backend: Backend, checker: 
     """A check that passes leaves a record in the folder `passed`, so that a restarted runner need not repeat it."""
 
     def flaw_of(name: str, forward: Forward) -> str | None:
-        if records.recall(passed / name, backend.compute_path):
+        if records.recall(passed / name, backend.conditions()):
             return None
         with backend.checking():
             flaw = checker.flaw(forward)
+        backend.raise_errors()
         if not flaw:
-            records.remember(passed / name, backend.compute_path, "passed")
+            records.remember(passed / name, backend.conditions(), "passed")
         return flaw
 
     try:

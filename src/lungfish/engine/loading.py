@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import structlog
 from mlx import nn
+from mlx.utils import tree_flatten
 from mlx_lm import utils
 from mlx_lm.models.cache import make_prompt_cache
 
@@ -30,7 +31,7 @@ from lungfish.settings import ModelSpec, Settings
 log = structlog.get_logger()
 
 _LONGEST_CAUSE = 200
-_SHORTEST_PROBE = 64  # A stated limit under this is passed, where that is harmless.
+_SHORTEST_PROBE = 64  # Probes go this far whatever limit a model states, unless it has a table of positions.
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def examine(
         gauge,
         lambda: WarmUp(gauge, model, forward, layout, vocabulary, longest_probe),
         setup,
-        f"{backend.compute_path}; {forward.steps}",
+        f"{backend.conditions()}; {forward.steps}",
     )
     forward.separate()
     log.info("model loaded", model=spec.name, device=backend.device, path=backend.compute_path, steps=forward.steps)
@@ -105,6 +106,9 @@ def load_model(spec: ModelSpec, backend: Backend, room_bytes: int) -> tuple[nn.M
     """The model with its adapter, in memory and tuned for the device, and its config."""
     with patches.noting_files() as stored:
         model, config = open_model(spec)
+    # Tensors that mlx-lm stacks or cuts would otherwise stay in memory beside their results.
+    parameters = {id(array) for _, array in tree_flatten(model.parameters())}
+    stored[:] = [source for source in stored if id(source.array) in parameters]
     backend.read_weights(model, stored)
     del stored  # It would keep alive what tuning replaces.
     backend.tune(model, room_bytes)

@@ -40,6 +40,10 @@ class Backend:
     pipelined: bool = False  # Whether it pays to queue the next step with `async_eval` before reading this one.
     report_seconds: float = 0.03  # Steps within this time share a report. It is about two frames of a display.
 
+    def conditions(self) -> str:
+        """What a check or a measurement depends on, beside the build and the model."""
+        return self.compute_path
+
     def read_weights(self, model: nn.Module, stored: Sequence[Stored]) -> None:
         """Brings the model's weights into memory. `stored` says where in its files they lie."""
         import mlx.core as mx

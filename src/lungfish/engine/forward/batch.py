@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lungfish.engine.state import State
 from lungfish.messages.status import Steps
 
-# Is shown what a layer made of the batch's tokens from some index on, and gives what the next layer gets instead.
+# Called after each layer with its number, the index of the first token, and its output. Gives the next layer's input.
 Tap = Callable[[int, int, mx.array], mx.array]
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import count
+from itertools import accumulate, count
 
 import mlx.core as mx
 import numpy as np
@@ -18,20 +18,22 @@ from numpy.typing import NDArray
 from lungfish.engine.forward.batch import Batch, Forward, joined
 from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.host import to_host
+from lungfish.engine.measure import is_out_of_memory
 from lungfish.engine.state import Layout, State
 
-_LONG_PROMPT = 80  # More than any back end takes as a few tokens.
-_SHORT_PROMPT = 5
-_ROUND = (1, 1, 1, 3)  # The widths of steps after the prompts.
-_ROUNDS = 4
+# The two sequences' tokens in each step. Back ends choose their kernels by a step's size, so these are of every class.
+_PROMPTS = (5, 5)
+_DECODING = ((1, 1), (1, 1), (1, 1), (3, 3)) * 4  # Only these give logits.
+_CHUNKS = ((13, 1), (1, 20), (1, 70))
+_LONG = 64  # A chunk past this is judged in halves.
 _LATE_START = 245  # The steps from here cross a block boundary.
 _BEFORE_WRAP = 11  # The steps from this far short of a window's size wrap it, in the midst of single tokens.
 _LOGITS = -1  # In place of a layer's number.
 
 # Of what a layer adds to the residual stream, or of the spread of the logits.
 _TOLERANCE = {2: 0.1, 4: 0.02}  # By the bytes of an activation.
-# Rounding may give a token other experts in this very layer, so a mistake must show in more than this share of them.
-_EXCUSED = 0.75
+# The share of tokens that may be off. Rounding can give a token other experts in this very layer.
+_EXCUSED, _EXCUSED_WITH_EXPERTS = 0.2, 0.75
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,25 @@ class _Script:
 
     start: int  # Its state up to here is made up.
     tokens: list[int]
-    prompt: int  # The first of those, which give no logits.
+    lengths: tuple[int, ...]  # In each step.
+
+    @property
+    def decoded(self) -> slice:
+        return slice(self.lengths[0], sum(self.lengths[: 1 + len(_DECODING)]))
+
+    def groups(self) -> dict[str, list[int]]:
+        """The tokens that are judged together. A chunk's first is in none, since it is much like a single token."""
+        groups = defaultdict(list)
+        for length, first in zip(self.lengths, accumulate(self.lengths, initial=0), strict=False):
+            for column in range(length > 1, length):
+                groups[_kind_of_token(length, column)].append(first + column)
+        return groups
+
+
+def _kind_of_token(length: int, column: int) -> str:
+    if length > _LONG:
+        return f"the {'first' if column < length // 2 else 'second'} half of a long chunk"
+    return "single tokens" if length == 1 else "a few tokens" if length <= max(_PROMPTS) else "a short chunk"
 
 
 Results = dict[int, mx.array]  # By layer: a row for each token.
@@ -54,13 +74,16 @@ class Checker:
         self._plain = PlainForward(model)
         self._layout = layout
         self._dtype = dtype
-        self._widths = _ROUND * max(1, min(_ROUNDS, limit // (4 * sum(_ROUND))))
-        steps = sum(self._widths)
-        late = min(_late_start(layout, room), limit - steps - _SHORT_PROMPT)
+        routes = any("expert" in name or "switch" in name for name, _ in model.named_modules())
+        self._excused = _EXCUSED_WITH_EXPERTS if routes else _EXCUSED
+        self._steps = [_PROMPTS, *_DECODING, *_CHUNKS]
+        while max(map(sum, zip(*self._steps, strict=True))) > limit:
+            self._steps.pop()
+        early, late = zip(*self._steps, strict=True)
         random = np.random.default_rng(0)
         self._scripts = [
-            _Script(start, (random.integers(33, 127, prompt + steps) % vocabulary).tolist(), prompt)
-            for start, prompt in ((0, min(_LONG_PROMPT, limit - steps)), (late, _SHORT_PROMPT))
+            _Script(start, (random.integers(33, 127, sum(lengths)) % vocabulary).tolist(), lengths)
+            for start, lengths in ((0, early), (min(_late_start(layout, room), limit - sum(late)), late))
         ]
 
     def flaw(self, forward: Forward) -> str | None:
@@ -69,6 +92,8 @@ class Checker:
         try:
             found = self._trial(forward, expected)
         except Exception as error:
+            if is_out_of_memory(error):  # It says nothing of the way of stepping, and may pass.
+                raise
             return f"{type(error).__name__}: {error}"
         finally:
             forward.separate()
@@ -89,12 +114,16 @@ class Checker:
             mx.eval(stream)
             return stream
 
-        for tokens, wants_logits in ((script.tokens[: script.prompt], False), (script.tokens[script.prompt :], True)):
-            output = self._plain(Batch.of([(state, tokens)], wants_logits), note)
-            mx.eval(output.state)
-            state.commit(len(tokens))
-        assert output.logits is not None
-        results = {layer: joined(parts) for layer, parts in seen.items()} | {_LOGITS: output.logits}
+        results, decoded = {}, script.decoded
+        # Three passes, and not one for each step, since on a GPU each unpacks every weight.
+        for place in (slice(decoded.start), decoded, slice(decoded.stop, None)):
+            if tokens := script.tokens[place]:
+                output = self._plain(Batch.of([(state, tokens)], wants_logits=place is decoded), note)
+                mx.eval(output.state)
+                state.commit(len(tokens))
+                if output.logits is not None:
+                    results[_LOGITS] = output.logits
+        results = {layer: joined(parts) for layer, parts in seen.items()} | results
         mx.eval(results)
         return results
 
@@ -112,11 +141,10 @@ class Checker:
             mx.eval(stream)
             return joined(instead)
 
-        prompts = [script.prompt for script in self._scripts]
-        for lengths in (prompts, *([width] * len(states) for width in self._widths)):
+        for lengths in self._steps:
             rows = zip(states, self._scripts, done, lengths, strict=True)
             tokens = [(state, script.tokens[at : at + length]) for state, script, at, length in rows]
-            batch = Batch.of(tokens, wants_logits=lengths is not prompts)
+            batch = Batch.of(tokens, wants_logits=lengths in _DECODING)
             output = forward(batch, partial(swap, batch))
             mx.eval(output.state, [] if output.logits is None else output.logits)
             for number, (row, span) in enumerate(batch.spans()):
@@ -140,7 +168,6 @@ class Checker:
         return state
 
     def _flaws(self, script: _Script, found: Results, expected: Results) -> Iterator[str]:
-        widths = np.repeat(self._widths, self._widths)
         before: NDArray[np.float32] | int = 0
         for layer in expected:
             right = to_host(expected[layer].astype(mx.float32))
@@ -149,12 +176,11 @@ class Checker:
             # Where a layer adds little to a large stream, the stream's own rounding is all that there is to see.
             rounding = 2 * mx.finfo(self._dtype).eps * _length(right)
             errors = np.maximum(miss - rounding, 0) / (_length(right - baseline) + 1e-9)
-            before, steps = right, errors[-len(widths) :]
-            groups = {"single tokens": steps[widths == 1], "a few tokens": steps[widths > 1]}
-            if layer != _LOGITS and script.prompt > _SHORT_PROMPT:
-                groups["a long chunk"] = errors[: script.prompt]
-            for name, group in groups.items():
-                if not (error := np.quantile(group, 1 - _EXCUSED)) < _TOLERANCE[self._dtype.size]:
+            before = right
+            for name, tokens in script.groups().items():
+                first = script.decoded.start if layer == _LOGITS else 0
+                group = [errors[token - first] for token in tokens if 0 <= token - first < len(errors)]
+                if group and not (error := np.quantile(group, 1 - self._excused)) < _TOLERANCE[self._dtype.size]:
                     place = "the logits are" if layer == _LOGITS else f"layer {layer} is"
                     yield f"{place} off by {error:.0%} on {name}"
 

@@ -31,6 +31,9 @@ class _RankBackend(Backend):
         self.compute_path = f"{device.compute_path}; {shard.split} split over {shard.ranks} ranks"
         self._device = device
 
+    def conditions(self) -> str:
+        return self._device.conditions()  # A shard has a setup, and so records, of its own.
+
     def sample(self, logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
         return self._device.sample(logits, samplings, positions)
 

@@ -54,6 +54,9 @@ class CpuBackend(Backend):
             except (ImportError, OSError, AttributeError) as error:
                 self._shortfall = f"The CPU kernels did not load ({error}), {_LOSS}. {_REMEDY}"
 
+    def conditions(self) -> str:
+        return f"{self.compute_path}; {self._kernels.digest}" if self._kernels else self.compute_path
+
     def tune(self, model: nn.Module, room_bytes: int) -> None:
         from lungfish.engine.backends.cpu import mixing, tuning
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from pathlib import Path
 
+import xxhash
+
 COLUMN_STEP = 16
 MAX_COLUMNS = 65536
 LARGEST_HEAD = 1024  # A few blocks of heads are held on the stack.
@@ -69,6 +71,7 @@ class Recurrent(Structure):
 class Kernels:
     instruction_set: str
     library: ctypes.CDLL
+    digest: str  # Of its file, which in a checkout may be older than the sources.
 
 
 def usable_builds() -> dict[str, Path]:
@@ -87,7 +90,8 @@ def load(instruction_set: str, threads: int) -> Kernels:
 
     blas = scipy_openblas32.dll
     scope = ctypes.RTLD_LOCAL if "mlx.core" in sys.modules else ctypes.RTLD_GLOBAL
-    library = ctypes.CDLL(str(usable_builds()[instruction_set]), scope)
+    file = usable_builds()[instruction_set]
+    library = ctypes.CDLL(str(file), scope)
     library.lf_matmul.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
     library.lf_unpack_rows.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
     library.lf_attend.argtypes = (Heads, POINTER(State), c_int, c_void_p, c_void_p)
@@ -95,7 +99,7 @@ def load(instruction_set: str, threads: int) -> Kernels:
     library.lf_run.argtypes = (c_void_p, c_int, c_void_p)
     library.lf_use_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_sgemv)
     library.lf_start_threads(threads)
-    return Kernels(instruction_set, library)
+    return Kernels(instruction_set, library, xxhash.xxh3_64_hexdigest(file.read_bytes()))
 
 
 def _processor_features() -> set[str]:

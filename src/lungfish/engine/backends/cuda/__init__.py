@@ -58,6 +58,11 @@ class CudaBackend(Backend):
         except UnsupportedError as reason:
             self._shortfall = str(reason)
 
+    def conditions(self) -> str:
+        import mlx.core as mx
+
+        return f"{self.compute_path} on {mx.device_info()['device_name']}"
+
     def read_weights(self, model: nn.Module, stored: Sequence[Stored]) -> None:
         from lungfish.engine.backends.cuda import weights
 

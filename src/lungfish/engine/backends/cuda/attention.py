@@ -53,6 +53,6 @@ def attend(step: Step, qkv: Activations, attention: Attention, layer: int) -> Ac
 def most_parts(sequences: int, blocks_per_part: int, busy_blocks: int) -> int:
     """How many parts the sequences' keys may be cut into, whatever their lengths.
 
-    The parts set the order of rounding. A draft's width does not change them, so speculation leaves a reply as it was.
+    The parts set the order of rounding. A draft that fits one tile leaves them, and so the reply, as they were.
     """
     return max(sequences, min(sequences - 1 + busy_blocks // blocks_per_part, MAX_PARTIALS // blocks_per_part))
