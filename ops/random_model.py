@@ -35,6 +35,7 @@ LOGIT_SPREAD = 5.0  # Enough that the zeroed rows of the head are never sampled.
 UPDATE = 0.3  # Each layer changes the stream by a fraction, so that rounding does not grow from layer to layer.
 SHARD_BYTES = 2**31
 NOISE_BYTES = 2**26
+LEAST = 2**-20  # Lowering the exponent of a zero would wrap it round to a huge one.
 
 Stored = np.ndarray  # bfloat16 is held as uint16.
 
@@ -54,7 +55,8 @@ class Noise:
         self._random = np.random.default_rng(0)
         size = min(NOISE_BYTES, 2 * largest)
         self._codes = np.frombuffer(self._random.bytes(size), np.uint32)
-        self._normal = _narrowed(self._random.standard_normal(size // 4, np.float32))
+        values = self._random.standard_normal(size // 4, np.float32)
+        self._normal = _narrowed(np.where(abs(values) < LEAST, LEAST, values))
         # The odd length keeps the rows of a larger tensor from repeating.
         self._codes, self._normal = (
             np.resize(it[:-1], len(it) + largest // it.itemsize) for it in (self._codes, self._normal)

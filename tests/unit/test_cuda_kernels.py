@@ -36,7 +36,8 @@ ON_GPU = mx.cuda.is_available()
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs an NVIDIA GPU")
 
 VOCABULARY = 203
-TOLERANCE = 0.04  # Relative error of the worst position's logits. Rounding to bfloat16 gives about 0.01.
+# Relative errors of a position's logits. mlx-lm's own bfloat16 is off by 0.014 at most positions, and 0.064 at worst.
+MEAN_ERROR, WORST_ERROR = 0.03, 0.07
 LONG = 4000 if ON_GPU else 140  # The emulator is slow.
 COMMON = {
     "hidden_size": 320 if ON_GPU else 64,
@@ -117,8 +118,13 @@ def text(length, seed):
     return random.Random(seed).choices(range(VOCABULARY), k=length)
 
 
-def error(logits, expected):
-    return (mx.linalg.norm(logits - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)).max().item()
+def errors(logits, expected):
+    return mx.linalg.norm(logits - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)
+
+
+def assert_near(logits, expected):
+    assert errors(logits, expected).mean() < MEAN_ERROR
+    assert errors(logits, expected).max() < WORST_ERROR
 
 
 @pytest.mark.parametrize(("family", "form"), MODELS)
@@ -132,7 +138,7 @@ def test_any_chunking_of_a_prompt_gives_the_plain_logits(driver, family, form):
     for chunks in (few, long, last):
         start = state.computed
         logits = [step(forward, (state, tokens[state.computed :][:chunk]))[0] for chunk in chunks]
-        assert error(mx.concatenate(logits), expected[start : state.computed]) < TOLERANCE, chunks
+        assert_near(mx.concatenate(logits), expected[start : state.computed])
 
 
 @pytest.mark.parametrize(("family", "form"), MODELS)
@@ -149,7 +155,7 @@ def test_sequences_of_very_different_lengths_share_a_step(driver, family, form, 
     ]
     for number, (_, tokens, length) in enumerate(rows):
         expected = plain_logits(reference(family, form), tokens)[-4 * length :]
-        assert error(mx.concatenate([logits[number] for logits in steps]), expected) < TOLERANCE, number
+        assert_near(mx.concatenate([logits[number] for logits in steps]), expected)
 
 
 @pytest.mark.parametrize(("family", "form"), MODELS[2:4])
@@ -181,7 +187,7 @@ def test_the_comparison_notices_one_changed_token_in_the_context(family, form):
     tokens = text(12, seed=2)
     changed = [(tokens[0] + 1) % VOCABULARY, *tokens[1:]]
     first, second = reference(family, form)(mx.array([tokens, changed]))[:, 3:]
-    assert error(first, second) > 2 * TOLERANCE
+    assert errors(first, second).mean() > 2 * MEAN_ERROR
 
 
 def test_what_lies_past_a_sequences_end_is_never_read(driver):
@@ -191,7 +197,7 @@ def test_what_lies_past_a_sequences_end_is_never_read(driver):
     for layer in state.caches():
         layer.keys[:, :, 30:] = layer.values[:, :, 30:] = mx.nan
     [logits] = step(forward, (state, tokens[30:]))
-    assert error(logits, plain_logits(reference("llama", "bfloat16"), tokens)[30:]) < TOLERANCE
+    assert_near(logits, plain_logits(reference("llama", "bfloat16"), tokens)[30:])
 
 
 def test_a_snapshot_is_not_changed_by_the_steps_after_it(driver):
@@ -210,7 +216,7 @@ def test_embeddings_do_as_their_ids_would(driver):
     plain, ids = reference("qwen3", "4-bit").model, text(3, seed=5)
     output = forward(Batch(plain.embed_tokens(mx.array(ids)), [Row(new_state(), 3)]))
     assert mx.array_equal(output.logits, step(forward, (new_state(), ids))[0])
-    assert error(output.hidden, plain(mx.array([ids]))[0]) < TOLERANCE
+    assert_near(output.hidden, plain(mx.array([ids]))[0])
 
 
 @gpu_only

@@ -8,7 +8,7 @@ from mlx_lm.utils import load_model
 from lungfish.engine.architecture import describe
 from lungfish.engine.patches import model_classes
 from ops.echo import RENAME_EVERY
-from ops.random_model import SHAPES, shape_named, write_model
+from ops.random_model import NOISE_BYTES, SHAPES, Noise, shape_named, write_model
 from tests.support.models import tiny_model
 
 SMALL = {"hidden_size": 384, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 512}
@@ -40,6 +40,11 @@ def test_plain_random_weights_neither_repeat_their_input_nor_end_a_reply(tmp_pat
     assert sum(map(int.__eq__, predicted, tokens)) < 5
     assert len(set(predicted)) > 40
     assert set(predicted) <= set(BYTES)
+
+
+def test_no_weight_of_a_large_layer_is_far_from_its_spread():
+    stored = Noise(NOISE_BYTES).normal((NOISE_BYTES // 4,), spread=2**-6)
+    assert 2**-4 < mx.abs(mx.array(stored).view(mx.bfloat16)).max() < 2**-3
 
 
 def test_experts_are_quantised_as_real_ones_are_and_chosen_evenly(tmp_path):
