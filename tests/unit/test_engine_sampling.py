@@ -53,6 +53,16 @@ def test_a_mixed_batch_on_the_device_draws_what_each_row_draws_alone_on_the_host
     assert sample_on_device(values, samplings, range(len(rules))).tolist() == alone
 
 
+@pytest.mark.parametrize("sampler", [sample_on_host, sample_on_device])
+@pytest.mark.parametrize("rest", [0, -np.inf])
+@pytest.mark.parametrize("places", [[70, 71, 72, 73], [5, 200, 600, 999]], ids=["together", "apart"])
+def test_top_k_finds_its_tokens_among_many_equal_logits(sampler, rest, places):
+    row = np.full(1000, rest, np.float32)
+    row[places] = [1.1, 1.2, 1.3, 1.4]
+    drawn = sampler(mx.array(np.tile(row, (200, 1))), [Sampling(seed=5, top_k=3)] * 200, range(200))
+    assert set(drawn.tolist()) == set(places[1:])
+
+
 def test_noise_favours_no_part_of_a_large_vocabulary():
     drawn = np.array(sample_on_host(mx.zeros((1000, 4096)), [Sampling(seed=seed) for seed in range(1000)], [0] * 1000))
     for part in (drawn // 512, drawn % 8):

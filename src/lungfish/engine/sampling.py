@@ -114,8 +114,10 @@ def _sample_row(logits: Any, sampling: Sampling, position: int) -> int:
         return best
     rules = np.array(rules_of(sampling), np.float32)
     floor = logits[best] - REACH / rules[0]
-    if 0 < sampling.top_k < len(logits):
-        floor = max(floor, np.partition(logits, -sampling.top_k)[-sampling.top_k])
+    if 0 < sampling.top_k * _GROUP < len(logits):
+        # A bound will do. np.partition would be exact, but takes as long as a step when many logits are equal.
+        peaks = np.maximum.reduceat(logits, np.arange(0, len(logits), _GROUP))
+        floor = max(floor, np.sort(peaks)[-sampling.top_k])
     tokens = np.flatnonzero(logits >= floor).astype(np.uint32)
     keys = np.array(key_at(sampling.seed, position), np.uint32)[:, None, None]
     near = logits[tokens][None]
