@@ -189,7 +189,8 @@ class MlxLm(Server):
         return [sys.executable, "-m", "mlx_lm", "server", "--model", self.bench.model]
 
     def variables(self) -> dict[str, str]:
-        return {"MLX_PTX_CACHE_DIR": str(self.bench.folder / "mlx-kernels")}  # So that they outlive a run, as ours do.
+        """As Lungfish sets them for itself: kernels outlive a run, and many new shapes are no error."""
+        return {"MLX_PTX_CACHE_DIR": str(self.bench.folder / "mlx-kernels"), "MLX_ENABLE_CACHE_THRASHING_CHECK": "0"}
 
 
 class LlamaCpp(Server):
