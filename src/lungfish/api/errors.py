@@ -70,7 +70,7 @@ def from_refusal(refusal: Refusal | Stopping, names: Mapping[str, str]) -> ApiEr
             message = (
                 f"prompt is too long: {tokens} tokens > {min(context, tokens - 1)} maximum. "
                 f"This model's maximum context length is {context} tokens, reply included. "
-                "Compact the conversation, or restart the server with a larger --context."
+                "Compact the conversation, or restart the server with a larger --context if the model allows one."
             )
             details = {"prompt_tokens": tokens, "context_tokens": context}
             return ApiError(400, TOO_LONG, message, names.get("messages", "messages"), details=details)
