@@ -176,9 +176,15 @@ def test_weights_that_cannot_fit_are_refused_with_the_numbers(tmp_path):
     assert "Traceback" not in output
 
 
+def test_a_window_wider_than_the_models_limit_is_not_charged_whole(tmp_path):
+    model = tiny_model("gemma3_text", sliding_window=2**22, max_position_embeddings=2048)
+    with Server(model, "--memory-budget", "400MiB", home=tmp_path / "home") as server:
+        assert server.http.post(COMPLETIONS, json=completion(2000, 0, reply=8) | {"stream": False}).status_code == 200
+
+
 def test_a_budget_that_backs_no_request_fails_at_start_and_names_the_flags(tmp_path):
     # Its weights are small, and its window holds 2 GiB.
-    model = tiny_model("gemma3_text", sliding_window=2**22)
+    model = tiny_model("gemma3_text", sliding_window=2**22, max_position_embeddings=2**24)
     output = Server(model, "--memory-budget", "400MiB", home=tmp_path / "home").failure()
     assert re.search(r"no running request.*--max-running-requests.*--memory-budget", output)
     assert "Traceback" not in output

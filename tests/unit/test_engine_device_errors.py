@@ -1,5 +1,6 @@
 """An error that MLX reports late never becomes a token, or state that is kept."""
 
+import math
 import os
 from dataclasses import replace
 
@@ -82,7 +83,7 @@ def test_a_step_that_fails_on_the_device_ends_the_runner_before_its_token_is_sen
 
 def test_an_error_that_only_the_back_end_knows_of_stops_a_chunk_and_a_step():
     class Faulty(PlainBackend):
-        left = 0
+        left = math.inf
 
         def raise_errors(self):
             self.left -= 1
@@ -113,7 +114,7 @@ def test_state_that_failed_is_not_sent_to_the_disk(spoil):
 def test_a_way_that_fails_on_the_device_does_not_pass_the_check(spoil):
     loaded = prepared(tiny_model())
     checker = Checker(loaded.model, loaded.layout, loaded.vocabulary, loaded.dtype, 1000, 2**30)
-    assert CAUSE in checker.flaw(Spoiling(loaded.forward, spoil, 80, "logits"))
+    assert CAUSE in checker.flaw(Spoiling(loaded.forward, spoil, 6, "logits"))
 
 
 def test_no_kernel_inside_mlx_lms_model_computes_on_what_failed(spoil):
