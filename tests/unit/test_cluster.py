@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import constants
@@ -10,6 +12,7 @@ from lungfish.cluster.placement import Candidate, Usual, placements
 from lungfish.cluster.seating import arrange, shards_of, transport_of
 from lungfish.cluster.secret import read_secret
 from lungfish.engine.backends import cuda
+from lungfish.engine.errors import UnsupportedError
 from lungfish.errors import StartupError
 from lungfish.fingerprints import fingerprint
 from lungfish.messages.shard import Unworkable, Workable
@@ -115,9 +118,16 @@ def test_what_is_no_address_is_refused_before_it_is_dialled(text):
         split_address(text)
 
 
-def test_replicas_on_different_gpus_name_different_devices():
-    replicas = ({}, {"CUDA_VISIBLE_DEVICES": "1"}, {"CUDA_VISIBLE_DEVICES": "2,3"})
-    assert [cuda.device_name(variables) for variables in replicas] == ["cuda:0", "cuda:1", "cuda:2"]
+def test_replicas_on_different_gpus_name_different_devices(tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda, "_require_gpu", lambda: None)
+    monkeypatch.setattr("mlx.core.cuda.is_available", lambda: True)
+    monkeypatch.setattr("lungfish.engine.backends.cuda.driver.Driver", Mock(side_effect=UnsupportedError))
+    devices = []
+    for variables in ({}, {"CUDA_VISIBLE_DEVICES": "1"}, {"CUDA_VISIBLE_DEVICES": "2,3"}):
+        monkeypatch.setattr(os, "environ", variables)
+        devices.append(cuda.CudaBackend(Settings(model=ModelSpec(name="m", path=tmp_path), home=tmp_path)).device)
+    monkeypatch.undo()
+    assert devices == ["cuda:0", "cuda:1", "cuda:2"]
 
 
 def test_a_secret_survives_an_editor_but_may_not_be_short(tmp_path):

@@ -93,6 +93,11 @@ def machine_device() -> str:
     return "cuda" if _nvidia_pool() else "cpu"
 
 
+def first_gpu() -> str:
+    """The NVIDIA GPU that MLX takes in this process, as CUDA_VISIBLE_DEVICES names it."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
+
 def _apple_silicon() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
@@ -108,7 +113,7 @@ def _metal_working_set(total: int) -> int:
 def _nvidia_pool() -> Pool | None:
     if not any(next(iter(metadata.distributions(name=f"mlx-cuda-{major}")), None) for major in (12, 13)):
         return None
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    first = first_gpu()
     match _numbers("nvidia-smi", f"--id={first}", "--query-gpu=memory.total,memory.free", "--format=csv,noheader"):
         case [total, free]:
             return Pool("the GPU's memory", total * _MIB, free * _MIB)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from importlib import metadata
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from lungfish.engine.backends.base import Backend
 from lungfish.engine.errors import UnsupportedError
 from lungfish.errors import StartupError
+from lungfish.memory.ceiling import first_gpu
 from lungfish.messages.job import Sampling
 from lungfish.settings import Settings
 
@@ -30,7 +31,7 @@ class CudaBackend(Backend):
     pipelined = True
 
     def __init__(self, settings: Settings) -> None:
-        self.device = device_name(os.environ)
+        self.device = f"cuda:{first_gpu()}"
         _require_gpu()
         kernel_folder = settings.home / "kernels"
         # MLX names its compiled kernels without its version, and by default keeps them only until a reboot.
@@ -93,11 +94,6 @@ class CudaBackend(Backend):
     def raise_errors(self) -> None:
         if self._driver:
             self._driver.raise_errors()
-
-
-def device_name(variables: Mapping[str, str]) -> str:
-    """MLX takes the first GPU that it can see."""
-    return "cuda:" + (variables.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0] or "0")
 
 
 def _require_gpu() -> None:
