@@ -117,7 +117,8 @@ def test_the_ledger_in_status_adds_up(server):
 def test_replies_that_outgrow_memory_are_preempted_unnoticed(server, programs):
     bodies = [completion(250, seed, reply=300) for seed in (20, 21)]  # Each starts with two blocks and ends with three.
     expected = [stream(server, body) for body in bodies]
-    squeeze(server, programs, room=5.5 * BLOCK_BYTES)
+    # No room for a fifth block. If the older reply got one, the younger could simply wait for it to end.
+    squeeze(server, programs, room=4.75 * BLOCK_BYTES)
     before = server.status()["counters"]["preemptions"]
     with server.gate(reply=10):
         replies = in_background(server, bodies)
