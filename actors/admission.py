@@ -7,7 +7,7 @@ import trio
 
 from lungfish.chat.admitter import Admitter
 from lungfish.errors import StartupError
-from lungfish.links.link import Link
+from lungfish.link import Link
 from lungfish.messages.admission import TO_FRONT, Answer, Question, Refused
 from lungfish.messages.refusal import Broken
 from lungfish.settings import ModelSpec

@@ -11,7 +11,7 @@ import trio
 from lungfish.cache.files import cache_root
 from lungfish.cache.format import DamagedError, NewerFormatError
 from lungfish.cache.store import Store
-from lungfish.links.link import Link
+from lungfish.link import Link
 from lungfish.messages import bulk
 from lungfish.messages.bulk import Packed
 from lungfish.messages.persistence import TO_SCHEDULER, Delete, Hold, Lost, News, Order, Read, Touch

@@ -13,8 +13,8 @@ import trio
 
 from lungfish.build import build_id
 from lungfish.engine.backends import select_backend
-from lungfish.engine.worker import Steps, Worker
-from lungfish.links.link import Link
+from lungfish.engine.thread import EngineThread, Stepper
+from lungfish.link import Link
 from lungfish.messages.bulk import TO_PERSISTENCE, Packed
 from lungfish.messages.control import Assign
 from lungfish.messages.runner import TO_SCHEDULER, Command, Drop, Forget, Release, Report
@@ -28,26 +28,26 @@ READING_INTERVAL = 0.5
 
 
 async def main(actor: Actor) -> None:
-    worker = Worker(actor)
+    thread = EngineThread(actor)
     freed = trio.Event()  # Set once the last command that frees memory has been obeyed.
     freed.set()
 
     async def serve_scheduler(link: Link[Report, Command]) -> None:
         nonlocal freed
-        await worker.call(engine.connect, link.send)
+        await thread.call(engine.connect, link.send)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(send_readings, link)
             async for command in link:
                 if isinstance(command, Drop | Forget | Release):
                     freed = trio.Event()
-                    worker.post(obey, command, partial(trio.lowlevel.current_trio_token().run_sync_soon, freed.set))
+                    thread.post(obey, command, partial(trio.lowlevel.current_trio_token().run_sync_soon, freed.set))
                 else:
-                    worker.post(obey, command)
+                    thread.post(obey, command)
             nursery.cancel_scope.cancel()
         if order.shard:
             # The ranks may have heard different last commands, so they start again together.
             whole.cancel_scope.cancel()
-        worker.post(engine.disconnect)
+        thread.post(engine.disconnect)
 
     async def send_readings(link: Link[Report, Command]) -> None:
         while True:
@@ -56,23 +56,23 @@ async def main(actor: Actor) -> None:
 
     async def serve_persistence(link: Link[Packed, Packed]) -> None:
         engine.to_persistence = link.send
-        # The ledger gives an entry the memory that a command frees, while the worker may still be in a long step.
+        # The ledger gives an entry the memory that a command frees, while the thread may still be in a long step.
         link.make_room = lambda: freed.wait()
         async for packed in link:
-            worker.post(engine.admit, packed)
+            thread.post(engine.admit, packed)
         engine.to_persistence = None
 
     async with trio.open_nursery() as whole:
-        whole.start_soon(worker.run)
-        start = await worker.call(_stand_by, actor.settings)
+        whole.start_soon(thread.run)
+        start = await thread.call(_stand_by, actor.settings)
         order = await actor.assignment()
-        engine, worker.loop, obey = await worker.call(start, order)
+        engine, thread.loop, obey = await thread.call(start, order)
         whole.start_soon(actor.serve, TO_PERSISTENCE, serve_persistence)
         whole.start_soon(actor.serve, TO_SCHEDULER, serve_scheduler)
         actor.ready()
 
 
-def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Steps, Callable[..., None]]]:
+def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Stepper, Callable[..., None]]]:
     build_id()  # Now, since an upgrade may change the files while this process stands by.
     backend = select_backend(settings)
     # Only now may MLX be imported: it binds the libraries that the back end has just loaded.
@@ -81,7 +81,7 @@ def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Steps, Cal
     from lungfish.engine.ranks.loading import prepare_rank
     from lungfish.engine.ranks.lockstep import Lockstep
 
-    def start(order: Assign) -> tuple[Engine, Steps, Callable[..., None]]:
+    def start(order: Assign) -> tuple[Engine, Stepper, Callable[..., None]]:
         if not order.shard:
             loaded = prepare(order.model, settings, backend, order.restarted, order.setups)
             engine = Engine(loaded, settings.speculation, order.node)

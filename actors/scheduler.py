@@ -5,7 +5,7 @@ from contextlib import suppress
 import structlog
 import trio
 
-from lungfish.links.link import Link
+from lungfish.link import Link
 from lungfish.messages import persistence, runner, scheduler
 from lungfish.messages.control import FromChild, ModelFailed, Running
 from lungfish.scheduling.scheduler import Scheduler

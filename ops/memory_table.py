@@ -22,10 +22,10 @@ from typing import Any, Literal
 from lungfish.engine.backends import inspect_installation, select_backend
 from lungfish.logs import configure_logging
 from lungfish.memory.capacity import step_peak, working_memory
-from lungfish.messages.base import pack
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.runner import Faulted, Lease, Plan, Report, Start, Stepped
 from lungfish.settings import ModelSpec, Settings
+from lungfish.tokens import pack
 
 MOST = 1.15
 REPLY = 16

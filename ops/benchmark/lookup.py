@@ -3,9 +3,9 @@
 import random
 import time
 
-from lungfish.cache.entry import Chain
+from lungfish.cache.chain import Chain
 from lungfish.cache.index import Tier, end_of, match
-from lungfish.messages.base import pack
+from lungfish.tokens import pack
 from ops.benchmark.client import Failed
 from ops.benchmark.report import Report
 from ops.benchmark.scenarios import LONG_PROMPT, Metric

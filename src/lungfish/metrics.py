@@ -11,7 +11,7 @@ from prometheus_client import Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from lungfish.messages.control import ActorStatus
-from lungfish.messages.status import Snapshot
+from lungfish.messages.status import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -49,7 +49,7 @@ class Metrics:
         latency = {"first_token": self._first_token.percentiles(), "inter_token": self._inter_token.percentiles()}
         return {"latency": latency, "tokens_per_second": self._rate.at(self._clock()), "refusals": dict(self._refusals)}
 
-    def render(self, snapshot: Snapshot | None, actors: Sequence[ActorStatus]) -> bytes:
+    def render(self, snapshot: Status | None, actors: Sequence[ActorStatus]) -> bytes:
         families = [
             *self._requests.collect(),
             *self._first_token.histogram.collect(),
@@ -164,7 +164,7 @@ def _ready_by_role(actors: Sequence[ActorStatus]) -> Mapping[str, int]:
     return ready
 
 
-def _scheduler_families(snapshot: Snapshot) -> Iterator[Metric]:
+def _scheduler_families(snapshot: Status) -> Iterator[Metric]:
     counters = snapshot.counters
     yield _family("prefill_tokens_total", "Prompt tokens computed.", counters.prefill_tokens)
     yield _family("generated_tokens_total", "Reply tokens generated.", counters.generated_tokens)

@@ -5,9 +5,22 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from lungfish.messages.base import Message
-from lungfish.messages.conversation import Effort
-from lungfish.messages.job import SamplingWishes
+from lungfish.message import Message
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
+
+class SamplingWishes(Message):
+    """Sampling settings from one source: a request, `models.toml` or the model. None leaves it to the next."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
 
 
 class ThinkingSettings(Message):

@@ -14,9 +14,9 @@ import psutil
 import pytest
 from mlx_lm.utils import load_model
 
-from lungfish.cache.entry import BLOCK
 from lungfish.cache.files import cache_root
 from lungfish.engine.state import Layout
+from lungfish.messages.entry import BLOCK
 from lungfish.scheduling.checkpoints import INTERVAL
 from tests.support.http import CHAT, frames
 from tests.support.models import CONTROL, tiny_model

@@ -11,13 +11,11 @@ from lungfish.chat.admitter import Admitter
 from lungfish.chat.events import CallArguments, CallEnded, CallStarted, Ended, Text, Thought
 from lungfish.chat.reader import ReplyReader
 from lungfish.chat.vocabulary import Vocabulary
-from lungfish.memory.capacity import Capacity
-from lungfish.memory.footprint import Footprint
 from lungfish.messages.admission import Admit, Refused
-from lungfish.messages.base import unpack
 from lungfish.messages.conversation import Conversation, Tool, UserTurn
-from lungfish.messages.job import SamplingWishes
-from lungfish.settings import ModelSpec
+from lungfish.messages.footprint import Capacity, Footprint
+from lungfish.settings import ModelSpec, SamplingWishes
+from lungfish.tokens import unpack
 from tests.support.scripted import write_tokenizer
 
 WRITE = Tool(

@@ -18,10 +18,10 @@ from lungfish.engine.backends.cpu.program import CpuProgram
 from lungfish.engine.commands import Engine
 from lungfish.engine.loading import prepare
 from lungfish.engine.sampling import sample_on_host
-from lungfish.messages.base import pack, unpack
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.runner import Faulted, Halted, Lease, Plan, Start, Stepped
 from lungfish.settings import ModelSpec, Settings
+from lungfish.tokens import pack, unpack
 from tests.support.models import EOS
 
 
@@ -110,10 +110,10 @@ class Driver:
         self._lease, self._terms = lease, {"chunk": chunk, "snapshots": snapshots}
         self.engine.connect(self.hear)
 
-    def start(self, prompt, length=12, *, reply=(), restore=(), stop=(EOS,), steering=None, **sampling):
+    def start(self, prompt, length=12, *, reply=(), restore=(), stop=(EOS,), constraints=None, **sampling):
         sampling = Sampling(**{"seed": 1, "temperature": 0} | sampling)
         job = Job(id="r", model="tiny", prompt=pack(prompt), max_tokens=length, stop_tokens=stop, sampling=sampling)
-        job = job.model_copy(update={"steering": steering}) if steering else job
+        job = job.model_copy(update={"constraints": constraints}) if constraints else job
         attempt = next(self._attempts)
         self.replies[attempt] = Reply(attempt, list(prompt), list(reply))
         self.engine.obey(Start(attempt=attempt, job=job, reply=pack(reply), restore=restore, take=frozenset()))

@@ -19,9 +19,9 @@ def run(spec, shard, home, prompts, sampling):
     from lungfish.engine.commands import Engine
     from lungfish.engine.ranks import loading
     from lungfish.engine.ranks.lockstep import Lockstep
-    from lungfish.messages.base import pack, unpack
     from lungfish.messages.job import Job, Sampling
     from lungfish.messages.runner import Halted, Lease, Plan, Start, Stepped
+    from lungfish.tokens import pack, unpack
 
     memory = {}
     tune = backend.tune

@@ -9,8 +9,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from lungfish.messages import runner
-from lungfish.messages.base import pack, unpack
 from lungfish.messages.job import Job
+from lungfish.tokens import pack, unpack
 
 
 def next_token(tokens):

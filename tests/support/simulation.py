@@ -6,14 +6,15 @@ from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lungfish.cache.entry import ROOT
-from lungfish.memory.footprint import Footprint
 from lungfish.messages import control, persistence, scheduler
-from lungfish.messages.base import pack, unpack
+from lungfish.messages.entry import ROOT
+from lungfish.messages.footprint import Footprint
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.refusal import Broken
+from lungfish.messages.retries import Retries
 from lungfish.scheduling.scheduler import Scheduler
 from lungfish.settings import ModelSpec, Settings
+from lungfish.tokens import pack, unpack
 from tests.support.simulated_runner import Runner, undisturbed
 
 KV = 1000
@@ -34,7 +35,7 @@ class Client:
     job: Job
     arrival: int
     reply: list = field(default_factory=list)
-    record: scheduler.Record = field(default_factory=scheduler.Record)
+    retries: Retries = field(default_factory=Retries)
     cached: int | None = None
     refusal: object = None
     left: bool = False
@@ -96,8 +97,8 @@ class Simulation:
                 client.reply += unpack(tokens)
             case scheduler.Prefilled(cached=cached) if client.cached is None:
                 client.cached = cached
-            case scheduler.Interrupted(record=record):
-                client.record = record
+            case scheduler.Interrupted(retries=retries):
+                client.retries = retries
             case scheduler.Failed(refusal=refusal):
                 client.refusal = refusal
             case scheduler.Opened(model=name):
@@ -107,7 +108,7 @@ class Simulation:
                 for each in self.waiting:
                     if each.job.model == name:
                         each.refusal = Broken(message=why)
-            case scheduler.Snapshot():
+            case scheduler.Status():
                 self._snapshot = message
 
     def to_runner(self, index, command):
@@ -227,8 +228,8 @@ class Simulation:
         for client in self.waiting:
             self._tell(scheduler.Open(model=spec(client.job.model)))
             if client.submitted:
-                reply, record = pack(client.reply), client.record
-                self._tell(scheduler.Resubmit(job=client.job, arrival=client.arrival, reply=reply, record=record))
+                reply, retries = pack(client.reply), client.retries
+                self._tell(scheduler.Resubmit(job=client.job, arrival=client.arrival, reply=reply, retries=retries))
                 self.pause(client, client.paused)
 
     def restart_persistence(self):

@@ -3,9 +3,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lungfish.cache.entry import BLOCK, Chain
+from lungfish.cache.chain import Chain
 from lungfish.cache.index import SYSTEM_TOKENS, Tier, end_of, match
-from lungfish.messages.base import pack
+from lungfish.messages.entry import BLOCK
+from lungfish.tokens import pack
 
 HALF = BLOCK // 2
 

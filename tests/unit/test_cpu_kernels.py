@@ -11,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import load_adapters, load_model
 
-from lungfish.cache.entry import Chain
+from lungfish.cache.chain import Chain
 from lungfish.engine.backends.cpu import native, tuning
 from lungfish.engine.backends.cpu.layers import NativeLayer
 from lungfish.engine.backends.cpu.matrices import address
@@ -20,7 +20,7 @@ from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Row
 from lungfish.engine.forward.tuned import TunedForward
 from lungfish.engine.state import Layout, RamTier
-from lungfish.messages.base import pack
+from lungfish.tokens import pack
 from tests.support.models import KINDS, VOCABULARY, tiny_adapter, tiny_model
 from tests.support.steps import mixed_form, step
 

@@ -16,12 +16,13 @@ from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
 from lungfish.cache import files, store
-from lungfish.cache.entry import BLOCK, ROOT, Chain
+from lungfish.cache.chain import Chain
 from lungfish.cache.format import DamagedError, NewerFormatError, encode_header
 from lungfish.cache.store import Store
-from lungfish.messages.base import pack
 from lungfish.messages.bulk import Packed, Tensor
+from lungfish.messages.entry import BLOCK, ROOT
 from lungfish.messages.persistence import Inventory, Lost, NotStored, Stored
+from lungfish.tokens import pack
 
 A, B = "a" * 32, "b" * 32
 PAYLOAD = 10_000

@@ -9,14 +9,14 @@ import pytest
 from mlx import nn
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from lungfish.cache.entry import Chain
+from lungfish.cache.chain import Chain
 from lungfish.engine.backends.cpu import tuning
 from lungfish.engine.backends.cpu.mixing import Attention, DeltaRule
 from lungfish.engine.commands import Engine
 from lungfish.engine.forward.batch import Batch, Forward
 from lungfish.engine.forward.checking import Checker
-from lungfish.messages.base import pack
 from lungfish.messages.runner import Save
+from lungfish.tokens import pack
 from tests.support.engine import Driver, PlainBackend, TunedBackend, fastest_kernels, prepared, text
 from tests.support.models import tiny_model
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from lungfish.cache.entry import Chain
+from lungfish.cache.chain import Chain
 from lungfish.engine.commands import Engine
 from lungfish.engine.peers import Peers
 from lungfish.engine.state import RamTier
-from lungfish.messages.base import pack, unpack
+from lungfish.messages.constraints import Constraints
 from lungfish.messages.runner import Halt, Hello, Keep, Loaded, Missed, Plan, Release, Save, Stepped
-from lungfish.messages.steering import Steering
+from lungfish.tokens import pack, unpack
 from tests.support.engine import Driver, text
 from tests.support.models import EOS, VOCABULARY, tiny_model
 
@@ -153,7 +153,7 @@ def test_state_that_is_gone_is_only_a_miss():
 
 
 @pytest.mark.parametrize(
-    "flaw", [{"prompt": [65, VOCABULARY]}, {"prompt": [65], "steering": Steering(grammar="not a grammar (")}]
+    "flaw", [{"prompt": [65, VOCABULARY]}, {"prompt": [65], "constraints": Constraints(grammar="not a grammar (")}]
 )
 def test_a_bad_request_fails_alone(flaw):
     driver = Driver(tiny_model())
@@ -171,7 +171,7 @@ def test_a_grammar_holds_its_own_sequence_and_no_other():
     driver = Driver(tiny_model())
     expected = driver.generate(text(10))
     free = driver.start(text(10))
-    held = driver.start(text(10), steering=Steering(grammar="start: /[0-9]{5}/"), temperature=1)
+    held = driver.start(text(10), constraints=Constraints(grammar="start: /[0-9]{5}/"), temperature=1)
     driver.finish()
     assert free.tokens == expected
     assert bytes(held.tokens[:5]).isdigit()

@@ -1,9 +1,9 @@
 import pytest
 
-from lungfish.cache.entry import Chain
+from lungfish.cache.chain import Chain
 from lungfish.engine.speculation import WIDTHS, Drafter, Payoff
-from lungfish.messages.base import pack
 from lungfish.messages.runner import Keep, Missed
+from lungfish.tokens import pack
 from tests.support.engine import Driver, PlainBackend, TunedBackend, text
 from tests.support.models import KINDS, tiny_model
 

@@ -10,17 +10,17 @@ import trio
 
 from lungfish.api import connection, replies
 from lungfish.api.server import Server
-from lungfish.chat.reply_format import ReplyFormat
 from lungfish.front.front import Front
 from lungfish.front.live import MAX_UNREAD
-from lungfish.links.link import open_link
-from lungfish.memory.capacity import Capacity
-from lungfish.memory.footprint import Footprint
+from lungfish.link import open_link
 from lungfish.messages import admission, scheduler
-from lungfish.messages.base import pack, unpack
-from lungfish.messages.control import ActorName, ActorStatus, Roster
+from lungfish.messages.control import ActorStatus, Roster
+from lungfish.messages.ends import ActorName
+from lungfish.messages.footprint import Capacity, Footprint
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.refusal import Broken, OverBudget
+from lungfish.messages.reply_format import ReplyFormat
+from lungfish.messages.retries import Retries
 from lungfish.messages.scheduler import (
     Accepted,
     Cancel,
@@ -32,11 +32,11 @@ from lungfish.messages.scheduler import (
     Opened,
     Pause,
     Prefilled,
-    Record,
     Resubmit,
     Submit,
 )
 from lungfish.settings import ModelSpec, Settings
+from lungfish.tokens import pack, unpack
 from tests.support.http import (
     CHAT,
     COMPLETIONS,
@@ -190,16 +190,16 @@ async def test_a_new_scheduler_is_told_of_every_live_request_in_order(rig):
         rig.post(COMPLETIONS)
         third = await submitted(link)
         link.send(Prefilled(id=first, computed=4, cached=4))
-        link.send(Interrupted(id=first, record=Record(failures=2, furthest=4)))
+        link.send(Interrupted(id=first, retries=Retries(failures=2, furthest=4)))
         say(link, first, 0, "abc")
-        link.send(Interrupted(id=second, record=Record(failures=1, furthest=6)))
+        link.send(Interrupted(id=second, retries=Retries(failures=1, furthest=6)))
         link.send(Prefilled(id=second, computed=6, cached=0))
     async with rig.scheduler() as link:
         opened, *again = [await anext(link) for _ in range(4)]
         assert isinstance(opened, Open)
         assert [(type(each), each.job.id) for each in again] == [(Resubmit, first), (Resubmit, second), (Submit, third)]
-        assert (bytes(unpack(again[0].reply)), again[0].record) == (b"abc", Record(failures=0, furthest=13))
-        assert again[1].record == Record(failures=1, furthest=6)
+        assert (bytes(unpack(again[0].reply)), again[0].retries) == (b"abc", Retries(failures=0, furthest=12))
+        assert again[1].retries == Retries(failures=1, furthest=6)
         link.send(Prefilled(id=first, computed=10, cached=10))
         say(link, first, 1, "bcde", end=True)
         answer = (await running.result()).json()

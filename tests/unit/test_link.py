@@ -3,10 +3,10 @@ import trio
 import trio.testing
 from pydantic import ValidationError
 
-from lungfish.links import link as links
-from lungfish.links.link import BacklogError, End, open_link, socket_pair
-from lungfish.messages.base import Bulk, Message
-from lungfish.messages.control import ActorName
+from lungfish import link as links
+from lungfish.link import BacklogError, open_link, socket_pair
+from lungfish.message import Bulk, Message
+from lungfish.messages.ends import ActorName, End
 
 
 class Note(Message):

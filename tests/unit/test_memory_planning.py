@@ -7,10 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lungfish.errors import StartupError
-from lungfish.memory.capacity import MODEST_REPLY, STANDARD_RUNNING, plan_capacity, step_peak, working_memory
+from lungfish.memory.capacity import (
+    MODEST_REPLY,
+    STANDARD_RUNNING,
+    plan_capacity,
+    refusal_for,
+    step_peak,
+    working_memory,
+)
 from lungfish.memory.chunks import MIN_CHUNK, SAFETY, ChunkPredictor
 from lungfish.memory.fitting import MARGIN, Sample, fit_prefill
-from lungfish.memory.footprint import Footprint, Window
+from lungfish.messages.footprint import Footprint, Window
 from lungfish.messages.refusal import OverBudget, TooLong
 from lungfish.messages.runner import Chunk
 from lungfish.settings import ModelSpec, Settings
@@ -55,8 +62,8 @@ def test_the_context_shrinks_to_the_last_token_that_memory_holds():
     capacity, [warning] = plan(DENSE, 600 * MIB)
     assert working_memory(DENSE, capacity.context) <= 400 * MIB < working_memory(DENSE, capacity.context + 1)
     assert str(capacity.context) in warning
-    assert capacity.verdict(capacity.context - 1) is None
-    assert capacity.verdict(capacity.context) == TooLong(tokens=capacity.context, context=capacity.context)
+    assert refusal_for(capacity, capacity.context - 1) is None
+    assert refusal_for(capacity, capacity.context) == TooLong(tokens=capacity.context, context=capacity.context)
 
 
 def test_with_memory_to_spare_the_models_limit_stands_without_a_warning():
@@ -68,9 +75,9 @@ def test_a_given_context_stands_and_what_cannot_fit_in_it_is_over_budget():
     capacity, [warning] = plan(DENSE, 600 * MIB, context=60_000)
     assert "--context is 60000" in warning
     estimated = working_memory(DENSE, 40_000 + MODEST_REPLY)
-    assert capacity.verdict(40_000) == OverBudget(estimated=estimated, available=400 * MIB, limit=600 * MIB)
-    assert isinstance(capacity.verdict(70_000), TooLong)
-    assert capacity.verdict(2500) is None
+    assert refusal_for(capacity, 40_000) == OverBudget(estimated=estimated, available=400 * MIB, limit=600 * MIB)
+    assert isinstance(refusal_for(capacity, 70_000), TooLong)
+    assert refusal_for(capacity, 2500) is None
 
 
 @pytest.mark.parametrize(("checkpoints", "backed"), [(False, 8), (True, 4)])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from lungfish.cache.entry import BLOCK
 from lungfish.messages import persistence
+from lungfish.messages.entry import BLOCK
 from lungfish.scheduling.checkpoints import INTERVAL
 from lungfish.scheduling.transfers import WINDOW_ENTRIES
 from tests.support.simulation import KV, WEIGHTS, Simulation, text

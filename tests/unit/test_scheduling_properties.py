@@ -6,8 +6,8 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lungfish.messages.base import unpack
 from lungfish.messages.refusal import Broken, OverBudget
+from lungfish.tokens import unpack
 from tests.support.simulated_runner import undisturbed
 from tests.support.simulation import KV, WEIGHTS, Simulation
 

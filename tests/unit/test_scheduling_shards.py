@@ -4,15 +4,16 @@ from pathlib import Path
 
 import pytest
 
-from lungfish.cache.entry import BLOCK, Chain
-from lungfish.memory.footprint import Footprint
+from lungfish.cache.chain import Chain
 from lungfish.messages import control, runner, scheduler
 from lungfish.messages import persistence as disk
-from lungfish.messages.base import pack
+from lungfish.messages.entry import BLOCK
+from lungfish.messages.footprint import Footprint
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.shard import Shard
 from lungfish.scheduling.shards import ShardedScheduler
 from lungfish.settings import ModelSpec, Settings
+from lungfish.tokens import pack
 
 MB = 10**6
 PROMPT = pack(range(2 * BLOCK + 9))

@@ -12,14 +12,15 @@ from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
 
 from lungfish import fingerprints
-from lungfish.cache.entry import BLOCK, Chain
+from lungfish.cache.chain import Chain
 from lungfish.cache.store import Store
 from lungfish.engine.backends.cuda import generic
 from lungfish.engine.state import AbsentError, Layout, RamTier, pages, setup_of
 from lungfish.memory import malloc
-from lungfish.messages.base import pack
+from lungfish.messages.entry import BLOCK
 from lungfish.messages.shard import Shard
 from lungfish.settings import ModelSpec
+from lungfish.tokens import pack
 from tests.support.models import WINDOW, tiny_adapter, tiny_model
 
 SETUP = "5" * 32

@@ -10,7 +10,7 @@ from lungfish.api.body import dotted
 from lungfish.api.errors import Json, invalid
 from lungfish.front.request import Request
 from lungfish.messages.conversation import Prompt, Thinking
-from lungfish.messages.job import SamplingWishes
+from lungfish.settings import SamplingWishes
 
 T = TypeVar("T")
 

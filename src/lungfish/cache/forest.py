@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lungfish.cache.entry import ROOT, Entry
+from lungfish.messages.entry import ROOT, Entry
 
 
 @dataclass

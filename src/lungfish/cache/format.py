@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from lungfish.cache.entry import BLOCK, Entry
 from lungfish.messages.bulk import Packed, Tensor
+from lungfish.messages.entry import BLOCK, Entry
 
 FORMAT_VERSION = 1
 

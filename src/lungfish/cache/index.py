@@ -4,7 +4,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain as concatenate
 
-from lungfish.cache.entry import BLOCK, ROOT, Chain, Entry
+from lungfish.cache.chain import Chain
+from lungfish.messages.entry import BLOCK, ROOT, Entry
 
 # System prompts are kept longest, but only the newest few: some clients make a new one for each conversation.
 SYSTEM_TOKENS = 65_536

@@ -10,8 +10,8 @@ from pathlib import Path
 import structlog
 
 from lungfish.cache import files
+from lungfish.cache.folder import SetupFolder
 from lungfish.cache.format import encode_header, read_entry
-from lungfish.cache.shelf import Shelf
 from lungfish.messages.bulk import Packed
 from lungfish.messages.persistence import DiskUsage, Inventory, News, NotStored, Stored
 from lungfish.sizes import format_size
@@ -29,7 +29,7 @@ class Store:
         self._root = root
         self._cap = cap
         self._tell = tell
-        self._shelves: dict[str, Shelf] = {}
+        self._shelves: dict[str, SetupFolder] = {}
         self._reported: int | None = None
         self._trouble: int | None = None  # The error number of the last failure, until a write succeeds.
 
@@ -96,9 +96,9 @@ class Store:
         for shelf in self._shelves.values():
             shelf.close()
 
-    def _shelf(self, setup: str) -> Shelf:
+    def _shelf(self, setup: str) -> SetupFolder:
         if setup not in self._shelves:
-            self._shelves[setup] = Shelf(self._root / setup, self._tell)
+            self._shelves[setup] = SetupFolder(self._root / setup, self._tell)
         return self._shelves[setup]
 
     def _look(self, closely: bool = False) -> None:
@@ -163,7 +163,7 @@ class Store:
         goal = self.size - needed
         held = {setup: files.is_held(shelf.folder) for setup, shelf in self._shelves.items()}
 
-        def rank(shelf: Shelf, key: str) -> tuple[bool, int, str, str]:
+        def rank(shelf: SetupFolder, key: str) -> tuple[bool, int, str, str]:
             return held[shelf.setup], shelf.forest.records[key].used, shelf.setup, key
 
         leaves = [rank(shelf, key) for shelf in self._shelves.values() for key in shelf.forest.leaves]

@@ -15,9 +15,10 @@ from lungfish.chat.rendering import Renderer
 from lungfish.chat.style import MARKERS, Style, discover, reading_plain_text
 from lungfish.chat.template import load_template, special_tokens
 from lungfish.chat.vocabulary import Vocabulary
-from lungfish.memory.capacity import Capacity
+from lungfish.memory.capacity import refusal_for
 from lungfish.messages.admission import Admit, Admitted, Answer, Count, Counted, Question, Refused
 from lungfish.messages.conversation import Conversation, TextPrompt, TokenPrompt
+from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.refusal import TooLong
 from lungfish.settings import ModelSpec
@@ -102,7 +103,7 @@ class Admitter:
             max_tokens=min(admit.max_tokens or room, room),
             stop_tokens=self._stop_tokens | prepared.stop_tokens,
             sampling=self._sampling(admit, prepared.expectation.barred),
-            steering=prepared.expectation.steering,
+            constraints=prepared.expectation.constraints,
             system_end=prepared.system_end,
             history_end=prepared.history_end,
         )
@@ -162,7 +163,7 @@ class Admitter:
         if not tokens:
             raise invalid(field, "The prompt is empty. Give the model at least one token to go on from.")
         self._check_ids(field, max(tokens))
-        if refusal := capacity.verdict(len(tokens)):
+        if refusal := refusal_for(capacity, len(tokens)):
             raise RefusedError(refusal)
 
     def _check_ids(self, field: str, worst: int) -> None:

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Callable
 
-from lungfish.messages.steering import ThinkingBudget
+from lungfish.messages.constraints import ThinkingBudget
 
 GRACE = 1024  # Tokens past the budget in which to find the end of a line.
 UNLIMITED = 1 << 30

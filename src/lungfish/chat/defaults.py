@@ -5,7 +5,8 @@ from pathlib import Path
 
 from lungfish.chat.files import read_object
 from lungfish.chat.template import Json
-from lungfish.messages.job import Sampling, SamplingWishes
+from lungfish.messages.job import Sampling
+from lungfish.settings import SamplingWishes
 
 THINKING_DEFAULTS = SamplingWishes(temperature=0.6, top_p=0.95, top_k=20)
 

@@ -1,4 +1,4 @@
-"""What a conversation expects of its reply: how the front is to read it, and how the runner is to steer it."""
+"""What a conversation expects of its reply: how the front is to read it, and how the runner is to constrain it."""
 
 from dataclasses import dataclass, field
 
@@ -6,11 +6,11 @@ from lungfish.chat.encoder import Encoder
 from lungfish.chat.grammar.reply import callable_tools, forces_call, needs_grammar, reply_grammar
 from lungfish.chat.grammar.tidying import tidied
 from lungfish.chat.rendering import Stage
-from lungfish.chat.reply_format import CallMarkers, ReplyFormat, Signature
 from lungfish.chat.style import Style
 from lungfish.chat.thinking import budget_tokens
+from lungfish.messages.constraints import Constraints, ThinkingBudget
 from lungfish.messages.conversation import Conversation
-from lungfish.messages.steering import Steering, ThinkingBudget
+from lungfish.messages.reply_format import CallMarkers, ReplyFormat, Signature
 from lungfish.settings import ThinkingSettings
 
 _INNER_MARKERS = {
@@ -24,7 +24,7 @@ _INNER_MARKERS = {
 @dataclass(frozen=True)
 class Expectation:
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
-    steering: Steering = field(default_factory=Steering)
+    constraints: Constraints = field(default_factory=Constraints)
     barred: frozenset[int] = frozenset()
 
 
@@ -50,13 +50,13 @@ def expect(
         parallel_calls=conversation.parallel_calls,
         structured=conversation.output_schema is not None,
     )
-    steering = Steering(
+    constraints = Constraints(
         grammar=grammar,
         markers=_markers(calls, style, encoder) if grammar else frozenset(),
         budget=_budget(budget_tokens(conversation, settings), style, stage, encoder),
     )
     unwanted = conversation.tools and conversation.tool_choice == "none" and calls.open in encoder.control
-    return Expectation(reply_format, steering, frozenset([encoder.control[calls.open]] if unwanted else []))
+    return Expectation(reply_format, constraints, frozenset([encoder.control[calls.open]] if unwanted else []))
 
 
 def _markers(calls: CallMarkers, style: Style, encoder: Encoder) -> frozenset[str]:

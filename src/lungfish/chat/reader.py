@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from lungfish.chat.events import CallArguments, CallEnded, Ended, Event, Text, Thought
 from lungfish.chat.parsing.reply import Reply
 from lungfish.chat.parsing.scanner import Scanner, undecided
-from lungfish.chat.reply_format import ReplyFormat
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.messages.job import Job
+from lungfish.messages.reply_format import ReplyFormat
 
 
 class ReplyReader:

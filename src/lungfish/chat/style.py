@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from lungfish.chat.borrowed import mlx_lm_module
-from lungfish.chat.reply_format import CallMarkers, ThoughtMarkers
 from lungfish.chat.template import Json, RenderError, Template
-from lungfish.messages.conversation import Effort
+from lungfish.messages.reply_format import CallMarkers, ThoughtMarkers
+from lungfish.settings import Effort
 
 JSON_CALLS = CallMarkers(syntax="json", open="<tool_call>", close="</tool_call>")
 HARMONY_CALLS = CallMarkers(syntax="harmony", open="to=functions.", close="<|end|>")

@@ -2,8 +2,8 @@
 
 from lungfish.chat.style import Style
 from lungfish.chat.template import Json
-from lungfish.messages.conversation import AssistantTurn, Conversation, Effort, ToolTurn
-from lungfish.settings import ThinkingSettings
+from lungfish.messages.conversation import AssistantTurn, Conversation, ToolTurn
+from lungfish.settings import Effort, ThinkingSettings
 
 STANDARD_BUDGETS: dict[Effort, int] = {"low": 1024, "medium": 4096, "high": 8192, "xhigh": 16384}
 

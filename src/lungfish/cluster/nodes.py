@@ -7,9 +7,9 @@ import trio
 
 from lungfish.cluster.handshake import PATIENCE_SECONDS, detach, dial, split_address
 from lungfish.errors import TooEarlyError, first_error
-from lungfish.links.link import End, open_link
+from lungfish.link import open_link
 from lungfish.memory.ceiling import machine_ceiling, machine_device
-from lungfish.messages.control import ActorName
+from lungfish.messages.ends import ActorName, End
 from lungfish.messages.worker import Device, FromWorker, Node, Survey, ToWorker
 from lungfish.models.machine import gpus
 

@@ -7,8 +7,9 @@ import trio
 
 from lungfish.cluster.handshake import RefusedError, detach, dial, receive
 from lungfish.cluster.nodes import TO_WORKER
-from lungfish.links.link import Link, open_link
-from lungfish.messages.control import ActorName, Assign, Heartbeat, ToChild
+from lungfish.link import Link, open_link
+from lungfish.messages.control import Assign, Heartbeat, ToChild
+from lungfish.messages.ends import ActorName
 from lungfish.messages.worker import Attach, Declined, Died, FromWorker, Hire, Hired, Node, ToWorker
 from lungfish.supervision.child import Child
 from lungfish.supervision.policy import Pulse

@@ -12,8 +12,9 @@ from lungfish.cluster.handshake import RefusedError, answer, detach
 from lungfish.cluster.nodes import free_port
 from lungfish.cluster.remote import beat_until_silence
 from lungfish.errors import StartupError
-from lungfish.links.link import End, Link, open_link
-from lungfish.messages.control import ActorName, Assign
+from lungfish.link import Link, open_link
+from lungfish.messages.control import Assign
+from lungfish.messages.ends import ActorName, End
 from lungfish.messages.worker import Attach, Declined, Died, FromWorker, Hire, Hired, Node, ToWorker
 from lungfish.settings import ModelSpec
 from lungfish.supervision.child import Child

@@ -10,7 +10,6 @@ from typing import Any
 
 import mlx.core as mx
 
-from lungfish.cache.entry import BLOCK
 from lungfish.engine import records
 from lungfish.engine.forward.batch import Batch, Forward
 from lungfish.engine.measure import Cost, Gauge
@@ -21,7 +20,8 @@ from lungfish.errors import StartupError
 from lungfish.memory.ceiling import interpreter_growth
 from lungfish.memory.chunks import MIN_CHUNK, SAFETY
 from lungfish.memory.fitting import Sample, fit_decode, fit_prefill
-from lungfish.memory.footprint import Footprint, Window
+from lungfish.messages.entry import BLOCK
+from lungfish.messages.footprint import Footprint, Window
 from lungfish.sizes import format_size
 
 # Odd sizes, so that buffers of unlike kinds never happen to be of one size and share a place in the pool.

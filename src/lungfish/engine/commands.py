@@ -5,16 +5,15 @@ from typing import Literal
 
 import structlog
 
-from lungfish.cache.entry import Entry
+from lungfish.engine.constraints import Constrainers
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.loop import Loop
 from lungfish.engine.measure import is_out_of_memory
 from lungfish.engine.reporting import Reporter
 from lungfish.engine.sequence import Sequence
 from lungfish.engine.state import AbsentError, RamTier, State
-from lungfish.engine.steering import Steerers
-from lungfish.messages.base import pack
 from lungfish.messages.bulk import Packed
+from lungfish.messages.entry import Entry
 from lungfish.messages.runner import (
     Command,
     Drop,
@@ -33,6 +32,7 @@ from lungfish.messages.runner import (
     Save,
     Start,
 )
+from lungfish.tokens import pack
 
 log = structlog.get_logger()
 
@@ -47,7 +47,7 @@ class Engine:
         self._loaded = loaded
         self._node = node
         self._tier = RamTier(loaded.layout, loaded.setup)
-        self._steerers = Steerers(loaded.spec)
+        self._constrainers = Constrainers(loaded.spec)
 
     def connect(self, to_scheduler: Callable[[Report], None]) -> None:
         loaded = self._loaded
@@ -134,7 +134,7 @@ class Engine:
             self._refuse(start, error)
             return
         try:
-            sequence = Sequence(start, state, self._steerers, self._loaded.vocabulary)
+            sequence = Sequence(start, state, self._constrainers, self._loaded.vocabulary)
         except Exception as error:
             self._refuse(start, error)
         else:

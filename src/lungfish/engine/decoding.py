@@ -14,8 +14,8 @@ from lungfish.engine.host import to_host
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.sampling import Scores
 from lungfish.engine.sequence import Sequence
-from lungfish.messages.base import pack
 from lungfish.messages.runner import Advance
+from lungfish.tokens import pack
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Part:
     start: int  # `computed` before the step.
     draft: list[int]
     scores: list[Scores]
-    failure: Exception | None = None  # Of its steerer. The others go on.
+    failure: Exception | None = None  # Of its constrainer. The others go on.
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _shaped(parts: list[Part], logits: mx.array, inputs: mx.array, counted: int)
 
     The first `counted` of each sequence's inputs are already in its tokens.
     """
-    if not any(part.sequence.adjuster.active or not part.sequence.steerer.free_tokens() for part in parts):
+    if not any(part.sequence.adjuster.active or not part.sequence.constrainer.free_tokens() for part in parts):
         return logits
     logits = logits.astype(mx.float32).reshape(*inputs.shape, -1)
     return mx.stack(
@@ -95,7 +95,7 @@ def _shaped(parts: list[Part], logits: mx.array, inputs: mx.array, counted: int)
 
 def _constrained(part: Part, logits: mx.array) -> mx.array:
     try:
-        return part.sequence.steerer.constrain(logits)
+        return part.sequence.constrainer.constrain(logits)
     except Exception as error:
         part.failure = error
         return logits

@@ -23,8 +23,8 @@ from lungfish.engine.peers import Peers
 from lungfish.engine.sampling import warm_up
 from lungfish.engine.state import Layout, setup_of
 from lungfish.errors import StartupError
-from lungfish.memory.footprint import Footprint
 from lungfish.memory.geometry import context_limit
+from lungfish.messages.footprint import Footprint
 from lungfish.messages.shard import Shard
 from lungfish.settings import ModelSpec, Settings
 

@@ -118,7 +118,9 @@ class Loop:
 
     def _can_follow(self, flight: Flight, batch: list[Sequence]) -> bool:
         """Whether the next step can be launched before the host has seen this one's tokens."""
-        return batch == flight.batch and all(it.steerer.free_tokens() > 1 for it in batch) and self._width(batch) == 1
+        return (
+            batch == flight.batch and all(it.constrainer.free_tokens() > 1 for it in batch) and self._width(batch) == 1
+        )
 
     def _width(self, batch: list[Sequence]) -> int:
         confidences = [sequence.drafter.confidence for sequence in batch]

@@ -17,8 +17,8 @@ from lungfish.engine.state import pages
 from lungfish.engine.state.live import State
 from lungfish.memory import malloc
 from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, host_pools, require_room
-from lungfish.memory.footprint import Footprint
 from lungfish.memory.pool import Pool
+from lungfish.messages.footprint import Footprint
 from lungfish.messages.runner import Reading
 from lungfish.settings import ModelSpec, Settings
 from lungfish.sizes import format_size

@@ -6,8 +6,8 @@ Each report wakes the scheduler, the front and a client, which on a small machin
 import time
 from collections.abc import Callable, Iterable
 
-from lungfish.messages.base import count
 from lungfish.messages.runner import Advance, Report, Stepped
+from lungfish.tokens import count
 
 _MOST_TOKENS = 16  # Well inside the margin by which a lease is renewed.
 

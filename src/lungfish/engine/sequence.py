@@ -1,17 +1,17 @@
 """One attempt at a request, as a runner holds it."""
 
+from lungfish.engine.constraints import Constrainers
 from lungfish.engine.sampling import Adjuster
 from lungfish.engine.speculation import Drafter
 from lungfish.engine.state import State
-from lungfish.engine.steering import Steerers
-from lungfish.messages.base import count, unpack
 from lungfish.messages.runner import Lease, Start
+from lungfish.tokens import count, unpack
 
 
 class Sequence:
     """`state.computed` catches up with `tokens`. The step that computes the last of them draws the next."""
 
-    def __init__(self, start: Start, state: State, steerers: Steerers, vocabulary: int) -> None:
+    def __init__(self, start: Start, state: State, constrainers: Constrainers, vocabulary: int) -> None:
         self.attempt = start.attempt
         self.job = job = start.job
         self.state = state
@@ -21,7 +21,7 @@ class Sequence:
         if (largest := max(self.tokens)) >= vocabulary:
             raise ValueError(f"The prompt holds token {largest}, and the model has only {vocabulary} tokens.")
         prompt, reply = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
-        self.steerer = steerers.start(job, reply)
+        self.constrainer = constrainers.start(job, reply)
         self.adjuster = Adjuster(job.sampling, prompt, reply, vocabulary)
         self.drafter = Drafter(job.prompt + start.reply)
         self.lease = Lease(attempt=start.attempt, until=0, chunk=0)
@@ -48,7 +48,7 @@ class Sequence:
     @property
     def draft_room(self) -> int:
         """The widest step that it may take. One that may be taken back must end short of a snapshot."""
-        return min(self.decode_room, self._next_snapshot() - self.state.computed - 1, self.steerer.free_tokens())
+        return min(self.decode_room, self._next_snapshot() - self.state.computed - 1, self.constrainer.free_tokens())
 
     def reserve(self) -> None:
         self.state.reserve(max(self.lease.reserved, self.lease.until))
@@ -61,8 +61,8 @@ class Sequence:
             self.state.snapshot()
 
     def accept(self, sampled: int) -> int:
-        """Adds a token to the reply, and returns it. The steerer may put another in its place."""
-        token = self.steerer.accept(sampled)
+        """Adds a token to the reply, and returns it. The constrainer may put another in its place."""
+        token = self.constrainer.accept(sampled)
         self.tokens.append(token)
         self.adjuster.count(token)
         self.drafter.append(token)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from lungfish.messages.base import TOKEN_BYTES, count, pack, unpack
+from lungfish.tokens import TOKEN_BYTES, count, pack, unpack
 
 WIDTHS = (2, 4, 8, 16)  # Of a step: the last token, and the draft after it.
 _MATCH_LENGTHS = (3, 6, 12)

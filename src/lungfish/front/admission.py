@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from lungfish.links.link import Link
+from lungfish.link import Link
 from lungfish.messages.admission import Answer, Question, Refused
 from lungfish.messages.refusal import Broken
 

@@ -2,10 +2,11 @@
 
 from collections import deque
 
-from lungfish.messages.base import count, pack, unpack
 from lungfish.messages.job import Job, Logprobs
 from lungfish.messages.refusal import Broken, Refusal
-from lungfish.messages.scheduler import Generated, Prefilled, Record, Resubmit, Submit
+from lungfish.messages.retries import Retries
+from lungfish.messages.scheduler import Generated, Prefilled, Resubmit, Submit
+from lungfish.tokens import count, pack, unpack
 
 # A client this many tokens behind is paused until it has caught up.
 MAX_UNREAD = 256
@@ -18,7 +19,7 @@ class Live:
         self.prompt_tokens = count(job.prompt)
         self.accepted = False
         self.paused = False
-        self.record = Record()
+        self.retries = Retries()
         self.cached: int | None = None  # None until it first runs.
         self.computed = 0
         self.reply: list[int] = []
@@ -41,14 +42,14 @@ class Live:
     def submission(self) -> Submit | Resubmit:
         if not self.accepted:
             return Submit(job=self.job, arrival=self.arrival)
-        return Resubmit(job=self.job, arrival=self.arrival, reply=pack(self.reply), record=self.record)
+        return Resubmit(job=self.job, arrival=self.arrival, reply=pack(self.reply), retries=self.retries)
 
     def prefilled(self, message: Prefilled) -> None:
         # A resume finds the request's own work in the cache, which is no reuse.
         if self.cached is None:
             self.cached = min(message.cached, self.prompt_tokens)
         self.computed = max(self.computed, min(message.computed, self.prompt_tokens))
-        self._reach(message.computed)
+        self.retries = self.retries.reached(message.computed)
 
     def generated(self, message: Generated) -> int:
         """Takes the tokens that are new, and tells how many they were."""
@@ -63,9 +64,5 @@ class Live:
             if message.position + index >= known and not self.complete:
                 self.reply.append(token)
                 self.unread.append((token, message.logprobs[index] if message.logprobs else None))
-        self._reach(self.prompt_tokens + len(self.reply))
+        self.retries = self.retries.reached(self.prompt_tokens + len(self.reply) - 1)
         return len(self.reply) - known
-
-    def _reach(self, tokens: int) -> None:
-        if tokens > self.record.furthest:
-            self.record = Record(failures=0, furthest=tokens)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lungfish.messages.conversation import Prompt
-from lungfish.messages.job import SamplingWishes
 from lungfish.messages.refusal import Refusal
+from lungfish.settings import SamplingWishes
 
 
 @dataclass(frozen=True)

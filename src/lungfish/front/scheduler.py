@@ -10,8 +10,8 @@ from lungfish.front.live import Live
 from lungfish.front.request import RefusedError
 from lungfish.front.signal import Signal
 from lungfish.front.watch import Watch
-from lungfish.links.link import Link
-from lungfish.memory.capacity import Capacity
+from lungfish.link import Link
+from lungfish.messages.footprint import Capacity
 from lungfish.messages.refusal import Broken
 from lungfish.messages.scheduler import (
     Accepted,
@@ -28,7 +28,7 @@ from lungfish.messages.scheduler import (
     Prefilled,
     ToFront,
 )
-from lungfish.messages.status import Snapshot
+from lungfish.messages.status import Status
 from lungfish.settings import ModelSpec
 
 _SNAPSHOT_PATIENCE = 0.3
@@ -51,7 +51,7 @@ class _Submitted:
 
 class SchedulerClient:
     def __init__(self) -> None:
-        self.snapshot: Snapshot | None = None  # The last one from the scheduler that is linked now.
+        self.snapshot: Status | None = None  # The last one from the scheduler that is linked now.
         self._link: Link[FromFront, ToFront] | None = None
         self._models: dict[str, _Model] = {}
         self._opened: set[str] = set()  # On this link.
@@ -76,7 +76,7 @@ class SchedulerClient:
         assert model.capacity is not None
         return model.capacity
 
-    async def inspect(self) -> Snapshot | None:
+    async def inspect(self) -> Status | None:
         """A fresh snapshot; the last one if the scheduler is slow to answer; None if it is away."""
         if self._link is not None and not self._inspecting:
             self._inspecting = True
@@ -140,7 +140,7 @@ class SchedulerClient:
 
     def _receive(self, message: ToFront) -> None:
         match message:
-            case Snapshot():
+            case Status():
                 self.snapshot = message
                 self._inspecting = False
                 self._changed.notify()
@@ -177,8 +177,8 @@ class SchedulerClient:
                     submitted.watch.tokens(new)
                 if live.refusal:
                     self.cancel(live)
-            case Interrupted(record=record):
-                live.record = record
+            case Interrupted(retries=retries):
+                live.retries = retries
             case Failed(refusal=refusal):
                 live.refusal = refusal
         if live.over:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from lungfish.errors import StartupError
 from lungfish.memory.chunks import MIN_CHUNK
-from lungfish.memory.footprint import Footprint
-from lungfish.messages.base import Message
+from lungfish.messages.footprint import Capacity, Footprint
 from lungfish.messages.refusal import OverBudget, TooLong
 from lungfish.settings import ModelSpec, Settings
 from lungfish.sizes import format_size
@@ -15,23 +14,6 @@ MODEST_REPLY = 256  # Tokens reserved for a reply at first. Agents ask for 32,00
 STANDARD_RUNNING = 32
 
 _SHORT_REQUEST = MIN_CHUNK + MODEST_REPLY
-
-
-class Capacity(Message):
-    context: int
-    max_running: int  # On one runner.
-    budget: int
-    footprint: Footprint
-
-    def verdict(self, prompt_tokens: int) -> TooLong | OverBudget | None:
-        """Why a prompt can never run, if so. It takes no credit for the cache, which may be gone by then."""
-        if prompt_tokens >= self.context:
-            return TooLong(tokens=prompt_tokens, context=self.context)
-        estimated = working_memory(self.footprint, min(prompt_tokens + MODEST_REPLY, self.context))
-        available = self.budget - self.footprint.weights
-        if estimated > available:
-            return OverBudget(estimated=estimated, available=available, limit=self.budget)
-        return None
 
 
 def step_peak(footprint: Footprint, sequences: int, longest: int, chunk_peak: int = 0) -> int:
@@ -52,6 +34,17 @@ def longest_context(footprint: Footprint, budget: int, limit: int, checkpoints: 
     """The most tokens, up to `limit`, that one sequence can reach."""
     room = budget - footprint.weights
     return _most(limit, room, lambda tokens: working_memory(footprint, tokens, checkpoints=checkpoints))
+
+
+def refusal_for(capacity: Capacity, prompt_tokens: int) -> TooLong | OverBudget | None:
+    """Why a prompt can never run, if so. It takes no credit for the cache, which may be gone by then."""
+    if prompt_tokens >= capacity.context:
+        return TooLong(tokens=prompt_tokens, context=capacity.context)
+    estimated = working_memory(capacity.footprint, min(prompt_tokens + MODEST_REPLY, capacity.context))
+    available = capacity.budget - capacity.footprint.weights
+    if estimated > available:
+        return OverBudget(estimated=estimated, available=available, limit=capacity.budget)
+    return None
 
 
 def plan_capacity(

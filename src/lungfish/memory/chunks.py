@@ -1,14 +1,9 @@
 """How much a chunk of prefill will need, learnt from the chunks before it."""
 
-from __future__ import annotations
-
 from math import ceil
-from typing import TYPE_CHECKING
 
-from lungfish.memory.footprint import Footprint
-
-if TYPE_CHECKING:
-    from lungfish.messages.runner import Chunk
+from lungfish.messages.footprint import Footprint
+from lungfish.messages.runner import Chunk
 
 MIN_CHUNK = 32
 SAFETY = 1.05  # On every measured peak, at warm-up and after.

@@ -6,7 +6,7 @@ from math import ceil
 from typing import NamedTuple
 
 from lungfish.memory.chunks import SAFETY
-from lungfish.memory.footprint import Footprint
+from lungfish.messages.footprint import Footprint
 
 # Above the predictor's, so that a chunk which costs just what was measured does not raise the prediction.
 MARGIN = SAFETY + 0.03

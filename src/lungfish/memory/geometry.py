@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from lungfish.memory.capacity import longest_context
 from lungfish.memory.ceiling import buffer_pool, interpreter_growth
-from lungfish.memory.footprint import Footprint, Window
+from lungfish.messages.footprint import Footprint, Window
 
 Config = Mapping[str, Any]
 _Kind = Literal["full", "window", "recurrent", "stateless"]

@@ -1,13 +1,13 @@
 """The link between the front and admission. Admission keeps no request, so the front may simply ask again."""
 
-from lungfish.chat.reply_format import ReplyFormat
-from lungfish.links.link import End
-from lungfish.memory.capacity import Capacity
-from lungfish.messages.base import Message
+from lungfish.message import Message
 from lungfish.messages.conversation import Prompt
-from lungfish.messages.job import Job, SamplingWishes
+from lungfish.messages.ends import End
+from lungfish.messages.footprint import Capacity
+from lungfish.messages.job import Job
 from lungfish.messages.refusal import Refusal
-from lungfish.settings import ModelSpec
+from lungfish.messages.reply_format import ReplyFormat
+from lungfish.settings import ModelSpec, SamplingWishes
 
 
 class Admit(Message):

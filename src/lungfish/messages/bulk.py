@@ -2,9 +2,9 @@
 
 from pydantic import JsonValue
 
-from lungfish.cache.entry import Entry
-from lungfish.links.link import End
-from lungfish.messages.base import Bulk, Message
+from lungfish.message import Bulk, Message
+from lungfish.messages.ends import End
+from lungfish.messages.entry import Entry
 
 
 class Tensor(Message):

@@ -1,22 +1,9 @@
 """The link between the supervisor and each of its children."""
 
-from typing import Literal
-
-from lungfish.messages.base import Message
+from lungfish.message import Message
+from lungfish.messages.ends import ActorName, Role
 from lungfish.messages.shard import Shard
 from lungfish.settings import ModelSpec
-
-Role = Literal["supervisor", "front", "admission", "scheduler", "runner", "persistence", "spare"]
-
-
-class ActorName(Message):
-    """Outlives any one process. Only runners have an index other than 0."""
-
-    role: Role
-    index: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.role} {self.index}" if self.index else self.role
 
 
 class Wire(Message):

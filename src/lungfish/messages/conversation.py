@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from lungfish.messages.base import Message
-
-Effort = Literal["low", "medium", "high", "xhigh", "max"]
+from lungfish.message import Message
+from lungfish.settings import Effort
 
 
 class ToolCall(Message):

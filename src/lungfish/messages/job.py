@@ -1,20 +1,7 @@
 """A request as tokens: all that a runner needs to build, or rebuild, a reply."""
 
-from lungfish.messages.base import Message
-from lungfish.messages.steering import Steering
-
-
-class SamplingWishes(Message):
-    """Sampling settings from one source: a request, `models.toml` or the model. None leaves it to the next."""
-
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+from lungfish.message import Message
+from lungfish.messages.constraints import Constraints
 
 
 class Sampling(Message):
@@ -46,7 +33,7 @@ class Job(Message):
     max_tokens: int  # At least 1, and clamped to the context.
     stop_tokens: frozenset[int]
     sampling: Sampling
-    steering: Steering = Steering()
+    constraints: Constraints = Constraints()
     # Prompt lengths that a later prompt is likely to share, so worth a checkpoint. 0 where there is none.
     system_end: int = 0
     history_end: int = 0  # Just before the generation prompt.

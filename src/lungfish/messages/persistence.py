@@ -1,8 +1,8 @@
 """The link between the scheduler and persistence. State itself travels on the bulk link."""
 
-from lungfish.cache.entry import Entry
-from lungfish.links.link import End
-from lungfish.messages.base import Message
+from lungfish.message import Message
+from lungfish.messages.ends import End
+from lungfish.messages.entry import Entry
 
 
 class Hold(Message):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from lungfish.messages.base import Message
+from lungfish.message import Message
 
 
 class Invalid(Message):

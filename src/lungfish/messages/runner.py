@@ -6,10 +6,10 @@ attempt, which no other attempt shares, so news of an abandoned attempt is easy 
 
 from typing import Literal
 
-from lungfish.cache.entry import Entry
-from lungfish.links.link import End
-from lungfish.memory.footprint import Footprint
-from lungfish.messages.base import Message
+from lungfish.message import Message
+from lungfish.messages.ends import End
+from lungfish.messages.entry import Entry
+from lungfish.messages.footprint import Footprint
 from lungfish.messages.job import Job, Logprobs
 from lungfish.messages.shard import Shard
 from lungfish.messages.status import Steps

@@ -1,19 +1,13 @@
 """The link between the front and the scheduler."""
 
-from lungfish.links.link import End
-from lungfish.memory.capacity import Capacity
-from lungfish.messages.base import Message
+from lungfish.message import Message
+from lungfish.messages.ends import End
+from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Job, Logprobs
 from lungfish.messages.refusal import Refusal
-from lungfish.messages.status import Snapshot
+from lungfish.messages.retries import Retries
+from lungfish.messages.status import Status
 from lungfish.settings import ModelSpec
-
-
-class Record(Message):
-    """A request's standing under the retry rule. The front keeps a copy, so that it outlives the scheduler."""
-
-    failures: int = 0  # Since it last got further than ever before.
-    furthest: int = 0
 
 
 class Open(Message):
@@ -33,7 +27,7 @@ class Resubmit(Message):
     job: Job
     arrival: int
     reply: bytes
-    record: Record
+    retries: Retries
 
 
 class Cancel(Message):
@@ -48,7 +42,7 @@ class Pause(Message):
 
 
 class Inspect(Message):
-    """Asks for a `Snapshot`."""
+    """Asks for a `Status`."""
 
 
 class Opened(Message):
@@ -84,7 +78,7 @@ class Interrupted(Message):
     """The request's standing has changed. It goes on, and its client need not know."""
 
     id: str
-    record: Record
+    retries: Retries
 
 
 class Failed(Message):
@@ -95,7 +89,7 @@ class Failed(Message):
 
 
 FromFront = Open | Submit | Resubmit | Cancel | Pause | Inspect
-ToFront = Opened | NotOpened | Accepted | Prefilled | Generated | Interrupted | Failed | Snapshot
+ToFront = Opened | NotOpened | Accepted | Prefilled | Generated | Interrupted | Failed | Status
 
 TO_SCHEDULER = End[FromFront, ToFront](peer="scheduler", receives=ToFront)
 TO_FRONT = End[ToFront, FromFront](peer="front", receives=FromFront)

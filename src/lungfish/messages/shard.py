@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from lungfish.messages.base import Message
+from lungfish.message import Message
 
 Split = Literal["tensor", "pipeline"]
 Transport = Literal["ring", "jaccl", "nccl"]  # MLX's back ends for `mx.distributed`.

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from lungfish.messages.base import Message
+from lungfish.message import Message
 
 Steps = Literal["fast", "batched", "one at a time"]
 
@@ -63,7 +63,7 @@ class Counters(Message):
     resumed_streams: int = 0
 
 
-class Snapshot(Message):
+class Status(Message):
     serving: bool
     running: int
     queued: int

@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from lungfish.messages.base import Message
-from lungfish.messages.control import ActorName, Assign, FromChild, Heartbeat
+from lungfish.message import Message
+from lungfish.messages.control import Assign, FromChild, Heartbeat
+from lungfish.messages.ends import ActorName
 from lungfish.settings import ModelSpec, Settings
 
 

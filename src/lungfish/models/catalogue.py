@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lungfish.errors import StartupError
-from lungfish.messages.job import SamplingWishes
 from lungfish.models.config import FILE_NAME, ModelTable, dotted, parse_config, read_config
 from lungfish.models.weights import Folder, Repo, Weights, expand, is_repo_id, weights_from
-from lungfish.settings import ModelSpec, ThinkingSettings
+from lungfish.settings import ModelSpec, SamplingWishes, ThinkingSettings
 
 # What is served when no model is named, best first. A first download is kept to a few gigabytes.
 CPU_DEFAULTS = ("SmolLM2-135M-Instruct",)

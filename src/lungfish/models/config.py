@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, S
 from pydantic_core import ErrorDetails
 
 from lungfish.errors import StartupError
-from lungfish.messages.conversation import Effort
+from lungfish.settings import Effort
 
 FILE_NAME = "models.toml"
 VERSION = 1

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from lungfish.cache.entry import Entry
-from lungfish.messages.base import count
+from lungfish.messages.entry import Entry
 from lungfish.messages.job import Job
+from lungfish.tokens import count
 
 INTERVAL = 1024  # For state that cannot be cut back, this bounds what a crash costs.
 

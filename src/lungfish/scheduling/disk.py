@@ -1,7 +1,7 @@
 """The scheduler's picture of the disk tier."""
 
-from lungfish.cache.entry import Entry
 from lungfish.cache.index import Tier
+from lungfish.messages.entry import Entry
 from lungfish.messages.persistence import Delete, Hold, Touch
 from lungfish.scheduling.world import World
 

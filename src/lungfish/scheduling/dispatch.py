@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from math import ceil
 
-from lungfish.cache.entry import BLOCK
 from lungfish.cache.index import end_of, match
 from lungfish.memory.capacity import STANDARD_RUNNING
 from lungfish.memory.ledger import Ledger
+from lungfish.messages.entry import BLOCK
 from lungfish.scheduling.model import Model
 from lungfish.scheduling.models import Models
 from lungfish.scheduling.replica import Replica

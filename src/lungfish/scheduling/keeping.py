@@ -1,6 +1,7 @@
 """How computed state becomes entries of the RAM tier, and is lined up for the disk."""
 
-from lungfish.cache.entry import BLOCK, Chain, Entry
+from lungfish.cache.chain import Chain
+from lungfish.messages.entry import BLOCK, Entry
 from lungfish.messages.runner import Forget, Keep, Release
 from lungfish.scheduling.checkpoints import superseded
 from lungfish.scheduling.replica import Replica

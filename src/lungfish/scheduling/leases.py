@@ -1,8 +1,8 @@
 """A runner's next plan: how far each sequence may go, in what chunks, with the memory for it reserved."""
 
-from lungfish.cache.entry import BLOCK, Entry, whole_blocks
 from lungfish.memory.chunks import MIN_CHUNK
 from lungfish.memory.ledger import Urgency
+from lungfish.messages.entry import BLOCK, Entry, whole_blocks
 from lungfish.messages.runner import Lease, Plan
 from lungfish.scheduling.replica import Replica
 from lungfish.scheduling.sequence import Sequence

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from lungfish.memory.capacity import Capacity, working_memory
+from lungfish.memory.capacity import working_memory
+from lungfish.messages.footprint import Capacity
 from lungfish.messages.refusal import OverBudget
 from lungfish.messages.runner import Hello
 from lungfish.scheduling.pace import Pace

@@ -4,9 +4,10 @@ from collections.abc import Collection
 from math import ceil
 
 from lungfish.errors import StartupError, TooEarlyError
-from lungfish.memory.capacity import MODEST_REPLY, Capacity, plan_capacity, working_memory
+from lungfish.memory.capacity import MODEST_REPLY, plan_capacity, working_memory
 from lungfish.memory.ledger import Ledger
 from lungfish.messages.control import StartModel, StopModel
+from lungfish.messages.footprint import Capacity
 from lungfish.messages.scheduler import Opened
 from lungfish.scheduling.model import Model
 from lungfish.scheduling.replica import Replica

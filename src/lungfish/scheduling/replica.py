@@ -3,11 +3,11 @@
 from collections import deque
 from dataclasses import dataclass
 
-from lungfish.cache.entry import Entry
 from lungfish.cache.index import Tier
 from lungfish.memory.capacity import step_peak
 from lungfish.memory.chunks import ChunkPredictor
 from lungfish.memory.ledger import Ledger, Urgency, Usage
+from lungfish.messages.entry import Entry
 from lungfish.messages.runner import Command, Drop, Halt, Hello, Plan
 from lungfish.scheduling.disk import Shelf
 from lungfish.scheduling.pace import MAX_CHUNK, Pace

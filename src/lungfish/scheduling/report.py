@@ -8,7 +8,7 @@ from lungfish.messages.status import (
     MemoryStatus,
     ModelStatus,
     RequestStatus,
-    Snapshot,
+    Status,
     TierStatus,
 )
 from lungfish.scheduling.disk import Shelf
@@ -21,7 +21,7 @@ from lungfish.scheduling.sequence import Sequence
 from lungfish.settings import Settings
 
 
-def report(settings: Settings, models: Models, requests: Requests, shelves: list[Shelf], disk_bytes: int) -> Snapshot:
+def report(settings: Settings, models: Models, requests: Requests, shelves: list[Shelf], disk_bytes: int) -> Status:
     replicas = models.replicas
     running = [_running(replica, sequence) for replica in replicas for sequence in replica.sequences.values()]
     memory = _memory(models)
@@ -33,7 +33,7 @@ def report(settings: Settings, models: Models, requests: Requests, shelves: list
         return TierStatus(bytes=size, limit=limit, entries=entries, hit_tokens=hits, hit_rate=rate)
 
     ram_limit = sum(ledger.cache_limit for ledger in models.ledgers.values())
-    return Snapshot(
+    return Status(
         # A model that was stopped for being idle comes back on demand.
         serving=not default.started or bool(default.replicas and default.capacity),
         running=len(running),

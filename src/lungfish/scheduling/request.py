@@ -2,24 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from lungfish.cache.entry import Chain
+from lungfish.cache.chain import Chain
 from lungfish.memory.chunks import MIN_CHUNK
-from lungfish.messages.base import TOKEN_BYTES, count, unpack
 from lungfish.messages.job import Job
-from lungfish.messages.scheduler import Record
+from lungfish.messages.retries import Retries
 from lungfish.scheduling.pace import MAX_CHUNK
-
-# A request is requeued twice, the second time alone, and fails at the third.
-ALONE_AFTER = 2
-FAILS_AFTER = 3
+from lungfish.tokens import TOKEN_BYTES, count, unpack
 
 
 @dataclass(eq=False)
 class Request:
     job: Job
     arrival: int
-    failures: int = 0  # Since it last got further than ever before.
-    furthest: int = 0
+    retries: Retries = field(default_factory=Retries)
     chunk_limit: int = MAX_CHUNK
     paused: bool = False
     ended: bool = False
@@ -54,20 +49,9 @@ class Request:
 
     @property
     def alone(self) -> bool:
-        return self.failures >= ALONE_AFTER
-
-    @property
-    def record(self) -> Record:
-        return Record(failures=self.failures, furthest=self.furthest)
+        return self.retries.alone
 
     def ran_out_of_memory(self, chunk: int) -> None:
         """From now on its chunks are at most a quarter of that, and still a power of two."""
         quarter = max(MIN_CHUNK, min(chunk, self.chunk_limit) // 4)
         self.chunk_limit = 1 << (quarter.bit_length() - 1)
-
-    def reached(self, computed: int) -> bool:
-        """Notes progress, and tells whether that cleared any failures."""
-        if computed <= self.furthest:
-            return False
-        cleared, self.failures, self.furthest = self.failures > 0, 0, computed
-        return cleared

@@ -3,14 +3,14 @@
 from bisect import insort
 from collections import Counter
 
-from lungfish.messages.base import TOKEN_BYTES
 from lungfish.messages.refusal import Refusal
 from lungfish.messages.runner import Advance
 from lungfish.messages.scheduler import Failed, Generated, Interrupted, Prefilled, Resubmit
-from lungfish.scheduling.request import FAILS_AFTER, Request
+from lungfish.scheduling.request import Request
 from lungfish.scheduling.sequence import Sequence
 from lungfish.scheduling.starting import Started
 from lungfish.scheduling.world import World
+from lungfish.tokens import TOKEN_BYTES
 
 
 class Requests(dict[str, Request]):
@@ -26,10 +26,8 @@ class Requests(dict[str, Request]):
         insort(self.queue, request, key=lambda each: each.arrival)
 
     def resume(self, resubmit: Resubmit) -> None:
-        request = Request(resubmit.job, resubmit.arrival, resubmit.record.failures)
+        request = Request(resubmit.job, resubmit.arrival, resubmit.retries)
         request.chain.extend(resubmit.reply)
-        # The front counts known tokens, of which the last has not been computed.
-        request.furthest = min(resubmit.record.furthest, request.known - 1)
         self.totals["resumed_streams"] += 1
         self.enqueue(request)
 
@@ -52,7 +50,7 @@ class Requests(dict[str, Request]):
             looked_up_tokens=request.known,
             ram_tokens=sequence.computed - started.from_disk,
             disk_tokens=started.from_disk,
-            recomputed_tokens=max(0, request.furthest - sequence.computed),
+            recomputed_tokens=max(0, request.retries.furthest - sequence.computed),
         )
         self._tell_prefill(sequence)
 
@@ -62,8 +60,9 @@ class Requests(dict[str, Request]):
         if behind > 1:
             self.totals["prefill_tokens"] += max(0, min(behind, advance.computed - sequence.computed))
         sequence.computed = advance.computed
-        if request.reached(advance.computed):
-            self._world.to_front(Interrupted(id=request.job.id, record=request.record))
+        before, request.retries = request.retries, request.retries.reached(advance.computed)
+        if before.failures != request.retries.failures:
+            self._world.to_front(Interrupted(id=request.job.id, retries=request.retries))
         if not advance.tokens:
             self._tell_prefill(sequence)
             return
@@ -94,12 +93,12 @@ class Requests(dict[str, Request]):
         """The retry rule. Tells whether the request has failed for good."""
         if request.ended:
             return False
-        request.failures += 1
-        if request.failures >= FAILS_AFTER:
+        request.retries = request.retries.failed()
+        if request.retries.exhausted:
             self.end(request, refusal)
             return True
         self.totals["resumed_streams"] += 1
-        self._world.log("request requeued", request=request.job.id, failures=request.failures)
-        self._world.to_front(Interrupted(id=request.job.id, record=request.record))
+        self._world.log("request requeued", request=request.job.id, failures=request.retries.failures)
+        self._world.to_front(Interrupted(id=request.job.id, retries=request.retries))
         self.enqueue(request)
         return False

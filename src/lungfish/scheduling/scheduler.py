@@ -1,13 +1,15 @@
 """The scheduler as a state machine: messages come in, and `schedule` makes the decisions that they call for."""
 
-from lungfish.cache.entry import BLOCK, Chain
+from lungfish.cache.chain import Chain
 from lungfish.errors import StartupError
 from lungfish.memory.ledger import Ledger, Urgency
 from lungfish.messages import persistence as disk
 from lungfish.messages import runner
 from lungfish.messages import scheduler as front
 from lungfish.messages.control import Excuse, Ready, Running
+from lungfish.messages.entry import BLOCK
 from lungfish.messages.refusal import Broken, QueueFull, Refusal
+from lungfish.messages.retries import MAX_FAILURES
 from lungfish.scheduling import keeping, leases, transfers
 from lungfish.scheduling.disk import Shelf
 from lungfish.scheduling.dispatch import Dispatcher
@@ -17,17 +19,17 @@ from lungfish.scheduling.pace import MAX_CHUNK
 from lungfish.scheduling.pressure import relieve
 from lungfish.scheduling.replica import Replica
 from lungfish.scheduling.report import report
-from lungfish.scheduling.request import FAILS_AFTER, Request
+from lungfish.scheduling.request import Request
 from lungfish.scheduling.requests import Requests
 from lungfish.scheduling.world import World
 from lungfish.settings import ModelSpec, Settings
 
 _OUT_OF_MEMORY = Broken(
-    message=f"This request ran out of memory {FAILS_AFTER} times, the last alone. "
+    message=f"This request ran out of memory {MAX_FAILURES} times, the last alone. "
     "Compact the conversation, or restart with --kv-bits 8 or a lower --memory-budget."
 )
 _KILLS_RUNNER = Broken(
-    message=f"The runner died {FAILS_AFTER} times on this request, the last with it alone. "
+    message=f"The runner died {MAX_FAILURES} times on this request, the last with it alone. "
     "If the server's log shows a lack of memory, compact the conversation or lower --memory-budget."
 )
 

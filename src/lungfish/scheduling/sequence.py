@@ -3,10 +3,11 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
-from lungfish.cache.entry import BLOCK, Chain, Entry
-from lungfish.messages.base import TOKEN_BYTES
+from lungfish.cache.chain import Chain
+from lungfish.messages.entry import BLOCK, Entry
 from lungfish.scheduling.checkpoints import INTERVAL
 from lungfish.scheduling.request import Request
+from lungfish.tokens import TOKEN_BYTES
 
 
 @dataclass(eq=False)

@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from lungfish.cache.entry import Entry
 from lungfish.messages import persistence as disk
 from lungfish.messages import runner
 from lungfish.messages.control import FromChild, Running
+from lungfish.messages.entry import Entry
 from lungfish.messages.scheduler import ToFront
 from lungfish.scheduling.scheduler import Scheduler
 from lungfish.scheduling.world import World

@@ -4,10 +4,11 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from lungfish.cache.entry import BLOCK, Chain, Entry, whole_blocks
+from lungfish.cache.chain import Chain
 from lungfish.cache.index import end_of, match
 from lungfish.memory.capacity import MODEST_REPLY
 from lungfish.memory.ledger import Urgency
+from lungfish.messages.entry import BLOCK, Entry, whole_blocks
 from lungfish.messages.runner import Keep, Start
 from lungfish.scheduling import checkpoints, transfers
 from lungfish.scheduling.replica import Replica

@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Collection, Iterable
 
-from lungfish.cache.entry import ROOT, Entry
 from lungfish.cache.index import newest_chains
 from lungfish.memory.ledger import Urgency
+from lungfish.messages.entry import ROOT, Entry
 from lungfish.messages.persistence import Inventory, Lost, NotStored, Read, Stored
 from lungfish.messages.runner import Drop, Loaded, Save
 from lungfish.scheduling import keeping

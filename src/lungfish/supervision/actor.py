@@ -18,10 +18,9 @@ import structlog
 import trio
 
 from lungfish.errors import StartupError, TooEarlyError, first_error
-from lungfish.links.link import End, In, Link, Out, open_link
+from lungfish.link import Link, open_link
 from lungfish.logs import configure_logging
 from lungfish.messages.control import (
-    ActorName,
     Assign,
     Drain,
     Fatal,
@@ -29,13 +28,13 @@ from lungfish.messages.control import (
     Heartbeat,
     Notice,
     Ready,
-    Role,
     Stalled,
     StandingBy,
     ToChild,
     Wire,
     Wired,
 )
+from lungfish.messages.ends import ActorName, End, In, Out, Role
 from lungfish.settings import Settings
 
 log = structlog.get_logger()

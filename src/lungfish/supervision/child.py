@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import trio
 
-from lungfish.messages.control import ActorName, FromChild, StandingBy, ToChild
+from lungfish.messages.control import FromChild, StandingBy, ToChild
+from lungfish.messages.ends import ActorName
 
 
 class Child(ABC):

@@ -10,7 +10,7 @@ from lungfish.cluster.nodes import reason
 from lungfish.cluster.seating import Seat
 from lungfish.cluster.start import Brief, brief_for
 from lungfish.errors import StartupError
-from lungfish.messages.control import Role
+from lungfish.messages.ends import Role
 from lungfish.messages.worker import Hire
 from lungfish.settings import ModelSpec, Settings
 from lungfish.supervision.child import Child

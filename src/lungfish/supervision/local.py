@@ -12,8 +12,9 @@ from multiprocessing.process import BaseProcess
 import psutil
 import trio
 
-from lungfish.links.link import End, Link, open_link, socket_pair
-from lungfish.messages.control import ActorName, FromChild, Heartbeat, Role, Stalled, ToChild, Wire, Wired
+from lungfish.link import Link, open_link, socket_pair
+from lungfish.messages.control import FromChild, Heartbeat, Stalled, ToChild, Wire, Wired
+from lungfish.messages.ends import ActorName, End, Role
 from lungfish.settings import Settings
 from lungfish.supervision.actor import STOP_SIGNALS, run_child
 from lungfish.supervision.child import Child

@@ -6,7 +6,8 @@ import trio
 
 from lungfish.cluster.seating import Seat
 from lungfish.errors import StartupError
-from lungfish.messages.control import ActorName, ActorStatus, Role, ToChild
+from lungfish.messages.control import ActorStatus, ToChild
+from lungfish.messages.ends import ActorName, Role
 from lungfish.settings import ModelSpec
 from lungfish.supervision.child import Child
 from lungfish.supervision.policy import STEADY_SECONDS, Restarts

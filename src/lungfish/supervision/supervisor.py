@@ -14,9 +14,10 @@ from lungfish.cluster.remote import RemoteChild
 from lungfish.cluster.seating import Seat, shards_of
 from lungfish.cluster.start import Brief
 from lungfish.errors import StartupError, TooEarlyError
-from lungfish.links.link import socket_pair
+from lungfish.link import socket_pair
 from lungfish.messages import control
-from lungfish.messages.control import ActorName, ActorStatus, Assign, FromChild, Role
+from lungfish.messages.control import ActorStatus, Assign, FromChild
+from lungfish.messages.ends import ActorName, Role
 from lungfish.messages.shard import Shard
 from lungfish.settings import ModelSpec, Settings
 from lungfish.supervision.child import Child

@@ -3,9 +3,9 @@ import json
 import pytest
 from structlog.testing import capture_logs
 
-from lungfish.messages.base import unpack
 from lungfish.messages.conversation import AssistantTurn, SystemTurn, Thinking, Tool, ToolCall, ToolTurn, UserTurn
 from lungfish.settings import ThinkingSettings
+from lungfish.tokens import unpack
 from tests.support.chat import ARGUMENTS, CALLS, THOUGHTS, WRITE, Model, chat_model, read
 from tests.support.scripted import real_template
 
@@ -168,7 +168,7 @@ def test_the_log_says_where_and_why_a_prefix_broke(turns, tools, cause):
 )
 def test_the_budget_follows_the_effort_and_halves_in_a_tool_loop(thinking, first, follow_up):
     for turns, expected in (([ASK], first), ([ASK, CALLED, RESULT, SYSTEM], follow_up)):
-        budget = chat_model("qwen3_8").admit(*turns, thinking=thinking).job.steering.budget
+        budget = chat_model("qwen3_8").admit(*turns, thinking=thinking).job.constraints.budget
         assert (budget and budget.tokens) == expected
 
 
@@ -181,7 +181,7 @@ def test_a_model_sets_its_own_budgets_arguments_and_effort_variable():
         effort_values={"max": "Tireless."},
     )
     model, thinking = Model(chat_model("gptoss").spec.path, thinking=own), Thinking(effort="max")
-    assert model.admit(ASK, CALLED, RESULT, thinking=thinking).job.steering.budget.tokens == 25
+    assert model.admit(ASK, CALLED, RESULT, thinking=thinking).job.constraints.budget.tokens == 25
     assert "Tireless." in model.prompt(thinking=thinking)
     assert "Reasoning: low" in model.prompt(thinking=thinking)
     assert "Reasoning: high" in chat_model("gptoss").prompt(thinking=thinking)

@@ -9,7 +9,7 @@ from lungfish.chat.schema import Schema
 from lungfish.messages.conversation import Thinking
 from lungfish.messages.refusal import Invalid
 from tests.support.chat import CALLS, WRITE, chat_model, read
-from tests.support.steering import allowed, steerers
+from tests.support.constraints import allowed, constrainers
 
 SEEDS = 16
 OFF = Thinking(enabled=False)
@@ -82,9 +82,9 @@ def test_any_schema_is_refused_as_invalid_or_can_be_followed(template):
             answer = model.admit(thinking=OFF, **fields)
             outcomes.add(isinstance(answer, Invalid))
             if not isinstance(answer, Invalid):
-                steerer = steerers(model).start(answer.job)
+                constrainer = constrainers(model).start(answer.job)
                 for _ in range(40):
-                    if steerer.accept(int(chance.choice(allowed(model, steerer)))) in answer.job.stop_tokens:
+                    if constrainer.accept(int(chance.choice(allowed(model, constrainer)))) in answer.job.stop_tokens:
                         break
     assert outcomes == {True, False}
 
@@ -129,7 +129,7 @@ def test_a_schema_that_cannot_be_followed_is_refused_by_name_and_with_its_cause(
     [holding(SELF, required=False), holding({"anyOf": [SELF, {"type": "null"}]}), holding({"items": SELF})],
 )
 def test_a_schema_may_refer_to_itself_if_a_value_can_end(schema):
-    assert chat_model("qwen3").admit(output_schema=schema).job.steering.grammar
+    assert chat_model("qwen3").admit(output_schema=schema).job.constraints.grammar
 
 
 def test_a_schema_that_crashes_or_hangs_the_compiler_costs_only_its_own_request(monkeypatch):

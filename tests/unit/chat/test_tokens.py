@@ -13,7 +13,6 @@ from lungfish.chat.encoder import Encoder
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.errors import StartupError
 from lungfish.messages.admission import Count
-from lungfish.messages.base import count, pack, unpack
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,
@@ -25,8 +24,9 @@ from lungfish.messages.conversation import (
     ToolTurn,
     UserTurn,
 )
-from lungfish.messages.job import SamplingWishes
 from lungfish.messages.refusal import TooLong
+from lungfish.settings import SamplingWishes
+from lungfish.tokens import count, pack, unpack
 from tests.support.chat import CALLS, Model, chat_model
 from tests.support.scripted import write_tokenizer
 

@@ -29,7 +29,6 @@ from lungfish.api.shapes import (
 )
 from lungfish.api.writer import Source
 from lungfish.front.request import Request
-from lungfish.messages.base import pack
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,
@@ -43,6 +42,7 @@ from lungfish.messages.conversation import (
     Turn,
     UserTurn,
 )
+from lungfish.tokens import pack
 
 _One = Annotated[Integer, refused("must be 1. Send one request for each reply; they share the prompt cache.", 1)]
 

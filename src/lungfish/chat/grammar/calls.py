@@ -5,9 +5,9 @@ from typing import Any
 
 from lungfish.chat.grammar.lark import ANY, GAP, Lark, SchemaError, either, literal
 from lungfish.chat.parsing.values import GEMMA_QUOTE
-from lungfish.chat.reply_format import CallMarkers
 from lungfish.chat.schema import PlainString, Schema
 from lungfish.messages.conversation import Tool
+from lungfish.messages.reply_format import CallMarkers
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _NATIVE_DEPTH = 4  # Deeper values, as in a recursive schema, are written as JSON.

@@ -8,9 +8,9 @@ from lungfish.chat.grammar.calls import CallGrammar
 from lungfish.chat.grammar.lark import ANY, GAP, Lark, SchemaError, either, literal
 from lungfish.chat.grammar.recursion import endless_reference
 from lungfish.chat.rendering import Stage
-from lungfish.chat.reply_format import CallMarkers, ThoughtMarkers
 from lungfish.chat.schema import Schema
 from lungfish.messages.conversation import Conversation, NamedTool, Tool
+from lungfish.messages.reply_format import CallMarkers, ThoughtMarkers
 
 MOST_CALLS = 8  # Where nothing but calls may be written, a weak model repeats itself until `max_tokens`.
 

@@ -9,8 +9,8 @@ from lungfish.chat.borrowed import mlx_lm_module
 from lungfish.chat.events import CallArguments, CallEnded, CallStarted, Event
 from lungfish.chat.parsing.scanner import MalformedError, Scanner, Sink, Waiting
 from lungfish.chat.parsing.values import Values, escaping, quoted, typed
-from lungfish.chat.reply_format import CallMarkers, Signature
 from lungfish.chat.schema import Schema
+from lungfish.messages.reply_format import CallMarkers, Signature
 
 XML_FUNCTION = "<function="
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from lungfish.chat.events import CallEnded, Event, Text, Thought
 from lungfish.chat.parsing.calls import XML_FUNCTION, Call
 from lungfish.chat.parsing.scanner import MalformedError, Scanner, Sink, Waiting
-from lungfish.chat.reply_format import CallMarkers, ReplyFormat, ThoughtMarkers
+from lungfish.messages.reply_format import CallMarkers, ReplyFormat, ThoughtMarkers
 
 _NEWLINES = re.compile(r"[\r\n]*")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from lungfish.cache.entry import whole_blocks
 from lungfish.engine.state import pages
 from lungfish.engine.state.kinds import FullKV, LayerState
 from lungfish.engine.state.pages import Cache, Make
 from lungfish.engine.state.snapshot import Snapshot
+from lungfish.messages.entry import whole_blocks
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import mlx.core as mx
 import numpy as np
 
-from lungfish.cache.entry import Entry
 from lungfish.engine.host import to_host
 from lungfish.engine.state.pages import TOKENS, Pages, expect, nbytes
 from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.bulk import Packed, Tensor
+from lungfish.messages.entry import Entry
 
 _DTYPES = {
     "BOOL": mx.bool_,

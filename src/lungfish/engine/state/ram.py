@@ -12,13 +12,13 @@ from itertools import groupby
 import mlx.core as mx
 import structlog
 
-from lungfish.cache.entry import Entry, whole_blocks
 from lungfish.engine.state import packing, pages
 from lungfish.engine.state.layout import Layout
 from lungfish.engine.state.live import State
 from lungfish.engine.state.pages import Pages
 from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.bulk import Packed
+from lungfish.messages.entry import Entry, whole_blocks
 
 log = structlog.get_logger()
 

@@ -17,7 +17,7 @@ _PATIENCE = 180.0
 _PATIENCE_PER_TOKEN = 1.0
 
 
-class Steps(Protocol):
+class Stepper(Protocol):
     @property
     def busy(self) -> bool: ...
 
@@ -27,9 +27,9 @@ class Steps(Protocol):
     def step(self) -> None: ...
 
 
-class Worker:
+class EngineThread:
     def __init__(self, actor: Actor) -> None:
-        self.loop: Steps | None = None
+        self.loop: Stepper | None = None
         self._actor = actor
         # Bounded by its senders: the scheduler answers reports, and limits what it has persistence load.
         self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()

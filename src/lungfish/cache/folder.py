@@ -9,15 +9,15 @@ from pathlib import Path
 import structlog
 
 from lungfish.cache import files
-from lungfish.cache.entry import Entry
 from lungfish.cache.forest import Forest, Record
 from lungfish.cache.format import DamagedError, NewerFormatError, read_header
+from lungfish.messages.entry import Entry
 from lungfish.messages.persistence import Lost, News, Stored
 
 log = structlog.get_logger()
 
 
-class Shelf:
+class SetupFolder:
     """`look` only reads. Whoever calls a method that changes the folder holds the root's lock."""
 
     def __init__(self, folder: Path, tell: Callable[[News], None]) -> None:

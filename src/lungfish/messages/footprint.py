@@ -6,8 +6,8 @@ Every figure is monotone in every argument, so a planner may search over them.
 from itertools import pairwise
 from math import ceil
 
-from lungfish.cache.entry import Entry, whole_blocks
-from lungfish.messages.base import Message
+from lungfish.message import Message
+from lungfish.messages.entry import Entry, whole_blocks
 
 _RUN_AHEAD = 128 * 2**20  # A decode step is paced once the layers that MLX would queue hold more than this.
 
@@ -83,6 +83,15 @@ class Footprint(Message):
         """The room for the layers of a decode step that are queued at once."""
         layer = self.decode_layer(batch, context)
         return min(self.layers_ahead * layer, max(layer, _RUN_AHEAD))
+
+
+class Capacity(Message):
+    """What a model can do within its budget."""
+
+    context: int
+    max_running: int  # On one runner.
+    budget: int
+    footprint: Footprint
 
 
 def _along(curve: tuple[tuple[int, int], ...], chunk: int) -> int:

@@ -1,4 +1,4 @@
-"""What the prompt cache holds, and how it is named.
+"""The entries that a run of tokens gives, and their keys.
 
 A key is a hash chained over all tokens so far. Files on disk are named by it, so it is part of their format.
 """
@@ -6,30 +6,8 @@ A key is a hash chained over all tokens so far. Files on disk are named by it, s
 from hashlib import blake2b
 from typing import Literal
 
-from lungfish.messages.base import TOKEN_BYTES, Message
-
-BLOCK = 256
-ROOT = ""
-
-
-class Entry(Message):
-    """A block is the attention KV of `BLOCK` tokens.
-
-    A checkpoint is the KV since the last block boundary, which may be none, and all state that cannot be cut back.
-    A model with no attention KV has empty blocks, so every chain has the same shape.
-    """
-
-    kind: Literal["block", "checkpoint"]
-    key: str
-    parent: str  # The block that ends at `start`, or ROOT.
-    start: int
-    end: int
-    system: bool = False  # Part of a system prompt, so kept longest.
-
-
-def whole_blocks(tokens: int) -> int:
-    """That many tokens, rounded up to a block boundary."""
-    return -(-tokens // BLOCK) * BLOCK
+from lungfish.messages.entry import BLOCK, ROOT, Entry
+from lungfish.tokens import TOKEN_BYTES
 
 
 def key_of(kind: Literal["block", "checkpoint"], parent: str, tokens: bytes | bytearray) -> str:

@@ -10,16 +10,12 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import Generic, Self, TypeVar, cast, get_args
+from typing import Generic, Self, cast, get_args
 
 import trio
 
-from lungfish.messages.base import Bulk, Message
-from lungfish.messages.control import ActorName, Role
-
-Out = TypeVar("Out", bound=Message)
-In = TypeVar("In", bound=Message)
+from lungfish.message import Bulk
+from lungfish.messages.ends import ActorName, End, In, Out
 
 _LENGTHS = struct.Struct("<IQ")
 _READ_SIZE = 1 << 16
@@ -30,14 +26,6 @@ MAX_BACKLOG = 1 << 30
 
 class BacklogError(Exception):
     """The peer has stopped reading and nobody has replaced it."""
-
-
-@dataclass(frozen=True)
-class End(Generic[Out, In]):
-    """One end of a kind of link: who is at the other, and the union of messages that they may send."""
-
-    peer: Role
-    receives: object
 
 
 class Link(Generic[Out, In]):

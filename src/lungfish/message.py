@@ -1,7 +1,4 @@
-"""The base of every message, and token ids packed as bytes."""
-
-from array import array
-from collections.abc import Iterable
+"""The base of every value that crosses a link."""
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -26,18 +23,3 @@ class Bulk(Message):
     """A message followed by raw bytes, which skip JSON."""
 
     payload: bytes = Field(default=b"", exclude=True, repr=False)
-
-
-TOKEN_BYTES = 4
-
-
-def pack(tokens: Iterable[int]) -> bytes:
-    return array("I", tokens).tobytes()
-
-
-def unpack(packed: bytes) -> list[int]:
-    return array("I", packed).tolist()
-
-
-def count(packed: bytes) -> int:
-    return len(packed) // TOKEN_BYTES

@@ -19,7 +19,7 @@ class GrammarError(Exception):
     """A grammar that compiled has run into one of llguidance's limits."""
 
 
-class Steerer:
+class Constrainer:
     """Give it every token of the reply, in order. It needs to see a token at once only while none are free."""
 
     def __init__(self, matcher: LLMatcher | None = None, budget: Budget | None = None) -> None:
@@ -64,22 +64,22 @@ class Steerer:
             raise GrammarError(f"The reply could not be held to its schema ({cause}). Simplify the schema.")
 
 
-class Steerers:
-    """Makes the steerers of one model. It reads the tokenizer only when a job first needs it."""
+class Constrainers:
+    """Makes the constrainers of one model. It reads the tokenizer only when a job first needs it."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._tokenizers: dict[tuple[frozenset[int], frozenset[str]], LLTokenizer] = {}
 
-    def start(self, job: Job, reply: Iterable[int] = ()) -> Steerer:
-        steering, matcher, budget = job.steering, None, None
-        if steering.grammar:
-            matcher = LLMatcher(self._tokenizer(job), steering.grammar, log_level=0)
-        if steering.budget:
-            budget = Budget(steering.budget, self._vocabulary.token_bytes, lambda text: self._line_ends.get(text))
-        steerer = Steerer(matcher, budget)
-        steerer.replay(reply)
-        return steerer
+    def start(self, job: Job, reply: Iterable[int] = ()) -> Constrainer:
+        constraints, matcher, budget = job.constraints, None, None
+        if constraints.grammar:
+            matcher = LLMatcher(self._tokenizer(job), constraints.grammar, log_level=0)
+        if constraints.budget:
+            budget = Budget(constraints.budget, self._vocabulary.token_bytes, lambda text: self._line_ends.get(text))
+        constrainer = Constrainer(matcher, budget)
+        constrainer.replay(reply)
+        return constrainer
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -92,7 +92,7 @@ class Steerers:
         return {text: token for token, text in enumerate(spellings) if text.endswith(b"\n")}
 
     def _tokenizer(self, job: Job) -> LLTokenizer:
-        key = job.stop_tokens, job.steering.markers
+        key = job.stop_tokens, job.constraints.markers
         if key not in self._tokenizers:
             tokens = _GrammarTokens(self._vocabulary, *key)
             self._tokenizers[key] = LLTokenizer(TokenizerWrapper(tokens), eos_token=sorted(job.stop_tokens))

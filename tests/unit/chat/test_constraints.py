@@ -9,10 +9,10 @@ import pytest
 from lungfish.chat.budget import GRACE
 from lungfish.chat.events import Ended
 from lungfish.chat.reader import ReplyReader
-from lungfish.engine.steering import GrammarError
+from lungfish.engine.constraints import GrammarError
 from lungfish.messages.conversation import NamedTool, Thinking, Tool
 from tests.support.chat import CALLS, STREAMED, THOUGHTS, WRITE, chat_model, summary
-from tests.support.steering import allowed, steerers
+from tests.support.constraints import allowed, constrainers
 
 SHORT = {"type": "string", "maxLength": 5}
 SCHEMA = {
@@ -39,15 +39,15 @@ LINES = ("one", ".", ".\n", ".\n\n", "\n\n", "!\n\n", "```", "```py\n")
 
 def write_at_random(model, admitted, seed, resume_every=None):
     random, job, tokens = np.random.default_rng(seed), admitted.job, []
-    steerer = steerers(model).start(job)
+    constrainer = constrainers(model).start(job)
     while not tokens or tokens[-1] not in job.stop_tokens:
         assert len(tokens) < 3000
         if resume_every and len(tokens) % resume_every == 0:
-            steerer = steerers(model).start(job, tokens)
-        choices = allowed(model, steerer)
+            constrainer = constrainers(model).start(job, tokens)
+        choices = allowed(model, constrainer)
         # Mostly ASCII, or a thought would seldom come to the end of a line.
         choices = choices[choices < 128] if choices[0] < 128 and random.random() < 0.5 else choices
-        tokens.append(steerer.accept(int(random.choice(choices))))
+        tokens.append(constrainer.accept(int(random.choice(choices))))
     return tokens
 
 
@@ -57,11 +57,11 @@ def read_tokens(model, admitted, tokens):
 
 
 def permits(model, admitted, text):
-    steerer = steerers(model).start(admitted.job)
+    constrainer = constrainers(model).start(admitted.job)
     for token in [*model.tokens(text), min(admitted.job.stop_tokens)]:
-        if token not in allowed(model, steerer):
+        if token not in allowed(model, constrainer):
             return False
-        steerer.accept(token)
+        constrainer.accept(token)
     return True
 
 
@@ -147,13 +147,13 @@ def test_schemas_are_enforced_as_their_generators_write_them(template, schema):
     admitted = model.admit(tools=[tool], tool_choice=NamedTool(name="f"), thinking=Thinking(enabled=False))
     [call] = read_tokens(model, admitted, write_at_random(model, admitted, 0)).calls
     jsonschema.validate(json.loads(call.json), schema)
-    assert model.admit(output_schema=schema).job.steering.grammar
+    assert model.admit(output_schema=schema).job.constraints.grammar
 
 
 def test_a_pattern_that_looks_ahead_is_passed_over_unless_the_tool_is_strict():
     schema = {"type": "object", "properties": {"to": {"type": "string", "pattern": "^(?!-)[a-z-]+$"}}}
     model, tool = chat_model("qwen3"), Tool(name="f", parameters=schema)
-    assert model.admit(tools=[tool], tool_choice="required").job.steering.grammar
+    assert model.admit(tools=[tool], tool_choice="required").job.constraints.grammar
     assert "look-ahead" in model.admit(tools=[tool.model_copy(update={"strict": True})]).message
 
 
@@ -165,21 +165,21 @@ def test_a_schema_whose_references_multiply_is_refused():
 def test_a_token_that_breaks_the_grammar_is_an_error():
     model = chat_model("smollm2")
     with pytest.raises(GrammarError):
-        steerers(model).start(model.admit(output_schema=SCHEMA).job, model.tokens("No"))
+        constrainers(model).start(model.admit(output_schema=SCHEMA).job, model.tokens("No"))
 
 
-def steer(template, budget, wishes):
+def constrain(template, budget, wishes):
     """The text that results when the model would write these tokens, with a resume before each."""
     model = chat_model(template, LINES)
     job, tokens = model.admit(thinking=Thinking(budget=budget)).job, []
     ids = {model.vocabulary.token_bytes(token): token for token in range(model.vocabulary.size)}
-    steerer = steerers(model).start(job)
+    constrainer = constrainers(model).start(job)
     for wish in wishes:
         if len(wishes) < 50:
-            steerer = steerers(model).start(job, tokens)
-        free = steerer.free_tokens()
+            constrainer = constrainers(model).start(job, tokens)
+        free = constrainer.free_tokens()
         token = ids[wish.encode() if isinstance(wish, str) else wish]
-        tokens.append(steerer.accept(token))
+        tokens.append(constrainer.accept(token))
         assert not free or tokens[-1] == token
     return model.text(tokens)
 
@@ -198,11 +198,11 @@ def steer(template, budget, wishes):
     ],
 )
 def test_past_its_budget_a_thought_closes_on_one_newline_outside_a_fence(wishes, text):
-    assert steer("qwen3_8", 3, wishes) == text
+    assert constrain("qwen3_8", 3, wishes) == text
 
 
 def test_a_thought_closes_regardless_when_its_grace_is_spent():
-    text = steer("qwen3_8", 3, ["```py\n"] + ["a"] * (GRACE + 4))
+    text = constrain("qwen3_8", 3, ["```py\n"] + ["a"] * (GRACE + 4))
     assert text == "```py\n" + "a" * (GRACE + 1) + "\n</think>a"
 
 
@@ -215,26 +215,26 @@ def test_a_thought_closes_regardless_when_its_grace_is_spent():
     ],
 )
 def test_a_grace_never_runs_out_on_blank_space_or_inside_a_character(template, last, ending):
-    assert steer(template, 3, ["```py\n", *"a" * GRACE, *last]).endswith(ending)
+    assert constrain(template, 3, ["```py\n", *"a" * GRACE, *last]).endswith(ending)
 
 
 def test_a_thought_of_nothing_but_blank_lines_is_closed_in_time_too():
-    assert steer("qwen3_8", 3, ["\n\n"] * (3 + GRACE + 1)).count("</think>") == 1
+    assert constrain("qwen3_8", 3, ["\n\n"] * (3 + GRACE + 1)).count("</think>") == 1
 
 
 def test_a_budget_applies_only_once_the_model_opens_a_thought():
-    assert steer("qwen3", 1, ["one", "one", "\n\n", "x"]) == "oneone\n\nx"
-    assert steer("qwen3", 1, ["<think>", "\n", "one", "\n\n", "x"]) == "<think>\none\n</think>"
+    assert constrain("qwen3", 1, ["one", "one", "\n\n", "x"]) == "oneone\n\nx"
+    assert constrain("qwen3", 1, ["<think>", "\n", "one", "\n\n", "x"]) == "<think>\none\n</think>"
 
 
 def test_a_thought_closes_as_its_own_template_will_render_it():
-    assert steer("glm4_7", 1, ["one", ".", "\n\n", "x"]) == "one.</think>x"
+    assert constrain("glm4_7", 1, ["one", ".", "\n\n", "x"]) == "one.</think>x"
     opening = ["<|channel|>", *"analysis", "<|message|>"]
-    assert steer("gptoss", 1, [*opening, "one", ".\n\n", *"x" * 12]).endswith("one.\n<|end|><|start|>assistantx")
+    assert constrain("gptoss", 1, [*opening, "one", ".\n\n", *"x" * 12]).endswith("one.\n<|end|><|start|>assistantx")
 
 
 def test_a_sequence_runs_free_until_its_budget_and_after_its_thought():
     model = chat_model("qwen3_8")
     job = model.admit(thinking=Thinking(budget=100)).job
-    assert steerers(model).start(job, model.tokens("abc")).free_tokens() == 97
-    assert steerers(model).start(job, model.tokens("a</think>")).free_tokens() > job.max_tokens
+    assert constrainers(model).start(job, model.tokens("abc")).free_tokens() == 97
+    assert constrainers(model).start(job, model.tokens("a</think>")).free_tokens() > job.max_tokens

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from lungfish.messages.base import Message
+from lungfish.message import Message
 
 
 class ThoughtMarkers(Message):

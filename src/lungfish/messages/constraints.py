@@ -1,6 +1,6 @@
 """What shapes a reply besides sampling. A runner rebuilds its state by replaying the reply's tokens."""
 
-from lungfish.messages.base import Message
+from lungfish.message import Message
 
 
 class ThinkingBudget(Message):
@@ -12,7 +12,7 @@ class ThinkingBudget(Message):
     ends_on_newline: bool  # Whether the template writes one between a thought and its closing marker.
 
 
-class Steering(Message):
+class Constraints(Message):
     grammar: str | None = None  # In llguidance's Lark syntax, for the whole reply, thought included.
     markers: frozenset[str] = frozenset()  # The special tokens that the grammar may spell.
     budget: ThinkingBudget | None = None

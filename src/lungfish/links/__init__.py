@@ -1,1 +1,0 @@
-"""Typed, framed connections between processes."""

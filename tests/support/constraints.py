@@ -1,0 +1,17 @@
+"""A runner's constraints for a model that has only its text side."""
+
+import functools
+
+import mlx.core as mx
+import numpy as np
+
+from lungfish.engine.constraints import Constrainers
+
+
+@functools.cache
+def constrainers(model):
+    return Constrainers(model.spec)
+
+
+def allowed(model, constrainer):
+    return np.flatnonzero(np.array(constrainer.constrain(mx.zeros(model.vocabulary.size + 40))) == 0)
