@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import trio
 
-from lungfish.cluster.worker import Offer, Worker
 from lungfish.supervision.actor import STOP_SIGNALS
+from lungfish.supervision.worker import Offer, Worker
 
 
 def run(offer: Offer, listener: socket.socket, on_ready: Callable[[], None]) -> None:

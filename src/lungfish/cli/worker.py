@@ -55,8 +55,8 @@ def worker(
     from lungfish.actors import worker as actor  # Imported here to keep --help quick.
     from lungfish.cluster import secret
     from lungfish.cluster.nodes import this_node
-    from lungfish.cluster.worker import Offer
     from lungfish.logs import configure_logging
+    from lungfish.supervision.worker import Offer
 
     make_home(home)
     flags = Flags.of_home(home, secret_file=secret_file, memory_budget=memory_budget, rdma=rdma)

@@ -1,1 +1,1 @@
-"""More than one runner for a model: where they go, and the workers that run them on other machines."""
+"""More than one runner for a model: which machines there are, how they are reached, and what goes on each."""

@@ -1,1 +1,1 @@
-"""Starting, watching, restarting and rewiring the actors."""
+"""Starting, watching, restarting and rewiring the actors, on this machine and on workers."""

@@ -5,7 +5,6 @@ import socket
 import structlog
 import trio
 
-from lungfish.cluster import remote
 from lungfish.cluster.nodes import reason
 from lungfish.cluster.seating import Seat
 from lungfish.cluster.start import Brief, brief_for
@@ -13,6 +12,7 @@ from lungfish.errors import StartupError
 from lungfish.messages.ends import Role
 from lungfish.messages.worker import Hire
 from lungfish.settings import ModelSpec, Settings
+from lungfish.supervision import remote
 from lungfish.supervision.child import Child
 from lungfish.supervision.local import spawn
 

@@ -10,7 +10,6 @@ import trio
 
 from lungfish.cache.files import cache_root, newest_setups
 from lungfish.cluster.nodes import free_port
-from lungfish.cluster.remote import RemoteChild
 from lungfish.cluster.seating import Seat, shards_of
 from lungfish.cluster.start import Brief
 from lungfish.errors import StartupError, TooEarlyError
@@ -23,6 +22,7 @@ from lungfish.settings import ModelSpec, Settings
 from lungfish.supervision.child import Child
 from lungfish.supervision.hiring import Hiring
 from lungfish.supervision.post import LINKS, Crew, Post
+from lungfish.supervision.remote import RemoteChild
 
 log = structlog.get_logger()
 

@@ -10,7 +10,6 @@ import trio
 from lungfish.cluster.copies import own_copy
 from lungfish.cluster.handshake import RefusedError, answer, detach
 from lungfish.cluster.nodes import free_port
-from lungfish.cluster.remote import beat_until_silence
 from lungfish.errors import StartupError
 from lungfish.link import Link, open_link
 from lungfish.messages.control import Assign
@@ -20,6 +19,7 @@ from lungfish.settings import ModelSpec
 from lungfish.supervision.child import Child
 from lungfish.supervision.local import spawn
 from lungfish.supervision.policy import Pulse
+from lungfish.supervision.remote import beat_until_silence
 
 log = structlog.get_logger()
 
