@@ -5,7 +5,7 @@ import trio
 from lungfish.api.server import Server
 from lungfish.front.front import Front
 from lungfish.messages.admission import TO_ADMISSION
-from lungfish.messages.control import Roster
+from lungfish.messages.control import ActorList
 from lungfish.messages.scheduler import TO_SCHEDULER
 from lungfish.supervision.actor import Actor
 
@@ -17,8 +17,8 @@ async def main(actor: Actor) -> None:
 
     async def follow_roster() -> None:
         async for notice in actor.notices:
-            if isinstance(notice, Roster):
-                front.update_roster(notice)
+            if isinstance(notice, ActorList):
+                front.update_actors(notice)
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(actor.serve, TO_ADMISSION, front.admission.attach)

@@ -8,6 +8,7 @@ import trio
 from lungfish.link import Link
 from lungfish.messages import persistence, runner, scheduler
 from lungfish.messages.control import FromChild, ModelFailed, Running
+from lungfish.model_files import weights_size
 from lungfish.scheduling.scheduler import Scheduler
 from lungfish.scheduling.shards import ShardedScheduler
 from lungfish.settings import ModelSpec
@@ -48,7 +49,7 @@ class Links:
 
     def weights_on_disk(self, model: ModelSpec) -> int:
         with suppress(OSError):
-            return sum(file.stat().st_size for file in model.path.glob("*.safetensors"))
+            return weights_size(model.path, model.adapter)
         return 0
 
     def recall_rate(self, setup: str) -> float:

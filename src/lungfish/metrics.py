@@ -99,7 +99,7 @@ class _Rate:
 
 
 class _Restarts:
-    """A stopped model's runners leave the roster, and Prometheus would take a total that fell for a new count."""
+    """A stopped model's runners leave the actor list, and Prometheus would take a total that fell for a new count."""
 
     def __init__(self) -> None:
         self._listed: Tally[tuple[str, str | None]] = Tally()

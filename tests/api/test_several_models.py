@@ -2,11 +2,11 @@
 
 import pytest
 
-from lungfish.memory.ceiling import machine_device
+from lungfish.device import device_kind
 from tests.support.models import tiny_model
 from tests.support.server import Server, wait_until
 
-pytestmark = pytest.mark.skipif(machine_device() != "cpu", reason="only on CPU is a tiny model's runner this large")
+pytestmark = pytest.mark.skipif(device_kind() != "cpu", reason="only on CPU is a tiny model's runner this large")
 
 PROMPT = [{"role": "user", "content": "A long enough prompt. " * 30}]
 

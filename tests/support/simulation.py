@@ -128,7 +128,7 @@ class Simulation:
                     self._spawn(next(self._runner_indexes), model.name)
             case control.StopModel(model=name):
                 self.runners = {index: each for index, each in self.runners.items() if each.model != name}
-            case control.Excuse():
+            case control.ResetBackoff():
                 self.excused += 1
 
     def weights_on_disk(self, _model):

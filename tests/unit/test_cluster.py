@@ -14,9 +14,9 @@ from lungfish.cluster.secret import read_secret
 from lungfish.engine.backends import cuda
 from lungfish.engine.errors import UnsupportedError
 from lungfish.errors import StartupError
-from lungfish.fingerprints import fingerprint
 from lungfish.messages.shard import Unworkable, Workable
 from lungfish.messages.worker import Device, Hire, Node
+from lungfish.model_files import fingerprint
 from lungfish.models.config import ModelTable
 from lungfish.models.weights import Metadata
 from lungfish.settings import ModelSpec, Settings

@@ -13,7 +13,7 @@ import pytest
 from lungfish.engine.patches import offline
 from lungfish.engine.ranks.group import Ranks
 from lungfish.engine.ranks.lockstep import Lockstep
-from lungfish.engine.splits import judge
+from lungfish.engine.ranks.split_probe import judge
 from lungfish.errors import StartupError
 from lungfish.messages.runner import Release
 from lungfish.messages.shard import Shard
@@ -121,7 +121,9 @@ def test_a_model_far_larger_than_memory_is_judged_from_its_config_alone():
     config = config_of(tiny_model("qwen3_moe")) | {"hidden_size": 8192, "moe_intermediate_size": 8192}
     config |= {"num_experts": 512, "num_hidden_layers": 10, "quantization": {"group_size": 64, "bits": 4}}
     question = json.dumps({"config": config, "ranks": [2, 3], "adapted": False})
-    answer = subprocess.check_output([sys.executable, "-m", "lungfish.engine.splits"], input=question, text=True)
+    answer = subprocess.check_output(
+        [sys.executable, "-m", "lungfish.engine.ranks.split_probe"], input=question, text=True
+    )
     verdicts = [json.loads(line) for line in answer.splitlines()]
     assert [(it["split"], it["ranks"], round(it.get("weights", 0), 2)) for it in verdicts] == [
         ("tensor", 2, 0.5),

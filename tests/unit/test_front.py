@@ -14,7 +14,7 @@ from lungfish.front.front import Front
 from lungfish.front.live import MAX_UNREAD
 from lungfish.link import open_link
 from lungfish.messages import admission, scheduler
-from lungfish.messages.control import ActorStatus, Roster
+from lungfish.messages.control import ActorList, ActorStatus
 from lungfish.messages.ends import ActorName
 from lungfish.messages.footprint import Capacity, Footprint
 from lungfish.messages.job import Job, Sampling
@@ -76,7 +76,7 @@ class Rig:
         self.http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{self.address[1]}", trust_env=False, verify=False)
         self.http.timeout = None
         stack.push_async_callback(self.http.aclose)
-        self.front.update_roster(Roster(actors=(ActorStatus(role="admission", pid=1, restarts=0, ready=True),)))
+        self.front.update_actors(ActorList(actors=(ActorStatus(role="admission", pid=1, restarts=0, ready=True),)))
         nursery.start_soon(self.server.run)
 
     @asynccontextmanager

@@ -2,8 +2,7 @@ import pytest
 
 from lungfish.errors import StartupError
 from lungfish.memory.ceiling import Ceiling, ceiling_of, require_room
-from lungfish.memory.container import container_pools
-from lungfish.memory.pool import Pool
+from lungfish.memory.pool import Pool, container_pools
 
 GIB = 2**30
 

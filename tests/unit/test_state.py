@@ -11,7 +11,7 @@ from mlx_lm.models.cache import CacheList, ChunkedKVCache, KVCache
 from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
 
-from lungfish import fingerprints
+from lungfish import model_files
 from lungfish.cache.chain import Chain
 from lungfish.cache.store import Store
 from lungfish.engine.backends.cuda import generic
@@ -315,8 +315,8 @@ def spec(folder, adapter=None):
 @pytest.mark.parametrize("large", [False, True])
 def test_weights_rewritten_in_place_are_another_setup(large, tmp_path, monkeypatch):
     if large:
-        monkeypatch.setattr(fingerprints, "_READ_IN_FULL", 0)
-        monkeypatch.setattr(fingerprints, "_PIECE", 1 << 16)
+        monkeypatch.setattr(model_files, "_READ_IN_FULL", 0)
+        monkeypatch.setattr(model_files, "_PIECE", 1 << 16)
     layout = Layout(model_of("llama"))
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
     weights = folder / "model.safetensors"

@@ -51,7 +51,7 @@ def _preview(name: str, flags: Flags) -> list["Placement"]:
     from lungfish.cluster.nodes import survey
     from lungfish.cluster.placement import Candidate, Usual, placements, runner_counts
     from lungfish.cluster.secret import secret_for
-    from lungfish.cluster.splits import examine
+    from lungfish.cluster.split_choice import examine
 
     resolver = Resolver(flags.home, flags.machine(), warn=lambda _: None)
     model = resolver.find(name).override(flags.model_overrides)

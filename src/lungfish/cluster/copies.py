@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from lungfish.errors import StartupError
-from lungfish.fingerprints import fingerprint
 from lungfish.messages.worker import Hire
+from lungfish.model_files import fingerprint
 from lungfish.models.catalogue import Catalogue
 from lungfish.models.weights import Repo, expand, weights_from
 from lungfish.settings import ModelSpec

@@ -6,21 +6,21 @@ import socket
 import trio
 
 from lungfish.cluster.handshake import PATIENCE_SECONDS, detach, dial, split_address
+from lungfish.device import device_kind, visible_gpus
 from lungfish.errors import TooEarlyError, first_error
 from lungfish.link import open_link
-from lungfish.memory.ceiling import machine_ceiling, machine_device
+from lungfish.memory.ceiling import machine_ceiling
 from lungfish.messages.ends import ActorName, End
 from lungfish.messages.worker import Device, FromWorker, Node, Survey, ToWorker
-from lungfish.models.machine import gpus
 
 TO_WORKER = End[ToWorker, FromWorker](peer="spare", receives=FromWorker)
 
 
 def this_node(budget: int | None, rdma: tuple[str, ...]) -> Node:
     """Several GPUs in one machine are taken to be alike. Each runner measures its own."""
-    ceiling, own = machine_ceiling(budget).limit, gpus()
-    devices = [Device(ceiling=ceiling, gpu=gpu) for gpu in own] if len(own) > 1 else [Device(ceiling=ceiling)]
-    return Node.model_validate({"kind": machine_device(), "devices": devices, "rdma": rdma})
+    ceiling, gpus = machine_ceiling(budget).limit, visible_gpus()
+    devices = [Device(ceiling=ceiling, gpu=gpu) for gpu in gpus] if len(gpus) > 1 else [Device(ceiling=ceiling)]
+    return Node(kind=device_kind(), devices=tuple(devices), rdma=rdma)
 
 
 async def survey(budget: int | None, rdma: tuple[str, ...], workers: tuple[str, ...], secret: bytes) -> list[Node]:

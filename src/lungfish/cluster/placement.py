@@ -7,7 +7,7 @@ from itertools import product
 from math import ceil
 
 from lungfish.cluster.seating import Seat, arrange, mismatch, seats_of, transport_of
-from lungfish.cluster.splits import Verdict, best_split
+from lungfish.cluster.split_choice import Verdict, best_split
 from lungfish.memory.capacity import longest_context
 from lungfish.memory.ceiling import buffer_pool
 from lungfish.memory.geometry import UnknownGeometryError, context_limit, rough_footprint

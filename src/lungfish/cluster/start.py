@@ -8,10 +8,10 @@ import trio
 from lungfish.cluster.nodes import survey
 from lungfish.cluster.seating import Seat, arrange, mismatch, transport_of
 from lungfish.cluster.secret import secret_for
-from lungfish.cluster.splits import examine, require_split
+from lungfish.cluster.split_choice import examine, require_split
 from lungfish.errors import StartupError
-from lungfish.fingerprints import fingerprint, stamp
 from lungfish.messages.shard import Split
+from lungfish.model_files import fingerprint, stamp
 from lungfish.models.weights import read_metadata
 from lungfish.settings import ModelSpec, Settings
 

@@ -5,21 +5,22 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import mlx.core as mx
 import psutil
 import structlog
 
+from lungfish.device import device_kind
 from lungfish.engine.pacing import held_by_mlx, paced
 from lungfish.engine.state import pages
 from lungfish.engine.state.live import State
 from lungfish.memory import malloc
-from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, host_pools, require_room
-from lungfish.memory.pool import Pool
+from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, require_room
+from lungfish.memory.pool import gpu_pool, host_pools
 from lungfish.messages.footprint import Footprint
 from lungfish.messages.runner import Reading
+from lungfish.model_files import weights_size
 from lungfish.settings import ModelSpec, Settings
 from lungfish.sizes import format_size
 
@@ -57,7 +58,7 @@ class Gauge:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.device = _device()
+        self.device = "cpu" if pages.on_cpu() else device_kind()
         self._process = psutil.Process()
         self._half_slack = 0
         self._in_chunk = False
@@ -79,8 +80,7 @@ class Gauge:
                 return ceiling_of(host_pools(), budget, int(mx.device_info()["max_recommended_working_set_size"]))
             case "cuda":
                 info = mx.device_info()
-                gpu = Pool("the GPU's memory", int(info["total_memory"]), int(info["free_memory"]))
-                return ceiling_of([gpu], budget)
+                return ceiling_of([gpu_pool(int(info["total_memory"]), int(info["free_memory"]))], budget)
 
     def resident(self) -> int:
         if self.device != "cpu":
@@ -115,7 +115,7 @@ class Gauge:
         With `wait` it sits out a shortage that other programs cause: a runner that has run before should not give up.
         One rank of a sharded model loads only its `share`.
         """
-        weights = int(share * sum(_weights_size(folder) for folder in (spec.path, spec.adapter) if folder))
+        weights = int(share * weights_size(spec.path, spec.adapter))
         if wait and self.room() < weights <= self.limit - self.resident():
             log.warning(f"waiting for {format_size(weights)} of memory to load the weights")
             while self.room() < weights <= self.limit - self.resident():
@@ -191,15 +191,3 @@ class Gauge:
 def _depth(room: int, layer: int) -> int:
     """Unless they run strictly in turn, a layer's buffers outlast it by a moment, so one more must fit."""
     return max(1, room // max(1, layer) - 1)
-
-
-def _device() -> Literal["cpu", "metal", "cuda"]:
-    if pages.on_cpu():
-        return "cpu"
-    return "metal" if mx.metal.is_available() else "cuda"
-
-
-def _weights_size(folder: Path) -> int:
-    # Training leaves numbered checkpoints beside an adapter, and some models ship a second copy under another name.
-    files = [*folder.glob("model*.safetensors"), *folder.glob("adapters.safetensors")]
-    return sum(file.stat().st_size for file in files if file.is_file())

@@ -20,7 +20,7 @@ from lungfish.front.scheduler import SchedulerClient
 from lungfish.front.ticket import Ticket
 from lungfish.front.watch import Watch
 from lungfish.messages.admission import Admit, Admitted, Count, Counted, Refused
-from lungfish.messages.control import ActorStatus, Roster
+from lungfish.messages.control import ActorList, ActorStatus
 from lungfish.messages.refusal import Broken, TooLong
 from lungfish.metrics import Metrics
 from lungfish.settings import ModelSpec, Settings
@@ -40,9 +40,9 @@ class Front:
         self._unaccepted: set[trio.CancelScope] = set()
         self._replies: set[Reply] = set()
 
-    def update_roster(self, roster: Roster) -> None:
-        self.actors = roster.actors
-        self.admission.set_started(any(actor.role == "admission" and actor.ready for actor in roster.actors))
+    def update_actors(self, listed: ActorList) -> None:
+        self.actors = listed.actors
+        self.admission.set_started(any(actor.role == "admission" and actor.ready for actor in listed.actors))
 
     async def healthy(self) -> bool:
         snapshot = await self.scheduler.inspect()

@@ -32,7 +32,7 @@ class ActorStatus(Message):
     worker: str | None = None  # Where `pid` is, if not on this machine.
 
 
-class Roster(Message):
+class ActorList(Message):
     """Tells the front of every change among the actors."""
 
     actors: tuple[ActorStatus, ...]
@@ -91,12 +91,12 @@ class StopModel(Message):
     model: str
 
 
-class Excuse(Message):
+class ResetBackoff(Message):
     """A request was found to blame for this runner's deaths, so they are no crash loop."""
 
     runner: int
 
 
-Notice = Assign | Roster | Running | ModelFailed
+Notice = Assign | ActorList | Running | ModelFailed
 ToChild = Wire | Drain | Notice
-FromChild = Heartbeat | Wired | StandingBy | Ready | Stalled | Fatal | StartModel | StopModel | Excuse
+FromChild = Heartbeat | Wired | StandingBy | Ready | Stalled | Fatal | StartModel | StopModel | ResetBackoff

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from lungfish.device import DeviceKind
 from lungfish.message import Message
 from lungfish.messages.control import Assign, FromChild, Heartbeat
 from lungfish.messages.ends import ActorName
@@ -18,7 +19,7 @@ class Device(Message):
 class Node(Message):
     """A machine that can hold runners."""
 
-    kind: Literal["metal", "cuda", "cpu"]
+    kind: DeviceKind
     devices: tuple[Device, ...]
     rdma: tuple[str, ...] = ()  # Its RDMA device towards each node, the server's first.
     worker: str | None = None  # HOST:PORT as the server was given it. None for the server's own machine.

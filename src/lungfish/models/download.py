@@ -23,8 +23,9 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from lungfish.errors import StartupError
+from lungfish.model_files import WEIGHT_FILES
 from lungfish.models.hub import Listing, explained
-from lungfish.models.weights import WEIGHT_FILES, Progress, Repo
+from lungfish.models.weights import Progress, Repo
 from lungfish.sizes import format_size
 
 _SPARE_DISK = 256 * 2**20

@@ -10,7 +10,8 @@ from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
 from lungfish.errors import StartupError
-from lungfish.models.weights import WEIGHT_FILES, Metadata, Repo, Unreachable, lack_among, parse_model_config
+from lungfish.model_files import WEIGHT_FILES
+from lungfish.models.weights import Metadata, Repo, Unreachable, lack_among, parse_model_config
 
 # What mlx-lm may open. Python files are only run under --trust-remote-code.
 _NEEDED = (WEIGHT_FILES, "*.json", "*.jinja", "*.txt", "*.py", "*.tiktoken", "tokenizer.model", "tiktoken.model")

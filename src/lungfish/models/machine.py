@@ -1,28 +1,13 @@
 """What this machine has room for, judged without MLX."""
 
-import os
-import subprocess
 from functools import cached_property
 from math import ceil
 
-from lungfish.memory.ceiling import Ceiling, machine_ceiling, machine_device
+from lungfish.device import DeviceKind, device_kind, visible_gpus
+from lungfish.memory.ceiling import Ceiling, machine_ceiling
 from lungfish.models.choice import Fit
 from lungfish.models.config import ModelTable
 from lungfish.models.weights import Metadata, Weights
-
-
-def gpus() -> list[str]:
-    """The NVIDIA GPUs that runners may use, as CUDA_VISIBLE_DEVICES names them."""
-    if machine_device() != "cuda":
-        return []
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        return visible.replace(",", " ").split()
-    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-    try:
-        done = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return done.stdout.split()
 
 
 class Machine:
@@ -33,8 +18,8 @@ class Machine:
         self._budget = budget
 
     @cached_property
-    def device(self) -> str:
-        return machine_device()
+    def device(self) -> DeviceKind:
+        return device_kind()
 
     @cached_property
     def ceiling(self) -> Ceiling:
@@ -53,7 +38,7 @@ class Machine:
     @cached_property
     def _devices(self) -> int:
         """Workers are taken to be like this machine."""
-        return max(1, len(gpus())) * (1 + self._workers)
+        return max(1, len(visible_gpus())) * (1 + self._workers)
 
     def fit(self, weights: Weights, metadata: Metadata, table: ModelTable) -> Fit:
         """Goes by the ceiling's fixed limit, so that what is open today does not change the choice of weights."""

@@ -82,12 +82,11 @@ class Resolver:
         if len(model.weights) == 1 and fit.weights.local() and fit.size < self.machine.limit:
             return fit  # With nothing to choose or download, the runner's measurements say it better.
         if fit.context == 0:
-            step = "Raise --memory-budget, or choose" if ceiling.source == "--memory-budget" else "Choose"
             each = f" for each of {self.machine.copies} replicas" * (self.machine.copies > 1)
             raise StartupError(
                 f"{model.name} does not fit: its {'smallest ' * (len(model.weights) > 1)}weights need "
                 f"{format_size(fit.size)}{each} beside the runner and a request, and {ceiling.source} allows "
-                f"{format_size(self.machine.limit)}. {step} a smaller model: see `lungfish models`."
+                f"{format_size(self.machine.limit)}. {ceiling.advice('a smaller model')}: see `lungfish models`."
             )
         if not fit.roomy:
             self._warn(

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from lungfish.errors import StartupError
+from lungfish.model_files import ADAPTER_WEIGHTS, WEIGHT_FILES, weights_size
 
-WEIGHT_FILES = "model*.safetensors"  # What mlx-lm loads.
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json")
 
 
@@ -134,12 +134,12 @@ def parse_model_config(content: bytes, place: object) -> dict[str, Any]:
 def read_metadata(folder: Path) -> Metadata:
     try:
         config = parse_model_config((folder / "config.json").read_bytes(), folder)
-        return Metadata(config, sum(file.stat().st_size for file in folder.glob(WEIGHT_FILES)))
+        return Metadata(config, weights_size(folder))
     except OSError as error:
         raise StartupError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
 def check_adapter(folder: Path) -> None:
-    for name in ("adapter_config.json", "adapters.safetensors"):
+    for name in ("adapter_config.json", ADAPTER_WEIGHTS):
         if not os.path.isfile(folder / name):  # noqa: PTH113  (pathlib raises for a name that is too long)
             raise StartupError(f"The adapter folder {folder} has no {name}. Name a folder that mlx_lm.lora wrote.")

@@ -6,7 +6,7 @@ from lungfish.memory.ledger import Ledger, Urgency
 from lungfish.messages import persistence as disk
 from lungfish.messages import runner
 from lungfish.messages import scheduler as front
-from lungfish.messages.control import Excuse, Ready, Running
+from lungfish.messages.control import Ready, ResetBackoff, Running
 from lungfish.messages.entry import BLOCK
 from lungfish.messages.refusal import Broken, QueueFull, Refusal
 from lungfish.messages.retries import MAX_FAILURES
@@ -248,7 +248,7 @@ class Scheduler:
             if sequence.prefilling:
                 sequence.request.ran_out_of_memory(replica.planned_chunk)
             if self.requests.interrupted(sequence.request, _KILLS_RUNNER):
-                self._world.to_supervisor(Excuse(runner=index))
+                self._world.to_supervisor(ResetBackoff(runner=index))
 
     def disk_linked(self) -> None:
         for shelf in self.shelves.values():

@@ -228,7 +228,7 @@ class Supervisor:
                 self._start_model(model, on_demand=True)
             case control.StopModel(model=name):
                 self._stop_model(name)
-            case control.Excuse(runner=index) if blamed := self._posts.get(ActorName(role="runner", index=index)):
+            case control.ResetBackoff(runner=index) if blamed := self._posts.get(ActorName(role="runner", index=index)):
                 blamed.crew.restarts.worked()
 
     def _became_ready(self, post: Post) -> None:
@@ -240,7 +240,7 @@ class Supervisor:
     def _publish(self) -> None:
         own = ActorStatus(role="supervisor", pid=os.getpid(), restarts=0, ready=True)
         actors = (post.status() for post in self._posts.values() if not post.crew.closing)
-        roster = control.Roster(actors=(own, *actors))
+        roster = control.ActorList(actors=(own, *actors))
         for front in self._of("front"):
             front.send(roster)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING
 
+from lungfish.device import DeviceKind
 from lungfish.engine.errors import UnsupportedError
 from lungfish.messages.job import Sampling
 
@@ -18,14 +19,12 @@ if TYPE_CHECKING:
     from lungfish.engine.forward.tuned import Program
     from lungfish.engine.patches import Stored
 
-BackendName: TypeAlias = Literal["metal", "cuda", "cpu"]
-
 
 @dataclass(frozen=True)
 class Installation:
     """Which of MLX's builds is installed, and whether it can run at full speed."""
 
-    backend: BackendName
+    backend: DeviceKind
     shortfall: str | None = None  # What is lost and how to get it. None: the fast path is available.
 
 

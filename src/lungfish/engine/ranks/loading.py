@@ -16,7 +16,7 @@ from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.loading import LoadedModel, examine, open_model
 from lungfish.engine.measure import Gauge
 from lungfish.engine.ranks.group import Ranks
-from lungfish.engine.ranks.splitting import SplitError, split_model, trunk_of
+from lungfish.engine.ranks.sharding import SplitError, split_model, trunk_of
 from lungfish.errors import StartupError
 from lungfish.messages.job import Sampling
 from lungfish.messages.shard import Shard

@@ -12,8 +12,8 @@ import xxhash
 
 from lungfish.cache.format import FORMAT_VERSION
 from lungfish.engine.state.layout import Layout
-from lungfish.fingerprints import stamp
 from lungfish.messages.shard import Shard
+from lungfish.model_files import stamp
 from lungfish.settings import ModelSpec
 
 # The first release put one of these in a setup's name. The second group always computed in float32.

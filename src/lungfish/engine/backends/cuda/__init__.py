@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager
 from importlib import metadata
 from typing import TYPE_CHECKING
 
+from lungfish.device import first_gpu
 from lungfish.engine.backends.base import Backend
 from lungfish.engine.errors import UnsupportedError
 from lungfish.errors import StartupError
-from lungfish.memory.ceiling import first_gpu
 from lungfish.messages.job import Sampling
 from lungfish.settings import Settings
 

@@ -17,7 +17,7 @@ Verdict = Workable | Unworkable
 async def examine(config: dict[str, Any], ranks: Iterable[int], adapted: bool) -> list[Verdict]:
     """Asks another process, since importing MLX would stay with this one for good."""
     done = await trio.run_process(
-        [sys.executable, "-P", "-m", "lungfish.engine.splits"],
+        [sys.executable, "-P", "-m", "lungfish.engine.ranks.split_probe"],
         stdin=json.dumps({"config": config, "ranks": sorted(set(ranks)), "adapted": adapted}).encode(),
         capture_stdout=True,
         capture_stderr=True,

@@ -1,4 +1,4 @@
-"""Two names for a model's files, neither of which reads hundreds of gigabytes.
+"""Which of a model's files are loaded, their size, and two hashes of them that do not read hundreds of gigabytes.
 
 A `fingerprint` is the same for every copy, and tells whether a worker has the server's weights. A `stamp` notices
 every change, but differs between large copies, and names what the prompt cache depends on.
@@ -12,12 +12,21 @@ import xxhash
 
 from lungfish.settings import ModelSpec
 
+WEIGHT_FILES = "model*.safetensors"  # What mlx-lm loads.
+ADAPTER_WEIGHTS = "adapters.safetensors"
+
 _SUFFIXES = {".safetensors", ".py"}
 _CONFIGS = {"config.json", "adapter_config.json"}
-_LOADED = ("model*.safetensors", "adapters.safetensors", "*.py", *_CONFIGS)
+_LOADED = (WEIGHT_FILES, ADAPTER_WEIGHTS, "*.py", *_CONFIGS)
 _READ_IN_FULL = 1 << 30  # A folder of this size takes a fraction of a second, having just been loaded.
 _PIECE = 1 << 20
 _SAMPLE_SIZE = 1 << 14
+
+
+def weights_size(folder: Path, adapter: Path | None = None) -> int:
+    """Leaves out a second copy under another name, and the checkpoints that training puts beside an adapter."""
+    files = [*folder.glob(WEIGHT_FILES), *(adapter.glob(ADAPTER_WEIGHTS) if adapter else ())]
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def fingerprint(folder: Path) -> str:

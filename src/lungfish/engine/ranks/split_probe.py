@@ -16,7 +16,7 @@ import mlx.core as mx
 from mlx import nn
 
 from lungfish.engine import patches
-from lungfish.engine.ranks.splitting import SplitError, split_model
+from lungfish.engine.ranks.sharding import SplitError, split_model
 from lungfish.engine.state import Layout
 from lungfish.messages.shard import Split, Unworkable, Workable
 

@@ -1,0 +1,61 @@
+"""The device that runners compute on, found without importing MLX."""
+
+import os
+import subprocess
+import sys
+from importlib import metadata
+from typing import Literal
+
+DeviceKind = Literal["metal", "cuda", "cpu"]
+
+_MIB = 2**20
+
+
+def device_kind() -> DeviceKind:
+    """By the build of MLX that is installed."""
+    if sys.platform == "darwin":
+        return "metal"
+    # CUDA's build is installed over the CPU's, which may still be listed.
+    cuda_builds = [build for major in (12, 13) for build in metadata.distributions(name=f"mlx-cuda-{major}")]
+    return "cuda" if cuda_builds else "cpu"
+
+
+def visible_gpus() -> list[str]:
+    """The NVIDIA GPUs that runners may use, as CUDA_VISIBLE_DEVICES names them."""
+    if device_kind() != "cuda":
+        return []
+    return _named_gpus() or list(map(str, _numbers_from("nvidia-smi", "--query-gpu=index", "--format=csv,noheader")))
+
+
+def first_gpu() -> str:
+    """The NVIDIA GPU that MLX takes in this process."""
+    return next(iter(_named_gpus()), "0")
+
+
+def gpu_memory() -> tuple[int, int] | None:
+    """The total and the free bytes of `first_gpu`, if nvidia-smi knows them."""
+    query = ("--query-gpu=memory.total,memory.free", "--format=csv,noheader")
+    match _numbers_from("nvidia-smi", f"--id={first_gpu()}", *query):
+        case [total, free]:
+            return total * _MIB, free * _MIB
+    return None
+
+
+def metal_working_set(total: int) -> int:
+    """Only Metal can tell its recommended working set. This is the usual answer, unless the user has set one."""
+    match _numbers_from("sysctl", "-n", "iogpu.wired_limit_mb"):
+        case [wired] if wired:
+            return wired * _MIB
+    return total * 3 // 4 if total > 32 * 2**30 else total * 2 // 3
+
+
+def _named_gpus() -> list[str]:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+
+
+def _numbers_from(*command: str) -> list[int]:
+    try:
+        output = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [int(word) for word in output.split() if word.isdecimal()]
