@@ -88,7 +88,7 @@ def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Stepper, C
             return engine, engine.loop, engine.obey
         loaded = prepare_rank(order.model, order.shard, settings, backend, order.restarted, order.setups)
         engine = Engine(loaded, speculation=False, node=order.node)
-        lockstep = Lockstep(engine, loaded.peers)
+        lockstep = Lockstep(engine, loaded.ranks)
         return engine, lockstep, lockstep.obey
 
     return start

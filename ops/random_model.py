@@ -25,7 +25,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import quantize_model
 from tokenizers import Tokenizer
 
-from lungfish.engine.host import to_host
+from lungfish.engine.arrays import to_host
 from lungfish.engine.patches import model_classes
 from ops.echo import echo_weights
 

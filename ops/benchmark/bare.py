@@ -51,7 +51,7 @@ def loop_rate(loaded, streams: int, prompt: int, reply: int) -> float:
 def _greedy(logits):
     import mlx.core as mx
 
-    from lungfish.engine.host import to_host
+    from lungfish.engine.arrays import to_host
 
     if mx.default_device().type == mx.cpu:  # MLX's own argmax is slow there.
         return mx.array(to_host(logits.astype(mx.float32)).argmax(axis=-1), mx.uint32)

@@ -35,7 +35,7 @@ def run(spec, shard, home, prompts, sampling):
     loaded.backend.report_seconds = 0  # Each rank would otherwise group its steps by its own clock.
     engine, reports = Engine(loaded, speculation=False), []
     engine.connect(reports.append)
-    lockstep = Lockstep(engine, loaded.peers)
+    lockstep = Lockstep(engine, loaded.ranks)
 
     # Each rank has its own seed, so their replies agree only if they take the first rank's tokens.
     terms = {"id": "r", "model": "m", "max_tokens": 16, "stop_tokens": ()}

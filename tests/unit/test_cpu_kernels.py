@@ -217,10 +217,10 @@ def test_restored_state_is_copied_once_and_the_cache_is_left_as_it_was(fastest, 
 
     def go_on(token):
         state = tier.restore([entry.key for entry in entries], reserved=700)
-        place = address(state.full_kv[0].arrays()[0])
+        place = address(state.full_attention[0].arrays()[0])
         state.reserve(700)
         logits = step(forward, (state, [token] * 5))[0].tolist()
-        assert (address(state.full_kv[0].arrays()[0]), state.capacity) == (place, 768)
+        assert (address(state.full_attention[0].arrays()[0]), state.capacity) == (place, 768)
         return logits
 
     assert go_on(41) != expected

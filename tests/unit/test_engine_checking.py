@@ -11,10 +11,10 @@ from structlog.testing import capture_logs
 
 from lungfish import build
 from lungfish.engine.calibration import WarmUp
-from lungfish.engine.choice import choose_forward
 from lungfish.engine.forward.batch import Batch
 from lungfish.engine.forward.checking import Checker
 from lungfish.engine.forward.plain import PlainForward
+from lungfish.engine.loading import choose_forward
 from lungfish.engine.state import Layout
 from tests.support.engine import TunedBackend, prepared, text
 from tests.support.models import VOCABULARY, tiny_model

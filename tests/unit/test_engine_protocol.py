@@ -6,7 +6,7 @@ import pytest
 
 from lungfish.cache.chain import Chain
 from lungfish.engine.commands import Engine
-from lungfish.engine.peers import Peers
+from lungfish.engine.distributed import RankGroup
 from lungfish.engine.state import RamTier
 from lungfish.messages.constraints import Constraints
 from lungfish.messages.runner import Halt, Hello, Keep, Loaded, Missed, Plan, Release, Save, Stepped
@@ -213,18 +213,18 @@ def test_a_device_error_ends_the_runner():
         driver.finish()
 
 
-class PeersWithNoCache(Peers):
+class RanksWithNoCache(RankGroup):
     alone = False
 
-    def least(self, value):
+    def all_min(self, value):
         return 0
 
-    def same(self, value):
+    def all_equal(self, value):
         return True
 
 
 def test_a_rank_starts_from_nothing_when_another_lacks_the_state():
-    driver = driver_with(peers=PeersWithNoCache())
+    driver = driver_with(ranks=RanksWithNoCache())
     expected = driver.generate(text(10))
     checkpoint = Chain(pack(text(10))).checkpoint(8)
     driver.engine.obey(Release(attempt=1, keep=(checkpoint,)))
@@ -233,18 +233,18 @@ def test_a_rank_starts_from_nothing_when_another_lacks_the_state():
 
 
 def test_a_lost_rank_is_not_blamed_on_the_request_that_was_starting():
-    class LostPeers(PeersWithNoCache):
-        def least(self, value):
+    class LostRanks(RanksWithNoCache):
+        def all_min(self, value):
             raise RuntimeError("[ring] connection to a peer was lost")
 
-    driver = driver_with(peers=LostPeers())
+    driver = driver_with(ranks=LostRanks())
     with pytest.raises(RuntimeError):
         driver.start(text(10))
     assert driver.replies[1].end is None
 
 
 def test_running_out_of_memory_ends_a_rank_since_the_others_are_still_in_the_step():
-    driver = driver_with(forward=Failing(MemoryError()), peers=PeersWithNoCache())
+    driver = driver_with(forward=Failing(MemoryError()), ranks=RanksWithNoCache())
     driver.start(text(10))
     with pytest.raises(MemoryError):
         driver.finish()

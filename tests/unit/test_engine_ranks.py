@@ -10,8 +10,8 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
+from lungfish.engine.distributed import RankGroup
 from lungfish.engine.patches import offline
-from lungfish.engine.ranks.group import Ranks
 from lungfish.engine.ranks.lockstep import Lockstep
 from lungfish.engine.ranks.split_probe import judge
 from lungfish.errors import StartupError
@@ -84,7 +84,7 @@ def test_a_models_compiled_function_does_not_keep_a_stand_in_for_a_collective(mo
 @pytest.mark.skipif(mx.distributed.is_available("jaccl"), reason="this machine has RDMA")
 def test_a_back_end_that_is_missing_is_a_mistake_and_no_crash():
     with pytest.raises(StartupError, match=r"no jaccl back end.*--rdma"):
-        Ranks(Shard(group=0, rank=0, ranks=2, split="tensor", transport="jaccl"))
+        RankGroup(Shard(group=0, rank=0, ranks=2, split="tensor", transport="jaccl"))
 
 
 def config_of(model):
@@ -136,7 +136,7 @@ def test_a_model_far_larger_than_memory_is_judged_from_its_config_alone():
 def test_a_rank_says_that_memory_is_free_only_once_it_has_obeyed():
     driver, held = Driver(tiny_model()), []
     attempt = driver.start(text(9)).attempt
-    lockstep = Lockstep(driver.engine, driver.loaded.peers)
+    lockstep = Lockstep(driver.engine, driver.loaded.ranks)
     lockstep.obey(Release(attempt=attempt, keep=()), then=lambda: held.append(len(driver.engine.loop.sequences)))
     assert held == []
     lockstep.step()

@@ -11,12 +11,12 @@ from mlx_lm.models.cache import ConcatenateKVCache
 from mlx_lm.utils import load_model
 
 from lungfish import build
+from lungfish.engine.arrays import nbytes, on_cpu
 from lungfish.engine.calibration import WarmUp, measure_footprint
 from lungfish.engine.forward.batch import Batch
 from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.measure import Gauge, is_out_of_memory
 from lungfish.engine.state import Layout
-from lungfish.engine.state.pages import nbytes, on_cpu
 from lungfish.memory.geometry import UnknownGeometryError, context_limit, context_within, rough_footprint
 from lungfish.settings import Settings
 from tests.support.engine import TunedBackend, prepared, text
@@ -178,9 +178,9 @@ def test_a_decode_step_with_large_layers_is_paced_and_gives_the_same_logits():
     def step(layer_bytes):
         state, _ = prefill(loaded, [40])
         footprint = loaded.footprint.model_copy(update={"layer_per_sequence": layer_bytes})
-        with loaded.gauge.decode(loaded.model, footprint, 1, 40) as pace:
+        with loaded.gauge.decode(loaded.model, footprint, 1, 40) as limiter:
             logits = loaded.forward(Batch.of([(state, [65])])).logits
-        return pace and pace.layers, logits.tolist()
+        return limiter and limiter.layers, logits.tolist()
 
     (unpaced, expected), (layers, logits) = step(MIB), step(GIB)
     assert (unpaced, layers, logits) == (None, len(loaded.model.layers), expected)

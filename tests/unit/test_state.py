@@ -14,8 +14,9 @@ from structlog.testing import capture_logs
 from lungfish import model_files
 from lungfish.cache.chain import Chain
 from lungfish.cache.store import Store
+from lungfish.engine.arrays import nbytes, on_cpu
 from lungfish.engine.backends.cuda import generic
-from lungfish.engine.state import AbsentError, Layout, RamTier, pages, setup_of
+from lungfish.engine.state import AbsentError, Layout, RamTier, setup_of
 from lungfish.memory import malloc
 from lungfish.messages.entry import BLOCK
 from lungfish.messages.shard import Shard
@@ -90,7 +91,7 @@ def go_on(model, state):
 
 def close(a, b):
     # Steps of unlike widths take unlike kernels, and a GPU's may multiply float32 with 10 bits of mantissa.
-    return mx.allclose(a, b, atol=1e-3 if pages.on_cpu() else 0.02 * b.abs().max().item()).item()
+    return mx.allclose(a, b, atol=1e-3 if on_cpu() else 0.02 * b.abs().max().item()).item()
 
 
 def keys(entries):
@@ -234,7 +235,7 @@ def test_state_restored_with_room_goes_on_in_those_buffers_and_leaves_the_tier_a
 def unevaluated(layout, blocks):
     """State of any length, at no cost."""
     state = layout.new_state()
-    for layer in state.full_kv:
+    for layer in state.full_attention:
         layer.fill([], spare=blocks * BLOCK)
     state.resume(blocks * BLOCK)
     return state
@@ -247,7 +248,7 @@ def test_a_checkpoint_too_large_for_one_array_is_not_saved():
     assert RamTier(layout, SETUP).export(CHAIN.checkpoint(BLOCK), state) is None
 
 
-@pytest.mark.skipif(not pages.on_cpu(), reason="only the host's memory is asked for in advance")
+@pytest.mark.skipif(not on_cpu(), reason="only the host's memory is asked for in advance")
 def test_an_eviction_with_no_room_to_copy_gives_up_the_whole_run(monkeypatch):
     layout = Layout(model_of("llama"))
     tier, require = RamTier(layout, SETUP), malloc.require
@@ -289,7 +290,7 @@ def test_state_is_never_held_twice_and_entries_pin_nothing_more():
     for tokens, count in ((1, 1), (BLOCK, 1), ((blocks - 1) * BLOCK - 1, blocks - 1), (blocks * BLOCK, blocks)):
         state.reserve(tokens)
         mx.eval(state.arrays())
-        assert pages.nbytes(state.arrays()) == count * block
+        assert nbytes(state.arrays()) == count * block
         holds(count)
     state.resume(blocks * BLOCK)
     tier.release(state, chain.blocks)

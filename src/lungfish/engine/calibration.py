@@ -10,12 +10,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from lungfish.engine import records
+from lungfish.engine import startup_cache
+from lungfish.engine.arrays import nbytes
 from lungfish.engine.forward.batch import Batch, Forward
 from lungfish.engine.measure import Cost, Gauge
-from lungfish.engine.state import pages
 from lungfish.engine.state.layout import Layout
-from lungfish.engine.state.live import State
+from lungfish.engine.state.sequence import State
 from lungfish.errors import StartupError
 from lungfish.memory.ceiling import interpreter_growth
 from lungfish.memory.chunks import MIN_CHUNK, SAFETY
@@ -49,14 +49,14 @@ def measure_footprint(gauge: Gauge, warm_up: Callable[[], "WarmUp"], setup: str,
     conditions = f"{path}; {gauge.limit} {gauge.settings.speculation} {os.environ.get('MLX_DISABLE_COMPILE')}"
     gauge.release()
     cold = gauge.resident()
-    if not (record := records.recall(file, conditions)):
+    if not (record := startup_cache.load(file, conditions)):
         probes = warm_up()
         # The samples are for whoever wonders where the figures came from.
         record = {"footprint": probes.footprint().model_dump(), "samples": probes.prefills + probes.decodes}
         del probes
         gauge.release()
         record["added"] = max(0, gauge.resident() - cold)
-        records.remember(file, conditions, record)
+        startup_cache.store(file, conditions, record)
     idle = cold + record["added"] + gauge.pool + interpreter_growth(gauge.device)
     gauge.plan_for(idle)
     return Footprint.model_validate(record["footprint"] | {"weights": idle, "pool": gauge.pool})
@@ -148,7 +148,7 @@ class WarmUp:
         sizes = []
         for _ in range(2):
             self._model(mx.array([self._tokens(step)]), cache=state.caches())
-            sizes.append(pages.nbytes(state.snapshot_arrays()))
+            sizes.append(nbytes(state.snapshot_arrays()))
         return ceil(max(0, sizes[1] - sizes[0]) / step)
 
     def _prefill(self, chunk: int, context: int, seconds: float = _QUICK_SECONDS) -> Sample:
@@ -173,7 +173,7 @@ class WarmUp:
             output = self._forward(Batch.of([(state, self._tokens(tokens))], wants_logits=tokens == 1))
             logits = [] if output.logits is None else [output.logits]
             mx.eval(output.state, logits)
-            size = pages.nbytes(logits)
+            size = nbytes(logits)
             del output, logits
             outside = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()

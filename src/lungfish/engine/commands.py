@@ -129,7 +129,7 @@ class Engine:
             state = self._restore(start)
         except Exception as error:
             # A device's error or a lost rank is not the request's fault, and ends the process.
-            if not (is_out_of_memory(error) and self._loaded.peers.alone):
+            if not (is_out_of_memory(error) and self._loaded.ranks.alone):
                 raise
             self._refuse(start, error)
             return
@@ -141,7 +141,7 @@ class Engine:
             self.loop.sequences[start.attempt] = sequence
             if sequence.complete:
                 self.loop.halt(sequence)
-        if not self._loaded.peers.same(start.attempt in self.loop.sequences):
+        if not self._loaded.ranks.all_equal(start.attempt in self.loop.sequences):
             raise RuntimeError("a sequence started on some ranks and not on others")
 
     def _refuse(self, start: Start, error: Exception) -> None:
@@ -158,7 +158,7 @@ class Engine:
             log.warning("cached state could not be restored", request=start.job.id, cause=str(error))
             if isinstance(error, AbsentError):
                 self._report(Missed(keys=error.keys))
-        everywhere = self._loaded.peers.least(state is not None)
+        everywhere = self._loaded.ranks.all_min(state is not None)
         return state if state and everywhere else self._loaded.layout.new_state()
 
     def _store(

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from lungfish.engine.arrays import to_host
 from lungfish.engine.backends import Backend
 from lungfish.engine.forward.batch import Batch, Row
-from lungfish.engine.host import to_host
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.sampling import Scores
 from lungfish.engine.sequence import Sequence
@@ -19,7 +19,7 @@ from lungfish.tokens import pack
 
 
 @dataclass
-class Part:
+class SequenceStep:
     """One sequence's part in a step."""
 
     sequence: Sequence
@@ -31,7 +31,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Flight:
-    parts: list[Part]
+    parts: list[SequenceStep]
     tokens: mx.array  # (sequences, width)
 
     @property
@@ -51,7 +51,7 @@ class Flight:
 
 def launch(loaded: LoadedModel, batch: list[Sequence], width: int, after: Flight | None) -> Flight:
     """Starts a step of `width` tokens for each sequence, of which all but the first are drafted."""
-    parts = [Part(sequence, sequence.state.computed, sequence.drafter.draft(width - 1), []) for sequence in batch]
+    parts = [SequenceStep(it, it.state.computed, it.drafter.draft(width - 1), []) for it in batch]
     for sequence in batch:
         sequence.reserve()
     inputs = after.tokens if after else mx.array([[it.sequence.tokens[-1], *it.draft] for it in parts], mx.uint32)
@@ -62,7 +62,7 @@ def launch(loaded: LoadedModel, batch: list[Sequence], width: int, after: Flight
     samplings = [sequence.job.sampling for sequence in batch for _ in range(width)]
     positions = [part.start + 1 + column for part in parts for column in range(width)]
     shaped = _shaped(parts, output.logits, inputs, counted=0 if after else 1)
-    drawn = loaded.peers.leaders(loaded.backend.sample(shaped, samplings, positions))
+    drawn = loaded.ranks.broadcast(loaded.backend.sample(shaped, samplings, positions))
     for number, part in enumerate(parts):
         if (alternatives := part.sequence.job.sampling.logprobs) is not None:
             places = range(number * width, (number + 1) * width)
@@ -76,7 +76,7 @@ def launch(loaded: LoadedModel, batch: list[Sequence], width: int, after: Flight
     return Flight(parts, tokens)
 
 
-def _shaped(parts: list[Part], logits: mx.array, inputs: mx.array, counted: int) -> mx.array:
+def _shaped(parts: list[SequenceStep], logits: mx.array, inputs: mx.array, counted: int) -> mx.array:
     """The logits after biases, penalties and grammars.
 
     The first `counted` of each sequence's inputs are already in its tokens.
@@ -93,7 +93,7 @@ def _shaped(parts: list[Part], logits: mx.array, inputs: mx.array, counted: int)
     )
 
 
-def _constrained(part: Part, logits: mx.array) -> mx.array:
+def _constrained(part: SequenceStep, logits: mx.array) -> mx.array:
     try:
         return part.sequence.constrainer.constrain(logits)
     except Exception as error:
@@ -101,7 +101,7 @@ def _constrained(part: Part, logits: mx.array) -> mx.array:
         return logits
 
 
-def _land(part: Part, drawn: list[int]) -> Advance | None:
+def _land(part: SequenceStep, drawn: list[int]) -> Advance | None:
     """Keeps the drawn tokens up to the first that differs from the draft, since later ones follow a wrong guess."""
     sequence = part.sequence
     position = len(sequence.tokens) - sequence.prompt_length

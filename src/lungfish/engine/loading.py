@@ -12,14 +12,17 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 from mlx_lm.models.cache import make_prompt_cache
 
-from lungfish.engine import patches
+from lungfish.engine import patches, startup_cache
 from lungfish.engine.backends import Backend
 from lungfish.engine.calibration import WarmUp, measure_footprint
-from lungfish.engine.choice import choose_forward
+from lungfish.engine.distributed import RankGroup
+from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Forward
+from lungfish.engine.forward.batched import BatchedForward
 from lungfish.engine.forward.checking import Checker
+from lungfish.engine.forward.plain import PlainForward
+from lungfish.engine.forward.tuned import TunedForward
 from lungfish.engine.measure import Gauge
-from lungfish.engine.peers import Peers
 from lungfish.engine.sampling import warm_up
 from lungfish.engine.state import Layout, setup_of
 from lungfish.errors import StartupError
@@ -48,7 +51,7 @@ class LoadedModel:
     dtype: mx.Dtype
     context_limit: int
     shard: Shard | None
-    peers: Peers = field(default_factory=Peers)
+    ranks: RankGroup = field(default_factory=RankGroup)
 
 
 def prepare(
@@ -94,6 +97,35 @@ def examine(
     forward.separate()
     log.info("model loaded", model=spec.name, device=backend.device, path=backend.compute_path, steps=forward.steps)
     return LoadedModel(spec, model, backend, gauge, layout, setup, forward, footprint, vocabulary, dtype, limit, shard)
+
+
+def choose_forward(model: nn.Module, layout: Layout, backend: Backend, checker: Checker, passed: Path) -> Forward:
+    """A check that passes leaves a record in the folder `passed`, so that a restarted runner need not repeat it."""
+
+    def flaw_of(name: str, forward: Forward) -> str | None:
+        if startup_cache.load(passed / name, backend.conditions()):
+            return None
+        with backend.checking():
+            flaw = checker.flaw(forward)
+        backend.raise_errors()
+        if not flaw:
+            startup_cache.store(passed / name, backend.conditions(), "passed")
+        return flaw
+
+    try:
+        tuned = TunedForward(model, layout, backend.program)
+    except UnsupportedError as reason:
+        log.info("this model runs on mlx-lm's code", reason=str(reason))
+    else:
+        if not (flaw := flaw_of("fast", tuned)):
+            return tuned
+        del tuned
+        log.warning("the device's own ops disagree with mlx-lm on this model, so its code is used", reason=flaw)
+    for name, wide in (("wide", True), ("batched", False)):
+        if not (flaw := flaw_of(name, batched := BatchedForward(model, wide))):
+            return batched
+    log.warning("this model cannot be batched, so its sequences take their steps one at a time", reason=flaw)
+    return PlainForward(model)
 
 
 def _table_positions(model: nn.Module, limit: int, vocabulary: int) -> int | None:

@@ -188,7 +188,7 @@ class Loop:
         try:
             yield
         except Exception as error:
-            if not self._loaded.peers.alone:
+            if not self._loaded.ranks.alone:
                 raise  # The other ranks are still in the step.
             if is_out_of_memory(error):
                 self._fault(sequences, "memory", error)

@@ -12,9 +12,9 @@ import psutil
 import structlog
 
 from lungfish.device import device_kind
-from lungfish.engine.pacing import held_by_mlx, paced
-from lungfish.engine.state import pages
-from lungfish.engine.state.live import State
+from lungfish.engine.arrays import on_cpu, require_memory
+from lungfish.engine.run_ahead import held_by_mlx, limit_run_ahead
+from lungfish.engine.state.sequence import State
 from lungfish.memory import malloc
 from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, require_room
 from lungfish.memory.pool import gpu_pool, host_pools
@@ -58,7 +58,7 @@ class Gauge:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.device = "cpu" if pages.on_cpu() else device_kind()
+        self.device = "cpu" if on_cpu() else device_kind()
         self._process = psutil.Process()
         self._half_slack = 0
         self._in_chunk = False
@@ -142,11 +142,11 @@ class Gauge:
         drafted = footprint.prefill(batch * width, longest) if width > 1 else 0
         layer = footprint.decode_layer(batch, longest) + drafted
         room = footprint.decode_layers(batch, longest) + drafted + self._half_slack
-        return nullcontext() if room >= footprint.layers_ahead * layer else paced(model, _depth(room, layer))
+        return nullcontext() if room >= footprint.layers_ahead * layer else limit_run_ahead(model, _depth(room, layer))
 
     def chunk(self, model: Any, states: Sequence[State], estimate: int) -> AbstractContextManager[Cost]:
         """Surrounds one step of prefill, from its forward pass to its evaluation."""
-        pages.expect(estimate)
+        require_memory(estimate)
         return self.measure(model, states, estimate)
 
     @contextmanager
@@ -157,9 +157,9 @@ class Gauge:
         with self._pooling(depth * estimate):
             in_use, pooled = mx.get_active_memory(), mx.get_cache_memory()
             mx.reset_peak_memory()
-            with paced(model, depth, states) as pace:
+            with limit_run_ahead(model, depth, states) as limiter:
                 yield cost
-            cost.layers, cost.recurrent = pace.layers, pace.recurrent
+            cost.layers, cost.recurrent = limiter.layers, limiter.recurrent
             mx.synchronize()
             if depth == 1 and not pooled:
                 # State that the step created is not transient.

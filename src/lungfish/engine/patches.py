@@ -53,7 +53,7 @@ def decoded_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Stored:
+class TensorSource:
     """An array that has not been read yet, and where it is."""
 
     array: mx.array
@@ -62,15 +62,15 @@ class Stored:
 
 
 @contextmanager
-def noting_files() -> Iterator[list[Stored]]:
+def noting_files() -> Iterator[list[TensorSource]]:
     """Lists what mlx-lm opens. It renames tensors as it builds a model, and does not say which came from where."""
-    stored: list[Stored] = []
+    stored: list[TensorSource] = []
     load = mx.load
 
     def load_and_note(file: str, **options: Any) -> Any:
         tensors = load(file, **options)
         if isinstance(tensors, dict):
-            stored.extend(Stored(array, Path(file), name) for name, array in tensors.items())
+            stored.extend(TensorSource(array, Path(file), name) for name, array in tensors.items())
         return tensors
 
     with _replaced(mx, load=load_and_note):

@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from lungfish.engine.arrays import to_host
 from lungfish.engine.draw import REACH, draw, is_greedy, key_at, needs_ranking, rules_of
-from lungfish.engine.host import to_host
 from lungfish.messages.job import Logprobs, Sampling
 
 _GROUP = 64

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from lungfish.engine.architecture.layers import Decoder
     from lungfish.engine.forward.tuned import Program
-    from lungfish.engine.patches import Stored
+    from lungfish.engine.patches import TensorSource
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Backend:
         """What a check or a measurement depends on, beside the build and the model."""
         return self.compute_path
 
-    def read_weights(self, model: nn.Module, stored: Sequence[Stored]) -> None:
+    def read_weights(self, model: nn.Module, stored: Sequence[TensorSource]) -> None:
         """Brings the model's weights into memory. `stored` says where in its files they lie."""
         import mlx.core as mx
 

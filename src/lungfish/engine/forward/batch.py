@@ -79,7 +79,3 @@ def positions_of(rows: Sequence[Row]) -> NDArray[np.int32]:
     return np.concatenate(
         [np.arange(row.state.computed, row.state.computed + row.length, dtype=np.int32) for row in rows]
     )
-
-
-def joined(arrays: list[mx.array]) -> mx.array:
-    return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)

@@ -15,9 +15,9 @@ import numpy as np
 from mlx import nn
 from numpy.typing import NDArray
 
-from lungfish.engine.forward.batch import Batch, Forward, joined
+from lungfish.engine.arrays import joined, to_host
+from lungfish.engine.forward.batch import Batch, Forward
 from lungfish.engine.forward.plain import PlainForward
-from lungfish.engine.host import to_host
 from lungfish.engine.measure import is_out_of_memory
 from lungfish.engine.state import Layout, State
 

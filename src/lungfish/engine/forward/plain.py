@@ -10,7 +10,8 @@ import mlx.core as mx
 from mlx import nn
 
 from lungfish.engine import patches
-from lungfish.engine.forward.batch import Batch, Forward, Output, Tap, joined
+from lungfish.engine.arrays import joined
+from lungfish.engine.forward.batch import Batch, Forward, Output, Tap
 from lungfish.messages.status import Steps
 
 

@@ -9,8 +9,9 @@ from mlx import nn
 
 from lungfish.engine.architecture import describe
 from lungfish.engine.architecture.layers import Decoder
+from lungfish.engine.arrays import joined
 from lungfish.engine.errors import UnsupportedError
-from lungfish.engine.forward.batch import Batch, Forward, Output, Row, Tap, joined
+from lungfish.engine.forward.batch import Batch, Forward, Output, Row, Tap
 from lungfish.engine.state import Buffers, Layout
 
 

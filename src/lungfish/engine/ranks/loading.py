@@ -11,11 +11,11 @@ from mlx import nn
 
 from lungfish.engine import patches
 from lungfish.engine.backends import Backend
+from lungfish.engine.distributed import RankGroup
 from lungfish.engine.forward.batch import Batch, Forward, Output, Tap
 from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.loading import LoadedModel, examine, open_model
 from lungfish.engine.measure import Gauge
-from lungfish.engine.ranks.group import Ranks
 from lungfish.engine.ranks.sharding import SplitError, split_model, trunk_of
 from lungfish.errors import StartupError
 from lungfish.messages.job import Sampling
@@ -68,7 +68,7 @@ class _RankForward(Forward):
 def prepare_rank(
     spec: ModelSpec, shard: Shard, settings: Settings, backend: Backend, restarted: bool, setups: Sequence[str] = ()
 ) -> LoadedModel:
-    ranks = Ranks(shard)
+    ranks = RankGroup(shard)
     gauge = Gauge(settings.model_copy(update={"speculation": False}))
     model, config = open_model(spec)
     try:
@@ -84,14 +84,14 @@ def prepare_rank(
         loaded = examine(
             spec, model, config, _RankBackend(backend, shard), gauge, setups, shard, partial(_RankForward, model)
         )
-    if not ranks.same(crc32(str(loaded.dtype).encode()) >> 1):
+    if not ranks.all_equal(crc32(str(loaded.dtype).encode()) >> 1):
         raise StartupError(
             f"The ranks of {spec.name} compute in different precisions; rank {shard.rank} uses {loaded.dtype}. "
             "Split it over devices of one kind."
         )
-    if not ranks.least(loaded.forward.steps == "batched"):
+    if not ranks.all_min(loaded.forward.steps == "batched"):
         loaded = replace(loaded, forward=_RankForward(model, PlainForward(model)))
-    return replace(loaded, peers=ranks)
+    return replace(loaded, ranks=ranks)
 
 
 def _read_weights(model: nn.Module, gauge: Gauge) -> None:

@@ -4,16 +4,16 @@ from collections import deque
 from collections.abc import Callable
 
 from lungfish.engine.commands import Engine
-from lungfish.engine.peers import Peers
+from lungfish.engine.distributed import RankGroup
 from lungfish.messages.runner import Command
 
 
 class Lockstep:
     """A rank with nothing to do waits on its own queue, and enters a collective only when all will."""
 
-    def __init__(self, engine: Engine, peers: Peers) -> None:
+    def __init__(self, engine: Engine, ranks: RankGroup) -> None:
         self._engine = engine
-        self._peers = peers
+        self._ranks = ranks
         self._waiting: deque[tuple[Command, Callable[[], None] | None]] = deque()
 
     @property
@@ -30,6 +30,6 @@ class Lockstep:
         self._waiting.append((command, then))
 
     def step(self) -> None:
-        for _ in range(self._peers.least(len(self._waiting))):
+        for _ in range(self._ranks.all_min(len(self._waiting))):
             self._engine.obey(*self._waiting.popleft())
         self._engine.loop.step()

@@ -11,8 +11,9 @@ import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 
 from lungfish.engine import patches
-from lungfish.engine.state import pages
-from lungfish.engine.state.pages import Cache, Make, Pages
+from lungfish.engine.arrays import materialise, nbytes, on_cpu
+from lungfish.engine.state import kv
+from lungfish.engine.state.kv import KV, Cache, Make
 from lungfish.engine.state.snapshot import OpaqueError, arrays_in, filled, outline_of
 
 
@@ -44,7 +45,7 @@ class LayerState:
         return list(arrays_in(vars(self.cache) if hasattr(self.cache, "__dict__") else self.cache.state))
 
     def size(self) -> Size:
-        return Size(fixed=pages.nbytes(arrays_in(self.like)))
+        return Size(fixed=nbytes(arrays_in(self.like)))
 
     def reserve(self, capacity: int) -> None:
         """Makes room for that many tokens in all, if the kind grows by design."""
@@ -87,33 +88,33 @@ class FullKV(LayerState):
 
     @classmethod
     def shapes_in(cls, traced: Cache) -> list[Any]:
-        return pages.blank(pages.pages_of(traced), 0)
+        return kv.blank(kv.of(traced), 0)
 
     def arrays(self) -> list[mx.array]:
-        return pages.pages_of(self.cache)
+        return kv.of(self.cache)
 
     def size(self) -> Size:
-        return Size(per_token=pages.nbytes(pages.blank(self.like, 1)))
+        return Size(per_token=nbytes(kv.blank(self.like, 1)))
 
     def reserve(self, capacity: int) -> None:
         old = self.arrays()
-        if (missing := capacity - pages.length(old)) > 0:
+        if (missing := capacity - kv.length(old)) > 0:
             self.fill([old] if old else [], missing)
             # Waiting frees the old buffers before the next layer grows. A GPU makes the first ones in the first step.
-            wait = bool(old) or pages.on_cpu()
+            wait = bool(old) or on_cpu()
             del old
             if wait:
-                pages.settle(self.arrays())
+                materialise(self.arrays())
 
-    def fill(self, parts: list[Pages], spare: int) -> None:
+    def fill(self, parts: list[KV], spare: int) -> None:
         """Takes those runs of tokens, joined, with room for `spare` more."""
-        pages.install(self.cache, pages.join([*parts, pages.blank(self.like, spare)] if spare else parts))
+        kv.install(self.cache, kv.join([*parts, kv.blank(self.like, spare)] if spare else parts))
 
     def commit(self, position: int) -> None:
         self.cache.offset = position
 
     def invent(self, position: int, make: Make) -> None:
-        pages.install(self.cache, pages.blank(self.like, pages.length(self.arrays()), make))
+        kv.install(self.cache, kv.blank(self.like, kv.length(self.arrays()), make))
 
     def writable(self) -> list[mx.array]:
         return self.arrays()
@@ -126,10 +127,10 @@ class Window(LayerState):
 
     @classmethod
     def shapes_in(cls, traced: Cache) -> list[Any]:
-        return pages.blank(pages.pages_of(traced), 0)
+        return kv.blank(kv.of(traced), 0)
 
     def size(self) -> Size:
-        return Size(per_token=pages.nbytes(pages.blank(self.like, 1)), window=self.cache.max_size)
+        return Size(per_token=nbytes(kv.blank(self.like, 1)), window=self.cache.max_size)
 
     def commit(self, position: int) -> None:
         if self.cache.offset > position:
@@ -137,7 +138,7 @@ class Window(LayerState):
 
     def invent(self, position: int, make: Make) -> None:
         if self.like:
-            keys, values = pages.blank(self.like, min(position, self.cache.max_size), make)
+            keys, values = kv.blank(self.like, min(position, self.cache.max_size), make)
             patches.fill_window(self.cache, keys, values, position)
 
     def _attributes(self) -> dict[str, Any]:

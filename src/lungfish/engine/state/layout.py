@@ -7,10 +7,10 @@ import mlx.core as mx
 import structlog
 from mlx_lm.models.cache import CacheList, QuantizedKVCache, make_prompt_cache
 
-from lungfish.engine.state import pages
+from lungfish.engine.state import kv
 from lungfish.engine.state.kinds import FullKV, Opaque, kind_of
-from lungfish.engine.state.live import State
-from lungfish.engine.state.pages import Cache
+from lungfish.engine.state.kv import Cache
+from lungfish.engine.state.sequence import State
 from lungfish.engine.state.snapshot import OpaqueError
 
 log = structlog.get_logger()
@@ -33,13 +33,13 @@ class Layout:
         self.positions = positions
         plain = self._trace({})
         self.kinds = [kind_of(cache, _TRACED_TOKENS) for cache in plain]
-        self._full_kv = [number for number, kind in enumerate(self.kinds) if kind is FullKV]
+        self._full_attention = [number for number, kind in enumerate(self.kinds) if kind is FullKV]
         self._group_sizes = self._quantisable(plain) if kv_bits < 16 else {}
         traced = self._trace(self._group_sizes) if self._group_sizes else plain
         self._likes = [kind.shapes_in(cache) for kind, cache in zip(self.kinds, traced, strict=True)]
         # One full-attention layer after another: its arrays, with no tokens in them.
-        self.shapes = [self._likes[number] for number in self._full_kv]
-        self.kv_per_token = sum(layer.size().per_token for layer in self.new_state().full_kv)
+        self.shapes = [self._likes[number] for number in self._full_attention]
+        self.kv_per_token = sum(layer.size().per_token for layer in self.new_state().full_attention)
         self.commits_part = all(kind.commits_part for kind in self.kinds)
         self.opaque = Opaque in self.kinds
         self.reuse: Literal["anywhere", "checkpoints", "never"] = "anywhere"
@@ -56,8 +56,8 @@ class Layout:
 
     def describe(self) -> str:
         """The form of the KV. It is part of every setup's name, so a change to it would make every entry a miss."""
-        arrays = [[(str(page.dtype), page.shape) for page in shapes] for shapes in self.shapes]
-        return repr((self._full_kv, arrays, self._group_sizes, self.kv_bits if self._group_sizes else 16))
+        arrays = [[(str(array.dtype), array.shape) for array in shapes] for shapes in self.shapes]
+        return repr((self._full_attention, arrays, self._group_sizes, self.kv_bits if self._group_sizes else 16))
 
     def new_state(self) -> State:
         caches = self._make_caches(self._group_sizes)
@@ -82,15 +82,15 @@ class Layout:
 
     def _quantisable(self, plain: list[Cache]) -> dict[int, int]:
         """The group size of each layer whose attention takes quantised KV."""
-        chosen = {number: size for number in self._full_kv if (size := _group_size(plain[number]))}
+        chosen = {number: size for number in self._full_attention if (size := _group_size(plain[number]))}
         if not self._takes(chosen):
             chosen = {number: size for number, size in chosen.items() if self._takes({number: size})}
             chosen = chosen if self._takes(chosen) else {}
-        if not chosen or len(chosen) < len(self._full_kv):
+        if not chosen or len(chosen) < len(self._full_attention):
             log.warning(
-                f"--kv-bits {self.kv_bits} applies to {len(chosen)} of {len(self._full_kv)} full-attention layers."
-                " The others keep their precision: their attention cannot read quantised KV, or their head size is"
-                f" not a multiple of {_GROUP_SIZES[-1]}."
+                f"--kv-bits {self.kv_bits} applies to {len(chosen)} of {len(self._full_attention)} full-attention"
+                " layers. The others keep their precision: their attention cannot read quantised KV, or their head"
+                f" size is not a multiple of {_GROUP_SIZES[-1]}."
             )
         return chosen
 
@@ -108,7 +108,7 @@ class Layout:
         original.begin(first.size)
         self._model(first, cache=original.caches())
         original.commit(first.size)
-        for source, target in zip(original.full_kv, copy.full_kv, strict=True):
+        for source, target in zip(original.full_attention, copy.full_attention, strict=True):
             target.fill([source.arrays()], spare=0)
         try:
             copy.resume(original.computed, original.capture())
@@ -135,5 +135,5 @@ def _swapped(cache: Cache, swaps: Mapping[int, Cache]) -> Cache:
 
 
 def _group_size(cache: Cache) -> int | None:
-    features = [page.shape[-1] for page in pages.pages_of(cache)]
+    features = [array.shape[-1] for array in kv.of(cache)]
     return next((size for size in _GROUP_SIZES if all(count and count % size == 0 for count in features)), None)

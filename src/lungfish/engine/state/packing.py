@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import mlx.core as mx
 import numpy as np
 
-from lungfish.engine.host import to_host
-from lungfish.engine.state.pages import TOKENS, Pages, expect, nbytes
+from lungfish.engine.arrays import nbytes, require_memory, to_host
+from lungfish.engine.state.kv import KV, TOKENS
 from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.bulk import Packed, Tensor
 from lungfish.messages.entry import Entry
@@ -32,12 +32,12 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _LONGEST_AXIS = 2**31 - 1  # Of any array in MLX, and so of a payload.
 
 
-def pack(setup: str, entry: Entry, layers: list[Pages], snapshot: Snapshot | None) -> Packed | None:
+def pack(setup: str, entry: Entry, layers: list[KV], snapshot: Snapshot | None) -> Packed | None:
     """None if it is too large. The device gathers the bytes, and the link reads them there: this thread copies none."""
     named = dict(_named(layers, snapshot))
     if (size := nbytes(named.values())) > _LONGEST_AXIS:
         return None
-    expect(2 * size)
+    require_memory(2 * size)
     # Arrays of one shape are gathered by one op. Wide types go first, so that every tensor is aligned.
     groups: dict[tuple[int, str, tuple[int, ...]], dict[str, mx.array]] = defaultdict(dict)
     for name, array in named.items():
@@ -55,7 +55,7 @@ def pack(setup: str, entry: Entry, layers: list[Pages], snapshot: Snapshot | Non
     return packed.model_copy(update={"payload": to_host(mx.contiguous(mx.concatenate(pieces))).data})
 
 
-def unpack(packed: Packed, shapes: list[Pages]) -> tuple[list[Pages], Snapshot | None]:
+def unpack(packed: Packed, shapes: list[KV]) -> tuple[list[KV], Snapshot | None]:
     """Raises KeyError or ValueError if the tensors are not those of a model with these full-attention layers."""
     arrays: dict[str, mx.array] = {}
     offset = 0
@@ -66,24 +66,24 @@ def unpack(packed: Packed, shapes: list[Pages]) -> tuple[list[Pages], Snapshot |
         offset += tensor.size
     tokens = packed.entry.end - packed.entry.start
     layers = [
-        [_checked(arrays.pop(f"kv.{layer}.{part}"), like, tokens) for part, like in enumerate(pages)]
-        for layer, pages in enumerate(shapes if tokens else [])
+        [_checked(arrays.pop(f"kv.{layer}.{part}"), like, tokens) for part, like in enumerate(kv)]
+        for layer, kv in enumerate(shapes if tokens else [])
     ]
     rest = [arrays[f"state.{index}"] for index in range(len(arrays))]
     mx.eval(layers, rest)
     return layers, None if packed.outline is None else Snapshot(packed.entry.end, packed.outline, rest)
 
 
-def _named(layers: list[Pages], snapshot: Snapshot | None) -> Iterator[tuple[str, mx.array]]:
-    for layer, pages in enumerate(layers):
-        for part, page in enumerate(pages):
-            yield f"kv.{layer}.{part}", page
+def _named(layers: list[KV], snapshot: Snapshot | None) -> Iterator[tuple[str, mx.array]]:
+    for layer, kv in enumerate(layers):
+        for part, array in enumerate(kv):
+            yield f"kv.{layer}.{part}", array
     for index, array in enumerate(snapshot.arrays if snapshot else []):
         yield f"state.{index}", array
 
 
-def _checked(page: mx.array, like: mx.array, tokens: int) -> mx.array:
+def _checked(array: mx.array, like: mx.array, tokens: int) -> mx.array:
     shape = (*like.shape[:TOKENS], tokens, like.shape[-1])
-    if (page.dtype, tuple(page.shape)) != (like.dtype, shape):
-        raise ValueError(f"KV is {page.dtype} {page.shape}, not {like.dtype} {shape}")
-    return page
+    if (array.dtype, tuple(array.shape)) != (like.dtype, shape):
+        raise ValueError(f"KV is {array.dtype} {array.shape}, not {like.dtype} {shape}")
+    return array

@@ -12,10 +12,11 @@ from itertools import groupby
 import mlx.core as mx
 import structlog
 
-from lungfish.engine.state import packing, pages
+from lungfish.engine.arrays import materialise
+from lungfish.engine.state import kv, packing
+from lungfish.engine.state.kv import KV
 from lungfish.engine.state.layout import Layout
-from lungfish.engine.state.live import State
-from lungfish.engine.state.pages import Pages
+from lungfish.engine.state.sequence import State
 from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.bulk import Packed
 from lungfish.messages.entry import Entry, whole_blocks
@@ -40,7 +41,7 @@ class _Run:
 
     entries: list[Entry]
     snapshot: Snapshot | None = None
-    layers: list[Pages] = field(default_factory=list)  # Empty when it spans no tokens.
+    layers: list[KV] = field(default_factory=list)  # Empty when it spans no tokens.
 
     @property
     def start(self) -> int:
@@ -86,13 +87,13 @@ class RamTier:
         ends = {run: entry.end for entry, run in chain if entry.end > entry.start}
         starts = {run: entry.start for entry, run in reversed(chain)}
         spare = whole_blocks(max(last.end, reserved)) - last.end
-        for number, layer in enumerate(state.full_kv):
-            parts = [pages.view(run.layers[number], starts[run] - run.start, ends[run] - run.start) for run in ends]
+        for number, layer in enumerate(state.full_attention):
+            parts = [kv.view(run.layers[number], starts[run] - run.start, ends[run] - run.start) for run in ends]
             layer.fill(parts, spare)
             del parts
             for run in taken.intersection(ends):
                 run.layers[number] = []
-            pages.settle(layer.arrays())
+            materialise(layer.arrays())
         state.resume(last.end, last_run.snapshot)
         mx.eval(state.arrays())
 
@@ -100,7 +101,7 @@ class RamTier:
         """Copies entries from a sequence, and returns the keys of those that it could not give."""
         if state is not None:
             runs = self._runs_of(state, entries)
-            for layer in state.full_kv:
+            for layer in state.full_attention:
                 _cut_into(runs, layer.arrays(), 0)
             mx.eval([run.layers for run in runs], [run.snapshot.arrays for run in runs if run.snapshot])
             self._add(runs)
@@ -113,12 +114,12 @@ class RamTier:
         """Like `keep`, but frees the sequence's state as it goes, so that only one layer is ever held twice."""
         if state is not None:
             runs = self._runs_of(state, entries)
-            layers = list(state.full_kv)
+            layers = list(state.full_attention)
             state.free()
             for array in (array for run in runs if run.snapshot for array in run.snapshot.arrays):
-                pages.settle([array])
+                materialise([array])
             while layers:
-                pages.settle(_cut_into(runs, layers.pop(0).arrays(), 0))
+                materialise(_cut_into(runs, layers.pop(0).arrays(), 0))
             self._add(runs)
         return tuple(entry.key for entry in entries if entry.key not in self._held)
 
@@ -132,11 +133,11 @@ class RamTier:
             run = self._held[entry.key][1]
             layers, origin, snapshot = run.layers, run.start, run.snapshot
         elif state is not None and self._can_give(state, entry):
-            layers, origin, snapshot = [layer.arrays() for layer in state.full_kv], 0, _snapshot(state, entry)
+            layers, origin, snapshot = [layer.arrays() for layer in state.full_attention], 0, _snapshot(state, entry)
         else:
             return None
         start, end = entry.start - origin, entry.end - origin
-        views = [pages.view(layer, start, end) for layer in layers if start < end]
+        views = [kv.view(layer, start, end) for layer in layers if start < end]
         return packing.pack(self._setup, entry, views, snapshot)
 
     def admit(self, packed: Packed) -> bool:
@@ -181,7 +182,7 @@ class RamTier:
             # With no room to cut a run, all of it goes. The scheduler hears of that when it next asks for a part.
             with suppress(MemoryError):
                 while pieces and run.layers:
-                    pages.settle(_cut_into(pieces, run.layers.pop(0), run.start))
+                    materialise(_cut_into(pieces, run.layers.pop(0), run.start))
                 self._add(pieces)
 
 
@@ -191,12 +192,12 @@ def _snapshot(state: State, entry: Entry) -> Snapshot | None:
     return state.snapshots.get(entry.end) or state.capture()
 
 
-def _cut_into(runs: list[_Run], layer: Pages, origin: int) -> list[mx.array]:
+def _cut_into(runs: list[_Run], layer: KV, origin: int) -> list[mx.array]:
     """Gives each run its part of one more layer, whose first row is the token at `origin`."""
     filled = [run for run in runs if run.start < run.end]
     for run in filled:
-        run.layers.append(pages.cut(layer, run.start - origin, run.end - origin))
-    return [page for run in filled for page in run.layers[-1]]
+        run.layers.append(kv.cut(layer, run.start - origin, run.end - origin))
+    return [array for run in filled for array in run.layers[-1]]
 
 
 def _consecutive(entries: Iterable[Entry]) -> Iterator[list[Entry]]:

@@ -9,9 +9,9 @@ import mlx.core as mx
 import numpy as np
 
 from lungfish.engine.architecture.layers import Linear
+from lungfish.engine.arrays import to_host
 from lungfish.engine.backends.cpu.matrices import address, matrix_of
 from lungfish.engine.backends.cpu.native import Kernels
-from lungfish.engine.host import to_host
 
 # A longer chunk is a prompt, whose logits are mostly never read.
 _LONGEST_DRAFT = 32

@@ -13,6 +13,7 @@ from mlx import nn
 from numpy.typing import NDArray
 
 from lungfish.engine import patches
+from lungfish.engine.arrays import to_host
 from lungfish.engine.backends.cpu.matrices import address
 from lungfish.engine.backends.cpu.native import (
     COLUMN_STEP,
@@ -24,7 +25,6 @@ from lungfish.engine.backends.cpu.native import (
     Recurrent,
     State,
 )
-from lungfish.engine.host import to_host
 
 
 def install(model: nn.Module, kernels: Kernels) -> None:

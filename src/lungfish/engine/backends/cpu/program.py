@@ -10,11 +10,11 @@ import numpy as np
 
 from lungfish.engine.architecture.layers import Decoder
 from lungfish.engine.architecture.ops import run_layer
+from lungfish.engine.arrays import to_host
 from lungfish.engine.backends.cpu import step
 from lungfish.engine.backends.cpu.matrices import address, matrix_of
 from lungfish.engine.backends.cpu.native import Kernels
 from lungfish.engine.forward.batch import Row, positions_of
-from lungfish.engine.host import to_host
 from lungfish.engine.state import Buffers
 
 _LINE_BYTES = step.CACHE_LINE * mx.float32.size

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lungfish.engine.architecture.layers import Decoder
     from lungfish.engine.backends.cuda.driver import Driver
     from lungfish.engine.forward.tuned import Program
-    from lungfish.engine.patches import Stored
+    from lungfish.engine.patches import TensorSource
 
 
 class CudaBackend(Backend):
@@ -64,7 +64,7 @@ class CudaBackend(Backend):
 
         return f"{self.compute_path} on {mx.device_info()['device_name']}"
 
-    def read_weights(self, model: nn.Module, stored: Sequence[Stored]) -> None:
+    def read_weights(self, model: nn.Module, stored: Sequence[TensorSource]) -> None:
         from lungfish.engine.backends.cuda import weights
 
         if self._driver:

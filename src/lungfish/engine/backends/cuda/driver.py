@@ -15,11 +15,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from lungfish.engine.arrays import to_host
 from lungfish.engine.backends.cuda.blas import Blas
 from lungfish.engine.backends.cuda.compiler import Compiler, Kernel
 from lungfish.engine.backends.cuda.launches import Launch, Product
 from lungfish.engine.errors import UnsupportedError
-from lungfish.engine.host import to_host
 
 # From cuda.h.
 STREAM_NON_BLOCKING = 1

@@ -6,9 +6,9 @@ from functools import lru_cache
 import mlx.core as mx
 
 from lungfish.engine import draw
+from lungfish.engine.arrays import joined
 from lungfish.engine.backends.cuda.driver import Driver
 from lungfish.engine.backends.cuda.launches import Launch
-from lungfish.engine.forward.batch import joined
 from lungfish.messages.job import Sampling
 
 ROWS, THREADS = 32, 1024  # Of a launch, and of a row.

@@ -15,7 +15,7 @@ from mlx import nn
 from mlx.utils import tree_flatten, tree_unflatten
 
 from lungfish.engine.backends.cuda.driver import Driver
-from lungfish.engine.patches import Stored
+from lungfish.engine.patches import TensorSource
 
 PIECE_BYTES = 4 * 2**20
 MOST_THREADS = 12
@@ -28,7 +28,7 @@ class _Piece(NamedTuple):
     address: int
 
 
-def read_weights(model: nn.Module, stored: Sequence[Stored], driver: Driver) -> None:
+def read_weights(model: nn.Module, stored: Sequence[TensorSource], driver: Driver) -> None:
     """Those that mlx-lm computes from the files' tensors, as it does for some unconverted models, are left to MLX."""
     sources = {id(source.array): source for source in stored}
     parameters = dict(tree_flatten(model.parameters()))

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from lungfish.engine.state import pages
+from lungfish.engine.arrays import require_memory
+from lungfish.engine.state import kv
 from lungfish.engine.state.kinds import FullKV, LayerState
-from lungfish.engine.state.pages import Cache, Make
+from lungfish.engine.state.kv import Cache, Make
 from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.entry import whole_blocks
 
@@ -24,7 +25,7 @@ class State:
 
     def __init__(self, caches: list[Cache], layers: list[LayerState], positions: int | None) -> None:
         self.layers = layers
-        self.full_kv = [layer for layer in layers if isinstance(layer, FullKV)]
+        self.full_attention = [layer for layer in layers if isinstance(layer, FullKV)]
         self.computed = 0
         self.snapshots: dict[int, Snapshot] = {}
         self._caches = caches
@@ -41,7 +42,7 @@ class State:
     @property
     def capacity(self) -> int:
         """The tokens that the KV buffers have room for."""
-        return pages.length(self.full_kv[-1].arrays()) if self.full_kv else 0
+        return kv.length(self.full_attention[-1].arrays()) if self.full_attention else 0
 
     def caches(self) -> list[Cache]:
         """As mlx-lm's model takes them."""
@@ -52,7 +53,7 @@ class State:
         """As a back end's own step takes them."""
         if self._buffers is None:
             buffers = Buffers([layer.writable() for layer in self.layers], self.capacity)
-            pages.expect(sum(layer.size().fixed for layer in self._snapshotted))
+            require_memory(sum(layer.size().fixed for layer in self._snapshotted))
             mx.eval(buffers.layers)
             self._buffers = buffers
         return self._buffers
@@ -66,7 +67,7 @@ class State:
 
     def reserve(self, tokens: int) -> None:
         """Grows the KV buffers to the first block boundary that holds `tokens`. Only one layer is ever held twice."""
-        if self.full_kv and (capacity := whole_blocks(tokens)) > self.capacity:
+        if self.full_attention and (capacity := whole_blocks(tokens)) > self.capacity:
             self._buffers = None
             for layer in self.layers:
                 layer.reserve(capacity)
@@ -129,7 +130,7 @@ class State:
     def free(self) -> None:
         """Lets go of every buffer, even if someone still refers to this object."""
         self._buffers = self._before_step = None
-        for held in (self._caches, self.layers, self.full_kv, self._snapshotted, self.snapshots):
+        for held in (self._caches, self.layers, self.full_attention, self._snapshotted, self.snapshots):
             held.clear()
 
     def _disown(self) -> None:

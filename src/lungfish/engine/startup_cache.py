@@ -1,6 +1,6 @@
-"""What a runner found out at an earlier start, which a restarted one has no time to find out again.
+"""The results of start-up checks and measurements, kept on disk so that a restarted runner need not repeat them.
 
-A record holds only for the build that wrote it. One that is missing or torn costs the time, and nothing else.
+A record holds only for the build that wrote it. One that is missing or damaged only costs the time.
 """
 
 import json
@@ -11,8 +11,8 @@ from typing import Any
 from lungfish.build import versions
 
 
-def recall(file: Path, conditions: str) -> Any:
-    """What was remembered under the same conditions, or None."""
+def load(file: Path, conditions: str) -> Any:
+    """What was stored under the same conditions, or None."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         record = json.loads(file.read_bytes())
         if (record["build"], record["conditions"]) == (versions(), conditions):
@@ -20,7 +20,7 @@ def recall(file: Path, conditions: str) -> Any:
     return None
 
 
-def remember(file: Path, conditions: str, found: Any) -> None:
+def store(file: Path, conditions: str, found: Any) -> None:
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps({"build": versions(), "conditions": conditions, "found": found}))

@@ -14,7 +14,7 @@ from mlx_lm.models.cache import ArraysCache
 
 from lungfish.engine import patches
 from lungfish.engine.state.kinds import LayerState
-from lungfish.engine.state.live import State
+from lungfish.engine.state.sequence import State
 from lungfish.engine.state.snapshot import OpaqueError
 
 
@@ -22,7 +22,7 @@ def held_by_mlx() -> int:
     return mx.get_active_memory() + mx.get_cache_memory()
 
 
-class Pace:
+class RunAheadLimiter:
     def __init__(self, depth: int, to_shed: list[LayerState], private_caches: bool) -> None:
         self.layers = 0
         self.recurrent = 0  # What MLX's holdings grew by in recurrent layers. It is exact at a depth of 1.
@@ -61,15 +61,17 @@ class Pace:
 
 
 @contextmanager
-def paced(model: Any, depth: int, prefilling: Sequence[State] = ()) -> Iterator[Pace]:
+def limit_run_ahead(model: Any, depth: int, prefilling: Sequence[State] = ()) -> Iterator[RunAheadLimiter]:
     """At most `depth` of the model's layers hold their scratch at once, and none is left in `prefilling` afterwards."""
     # With fewer caches than layers, a later layer may read an earlier one's, and needs it whole.
     private = all(len(state.layers) == len(model.layers) for state in prefilling)
-    pace = Pace(depth, [layer for state in prefilling for layer in state.layers if layer.needs_snapshots], private)
-    with patches.around_layers(model, pace.enter_layer) if depth < len(model.layers) else nullcontext():
-        yield pace
+    limiter = RunAheadLimiter(
+        depth, [layer for state in prefilling for layer in state.layers if layer.needs_snapshots], private
+    )
+    with patches.around_layers(model, limiter.enter_layer) if depth < len(model.layers) else nullcontext():
+        yield limiter
     if prefilling:
-        pace.finish()
+        limiter.finish()
         mx.eval([state.arrays() for state in prefilling])
 
 

@@ -1,0 +1,44 @@
+"""Reading, evaluating and sizing MLX's arrays."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from lungfish.memory import malloc
+
+
+def to_host(array: mx.array) -> NDArray[Any]:
+    """Waits for the array, and gives a view of it. This is the one way for its values to reach the host.
+
+    MLX reports an asynchronous error once, to the first reader. NumPy would swallow it and return the unwritten buffer.
+    """
+    mx.eval(array)
+    return np.asarray(array)  # noqa: TID251
+
+
+def joined(arrays: list[mx.array]) -> mx.array:
+    return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)
+
+
+def nbytes(arrays: Iterable[mx.array]) -> int:
+    return sum(array.nbytes for array in arrays)
+
+
+def materialise(arrays: list[mx.array]) -> None:
+    """Evaluates, and waits until the inputs are freed, which on a GPU comes a little later."""
+    require_memory(2 * nbytes(arrays))  # Their blank parts are made first, and then copied in.
+    mx.eval(arrays)
+    mx.synchronize()
+
+
+def on_cpu() -> bool:
+    return bool(mx.default_device() == mx.cpu)
+
+
+def require_memory(size: int) -> None:
+    """Raises MemoryError ahead of a refused allocation. On a GPU MLX raises by itself, but on CPU it crashes."""
+    if on_cpu():
+        malloc.require(size)
