@@ -15,7 +15,7 @@ async def main(actor: Actor) -> None:
     front = Front(actor.settings)
     server = Server(front, actor.listener, actor.worked)
 
-    async def follow_roster() -> None:
+    async def follow_actors() -> None:
         async for notice in actor.notices:
             if isinstance(notice, ActorList):
                 front.update_actors(notice)
@@ -23,7 +23,7 @@ async def main(actor: Actor) -> None:
     async with trio.open_nursery() as nursery:
         nursery.start_soon(actor.serve, TO_ADMISSION, front.admission.attach)
         nursery.start_soon(actor.serve, TO_SCHEDULER, front.scheduler.attach)
-        nursery.start_soon(follow_roster)
+        nursery.start_soon(follow_actors)
         nursery.start_soon(server.run)
         nursery.start_soon(front.warm_up)
         actor.ready()

@@ -1,4 +1,4 @@
-"""`/metrics`: what the front observes, and the scheduler's snapshot, as Prometheus reads them."""
+"""`/metrics`: what the front observes, and the scheduler's `Status`, as Prometheus reads them."""
 
 import time
 from collections import Counter as Tally
@@ -49,7 +49,7 @@ class Metrics:
         latency = {"first_token": self._first_token.percentiles(), "inter_token": self._inter_token.percentiles()}
         return {"latency": latency, "tokens_per_second": self._rate.at(self._clock()), "refusals": dict(self._refusals)}
 
-    def render(self, snapshot: Status | None, actors: Sequence[ActorStatus]) -> bytes:
+    def render(self, status: Status | None, actors: Sequence[ActorStatus]) -> bytes:
         families = [
             *self._requests.collect(),
             *self._first_token.histogram.collect(),
@@ -57,8 +57,8 @@ class Metrics:
             _family("refusals_total", "Requests turned away or ended early.", self._refusals, "reason"),
             _family("restarts_total", "Actors started again after a death.", self._restarts.by_role(actors), "role"),
             _family("actors_ready", "Actors that are up and ready.", _ready_by_role(actors), "role"),
-            _family("serving", "1 while a request can be served.", snapshot is not None and snapshot.serving),
-            *(_scheduler_families(snapshot) if snapshot else ()),
+            _family("serving", "1 while a request can be served.", status is not None and status.serving),
+            *(_scheduler_families(status) if status else ()),
         ]
         for family in families:
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
@@ -93,13 +93,12 @@ class _Rate:
         self._by_second[-1][1] += tokens
 
     def at(self, now: float) -> float:
-        return (
-            sum(tokens for second, tokens in self._by_second if 0 < int(now) - second <= _RATE_SECONDS) / _RATE_SECONDS
-        )
+        recent = sum(tokens for second, tokens in self._by_second if 0 < int(now) - second <= _RATE_SECONDS)
+        return recent / _RATE_SECONDS
 
 
 class _Restarts:
-    """A stopped model's runners leave the actor list, and Prometheus would take a total that fell for a new count."""
+    """A stopped model's runners leave the actor list, but a Prometheus counter must never fall."""
 
     def __init__(self) -> None:
         self._listed: Tally[tuple[str, str | None]] = Tally()
@@ -118,13 +117,16 @@ class ReplyTimer:
     def __init__(
         self, model: str, clock: Callable[[], float], first_token: _Latency, inter_token: _Latency, rate: _Rate
     ) -> None:
+        self.first_token: float | None = None  # Seconds from its arrival.
         self._rate = rate
         self._model = model
         self._clock = clock
         self._first_token = first_token
         self._inter_token = inter_token
-        self._last = clock()
-        self._started = False
+        self._arrived = self._last = clock()
+
+    def elapsed(self) -> float:
+        return self._clock() - self._arrived
 
     def tokens(self, count: int) -> None:
         """Call it as new tokens arrive. Those that arrive together share the wait."""
@@ -132,11 +134,12 @@ class ReplyTimer:
             return
         now = self._clock()
         self._rate.add(now, count)
-        if self._started:
-            self._inter_token.observe(self._model, (now - self._last) / count, count)
+        if self.first_token is None:
+            self.first_token = now - self._arrived
+            self._first_token.observe(self._model, self.first_token, 1)
         else:
-            self._first_token.observe(self._model, now - self._last, 1)
-        self._last, self._started = now, True
+            self._inter_token.observe(self._model, (now - self._last) / count, count)
+        self._last = now
 
 
 @dataclass
@@ -164,26 +167,26 @@ def _ready_by_role(actors: Sequence[ActorStatus]) -> Mapping[str, int]:
     return ready
 
 
-def _scheduler_families(snapshot: Status) -> Iterator[Metric]:
-    counters = snapshot.counters
+def _scheduler_families(status: Status) -> Iterator[Metric]:
+    counters = status.counters
     yield _family("prefill_tokens_total", "Prompt tokens computed.", counters.prefill_tokens)
     yield _family("generated_tokens_total", "Reply tokens generated.", counters.generated_tokens)
     yield _family("recomputed_tokens_total", "Tokens whose lost state was computed again.", counters.recomputed_tokens)
     yield _family("preemptions_total", "Sequences set aside for lack of memory.", counters.preemptions)
     yield _family("resumed_streams_total", "Replies that went on after a death.", counters.resumed_streams)
-    yield _family("running_requests", "Requests that hold a slot.", snapshot.running)
-    yield _family("queued_requests", "Requests that wait for a slot or for memory.", snapshot.queued)
-    loaded = {model.name: model.state == "ready" for model in snapshot.models}
+    yield _family("running_requests", "Requests that hold a slot.", status.running)
+    yield _family("queued_requests", "Requests that wait for a slot or for memory.", status.queued)
+    loaded = {model.name: model.state == "ready" for model in status.models}
     yield _family("model_loaded", "1 while a model has a ready runner.", loaded, "model")
 
-    yield _family("memory_ceiling_bytes", "What all runners together may hold.", snapshot.memory.ceiling)
-    yield _family("memory_bytes", "The ledger.", snapshot.memory.model_dump(exclude={"ceiling"}), "use")
+    yield _family("memory_ceiling_bytes", "What all runners together may hold.", status.memory.ceiling)
+    yield _family("memory_bytes", "The ledger.", status.memory.model_dump(exclude={"ceiling"}), "use")
 
-    tiers = {"ram": snapshot.cache.ram, "disk": snapshot.cache.disk}
+    tiers = {"ram": status.cache.ram, "disk": status.cache.disk}
     for name, text, field in (
         ("cache_hit_tokens_total", "Prompt tokens that the cache gave.", "hit_tokens"),
         ("cache_hit_ratio", "The share of all looked-up tokens that the cache gave.", "hit_rate"),
         ("cache_bytes", "What the prompt cache holds.", "bytes"),
         ("cache_entries", "Blocks and checkpoints in the prompt cache.", "entries"),
     ):
-        yield _family(name, text, {tier: getattr(status, field) for tier, status in tiers.items()}, "tier")
+        yield _family(name, text, {label: getattr(tier, field) for label, tier in tiers.items()}, "tier")

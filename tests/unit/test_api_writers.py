@@ -19,7 +19,7 @@ from lungfish.api.errors import from_refusal
 from lungfish.api.openai.request import ChatBody
 from lungfish.api.responses.request import ResponsesBody
 from lungfish.chat.events import CallArguments, CallEnded, CallStarted, Ended, Text, Thought
-from lungfish.front.reply import Progress, Score, Usage
+from lungfish.front.stream import Progress, Score, TokenUsage
 from lungfish.messages.refusal import Broken
 from tests.support.http import frames
 
@@ -42,7 +42,7 @@ adapter = functools.cache(TypeAdapter)  # Each takes long to build.
 
 
 def writer_for(kind, thinks=False, **fields):
-    source = SimpleNamespace(id="1", model="m", opens_with_thought=thinks, usage=Usage(100, 60, 9, 2))
+    source = SimpleNamespace(id="1", model="m", opens_with_thought=thinks, usage=TokenUsage(100, 60, 9, 2))
     return kind.parse({"messages": HI, "input": HI, "max_tokens": 9} | fields).writer(source, 0)
 
 

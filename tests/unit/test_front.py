@@ -11,7 +11,7 @@ import trio
 from lungfish.api import connection, replies
 from lungfish.api.server import Server
 from lungfish.front.front import Front
-from lungfish.front.live import MAX_UNREAD
+from lungfish.front.stream import MAX_UNREAD
 from lungfish.link import open_link
 from lungfish.messages import admission, scheduler
 from lungfish.messages.control import ActorList, ActorStatus

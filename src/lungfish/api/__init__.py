@@ -1,1 +1,1 @@
-"""HTTP. Each dialect translates its body to one `Request`, and writes its answer from one `Transcript`."""
+"""HTTP. Each dialect translates its body to one `GenerationRequest`, and writes its answer from one `Transcript`."""

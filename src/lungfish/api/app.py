@@ -21,9 +21,8 @@ from lungfish.api.openai.request import ChatBody, CompletionBody
 from lungfish.api.responses.codex import CodexBody
 from lungfish.api.responses.request import ResponsesBody
 from lungfish.api.writer import dumps
-from lungfish.front import watch
 from lungfish.front.front import Front
-from lungfish.front.request import RefusedError, Request, Stopping
+from lungfish.front.stream import GenerationRequest, RefusedError
 from lungfish.metrics import CONTENT_TYPE
 from lungfish.sizes import format_size
 
@@ -143,14 +142,14 @@ class _Routes:
         return _json({"status": "unavailable", **ApiError(503, "unavailable", message).openai()}, 503)
 
     async def status(self) -> Response:
-        snapshot = await self._front.scheduler.inspect()
+        status = await self._front.scheduler.status()
         actors = [actor.model_dump(mode="json") for actor in self._front.actors]
-        scheduled = snapshot.model_dump(mode="json") if snapshot else {}
+        scheduled = status.model_dump(mode="json") if status else {}
         return _json({"actors": actors, **scheduled, **self._front.metrics.summary()})
 
     async def metrics(self) -> Response:
-        snapshot = await self._front.scheduler.inspect()
-        return Response(self._front.metrics.render(snapshot, self._front.actors), content_type=CONTENT_TYPE)
+        status = await self._front.scheduler.status()
+        return Response(self._front.metrics.render(status, self._front.actors), content_type=CONTENT_TYPE)
 
     async def hello(self) -> Response:
         """Claude Code's check that it has a connection."""
@@ -161,21 +160,18 @@ class _Routes:
             raise NotFound
         return Response(asset.body, headers=asset.headers)
 
-    async def _read(self, kind: type[_Body]) -> tuple[_Body, Request]:
-        def parse() -> tuple[_Body, Request]:
+    async def _read(self, kind: type[_Body]) -> tuple[_Body, GenerationRequest]:
+        def parse() -> tuple[_Body, GenerationRequest]:
             shape = cast(_Body, kind.parse(body.decode(raw)))
             return shape, shape.request()
 
         g.names = kind.names
         raw = await request.get_data(cache=False, as_text=False, parse_form_data=False)
-        parsed = parse() if len(raw) <= _PARSE_IN_PLACE else await trio.to_thread.run_sync(parse, limiter=self._parsing)
-        if self._front.draining:
-            raise RefusedError(Stopping())
-        return parsed
+        return parse() if len(raw) <= _PARSE_IN_PLACE else await trio.to_thread.run_sync(parse, limiter=self._parsing)
 
     async def _models(self) -> list[Json]:
-        snapshot = await self._front.scheduler.inspect()
-        contexts = {model.name: model.context for model in snapshot.models} if snapshot else {}
+        status = await self._front.scheduler.status()
+        contexts = {model.name: model.context for model in status.models} if status else {}
         return [
             _model_entry(spec.name, contexts.get(spec.name) or spec.context, self._started)
             for spec in models.served(self._front.settings)
@@ -190,7 +186,10 @@ class _Routes:
             case _:
                 log.error("request failed", request=id, exc_info=error)
                 explained = internal()
-        watch.refused(id, explained.code, explained.status, self._front.metrics)
+        self._front.metrics.refused(explained.code)
+        # The message is left out, since it may quote the request.
+        write = log.warning if explained.status >= 500 else log.info
+        write("refused", request=id, cause=explained.code, status=explained.status)
         return explained
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lungfish.front.request import Stopping
+from lungfish.front.stream import Stopping
 from lungfish.messages.refusal import Broken, Invalid, OverBudget, QueueFull, Refusal, TooLong
 from lungfish.sizes import format_size
 

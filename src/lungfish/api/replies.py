@@ -6,9 +6,7 @@ import trio
 
 from lungfish.api.errors import ApiError
 from lungfish.api.writer import Writer, dumps
-from lungfish.front.reply import Progress
-from lungfish.front.request import RefusedError
-from lungfish.front.ticket import Ticket
+from lungfish.front.stream import Progress, RefusedError, Stream
 from lungfish.messages.refusal import TooLong
 
 KEEP_ALIVE = 5.0
@@ -20,7 +18,7 @@ _START_PATIENCE = 0.5
 Explain = Callable[[Exception], ApiError]
 
 
-async def whole(ticket: Ticket, writer: Writer, explain: Explain) -> str | AsyncGenerator[str]:
+async def whole(ticket: Stream, writer: Writer, explain: Explain) -> str | AsyncGenerator[str]:
     """The answer's JSON; if it is very long in coming, after a trickle of blanks."""
 
     async def padded() -> AsyncGenerator[str]:
@@ -35,7 +33,7 @@ async def whole(ticket: Ticket, writer: Writer, explain: Explain) -> str | Async
     return dumps(writer.whole()) if await _finish(ticket, writer, STATUS_PATIENCE) else padded()
 
 
-async def _finish(ticket: Ticket, writer: Writer, seconds: float) -> bool:
+async def _finish(ticket: Stream, writer: Writer, seconds: float) -> bool:
     with trio.move_on_after(seconds):
         while writer.transcript.ended is None:
             await ticket.wait()
@@ -44,7 +42,7 @@ async def _finish(ticket: Ticket, writer: Writer, seconds: float) -> bool:
     return writer.transcript.ended is not None
 
 
-async def stream(ticket: Ticket, writer: Writer, explain: Explain) -> AsyncGenerator[str]:
+async def stream(ticket: Stream, writer: Writer, explain: Explain) -> AsyncGenerator[str]:
     """The answer's frames, once the request is accepted or has waited long for that, as for its model to load."""
     try:
         with trio.move_on_after(STATUS_PATIENCE):
@@ -55,7 +53,7 @@ async def stream(ticket: Ticket, writer: Writer, explain: Explain) -> AsyncGener
     return _frames(ticket, writer, explain)
 
 
-async def _frames(ticket: Ticket, writer: Writer, explain: Explain) -> AsyncGenerator[str]:
+async def _frames(ticket: Stream, writer: Writer, explain: Explain) -> AsyncGenerator[str]:
     with trio.move_on_after(_START_PATIENCE):
         await ticket.wait()
     yield writer.encode(writer.start())

@@ -17,7 +17,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from lungfish.api.app import NURSERY, create_app
 from lungfish.api.connection import Connection
 from lungfish.front.front import Front
-from lungfish.front.signal import Signal
+from lungfish.front.waiters import Waiters
 from lungfish.supervision.listener import is_loopback
 
 log = structlog.get_logger()
@@ -40,7 +40,7 @@ class Server:
         self._room = trio.Semaphore(connections)
         _allow_descriptors(connections + 64)
         self._answering = 0
-        self._answered = Signal()
+        self._answered = Waiters()
 
     async def run(self) -> None:
         """Connections past the limit wait in the socket's backlog."""
@@ -56,7 +56,7 @@ class Server:
 
     async def drain(self) -> None:
         """Refuses new work, and returns when the rest has finished or has been told that it will not."""
-        self._front.draining = True
+        self._front.drain()
         await self._until_idle(self._front.settings.drain_timeout)
         self._front.stop()
         await self._until_idle(_LAST_WORDS)
@@ -93,7 +93,7 @@ class Server:
         finally:
             self._worked()
             self._answering -= 1
-            self._answered.notify()
+            self._answered.wake()
 
 
 class _Exchange:

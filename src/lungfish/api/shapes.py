@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from lungfish.api.body import dotted
 from lungfish.api.errors import Json, invalid
-from lungfish.front.request import Request
+from lungfish.front.stream import GenerationRequest
 from lungfish.messages.conversation import Prompt, Thinking
 from lungfish.settings import SamplingWishes
 
@@ -172,7 +172,7 @@ class Generating(Shape):
 
     def _request(
         self, prompt: Prompt, max_tokens: int | None, stop: list[str] | None = None, logprobs: int | None = None
-    ) -> Request:
+    ) -> GenerationRequest:
         sampling = SamplingWishes(
             temperature=self.temperature,
             top_p=self.top_p,
@@ -183,7 +183,9 @@ class Generating(Shape):
             frequency_penalty=self.frequency_penalty,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
         )
-        return Request(self.model, prompt, max_tokens, sampling, self.seed, logprobs, tuple(filter(None, stop or ())))
+        return GenerationRequest(
+            self.model, prompt, max_tokens, sampling, self.seed, logprobs, tuple(filter(None, stop or ()))
+        )
 
 
 def thinking(effort: EffortName | None, wish: ThinkingShape | None = None) -> Thinking:

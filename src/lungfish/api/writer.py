@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 
 from lungfish.api.errors import ApiError, Json
 from lungfish.api.transcript import Change, Transcript
-from lungfish.front.reply import Progress, Score, Update, Usage
+from lungfish.front.stream import Progress, Score, TokenUsage, Update
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
@@ -25,7 +25,7 @@ class Source(Protocol):
     def opens_with_thought(self) -> bool: ...
 
     @property
-    def usage(self) -> Usage: ...
+    def usage(self) -> TokenUsage: ...
 
 
 class Writer(ABC):

@@ -1,14 +1,19 @@
 """Questions for admission, which are asked again until some process has answered them."""
 
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import trio
 
+from lungfish.front.stream import RefusedError
 from lungfish.link import Link
 from lungfish.messages.admission import Answer, Question, Refused
+from lungfish.messages.control import ActorList
 from lungfish.messages.refusal import Broken
+from lungfish.messages.retries import MAX_FAILURES, Retries
 
-MAX_FAILURES = 3
+_Expected = TypeVar("_Expected", bound=Answer)
+
 # Bounds what the link holds, and how many requests a death can be blamed on.
 _MAX_ASKED = 16
 
@@ -21,18 +26,9 @@ _FATAL = Broken(
 @dataclass
 class _Pending:
     question: Question
-    failures: int = 0
+    retries: Retries = field(default_factory=Retries)
     answer: Answer | None = None
     answered: trio.Event = field(default_factory=trio.Event)
-
-    @property
-    def suspect(self) -> bool:
-        """Its next try is its last, so it goes alone."""
-        return self.failures == MAX_FAILURES - 1
-
-    def settle(self, answer: Answer) -> None:
-        self.answer = answer
-        self.answered.set()
 
 
 class AdmissionClient:
@@ -46,12 +42,12 @@ class AdmissionClient:
     def ready(self) -> bool:
         return self._started and self._link is not None
 
-    def set_started(self, started: bool) -> None:
+    def follow(self, listed: ActorList) -> None:
         """Questions wait while admission starts, so that a death before it could read them is not blamed on them."""
-        self._started = started
+        self._started = any(actor.role == "admission" and actor.ready for actor in listed.actors)
         self._send()
 
-    async def ask(self, question: Question) -> Answer:
+    async def ask(self, question: Question, expected: type[_Expected]) -> _Expected:
         pending = self._waiting[question.id] = _Pending(question)
         try:
             self._send()
@@ -59,7 +55,9 @@ class AdmissionClient:
         finally:
             self._waiting.pop(question.id, None)
             self._send()
-        assert pending.answer is not None
+        if isinstance(pending.answer, Refused):
+            raise RefusedError(pending.answer.refusal)
+        assert isinstance(pending.answer, expected)
         return pending.answer
 
     async def attach(self, link: Link[Question, Answer]) -> None:
@@ -71,13 +69,14 @@ class AdmissionClient:
         self._link = None
         asked, self._asked = self._asked, {}
         for id, pending in asked.items():
-            pending.failures += 1
-            if pending.failures == MAX_FAILURES:
+            pending.retries = pending.retries.failed()
+            if pending.retries.exhausted:
                 self._settle(pending, Refused(id=id, refusal=_FATAL))
 
     def _settle(self, pending: _Pending, answer: Answer) -> None:
         self._waiting.pop(answer.id, None)
-        pending.settle(answer)
+        pending.answer = answer
+        pending.answered.set()
 
     def _send(self) -> None:
         if self._link is None or not self._started:
@@ -85,7 +84,7 @@ class AdmissionClient:
         for id, pending in self._waiting.items():
             if id in self._asked:
                 continue
-            alone = pending.suspect or any(other.suspect for other in self._asked.values())
+            alone = pending.retries.alone or any(other.retries.alone for other in self._asked.values())
             if len(self._asked) >= (1 if alone else _MAX_ASKED):
                 return
             self._asked[id] = pending

@@ -31,7 +31,7 @@ from lungfish.api.shapes import (
     thinking,
 )
 from lungfish.api.writer import Source
-from lungfish.front.request import Request
+from lungfish.front.stream import GenerationRequest
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,
@@ -81,8 +81,8 @@ class CountBody(Generating):
     output_format: OutputFormat | None = None  # The older place of `output_config.format`.
     chat_template_kwargs: dict[str, Any] = {}
 
-    def request(self) -> Request:
-        return Request(self.model, self._conversation())
+    def request(self) -> GenerationRequest:
+        return GenerationRequest(self.model, self._conversation())
 
     def _conversation(self) -> Conversation:
         tools = turns.distinct(self._tools())
@@ -126,7 +126,7 @@ class MessagesBody(CountBody):
     stop_sequences: StopStrings = []
     top_k: Count | None = None
 
-    def request(self) -> Request:
+    def request(self) -> GenerationRequest:
         return self._request(self._conversation(), self.max_tokens, self.stop_sequences)
 
     def writer(self, source: Source, created: int) -> MessageWriter:

@@ -28,7 +28,7 @@ from lungfish.api.shapes import (
     thinking,
 )
 from lungfish.api.writer import Source
-from lungfish.front.request import Request
+from lungfish.front.stream import GenerationRequest
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,
@@ -172,7 +172,7 @@ class ChatBody(_Completing):
     functions: Annotated[object, refused("is not served. Use `tools`.", [])] = None
     audio: Annotated[object, refused("this model writes text only. Remove it.")] = None
 
-    def request(self) -> Request:
+    def request(self) -> GenerationRequest:
         functions = (shape.function for shape in self.tools)
         tools = turns.distinct(turns.tool(f.name, f.description, f.parameters, f.strict) for f in functions)
         history = tuple(_turn(message, f"messages.{index}.content") for index, message in enumerate(self.messages))
@@ -257,7 +257,7 @@ class CompletionBody(_Completing):
     best_of: _One = 1
     suffix: Annotated[str, refused("is not served. Put the model's own fill-in tokens in `prompt`.", "")] = ""
 
-    def request(self) -> Request:
+    def request(self) -> GenerationRequest:
         if self.echo and (self.logprobs is not None or not isinstance(self.prompt, str)):
             raise invalid("echo", "is served only for a prompt that is a string, and without `logprobs`.")
         prompt = TextPrompt(text=self.prompt) if isinstance(self.prompt, str) else TokenPrompt(tokens=pack(self.prompt))

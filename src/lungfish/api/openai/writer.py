@@ -10,7 +10,7 @@ from lungfish.api.errors import ApiError, Json
 from lungfish.api.transcript import Change, Grew, Opened, Part
 from lungfish.api.writer import Source, Writer, logprob, scored_tokens, token_text
 from lungfish.chat.events import Ended
-from lungfish.front.reply import Score
+from lungfish.front.stream import Score
 
 _FINISH_REASONS = {"end_turn": "stop", "tool_use": "tool_calls", "stop_string": "stop", "length": "length"}
 

@@ -16,7 +16,7 @@ from lungfish.api.responses.thoughts import seal
 from lungfish.api.responses.writer import ResponseWriter
 from lungfish.api.writer import Source
 from lungfish.chat.events import Ended
-from lungfish.front.request import Request
+from lungfish.front.stream import GenerationRequest
 
 # Codex drops its oldest items until its request for a summary is accepted, which could leave no room to write one.
 SUMMARY_ROOM = 2048
@@ -25,7 +25,7 @@ SUMMARY_ROOM = 2048
 class CodexBody(ResponsesBody):
     client_metadata: dict[str, Any] = {}
 
-    def request(self) -> Request:
+    def request(self) -> GenerationRequest:
         room = min(SUMMARY_ROOM, self.max_output_tokens or SUMMARY_ROOM)
         return replace(super().request(), least_room=room) if self._purpose == "compaction" else super().request()
 

@@ -28,7 +28,7 @@ from lungfish.api.shapes import (
     thinking,
 )
 from lungfish.api.writer import Source
-from lungfish.front.request import Request
+from lungfish.front.stream import GenerationRequest
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,
@@ -157,7 +157,7 @@ class ResponsesBody(Generating):
     metadata: dict[str, Any] = {}
     chat_template_kwargs: dict[str, Any] = {}
 
-    def request(self) -> Request:
+    def request(self) -> GenerationRequest:
         tools = turns.distinct(tool for _, tool in self._tools)
         history = turns.merged(self._turns())
         if not history:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import trio
 
 
-class Signal:
+class Waiters:
     def __init__(self) -> None:
-        self._waiters = trio.lowlevel.ParkingLot()
+        self._lot = trio.lowlevel.ParkingLot()
 
-    def notify(self) -> None:
-        self._waiters.unpark_all()
+    def wake(self) -> None:
+        self._lot.unpark_all()
 
     async def until(self, condition: Callable[[], object]) -> None:
         await trio.lowlevel.checkpoint()
         while not condition():
-            await self._waiters.park()
+            await self._lot.park()
