@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,6 @@ from huggingface_hub import snapshot_download
 
 from lungfish.engine.backends import inspect_installation
 from ops.benchmark import contenders
-from ops.benchmark.client import Failed
 from ops.benchmark.gguf_file import Unconvertible
 from ops.benchmark.lookup import measure_lookup
 from ops.benchmark.report import Report
@@ -28,14 +28,20 @@ EVERYTHING = [*SCENARIOS, "bare", "lookup"]
 QUICK = ["mixed", "first-token", "decode-1", "decode-8", "edit", "kill", "bare"]
 
 
-def parse_arguments() -> argparse.Namespace:
+def executable(name: str) -> Path:
+    if not (found := shutil.which(name)):
+        raise argparse.ArgumentTypeError(f"{name} is not a program that can be run")
+    return Path(found).absolute()
+
+
+def parse_arguments(options: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m ops.benchmark", description=__doc__)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a Hub id (default: %(default)s)")
     add("--shape", help="measure random weights of a shape in ops/shapes, or a config.json, with the model's tokenizer")
     add("--bits", type=int, choices=(4, 8), help="quantise the model first, for every server")
     add("--scenarios", nargs="+", choices=EVERYTHING, metavar="NAME", help=f"any of: {', '.join(EVERYTHING)}")
-    add("--peers", nargs="*", choices=contenders.PEERS, help="default: mlx_lm.server, and llama.cpp on CPU")
+    add("--peers", nargs="*", choices=contenders.PEERS, help="default: mlx_lm.server, and any --llama-server")
     add("--not-for-peers", nargs="+", default=[], choices=SCENARIOS, metavar="NAME", help="scenarios that they skip")
     add("--only-peers", action="store_true", help="leave Lungfish's servers out")
     add("--repeats", type=int, help="attempts at each scenario (default: 5)")
@@ -43,11 +49,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--quick", action="store_true", help=f"3 repeats and 5 seconds of {', '.join(QUICK)}")
     add("--out", type=Path, default=Path("build/benchmark"), help="for the results (default: %(default)s)")
     add("--work", type=Path, help="for logs, converted weights and compiled kernels (default: OUT/work)")
-    add("--llama-server", type=Path, help="default: the one on PATH, or else conda-forge's by micromamba")
+    add("--llama-server", type=executable, metavar="PATH", help="compare with this llama.cpp, built for the machine")
     add("--gguf", type=Path, help="llama.cpp's weights (default: converted from the model)")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(options)
     if arguments.repeats is not None and arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
+    if arguments.peers is None:
+        arguments.peers = contenders.PEERS if arguments.llama_server else ["mlx_lm.server"]
+    if not arguments.llama_server and ("llama.cpp" in arguments.peers or arguments.gguf):
+        parser.error("to compare with llama.cpp, build it for this machine and pass --llama-server PATH")
     return arguments
 
 
@@ -71,8 +81,7 @@ def describe(arguments: argparse.Namespace, backend: str) -> dict[str, str]:
 def line_up(
     arguments: argparse.Namespace, bench: Bench, original: Path, chosen: list[str], report: Report
 ) -> Iterator[contenders.Contender]:
-    usual = contenders.PEERS if bench.backend == "cpu" and not arguments.shape else contenders.PEERS[:1]
-    peers = usual if arguments.peers is None else arguments.peers
+    peers = arguments.peers
     if not arguments.only_peers:
         yield from contenders.lungfish(bench, chosen)
     if peers and (spared := [name for name in chosen if name in arguments.not_for_peers]):
@@ -81,7 +90,7 @@ def line_up(
     if "llama.cpp" in peers and chosen:
         try:
             yield contenders.llama_cpp(bench, chosen, original, arguments.llama_server, arguments.gguf)
-        except (Failed, Unconvertible, subprocess.CalledProcessError) as error:
+        except (Unconvertible, OSError, subprocess.CalledProcessError) as error:
             report.fail("Setting up llama.cpp", error)
     if "mlx_lm.server" in peers:
         peer = contenders.mlx_lm(bench, chosen)
@@ -95,7 +104,7 @@ def line_up(
 
 
 def main() -> int:
-    arguments = parse_arguments()
+    arguments = parse_arguments(sys.argv[1:])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `timeout` leaves no server behind.
     backend = inspect_installation().backend
     work = (arguments.work or arguments.out / "work").resolve()

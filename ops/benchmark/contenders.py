@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ops.benchmark import gguf_file
-from ops.benchmark.client import Failed
 from ops.benchmark.scenarios import SCENARIOS
 from ops.benchmark.servers import Bench, LlamaCpp, Lungfish, MlxLm, Server
 
@@ -37,8 +36,7 @@ def mlx_lm(bench: Bench, chosen: list[str]) -> Contender:
     return Contender(MlxLm("mlx_lm.server", bench), scenarios)
 
 
-def llama_cpp(bench: Bench, chosen: list[str], original: Path, program: Path | None, gguf: Path | None) -> Contender:
-    program = program or _find_llama_server(bench.folder)
+def llama_cpp(bench: Bench, chosen: list[str], original: Path, program: Path, gguf: Path | None) -> Contender:
     if gguf is None:
         bits = json.loads((bench.model / "config.json").read_text()).get("quantization", {}).get("bits")
         gguf = gguf_file.convert(original, bench.folder / "F16.gguf")
@@ -60,15 +58,3 @@ def random_model(shape: str, tokenizer: Path, bits: int, folder: Path) -> Path:
     if status := subprocess.run([sys.executable, "-m", "ops.random_model", *options], stdout=sys.stderr).returncode:
         sys.exit(status)  # It has said why.
     return target
-
-
-def _find_llama_server(folder: Path) -> Path:
-    if found := shutil.which("llama-server"):
-        return Path(found)
-    program = folder / "llama.cpp" / "bin" / "llama-server"
-    if not program.exists():
-        if not shutil.which("micromamba"):
-            raise Failed("there is no llama-server, and no micromamba to install it. Pass --llama-server")
-        install = ["micromamba", "create", "-qy", "-p", program.parents[1], "-c", "conda-forge", "llama.cpp=*=cpu*"]
-        subprocess.run(install, check=True, stdout=sys.stderr)
-    return program

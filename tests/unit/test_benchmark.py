@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ops.benchmark.__main__ import parse_arguments
 from ops.benchmark.client import EndedEarly, Failed, decode_rate
 from ops.benchmark.texts import Texts, copied_share
 from tests.support.models import tiny_model
@@ -56,3 +57,22 @@ def test_one_command_measures_lungfish_beside_mlx_lm(tmp_path):
         assert f"| {label} (tok/s) |" in table
     assert metrics["decode, 1 stream"]["bare loop"]["min"] > 0
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--peers", "llama.cpp"], "pass --llama-server PATH"),
+        (["--gguf", "weights.gguf"], "pass --llama-server PATH"),
+        (["--llama-server", "missing/llama-server"], "missing/llama-server is not a program"),
+    ],
+)
+def test_llama_cpp_is_refused_without_a_build(options, complaint, capsys):
+    with pytest.raises(SystemExit):
+        parse_arguments(options)
+    assert complaint in capsys.readouterr().err
+
+
+def test_llama_cpp_is_a_peer_only_when_a_build_is_given():
+    assert "llama.cpp" not in parse_arguments([]).peers
+    assert "llama.cpp" in parse_arguments(["--llama-server", sys.executable]).peers
