@@ -2,7 +2,7 @@
 
 import trio
 
-from lungfish.api.server import Server
+from lungfish.api.server import HttpServer
 from lungfish.front.front import Front
 from lungfish.messages.admission import TO_ADMISSION
 from lungfish.messages.control import ActorList
@@ -13,7 +13,7 @@ from lungfish.supervision.actor import Actor
 async def main(actor: Actor) -> None:
     assert actor.listener is not None
     front = Front(actor.settings)
-    server = Server(front, actor.listener, actor.worked)
+    server = HttpServer(front, actor.listener, actor.worked)
 
     async def follow_actors() -> None:
         async for notice in actor.notices:

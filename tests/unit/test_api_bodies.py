@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from lungfish.api import body
 from lungfish.api.anthropic.request import MessagesBody
+from lungfish.api.body import MAX_ITEMS
 from lungfish.api.errors import ApiError
 from lungfish.api.openai.request import ChatBody, CompletionBody
 from lungfish.api.responses.request import ResponsesBody
-from lungfish.api.responses.thoughts import seal
 from lungfish.api.responses.tools import CustomInput
-from lungfish.api.shapes import MAX_ITEMS
+from lungfish.api.responses.writer import seal
 from lungfish.messages.conversation import (
     AssistantTurn,
     NamedTool,

@@ -42,8 +42,8 @@ adapter = functools.cache(TypeAdapter)  # Each takes long to build.
 
 
 def writer_for(kind, thinks=False, **fields):
-    source = SimpleNamespace(id="1", model="m", opens_with_thought=thinks, usage=TokenUsage(100, 60, 9, 2))
-    return kind.parse({"messages": HI, "input": HI, "max_tokens": 9} | fields).writer(source, 0)
+    stream = SimpleNamespace(id="1", model="m", created=0, opens_with_thought=thinks, usage=TokenUsage(100, 60, 9, 2))
+    return kind.parse({"messages": HI, "input": HI, "max_tokens": 9} | fields).writer(stream)
 
 
 def written(writer, updates, waited=0):

@@ -8,8 +8,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import httpx
 import trio
 
-from lungfish.api import connection, replies
-from lungfish.api.server import Server
+from lungfish.api import server, writer
+from lungfish.api.server import HttpServer
 from lungfish.front.front import Front
 from lungfish.front.stream import MAX_UNREAD
 from lungfish.link import open_link
@@ -72,7 +72,7 @@ class Rig:
         listener = socket.create_server(("127.0.0.1", 0))
         stack.callback(listener.close)
         self.address = listener.getsockname()
-        self.server = Server(self.front, listener, lambda: None)
+        self.server = HttpServer(self.front, listener, lambda: None)
         self.http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{self.address[1]}", trust_env=False, verify=False)
         self.http.timeout = None
         stack.push_async_callback(self.http.aclose)
@@ -305,7 +305,7 @@ async def test_a_client_that_stops_reading_is_paused_and_loses_nothing(rig):
 
 @with_rig
 async def test_a_client_that_never_reads_again_is_dropped(rig):
-    rig.patch(connection, "STALL_TIMEOUT", 2.0)
+    rig.patch(server, "STALL_TIMEOUT", 2.0)
     rig.admit_everything()
     async with rig.scheduler() as link:
         await rig.post_without_reading(CHAT, tokens=10**6, stream=True)
@@ -316,7 +316,7 @@ async def test_a_client_that_never_reads_again_is_dropped(rig):
 
 @with_rig
 async def test_a_stream_is_kept_alive_while_there_is_no_scheduler(rig):
-    rig.patch(replies, "KEEP_ALIVE", 0.01)
+    rig.patch(writer, "KEEP_ALIVE", 0.01)
     rig.admit_everything()
     async with rig.scheduler() as link:
         client = await rig.post_without_reading(CHAT, stream=True)
@@ -331,8 +331,8 @@ async def test_a_stream_is_kept_alive_while_there_is_no_scheduler(rig):
 
 @with_rig
 async def test_a_stream_that_waits_long_to_be_accepted_is_kept_alive_and_then_answered_or_refused(rig):
-    rig.patch(replies, "KEEP_ALIVE", 0.01)
-    rig.patch(replies, "STATUS_PATIENCE", 0.01)
+    rig.patch(writer, "KEEP_ALIVE", 0.01)
+    rig.patch(writer, "STATUS_PATIENCE", 0.01)
     rig.admit_everything()
 
     async def after_keep_alives(link, go_on):
@@ -381,8 +381,8 @@ async def test_draining_ends_what_is_left_with_an_error_in_its_dialect(rig):
 
 @with_rig
 async def test_a_long_wait_for_a_whole_answer_is_filled_with_blanks(rig):
-    rig.patch(replies, "KEEP_ALIVE", 0.01)
-    rig.patch(replies, "STATUS_PATIENCE", 0.01)
+    rig.patch(writer, "KEEP_ALIVE", 0.01)
+    rig.patch(writer, "STATUS_PATIENCE", 0.01)
     rig.admit_everything()
     async with rig.scheduler() as link:
 

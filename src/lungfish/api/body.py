@@ -1,16 +1,32 @@
-"""From a body's bytes to plain JSON values that are safe to pass on: finite, shallow, and whole Unicode."""
+"""Reading a body: from bytes to JSON that is safe to pass on (finite, shallow, whole Unicode), and then to a model.
+
+Each dialect declares its body from the parts here.
+"""
 
 import json
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from lungfish.api.errors import ApiError, Json, invalid, too_large
+from lungfish.front.stream import GenerationRequest
+from lungfish.messages.conversation import Prompt
+from lungfish.settings import SamplingWishes
+
+T = TypeVar("T")
 
 MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 128
 # The parser holds the interpreter's lock throughout, so even in a thread its work must be bounded.
 MAX_VALUES = 1_000_000
+MAX_ITEMS = 100_000
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_TOP_LOGPROBS = 20
+_MAX_INT = 2**31 - 1
 
 
 def decode(body: bytes) -> Json:
@@ -27,11 +43,10 @@ def decode(body: bytes) -> Json:
         raise _too_deep() from None
     if not isinstance(value, dict):
         raise invalid("body", "must be a JSON object.")
-    cleaned: Json = _clean(value, [])
-    return cleaned
+    return cast(Json, _clean(value, []))
 
 
-def dotted(path: Iterable[str | int]) -> str:
+def _dotted(path: Iterable[str | int]) -> str:
     return ".".join(str(part)[:64] for part in path) or "body"
 
 
@@ -39,7 +54,7 @@ def _check_values(body: bytes) -> None:
     if len(body) <= MAX_VALUES:
         return
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    # A member of an object has at most four quotes.
+    # Counts the separators outside strings. Too many quotes settle it sooner: a member has at most four.
     if unescaped.count(b'"') <= 4 * MAX_VALUES:
         between_strings = b"".join(unescaped.split(b'"')[::2])
         if sum(map(between_strings.count, (b",", b"[", b"{"))) <= MAX_VALUES:
@@ -54,13 +69,13 @@ def _too_deep() -> ApiError:
 def _clean(value: Any, path: list[str | int]) -> Any:
     match value:
         case str():
-            return _whole(value)
+            return _valid_unicode(value)
         case float() if not math.isfinite(value):
-            raise invalid(dotted(path), "must be a finite number.")
+            raise invalid(_dotted(path), "must be a finite number.")
         case dict() | list() if len(path) >= MAX_DEPTH:
             raise _too_deep()
         case dict():
-            return {(name := _whole(key)): _clean_member(name, item, path) for key, item in value.items()}
+            return {(name := _valid_unicode(key)): _clean_member(name, item, path) for key, item in value.items()}
         case list():
             return [_clean_member(index, item, path) for index, item in enumerate(value)]
     return value
@@ -73,6 +88,175 @@ def _clean_member(key: str | int, value: Any, path: list[str | int]) -> Any:
     return cleaned
 
 
-def _whole(text: str) -> str:
+def _valid_unicode(text: str) -> str:
     """JavaScript clients cut strings in the middle of a surrogate pair."""
     return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+class JsonObject(BaseModel):
+    """A JSON object in a request. Unknown fields are ignored, and a null is the same as a field left out."""
+
+    model_config = ConfigDict(strict=True, extra="ignore", frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+    @classmethod
+    def parse(cls, body: Json) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as errors:
+            error = errors.errors(include_url=False, include_input=False)[0]
+            raise invalid(_path(body, error), _explain(error)) from None
+
+
+def _path(value: Any, error: ErrorDetails) -> str:
+    """Where the fault is in the body, without the union labels that pydantic adds to its `loc`."""
+    path: list[str | int] = []
+    for part in error["loc"]:
+        if _holds(value, part):
+            path.append(part)
+            value = value[part]
+    if error["type"] == "missing" and not (path and path[-1] == error["loc"][-1]):
+        path.append(error["loc"][-1])
+    if error["type"] in ("union_tag_invalid", "union_tag_not_found") and isinstance(value, dict):
+        path.append(error["ctx"]["discriminator"].strip("'"))
+    return _dotted(path)
+
+
+def _holds(value: object, part: str | int) -> bool:
+    return value.get(part) is not None if isinstance(value, dict) else isinstance(value, list) and isinstance(part, int)
+
+
+def _explain(error: ErrorDetails) -> str:
+    match error["type"]:
+        case "missing" | "union_tag_not_found":
+            return "is required."
+        case "union_tag_invalid":
+            return f"must be one of {error['ctx']['expected_tags']}."
+        case "model_type" | "model_attributes_type" | "dict_type":
+            return "must be an object."
+        case "too_short" | "string_too_short":
+            return "must not be empty."
+        case "too_long" | "string_too_long":
+            return f"must be no longer than {error['ctx']['max_length']}."
+        case "value_error":
+            return str(error["ctx"]["error"])
+    return error["msg"].replace("Input should", "must") + "."
+
+
+def _integral(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def string_as(wrap: Callable[[str], Any]) -> BeforeValidator:
+    """For a field whose short form is a string."""
+    return BeforeValidator(lambda value: wrap(value) if isinstance(value, str) else value)
+
+
+def default_type(kind: str) -> BeforeValidator:
+    """For an object that may leave out its `type`."""
+    return BeforeValidator(
+        lambda value: value | {"type": kind} if isinstance(value, dict) and value.get("type") is None else value
+    )
+
+
+def other_types(*known: str) -> BeforeValidator:
+    """Reads an object of any type but the known ones as an `Other`."""
+
+    def relabel(value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(kind := value.get("type"), str) and kind not in known:
+            return {"type": "other", "kind": kind[:64]}
+        return value
+
+    return BeforeValidator(relabel)
+
+
+def unsupported(message: str, *harmless: object) -> AfterValidator:
+    """For a field that is not served and cannot be ignored, unless its value asks for nothing."""
+
+    def check(value: object) -> object:
+        if value not in harmless:
+            raise ValueError(message)
+        return value
+
+    return AfterValidator(check)
+
+
+class Other(JsonObject):
+    """An object of a type that is not served. `kind` is that type."""
+
+    type: Literal["other"]
+    kind: str
+
+
+AS_TEXT = string_as(lambda text: [{"type": "text", "text": text}])
+Items = Annotated[list[T], Field(fail_fast=True, max_length=MAX_ITEMS)]
+Name = Annotated[str, Field(min_length=1)]
+Integer = Annotated[int, BeforeValidator(_integral)]
+_clamped = AfterValidator(lambda number: min(number, _MAX_INT))
+NonNegative = Annotated[int, Field(ge=0), BeforeValidator(_integral), _clamped]
+MaxTokens = Annotated[int, Field(ge=1), BeforeValidator(_integral), _clamped]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(_integral)]
+TokenId = Annotated[int, Field(ge=0, le=_MAX_INT)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS),
+    string_as(lambda text: [text]),
+]
+EffortName = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+def _check_bias(bias: dict[str, Any]) -> dict[str, Any]:
+    """Stops at the first fault, where pydantic would hold the interpreter while it listed them all."""
+    for key, value in bias.items():
+        if not (key.isascii() and key.isdigit() and len(key) < 10):
+            raise ValueError('each key must be a token id, such as "1234".')
+        if type(value) not in (int, float) or abs(value) > 100:
+            raise ValueError(f"the bias of token {key} must be a number from -100 to 100.")
+    return bias
+
+
+class ThinkingParam(JsonObject):
+    type: Literal["enabled", "adaptive", "disabled"] = "adaptive"
+    budget_tokens: NonNegative | None = None
+
+
+class GenerationBody(JsonObject):
+    """The fields of every body that asks for a reply."""
+
+    # This dialect's names for the fields of a `Conversation`, where they differ. Errors use them.
+    names: ClassVar[dict[str, str]] = {"template_arguments": "chat_template_kwargs"}
+
+    model: str | None = None
+    stream: bool = False
+    return_progress: bool = False
+    seed: Integer | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: _Share | None = None
+    top_k: Annotated[int, Field(ge=-1), BeforeValidator(_integral), _clamped] | None = None  # Some write -1 for off.
+    min_p: _Share | None = None
+    repetition_penalty: Annotated[float, Field(gt=0, le=100)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    logit_bias: Annotated[dict[str, Any], AfterValidator(_check_bias)] = {}
+
+    def _request(
+        self, prompt: Prompt, max_tokens: int | None, stop: list[str] | None = None, logprobs: int | None = None
+    ) -> GenerationRequest:
+        sampling = SamplingWishes(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=None if self.top_k is None else max(self.top_k, 0),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
+        )
+        stop_strings = tuple(filter(None, stop or ()))
+        return GenerationRequest(self.model, prompt, max_tokens, sampling, self.seed, logprobs, stop_strings)

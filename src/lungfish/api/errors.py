@@ -42,7 +42,7 @@ class ApiError(Exception):
         return {"error": self._error("server_error" if self.status >= 500 else "invalid_request_error")}
 
     def _error(self, kind: str) -> Json:
-        # The usual type of a 503 promises that waiting helps.
+        # The usual type of a 503 would tell the client that waiting helps.
         kind = _OVER_BUDGET if self.code == _OVER_BUDGET else kind
         return {"type": kind, "code": self.code, "message": self.message, "param": self.param, **self.details}
 
@@ -55,18 +55,13 @@ def too_large(message: str) -> ApiError:
     return ApiError(413, "request_too_large", message)
 
 
-def internal() -> ApiError:
-    message = "The server failed on this request. Please report it, with the server's log."
-    return ApiError(500, "server_error", message, headers=_NO_RETRY)
-
-
 def from_refusal(refusal: Refusal | Stopping, names: Mapping[str, str]) -> ApiError:
     """`names` gives a dialect's own name for each field of the internal request."""
     match refusal:
         case Invalid(field=name, message=message):
             return invalid(names.get(name, name), message)
         case TooLong(tokens=tokens, context=context):
-            # Clients compact on these very words. A prompt that fills the context leaves no room for a reply.
+            # Clients match these words in order to compact. The maximum is below `tokens`, since a reply needs room.
             message = (
                 f"prompt is too long: {tokens} tokens > {min(context, tokens - 1)} maximum. "
                 f"This model's maximum context length is {context} tokens, reply included. "

@@ -12,8 +12,9 @@ from lungfish.api.errors import ApiError
 def check_key(headers: Headers, key: str) -> None:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = [headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
-    # Header bytes arrive as Latin-1.
-    if not any([hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in offered]):  # noqa: C419
+    # Header bytes arrive as Latin-1. Both are compared, so that the time taken tells nothing.
+    matches = [hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in offered]
+    if not any(matches):
         message = "The API key is missing or wrong. Send the server's --api-key as `x-api-key` or as a Bearer token."
         raise ApiError(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})
 

@@ -1,4 +1,4 @@
-"""Hypercorn on the supervisor's socket, and the way to stop."""
+"""Hypercorn on the supervisor's socket: accepting connections, dropping stalled ones, and draining."""
 
 import logging
 import resource
@@ -14,8 +14,7 @@ from hypercorn.config import Config
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 
-from lungfish.api.app import NURSERY, create_app
-from lungfish.api.connection import Connection
+from lungfish.api.routes import NURSERY, App
 from lungfish.front.front import Front
 from lungfish.front.waiters import Waiters
 from lungfish.supervision.listener import is_loopback
@@ -23,21 +22,24 @@ from lungfish.supervision.listener import is_loopback
 log = structlog.get_logger()
 
 SPARE_CONNECTIONS = 1024  # Besides one for each place in the queue.
-# Longer than clients keep an idle connection, so that it is they who close it, and never under a new request.
+STALL_TIMEOUT = 30.0  # A client that takes no bytes for this long is dropped.
+_SEND_BYTES = 1 << 14
+_LINGER_TIMEOUT = 2.0
+# Longer than clients keep an idle connection, so that the server never closes one as a request arrives.
 _IDLE_TIMEOUT = 95
-_LAST_WORDS = 1.0  # Seconds in which replies that are cut short can say so.
+_STOP_TIMEOUT = 1.0  # Seconds for replies that are cut short to send their error.
 
 
-class Server:
+class HttpServer:
     def __init__(self, front: Front, listener: socket.socket, worked: Callable[[], None]) -> None:
         self._front = front
         self._listener = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
-        self._worked = worked
-        self._app = create_app(front, loopback=is_loopback(listener))
+        self._worked = worked  # Called after each answer.
+        self._app = App(front, loopback=is_loopback(listener))
         self._config = _config()
         self._context = WorkerContext(max_requests=None)
         connections = front.settings.max_queued_requests + SPARE_CONNECTIONS
-        self._room = trio.Semaphore(connections)
+        self._free_connections = trio.Semaphore(connections)
         _allow_descriptors(connections + 64)
         self._answering = 0
         self._answered = Waiters()
@@ -46,37 +48,37 @@ class Server:
         """Connections past the limit wait in the socket's backlog."""
         async with trio.open_nursery() as nursery:
             while True:
-                await self._room.acquire()
+                await self._free_connections.acquire()
                 try:
                     nursery.start_soon(self._serve, await self._listener.accept())
                 except OSError as error:
                     log.warning("cannot accept a connection", error=str(error))
-                    self._room.release()
+                    self._free_connections.release()
                     await trio.sleep(0.1)
 
     async def drain(self) -> None:
-        """Refuses new work, and returns when the rest has finished or has been told that it will not."""
+        """Refuses new work, and returns once each reply has finished or, after the timeout, has sent an error."""
         self._front.drain()
         await self._until_idle(self._front.settings.drain_timeout)
         self._front.stop()
-        await self._until_idle(_LAST_WORDS)
+        await self._until_idle(_STOP_TIMEOUT)
 
     async def _until_idle(self, seconds: float) -> None:
         with trio.move_on_after(seconds):
             await self._answered.until(lambda: not self._answering)
 
     async def _serve(self, stream: trio.SocketStream) -> None:
-        connection = Connection(stream)
+        connection = _Connection(stream)
         try:
             with connection.scope:
                 await TCPServer(ASGIWrapper(self._answer), self._config, self._context, {}, cast(Any, connection)).run()
             await connection.linger()
         except Exception as error:
-            # Hypercorn trips over its own state when a client leaves just as the headers are written.
+            # Hypercorn raises when a client leaves just as the headers are written.
             (log.debug if connection.scope.cancel_called else log.warning)("connection failed", exc_info=error)
         finally:
             stream.socket.close()
-            self._room.release()
+            self._free_connections.release()
 
     async def _answer(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
@@ -94,6 +96,50 @@ class Server:
             self._worked()
             self._answering -= 1
             self._answered.wake()
+
+
+class _Connection:
+    """A client's connection, as Hypercorn sees it.
+
+    Hypercorn shields its writes from cancellation and gives them no deadline, so a client that stops reading would keep
+    its request for ever. It also holds a closed connection's descriptor until the idle timeout. This fixes both.
+    """
+
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self.socket = stream.socket
+        self.scope = trio.CancelScope()  # Around all that serves it. Cancelled when either side is done.
+        self._stream = stream
+
+    async def receive_some(self, max_bytes: int) -> bytes:
+        with suppress(trio.BrokenResourceError):
+            if data := await self._stream.receive_some(max_bytes):
+                return bytes(data)
+        self.scope.cancel()
+        await trio.lowlevel.checkpoint()
+        return b""
+
+    async def send_all(self, data: bytes) -> None:
+        for start in range(0, len(data), _SEND_BYTES):
+            if self.scope.cancel_called:
+                return
+            try:
+                with trio.fail_after(STALL_TIMEOUT):
+                    await self._stream.send_all(data[start : start + _SEND_BYTES])
+            except (trio.TooSlowError, trio.BrokenResourceError):
+                self.scope.cancel()
+
+    async def send_eof(self) -> None:
+        self.scope.cancel()
+
+    async def aclose(self) -> None:
+        self.scope.cancel()
+
+    async def linger(self) -> None:
+        """Closing on unread bytes would reset the connection, and lose the refusal of a body that is still coming."""
+        with trio.move_on_after(_LINGER_TIMEOUT), suppress(trio.BrokenResourceError):
+            await self._stream.send_eof()
+            while await self._stream.receive_some():
+                pass
 
 
 class _Exchange:

@@ -3,14 +3,27 @@
 import json
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
+from lungfish.api.body import EffortName, Other, ThinkingParam
 from lungfish.api.errors import ApiError, invalid
-from lungfish.messages.conversation import AssistantTurn, NamedTool, Tool, Turn
+from lungfish.messages.conversation import (
+    AssistantTurn,
+    NamedTool,
+    SystemTurn,
+    Thinking,
+    Tool,
+    ToolTurn,
+    Turn,
+    UserTurn,
+)
 
 ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
-ANY_OBJECT = {"type": "object"}
+
+class _TextPart(Protocol):
+    @property
+    def text(self) -> str: ...
 
 
 def paragraphs(texts: Iterable[str]) -> str:
@@ -25,6 +38,26 @@ def left_out(kind: str) -> str:
     """Stands in for a tool's result that is not text. A refusal would end the conversation for good."""
     what = "An image" if "image" in kind else f"Content of type {kind!r}"
     return f"[{what} was left out here: this model reads text only.]"
+
+
+def message_text(role: str, parts: Sequence[_TextPart | Other], path: str) -> str:
+    texts = []
+    for index, part in enumerate(parts):
+        if isinstance(part, Other):
+            raise text_only(f"{path}.{index}", part.kind)
+        texts.append(part.text)
+    return "".join(texts) if role == "assistant" else paragraphs(texts)
+
+
+def text_turn(role: str, text: str) -> Turn:
+    if role == "assistant":
+        return AssistantTurn(text=text)
+    return UserTurn(text=text) if role == "user" else SystemTurn(text=text)
+
+
+def tool_turn(call_id: str, parts: Sequence[_TextPart | Other]) -> ToolTurn:
+    texts = (left_out(part.kind) if isinstance(part, Other) else part.text for part in parts)
+    return ToolTurn(call_id=call_id, text=paragraphs(texts))
 
 
 def tool(name: str, description: str, parameters: dict[str, Any], strict: bool, deferred: bool = False) -> Tool:
@@ -70,4 +103,14 @@ def _joined(pieces: list[AssistantTurn]) -> AssistantTurn:
         text=paragraphs(piece.text for piece in pieces),
         thinking=paragraphs(piece.thinking for piece in pieces),
         calls=tuple(call for piece in pieces for call in piece.calls),
+    )
+
+
+def thinking(effort: EffortName | None, param: ThinkingParam | None = None) -> Thinking:
+    if effort == "none" or (param and (param.type == "disabled" or param.budget_tokens == 0)):
+        return Thinking(enabled=False)
+    return Thinking(
+        enabled=True if param else None,
+        budget=param.budget_tokens if param else None,
+        effort="low" if effort == "minimal" else effort,
     )

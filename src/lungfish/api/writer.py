@@ -1,41 +1,156 @@
-"""What each dialect provides in order to answer. A writer is pure: it turns a reply's updates into frames."""
+"""From a `Stream` to its answer, whole or as server-sent events that are never silent for long."""
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import ClassVar, Protocol
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+import trio
 
 from lungfish.api.errors import ApiError, Json
-from lungfish.api.transcript import Change, Transcript
-from lungfish.front.stream import Progress, Score, TokenUsage, Update
+from lungfish.chat.events import CallArguments, CallEnded, CallStarted, Ended, Event, Text, Thought
+from lungfish.front.stream import Progress, RefusedError, Score, Stream, Update
+from lungfish.messages.refusal import TooLong
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
-# In ASCII, since some clients also split lines at U+2028 and its kin.
+# In ASCII, since some clients also split lines at characters such as U+2028.
 dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=True).encode
 
+KEEP_ALIVE = 5.0
+# Clients give up after 300 s of silence. Until this long, the headers may wait, so that an error has its status.
+STATUS_PATIENCE = 240.0
+# The first frame holds the usage, which is exact only once the request runs. It waits this long for that.
+_START_PATIENCE = 0.5
 
-class Source(Protocol):
-    """What a writer knows of the reply besides its updates."""
+Explain = Callable[[Exception], ApiError]
+PartKind = Literal["text", "thought", "call"]
 
-    id: str
-    model: str
+
+@dataclass
+class ReplyPart:
+    kind: PartKind
+    index: int
+    name: str = ""  # Of a call's tool.
+    complete: bool = True
+    pieces: list[str] = field(default_factory=list)
 
     @property
-    def opens_with_thought(self) -> bool: ...
+    def text(self) -> str:
+        """For a call, its arguments."""
+        return "".join(self.pieces)
 
-    @property
-    def usage(self) -> TokenUsage: ...
+
+@dataclass(frozen=True)
+class PartOpened:
+    part: ReplyPart
+
+
+@dataclass(frozen=True)
+class PartGrew:
+    part: ReplyPart
+    text: str
+
+
+@dataclass(frozen=True)
+class PartClosed:
+    part: ReplyPart
+
+
+Change = PartOpened | PartGrew | PartClosed | Ended
+
+
+class Transcript:
+    """A reply as a list of parts, of which at most the last is open. Every answer is written from it."""
+
+    def __init__(self) -> None:
+        self.parts: list[ReplyPart] = []
+        self.current: ReplyPart | None = None
+        self.ended: Ended | None = None
+        self._held = ""
+
+    def of_kind(self, kind: PartKind) -> list[ReplyPart]:
+        return [part for part in self.parts if part.kind == kind]
+
+    def text(self, kind: PartKind) -> str:
+        return "".join(part.text for part in self.of_kind(kind))
+
+    def add(self, event: Event) -> list[Change]:
+        match event:
+            case Text(text=text):
+                return self._write("text", text)
+            case Thought(text=text):
+                return self._write("thought", text)
+            case CallStarted(name=name):
+                return self.open("call", name)
+            case CallArguments(json=piece):
+                return self._write_arguments(piece)
+            case CallEnded(complete=complete):
+                return self._end_call(complete)
+            case Ended():
+                changes = self._close()
+                self.ended = event
+                return [*changes, event]
+
+    def open(self, kind: PartKind, name: str = "") -> list[Change]:
+        changes = self._close()
+        self.current = ReplyPart(kind, len(self.parts), name, complete=kind != "call")
+        self.parts.append(self.current)
+        return [*changes, PartOpened(self.current)]
+
+    def _write(self, kind: PartKind, text: str) -> list[Change]:
+        if not text:
+            return []
+        changes = [] if self.current and self.current.kind == kind else self.open(kind)
+        return changes + self._grow(text)
+
+    def _write_arguments(self, piece: str) -> list[Change]:
+        """Holds back a brace that may be the last, so that only a complete call's arguments ever parse."""
+        text = self._held + piece
+        body = text.rstrip()
+        cut = len(body) - 1 if body.endswith("}") else len(text)
+        self._held = text[cut:]
+        return self._grow(text[:cut])
+
+    def _end_call(self, complete: bool) -> list[Change]:
+        call = self.current
+        assert call is not None
+        held, self._held = self._held, ""
+        call.complete = complete
+        # A client would read no text at all as an empty object, even in a call that was cut off.
+        changes = [] if call.pieces else self._grow("{")
+        if complete and (held or call.pieces == ["{"]):
+            changes += self._grow(held or "}")
+        self.current = None
+        return [*changes, PartClosed(call)]
+
+    def _grow(self, text: str) -> list[Change]:
+        assert self.current is not None
+        if not text:
+            return []
+        self.current.pieces.append(text)
+        return [PartGrew(self.current, text)]
+
+    def _close(self) -> list[Change]:
+        part = self.current
+        if part is None:
+            return []
+        if part.kind == "call":
+            return self._end_call(complete=False)
+        self.current = None
+        return [PartClosed(part)]
 
 
 class Writer(ABC):
+    """What each dialect provides. It does no I/O: it turns a stream's updates into frames."""
+
     named_events: ClassVar[bool] = True  # Each frame's `type` is also its event's name.
     last_line: ClassVar[str] = ""
     streams_overflow: ClassVar[bool] = False  # A prompt that is too long goes to `failure`, and is no HTTP error.
 
-    def __init__(self, source: Source, created: int, progress: bool) -> None:
-        self.source = source
-        self.created = created
+    def __init__(self, stream: Stream, progress: bool) -> None:
+        self.stream = stream
         self.transcript = Transcript()
         self.scores: list[Score] = []
         self._progress = progress
@@ -48,7 +163,7 @@ class Writer(ABC):
                     self.scores.append(update)
                 case Progress(computed=computed):
                     if self._progress:
-                        usage = self.source.usage
+                        usage = self.stream.usage
                         progress = {"total": usage.prompt, "cache": usage.cached, "processed": computed}
                         yield self.nothing() | {"prompt_progress": progress}
                 case _:
@@ -101,3 +216,65 @@ def scored_tokens(scores: Iterable[Score]) -> list[Json]:
         return {"token": token_text(score), "logprob": logprob(score), "bytes": list(score.token)}
 
     return [entry(score) | {"top_logprobs": [entry(other) for other in score.top]} for score in scores]
+
+
+async def whole_answer(writer: Writer, explain: Explain) -> str | AsyncGenerator[str]:
+    """The answer's JSON; if that takes very long, with spaces before it to keep the connection alive."""
+
+    async def padded() -> AsyncGenerator[str]:
+        try:
+            while not await _finish(writer, KEEP_ALIVE):
+                yield " "
+        except RefusedError as error:
+            # The status has been sent. Only breaking the connection can still tell the client that it failed.
+            raise explain(error) from None
+        yield dumps(writer.whole())
+
+    return dumps(writer.whole()) if await _finish(writer, STATUS_PATIENCE) else padded()
+
+
+async def _finish(writer: Writer, seconds: float) -> bool:
+    with trio.move_on_after(seconds):
+        while writer.transcript.ended is None:
+            await writer.stream.wait()
+            for _ in writer.feed(writer.stream.take()):
+                pass
+    return writer.transcript.ended is not None
+
+
+async def streamed_answer(writer: Writer, explain: Explain) -> AsyncGenerator[str]:
+    """The answer's frames, once the request is accepted, or after a long wait such as for its model to load."""
+    try:
+        with trio.move_on_after(STATUS_PATIENCE):
+            await writer.stream.accepted()
+    except RefusedError as error:
+        if not (writer.streams_overflow and isinstance(error.refusal, TooLong)):
+            raise
+    return _frames(writer, explain)
+
+
+async def _frames(writer: Writer, explain: Explain) -> AsyncGenerator[str]:
+    with trio.move_on_after(_START_PATIENCE):
+        await writer.stream.wait()
+    yield writer.encode(writer.start())
+    wrote = grew = trio.current_time()
+    try:
+        while writer.transcript.ended is None:
+            with trio.move_on_at(wrote + KEEP_ALIVE):
+                await writer.stream.wait()
+            now = trio.current_time()
+            updates = writer.stream.take()
+            if not all(isinstance(update, Progress) for update in updates):
+                grew = now
+            text = writer.encode(writer.feed(updates))
+            # A client that does not know progress frames ignores them, so they do not put off the keep-alive.
+            if now >= wrote + KEEP_ALIVE and writer.transcript.ended is None:
+                text += writer.encode(writer.keep_alive(now - grew))
+                wrote = now
+            elif text and grew == now:
+                wrote = now
+            if text:
+                yield text
+    except Exception as error:
+        yield writer.encode(writer.failure(explain(error)))
+    yield writer.last_line

@@ -1,51 +1,135 @@
 """The body of `/v1/messages`, and its translation."""
 
+import json
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from lungfish.api import turns
-from lungfish.api.anthropic.content import (
-    AS_TEXT,
-    Announcer,
-    AnyTool,
-    MessageShape,
-    TextBlock,
-    ToolAddition,
-    ToolShape,
-    assistant_turn,
-    other_turns,
-)
 from lungfish.api.anthropic.writer import MessageWriter
-from lungfish.api.shapes import (
-    Count,
+from lungfish.api.body import (
+    AS_TEXT,
     EffortName,
-    Generating,
+    GenerationBody,
     Items,
+    JsonObject,
     MaxTokens,
-    Shape,
+    Name,
+    NonNegative,
+    Other,
     StopStrings,
-    ThinkingShape,
-    thinking,
+    ThinkingParam,
+    default_type,
+    other_types,
 )
-from lungfish.api.writer import Source
-from lungfish.front.stream import GenerationRequest
+from lungfish.api.errors import invalid
+from lungfish.front.stream import GenerationRequest, Stream
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,
     NamedTool,
     SystemTurn,
     Tool,
+    ToolCall,
+    ToolTurn,
     Turn,
 )
 
 # Claude Code opens its system prompt with this line. It varies, so it would spoil every prefix.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+# Records of what Anthropic's own servers did, in a conversation that began there, and changes of tools.
+_SKIPPED = re.compile(r"redacted_thinking|\w+_tool_(use|result|listing)|tool_removal|compaction|fallback")
 
 
-class ToolChoiceShape(Shape):
+class TextBlock(JsonObject):
+    type: Literal["text"]
+    text: str
+
+
+class DocumentSource(JsonObject):
+    type: str
+    data: str = ""
+
+
+class Document(JsonObject):
+    type: Literal["document"]
+    source: DocumentSource
+    title: str = ""
+
+
+class ToolReference(JsonObject):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+_ResultBlock = Annotated[
+    TextBlock | Document | ToolReference | Other,
+    Field(discriminator="type"),
+    other_types("text", "document", "tool_reference"),
+]
+
+
+class ToolResult(JsonObject):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[Items[_ResultBlock], AS_TEXT] = []
+    is_error: bool = False
+
+
+class ToolUse(JsonObject):
+    type: Literal["tool_use"]
+    id: str
+    name: Name
+    input: dict[str, Any] = {}
+
+
+class ThinkingBlock(JsonObject):
+    type: Literal["thinking"]
+    thinking: str = ""
+
+
+class ToolParam(JsonObject):
+    type: Literal["custom"]
+    name: Name
+    description: str = ""
+    input_schema: dict[str, Any] = {}
+    strict: bool = False
+    defer_loading: bool = False
+
+    def tool(self, deferred: bool = False) -> Tool:
+        return turns.tool(self.name, self.description, self.input_schema, self.strict, self.defer_loading or deferred)
+
+
+# Tools of other types run on Anthropic's servers, or have a schema that only Claude knows.
+_AnyTool = Annotated[ToolParam | Other, Field(discriminator="type"), other_types("custom"), default_type("custom")]
+
+
+class AddedTool(JsonObject):
+    name: str = ""
+    definition: _AnyTool | None = None
+
+
+class ToolAddition(JsonObject):
+    type: Literal["tool_addition"]
+    tool: AddedTool
+
+
+_AnyBlock = TextBlock | Document | ToolReference | ToolAddition | ToolResult | ToolUse | ThinkingBlock | Other
+_Block = Annotated[
+    _AnyBlock,
+    Field(discriminator="type"),
+    other_types("text", "document", "tool_reference", "tool_addition", "tool_result", "tool_use", "thinking"),
+]
+
+
+class MessageParam(JsonObject):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Items[_Block], AS_TEXT]
+
+
+class ToolChoiceParam(JsonObject):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -56,27 +140,24 @@ class ToolChoiceShape(Shape):
         return "required" if self.type == "any" else self.type
 
 
-class OutputFormat(Shape):
+class OutputFormat(JsonObject):
     type: Literal["json_schema"]
     json_schema: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Shape):
+class OutputConfig(JsonObject):
     effort: EffortName | None = None
     format: OutputFormat | None = None
 
 
-class CountBody(Generating):
-    names: ClassVar[dict[str, str]] = {
-        "output_schema": "output_config.format",
-        "template_arguments": "chat_template_kwargs",
-    }
+class CountBody(GenerationBody):
+    names = GenerationBody.names | {"output_schema": "output_config.format"}
 
-    messages: Annotated[Items[MessageShape], Field(min_length=1)]
+    messages: Annotated[Items[MessageParam], Field(min_length=1)]
     system: Annotated[Items[TextBlock], AS_TEXT] = []
-    tools: Items[AnyTool] = []
-    tool_choice: ToolChoiceShape | None = None
-    thinking: ThinkingShape | None = None
+    tools: Items[_AnyTool] = []
+    tool_choice: ToolChoiceParam | None = None
+    thinking: ThinkingParam | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # The older place of `output_config.format`.
     chat_template_kwargs: dict[str, Any] = {}
@@ -87,7 +168,7 @@ class CountBody(Generating):
     def _conversation(self) -> Conversation:
         tools = turns.distinct(self._tools())
         history = turns.merged(self._turns({tool.name: tool for tool in tools}))
-        choice = self.tool_choice or ToolChoiceShape()
+        choice = self.tool_choice or ToolChoiceParam()
         config = self.output_config or OutputConfig()
         output = config.format or self.output_format
         last = history[-1]
@@ -96,38 +177,109 @@ class CountBody(Generating):
             tools=tools,
             tool_choice=turns.checked_choice(choice.choice(), tools),
             parallel_calls=not choice.disable_parallel_tool_use,
-            thinking=thinking(config.effort, self.thinking),
+            thinking=turns.thinking(config.effort, self.thinking),
             output_schema=output.json_schema if output else None,
             continue_last_turn=isinstance(last, AssistantTurn) and not last.calls,
             template_arguments=self.chat_template_kwargs,
         )
 
     def _tools(self) -> Iterator[Tool]:
-        yield from (shape.tool() for shape in self.tools if isinstance(shape, ToolShape))
+        yield from (each.tool() for each in self.tools if isinstance(each, ToolParam))
         for message in self.messages:
             for block in message.content:
-                if isinstance(block, ToolAddition) and isinstance(block.tool.definition, ToolShape):
+                if isinstance(block, ToolAddition) and isinstance(block.tool.definition, ToolParam):
                     yield block.tool.definition.tool(deferred=True)
 
     def _turns(self, tools: dict[str, Tool]) -> Iterator[Turn]:
         if system := turns.paragraphs(_BILLING_HEADER.sub("", block.text) for block in self.system):
             yield SystemTurn(text=system)
-        announcer = Announcer(tools)
+        announcer = _Announcer(tools)
         for index, message in enumerate(self.messages):
             path = f"messages.{index}.content"
             if message.role == "assistant":
-                yield assistant_turn(message, path)
+                yield _assistant_turn(message, path)
             else:
-                yield from other_turns(message, path, announcer)
+                yield from _other_turns(message, path, announcer)
 
 
 class MessagesBody(CountBody):
     max_tokens: MaxTokens
     stop_sequences: StopStrings = []
-    top_k: Count | None = None
+    top_k: NonNegative | None = None
 
     def request(self) -> GenerationRequest:
         return self._request(self._conversation(), self.max_tokens, self.stop_sequences)
 
-    def writer(self, source: Source, created: int) -> MessageWriter:
-        return MessageWriter(source, created, self.return_progress)
+    def writer(self, stream: Stream) -> MessageWriter:
+        return MessageWriter(stream, self.return_progress)
+
+
+class _Announcer:
+    """Spells out each deferred tool once, where it is first referred to."""
+
+    def __init__(self, tools: dict[str, Tool]) -> None:
+        self._unseen = {name: tool for name, tool in tools.items() if tool.deferred}
+
+    def refer(self, name: str) -> str:
+        tool = self._unseen.pop(name, None)
+        return turns.announce(tool) if tool else f"Tool: {name}"
+
+
+def _assistant_turn(message: MessageParam, path: str) -> AssistantTurn:
+    texts, thoughts, calls = [], [], []
+    for index, block in enumerate(message.content):
+        match block:
+            case TextBlock():
+                texts.append(block.text)
+            case ThinkingBlock():
+                thoughts.append(block.thinking)
+            case ToolUse():
+                arguments = json.dumps(block.input, ensure_ascii=False)
+                calls.append(ToolCall(id=block.id, name=block.name, arguments=arguments))
+            case _:
+                _skip(block, f"{path}.{index}", message.role)
+    return AssistantTurn(text="".join(texts), thinking="".join(thoughts), calls=tuple(calls))
+
+
+def _other_turns(message: MessageParam, path: str, announcer: _Announcer) -> Iterator[Turn]:
+    """Results come first, since templates want them right after their calls."""
+    texts, results = [], 0
+    for index, block in enumerate(message.content):
+        if isinstance(block, ToolResult):
+            text = turns.paragraphs(_result_text(item, announcer) for item in block.content)
+            yield ToolTurn(call_id=block.tool_use_id, text=text, is_error=block.is_error)
+            results += 1
+        elif (shown := _text(block, announcer)) is not None:
+            texts.append(shown)
+        else:
+            _skip(block, f"{path}.{index}", message.role)
+    if any(texts) or not results:
+        yield turns.text_turn(message.role, turns.paragraphs(texts))
+
+
+def _text(block: _AnyBlock, announcer: _Announcer) -> str | None:
+    match block:
+        case TextBlock():
+            return block.text
+        case Document(source=DocumentSource(type="text", data=data)):
+            return turns.paragraphs([block.title, data])
+        case ToolReference(tool_name=name) | ToolAddition(tool=AddedTool(definition=ToolParam(name=name))):
+            return announcer.refer(name)
+        case ToolAddition(tool=AddedTool(name=name)):
+            return announcer.refer(name) if name else ""
+    return None
+
+
+def _result_text(block: _AnyBlock, announcer: _Announcer) -> str:
+    text = _text(block, announcer)
+    return turns.left_out(block.kind if isinstance(block, Other) else block.type) if text is None else text
+
+
+def _skip(block: _AnyBlock, path: str, role: str) -> None:
+    """Passes over a block that a model can do without, and refuses any other."""
+    match block:
+        case Other(kind=kind) if _SKIPPED.fullmatch(kind):
+            return
+        case Other(kind=kind) | Document(type=kind):
+            raise turns.text_only(path, kind)
+    raise invalid(path, f"a {block.type} block cannot be in a message whose role is {role}.")

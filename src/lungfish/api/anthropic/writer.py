@@ -5,8 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from lungfish.api.errors import ApiError, Json
-from lungfish.api.transcript import Change, Closed, Grew, Opened, Part
-from lungfish.api.writer import Writer
+from lungfish.api.writer import Change, PartClosed, PartGrew, PartOpened, ReplyPart, Writer
 from lungfish.chat.events import Ended
 
 # Claude Code counts only deltas as signs of life, and a delta needs a block. A block opened before the model has
@@ -29,12 +28,12 @@ class MessageWriter(Writer):
 
     def change(self, change: Change) -> Iterator[Json]:
         match change:
-            case Opened(part=part):
+            case PartOpened(part=part):
                 yield {"type": "content_block_start", "index": part.index, "content_block": self._empty_block(part)}
-            case Grew(part=part, text=text):
+            case PartGrew(part=part, text=text):
                 kind, field = _DELTAS[part.kind]
                 yield _delta(part, {"type": kind, field: text})
-            case Closed(part=part):
+            case PartClosed(part=part):
                 if part.kind == "thought":
                     yield _delta(part, {"type": "signature_delta", "signature": _SIGNATURE})
                 yield {"type": "content_block_stop", "index": part.index}
@@ -46,12 +45,11 @@ class MessageWriter(Writer):
         yield self.nothing()
         transcript = self.transcript
         if transcript.current is None and silence >= _PINGS_SUFFICE:
-            for change in transcript.open(
-                "thought" if self.source.opens_with_thought and not transcript.parts else "text"
-            ):
+            thought_is_next = self.stream.opens_with_thought and not transcript.parts
+            for change in transcript.open("thought" if thought_is_next else "text"):
                 yield from self.change(change)
         if transcript.current is not None:
-            yield from self.change(Grew(transcript.current, ""))
+            yield from self.change(PartGrew(transcript.current, ""))
 
     def nothing(self) -> Json:
         return {"type": "ping"}
@@ -63,7 +61,7 @@ class MessageWriter(Writer):
         return self._message([self._block(part) for part in self.transcript.parts])
 
     def _message(self, content: list[Json]) -> Json:
-        head = {"id": f"msg_{self.source.id}", "type": "message", "role": "assistant", "model": self.source.model}
+        head = {"id": f"msg_{self.stream.id}", "type": "message", "role": "assistant", "model": self.stream.model}
         return {**head, "content": content, **self._stop(), "usage": self._usage()}
 
     def _stop(self) -> Json:
@@ -71,7 +69,7 @@ class MessageWriter(Writer):
         return {"stop_reason": ended and _STOP_REASONS[ended.reason], "stop_sequence": ended and ended.stop_string}
 
     def _usage(self) -> Json:
-        usage = self.source.usage
+        usage = self.stream.usage
         return {
             "input_tokens": usage.prompt - usage.cached,
             "cache_read_input_tokens": usage.cached,
@@ -79,16 +77,16 @@ class MessageWriter(Writer):
             "output_tokens": usage.reply,
         }
 
-    def _empty_block(self, part: Part) -> Json:
+    def _empty_block(self, part: ReplyPart) -> Json:
         match part.kind:
             case "text":
                 return {"type": "text", "text": ""}
             case "thought":
                 return {"type": "thinking", "thinking": "", "signature": ""}
             case "call":
-                return {"type": "tool_use", "id": f"toolu_{self.source.id}{part.index}", "name": part.name, "input": {}}
+                return {"type": "tool_use", "id": f"toolu_{self.stream.id}{part.index}", "name": part.name, "input": {}}
 
-    def _block(self, part: Part) -> Json:
+    def _block(self, part: ReplyPart) -> Json:
         match part.kind:
             case "text":
                 return {"type": "text", "text": part.text}
@@ -106,5 +104,5 @@ def _finite(number: str) -> float:
     return max(-sys.float_info.max, min(float(number), sys.float_info.max))
 
 
-def _delta(part: Part, delta: Json) -> Json:
+def _delta(part: ReplyPart, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": part.index, "delta": delta}

@@ -1,72 +1,69 @@
 """The bodies of `/v1/chat/completions` and `/v1/completions`, and their translation."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from lungfish.api import turns
-from lungfish.api.errors import invalid
-from lungfish.api.openai.writer import ChatWriter, CompletionWriter, Options
-from lungfish.api.shapes import (
-    Count,
+from lungfish.api.body import (
+    AS_TEXT,
     EffortName,
-    Generating,
+    GenerationBody,
     Integer,
     Items,
+    JsonObject,
     MaxTokens,
     Name,
+    NonNegative,
     Other,
-    Shape,
     StopStrings,
-    ThinkingShape,
+    ThinkingParam,
     TokenId,
     TopLogprobs,
     other_types,
-    refused,
     string_as,
-    thinking,
+    unsupported,
 )
-from lungfish.api.writer import Source
-from lungfish.front.stream import GenerationRequest
+from lungfish.api.errors import invalid
+from lungfish.api.openai.writer import ChatWriter, ChoiceOptions, CompletionWriter
+from lungfish.front.stream import GenerationRequest, Stream
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,
     NamedTool,
-    SystemTurn,
     TextPrompt,
     Thinking,
     TokenPrompt,
     ToolCall,
-    ToolTurn,
     Turn,
-    UserTurn,
 )
 from lungfish.tokens import pack
 
-_One = Annotated[Integer, refused("must be 1. Send one request for each reply; they share the prompt cache.", 1)]
+_ANY_OBJECT = {"type": "object"}
+_One = Annotated[Integer, unsupported("must be 1. Send one request for each reply; they share the prompt cache.", 1)]
 
 
-class TextPart(Shape):
+class TextPart(JsonObject):
     type: Literal["text"]
     text: str
 
 
-class RefusalPart(Shape):
+class RefusalPart(JsonObject):
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
 
 _Part = Annotated[TextPart | RefusalPart | Other, Field(discriminator="type"), other_types("text", "refusal")]
-_Content = Annotated[Items[_Part], string_as(lambda text: [{"type": "text", "text": text}])]
+_Content = Annotated[Items[_Part], AS_TEXT]
 
 
-class CalledFunction(Shape):
+class CalledFunction(JsonObject):
     name: str
     arguments: str | dict[str, Any] = ""
 
 
-class CallShape(Shape):
+class ChatToolCall(JsonObject):
     id: str = ""
     function: CalledFunction
 
@@ -76,20 +73,20 @@ class CallShape(Shape):
         return ToolCall(id=self.id, name=self.function.name, arguments=text)
 
 
-class PlainMessage(Shape):
+class PlainMessage(JsonObject):
     role: Literal["system", "developer", "user"]
     content: _Content
 
 
-class AssistantMessage(Shape):
+class AssistantMessage(JsonObject):
     role: Literal["assistant"]
     content: _Content = []
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: Items[CallShape] = []
+    tool_calls: Items[ChatToolCall] = []
 
 
-class ToolMessage(Shape):
+class ToolMessage(JsonObject):
     role: Literal["tool"]
     content: _Content = []
     tool_call_id: str = ""
@@ -98,65 +95,68 @@ class ToolMessage(Shape):
 _Message = PlainMessage | AssistantMessage | ToolMessage
 
 
-class Function(Shape):
+class Function(JsonObject):
     name: Name
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool = False
 
 
-class ToolShape(Shape):
+class ChatTool(JsonObject):
     type: Literal["function"] = "function"
     function: Function
 
 
-class ChoiceMode(Shape):
+class ChoiceMode(JsonObject):
     type: Literal["auto", "none", "required"]
 
 
-class ChosenFunction(Shape):
+class ChosenFunction(JsonObject):
     type: Literal["function"]
     function: Function
 
 
-class JsonSchema(Shape):
-    json_schema: dict[str, Any] = Field(default=turns.ANY_OBJECT, alias="schema")
+class JsonSchema(JsonObject):
+    json_schema: dict[str, Any] = Field(default=_ANY_OBJECT, alias="schema")
 
 
-class SchemaFormat(Shape):
+class SchemaFormat(JsonObject):
     type: Literal["json_schema"]
     json_schema: JsonSchema
 
+    def output_schema(self) -> dict[str, Any]:
+        return self.json_schema.json_schema
 
-class PlainFormat(Shape):
+
+class PlainFormat(JsonObject):
     type: Literal["text", "json_object"]
 
+    def output_schema(self) -> dict[str, Any] | None:
+        return _ANY_OBJECT if self.type == "json_object" else None
 
-class StreamOptions(Shape):
+
+class StreamOptions(JsonObject):
     include_usage: bool = False
 
 
-class _Completing(Generating):
+class _ChoiceBody(GenerationBody):
     stop: StopStrings = []
     n: _One = 1
     stream_options: StreamOptions | None = None
 
-    def _options(self, logprobs: bool) -> Options:
-        return Options(usage=bool(self.stream_options and self.stream_options.include_usage), logprobs=logprobs)
+    def _options(self, logprobs: bool) -> ChoiceOptions:
+        return ChoiceOptions(usage=bool(self.stream_options and self.stream_options.include_usage), logprobs=logprobs)
 
 
-class ChatBody(_Completing):
-    names: ClassVar[dict[str, str]] = {
-        "output_schema": "response_format",
-        "template_arguments": "chat_template_kwargs",
-    }
+class ChatBody(_ChoiceBody):
+    names = GenerationBody.names | {"output_schema": "response_format"}
 
     messages: Annotated[Items[Annotated[_Message, Field(discriminator="role")]], Field(min_length=1)]
     max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tools: Items[ToolShape] = []
+    tools: Items[ChatTool] = []
     tool_choice: (
         Annotated[ChoiceMode | ChosenFunction, Field(discriminator="type"), string_as(lambda mode: {"type": mode})]
         | None
@@ -164,16 +164,16 @@ class ChatBody(_Completing):
     parallel_tool_calls: bool = True
     response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
     reasoning_effort: EffortName | None = None
-    thinking: ThinkingShape | None = None
+    thinking: ThinkingParam | None = None
     enable_thinking: bool | None = None
-    thinking_budget: Count | None = None
+    thinking_budget: NonNegative | None = None
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
-    functions: Annotated[object, refused("is not served. Use `tools`.", [])] = None
-    audio: Annotated[object, refused("this model writes text only. Remove it.")] = None
+    functions: Annotated[object, unsupported("is not served. Use `tools`.", [])] = None
+    audio: Annotated[object, unsupported("this model writes text only. Remove it.")] = None
 
     def request(self) -> GenerationRequest:
-        functions = (shape.function for shape in self.tools)
+        functions = (each.function for each in self.tools)
         tools = turns.distinct(turns.tool(f.name, f.description, f.parameters, f.strict) for f in functions)
         history = tuple(_turn(message, f"messages.{index}.content") for index, message in enumerate(self.messages))
         if self.continue_final_message and history[-1].role != "assistant":
@@ -184,15 +184,15 @@ class ChatBody(_Completing):
             tool_choice=turns.checked_choice(self._choice(), tools),
             parallel_calls=self.parallel_tool_calls,
             thinking=self._thinking(),
-            output_schema=self._schema(),
+            output_schema=self.response_format.output_schema() if self.response_format else None,
             continue_last_turn=self.continue_final_message,
             template_arguments=self.chat_template_kwargs,
         )
         logprobs = self.top_logprobs if self._scored else None
         return self._request(conversation, self.max_completion_tokens or self.max_tokens, self.stop, logprobs)
 
-    def writer(self, source: Source, created: int) -> ChatWriter:
-        return ChatWriter(source, created, self.return_progress, self._options(self._scored))
+    def writer(self, stream: Stream) -> ChatWriter:
+        return ChatWriter(stream, self.return_progress, self._options(self._scored))
 
     @property
     def _scored(self) -> bool:
@@ -204,37 +204,21 @@ class ChatBody(_Completing):
         return self.tool_choice.type if self.tool_choice else "auto"
 
     def _thinking(self) -> Thinking:
-        wish = self.thinking
-        if wish is None and (self.enable_thinking is not None or self.thinking_budget is not None):
+        param = self.thinking
+        if param is None and (self.enable_thinking is not None or self.thinking_budget is not None):
             off = self.enable_thinking is False
-            wish = ThinkingShape(type="disabled" if off else "enabled", budget_tokens=self.thinking_budget)
-        return thinking(self.reasoning_effort, wish)
-
-    def _schema(self) -> dict[str, Any] | None:
-        match self.response_format:
-            case SchemaFormat(json_schema=named):
-                return named.json_schema
-            case PlainFormat(type="json_object"):
-                return turns.ANY_OBJECT
-        return None
+            param = ThinkingParam(type="disabled" if off else "enabled", budget_tokens=self.thinking_budget)
+        return turns.thinking(self.reasoning_effort, param)
 
 
 def _turn(message: _Message, path: str) -> Turn:
-    texts = []
-    for index, part in enumerate(message.content):
-        if isinstance(part, Other) and not isinstance(message, ToolMessage):
-            raise turns.text_only(f"{path}.{index}", part.kind)
-        texts.append(turns.left_out(part.kind) if isinstance(part, Other) else part.text)
-    match message:
-        case AssistantMessage():
-            calls = tuple(shape.call() for shape in message.tool_calls)
-            thought = message.reasoning_content or message.reasoning
-            return AssistantTurn(text="".join(texts), thinking=thought, calls=calls)
-        case ToolMessage():
-            return ToolTurn(call_id=message.tool_call_id, text=turns.paragraphs(texts))
-        case PlainMessage(role="user"):
-            return UserTurn(text=turns.paragraphs(texts))
-    return SystemTurn(text=turns.paragraphs(texts))
+    if isinstance(message, ToolMessage):
+        return turns.tool_turn(message.tool_call_id, message.content)
+    text = turns.message_text(message.role, message.content, path)
+    if isinstance(message, PlainMessage):
+        return turns.text_turn(message.role, text)
+    calls = tuple(each.call() for each in message.tool_calls)
+    return AssistantTurn(text=text, thinking=message.reasoning_content or message.reasoning, calls=calls)
 
 
 def _one_prompt(value: Any) -> Any:
@@ -247,15 +231,15 @@ def _one_prompt(value: Any) -> Any:
     return value
 
 
-class CompletionBody(_Completing):
-    names: ClassVar[dict[str, str]] = {"messages": "prompt"}
+class CompletionBody(_ChoiceBody):
+    names = GenerationBody.names | {"messages": "prompt"}
 
     prompt: Annotated[Annotated[list[TokenId], Field(fail_fast=True)] | str, BeforeValidator(_one_prompt)]
     max_tokens: MaxTokens = 16
     logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: _One = 1
-    suffix: Annotated[str, refused("is not served. Put the model's own fill-in tokens in `prompt`.", "")] = ""
+    suffix: Annotated[str, unsupported("is not served. Put the model's own fill-in tokens in `prompt`.", "")] = ""
 
     def request(self) -> GenerationRequest:
         if self.echo and (self.logprobs is not None or not isinstance(self.prompt, str)):
@@ -263,6 +247,6 @@ class CompletionBody(_Completing):
         prompt = TextPrompt(text=self.prompt) if isinstance(self.prompt, str) else TokenPrompt(tokens=pack(self.prompt))
         return self._request(prompt, self.max_tokens, self.stop, self.logprobs)
 
-    def writer(self, source: Source, created: int) -> CompletionWriter:
+    def writer(self, stream: Stream) -> CompletionWriter:
         echo = self.prompt if self.echo and isinstance(self.prompt, str) else ""
-        return CompletionWriter(source, created, self.return_progress, self._options(self.logprobs is not None), echo)
+        return CompletionWriter(stream, self.return_progress, self._options(self.logprobs is not None), echo)

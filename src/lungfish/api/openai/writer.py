@@ -7,16 +7,15 @@ from itertools import accumulate
 from typing import ClassVar
 
 from lungfish.api.errors import ApiError, Json
-from lungfish.api.transcript import Change, Grew, Opened, Part
-from lungfish.api.writer import Source, Writer, logprob, scored_tokens, token_text
+from lungfish.api.writer import Change, PartGrew, PartOpened, ReplyPart, Writer, logprob, scored_tokens, token_text
 from lungfish.chat.events import Ended
-from lungfish.front.stream import Score
+from lungfish.front.stream import Score, Stream
 
 _FINISH_REASONS = {"end_turn": "stop", "tool_use": "tool_calls", "stop_string": "stop", "length": "length"}
 
 
 @dataclass(frozen=True)
-class Options:
+class ChoiceOptions:
     usage: bool  # A stream ends with a chunk of usage.
     logprobs: bool
 
@@ -27,8 +26,8 @@ class _ChoiceWriter(Writer):
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, source: Source, created: int, progress: bool, options: Options) -> None:
-        super().__init__(source, created, progress)
+    def __init__(self, stream: Stream, progress: bool, options: ChoiceOptions) -> None:
+        super().__init__(stream, progress)
         self._options = options
 
     def failure(self, error: ApiError) -> Iterator[Json]:
@@ -39,7 +38,8 @@ class _ChoiceWriter(Writer):
 
     def _chunk(self, fields: Json, ended: Ended | None = None) -> Json:
         scores = self.new_scores()
-        chunk = self._answer(self.chunk_object, fields, ended, self._logprobs(scores, True) if scores else None)
+        logprobs = self._logprobs(scores, streamed=True) if scores else None
+        chunk = self._answer(self.chunk_object, fields, ended, logprobs)
         return chunk | {"usage": None} if self._options.usage else chunk
 
     def _last_chunks(self, fields: Json, ended: Ended) -> Iterator[Json]:
@@ -49,16 +49,22 @@ class _ChoiceWriter(Writer):
             yield chunk | {"choices": [], "usage": self._usage()}
 
     def _whole(self, kind: str, fields: Json) -> Json:
-        logprobs = self._logprobs(self.scores, False) if self._options.logprobs else None
+        logprobs = self._logprobs(self.scores, streamed=False) if self._options.logprobs else None
         return self._answer(kind, fields, self.transcript.ended, logprobs) | {"usage": self._usage()}
 
     def _answer(self, kind: str, fields: Json, ended: Ended | None, logprobs: Json | None) -> Json:
         choice = {"index": 0, **fields, "logprobs": logprobs, "finish_reason": ended and _FINISH_REASONS[ended.reason]}
-        id = f"{self.id_prefix}-{self.source.id}"
-        return {"id": id, "object": kind, "created": self.created, "model": self.source.model, "choices": [choice]}
+        id = f"{self.id_prefix}-{self.stream.id}"
+        return {
+            "id": id,
+            "object": kind,
+            "created": self.stream.created,
+            "model": self.stream.model,
+            "choices": [choice],
+        }
 
     def _usage(self) -> Json:
-        usage = self.source.usage
+        usage = self.stream.usage
         return {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.reply,
@@ -78,12 +84,12 @@ class ChatWriter(_ChoiceWriter):
 
     def change(self, change: Change) -> Iterator[Json]:
         match change:
-            case Opened(part=Part(kind="call") as part):
+            case PartOpened(part=ReplyPart(kind="call") as part):
                 self._last_call += 1
                 yield self._call_chunk(self._call(part, ""))
-            case Grew(part=Part(kind="call"), text=text):
+            case PartGrew(part=ReplyPart(kind="call"), text=text):
                 yield self._call_chunk({"function": {"arguments": text}})
-            case Grew(part=part, text=text):
+            case PartGrew(part=part, text=text):
                 yield self._chunk({"delta": {"content" if part.kind == "text" else "reasoning_content": text}})
             case Ended():
                 yield from self._last_chunks({"delta": {}}, change)
@@ -100,9 +106,9 @@ class ChatWriter(_ChoiceWriter):
             message["tool_calls"] = calls
         return self._whole("chat.completion", {"message": message})
 
-    def _call(self, part: Part, arguments: str) -> Json:
+    def _call(self, part: ReplyPart, arguments: str) -> Json:
         function = {"name": part.name, "arguments": arguments}
-        return {"id": f"call_{self.source.id}{part.index}", "type": "function", "function": function}
+        return {"id": f"call_{self.stream.id}{part.index}", "type": "function", "function": function}
 
     def _call_chunk(self, call: Json) -> Json:
         return self._chunk({"delta": {"tool_calls": [{"index": self._last_call, **call}]}})
@@ -115,8 +121,8 @@ class CompletionWriter(_ChoiceWriter):
     id_prefix = "cmpl"
     chunk_object = "text_completion"
 
-    def __init__(self, source: Source, created: int, progress: bool, options: Options, echo: str) -> None:
-        super().__init__(source, created, progress, options)
+    def __init__(self, stream: Stream, progress: bool, options: ChoiceOptions, echo: str) -> None:
+        super().__init__(stream, progress, options)
         self._echo = echo
         self._offset = 0  # In the streamed text, of the next scored token.
 
@@ -126,7 +132,7 @@ class CompletionWriter(_ChoiceWriter):
 
     def change(self, change: Change) -> Iterator[Json]:
         match change:
-            case Grew(text=text):
+            case PartGrew(text=text):
                 yield self._chunk({"text": text})
             case Ended():
                 yield from self._last_chunks({"text": ""}, change)
@@ -143,13 +149,13 @@ class CompletionWriter(_ChoiceWriter):
         return {
             "tokens": tokens,
             "token_logprobs": [logprob(score) for score in scores],
-            # Tokens that are not whole characters share a spelling, which the likeliest keeps.
             "top_logprobs": [_alternatives(score) for score in scores],
             "text_offset": offsets,
         }
 
 
 def _alternatives(score: Score) -> dict[str, float]:
+    """Tokens that are not whole characters share a spelling, which the likeliest keeps."""
     alternatives: dict[str, float] = {}
     for other in score.top:
         alternatives.setdefault(token_text(other), logprob(other))

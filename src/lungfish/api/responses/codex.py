@@ -12,11 +12,9 @@ from typing import Any
 
 from lungfish.api.errors import TOO_LONG, ApiError, Json
 from lungfish.api.responses.request import ReasoningItem, ResponsesBody, is_reply
-from lungfish.api.responses.thoughts import seal
-from lungfish.api.responses.writer import ResponseWriter
-from lungfish.api.writer import Source
+from lungfish.api.responses.writer import ResponseWriter, seal
 from lungfish.chat.events import Ended
-from lungfish.front.stream import GenerationRequest
+from lungfish.front.stream import GenerationRequest, Stream
 
 # Codex drops its oldest items until its request for a summary is accepted, which could leave no room to write one.
 SUMMARY_ROOM = 2048
@@ -29,12 +27,12 @@ class CodexBody(ResponsesBody):
         room = min(SUMMARY_ROOM, self.max_output_tokens or SUMMARY_ROOM)
         return replace(super().request(), least_room=room) if self._purpose == "compaction" else super().request()
 
-    def writer(self, source: Source, created: int) -> ResponseWriter:
+    def writer(self, stream: Stream) -> ResponseWriter:
         replies = list(filter(is_reply, self.input))
-        # Compacting cannot help before the first reply, nor if Codex has been told and has asked again without it.
+        # Compacting cannot help before the first reply, nor if Codex was told to compact and asked again instead.
         told = replies and isinstance(replies[-1], ReasoningItem) and replies[-1].encrypted_content == seal("")
         kind = _CompactingWriter if self._purpose == "turn" and replies and not told else ResponseWriter
-        return kind(source, created, self.return_progress, self._origins(), self._echo())
+        return kind(stream, self.return_progress, self._origins(), self._echo())
 
     @property
     def _purpose(self) -> object:
@@ -51,8 +49,8 @@ class _CompactingWriter(ResponseWriter):
         if error.code != TOO_LONG:
             yield from super().failure(error)
             return
-        *thought, _ = [*self.transcript.open("thought"), *self.transcript.add(Ended("length"))]
-        for change in thought:
+        changes = self.transcript.open("thought") + self.transcript.add(Ended("length"))
+        for change in changes[:-1]:  # The last is the end, which is written below with other usage.
             yield from self.change(change)
         response, tokens = self.whole(), error.details["prompt_tokens"]
         usage = response["usage"] | {"input_tokens": tokens, "total_tokens": tokens}

@@ -2,33 +2,31 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from lungfish.api import turns
-from lungfish.api.errors import Json, invalid
-from lungfish.api.openai.request import ChoiceMode, PlainFormat, RefusalPart
-from lungfish.api.responses.thoughts import unseal
-from lungfish.api.responses.tools import AnyTool, Origin, custom_arguments, flatten
-from lungfish.api.responses.writer import ResponseWriter
-from lungfish.api.shapes import (
+from lungfish.api.body import (
+    AS_TEXT,
     EffortName,
-    Generating,
+    GenerationBody,
     Items,
+    JsonObject,
     MaxTokens,
     Name,
     Other,
-    Shape,
     TopLogprobs,
     default_type,
     other_types,
-    refused,
     string_as,
-    thinking,
+    unsupported,
 )
-from lungfish.api.writer import Source
-from lungfish.front.stream import GenerationRequest
+from lungfish.api.errors import Json, invalid
+from lungfish.api.openai.request import ChoiceMode, PlainFormat, RefusalPart
+from lungfish.api.responses.tools import AnyTool, Origin, custom_arguments, flatten
+from lungfish.api.responses.writer import ResponseWriter, unseal
+from lungfish.front.stream import GenerationRequest, Stream
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,
@@ -36,44 +34,42 @@ from lungfish.messages.conversation import (
     SystemTurn,
     Tool,
     ToolCall,
-    ToolTurn,
     Turn,
-    UserTurn,
 )
 
 _STATELESS = "this server stores no responses. Send the whole conversation in `input` on each turn."
-_Stored = Annotated[object, refused(_STATELESS, "")]
+_Stored = Annotated[object, unsupported(_STATELESS, "")]
 # Records of what OpenAI's own servers did, in a conversation that began there.
 _SKIPPED_ENDINGS = ("_call", "_call_output", "_output", "_tools", "_request", "_response", "compaction")
 
 
-class TextPart(Shape):
+class ItemText(JsonObject):
     type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text"]
     text: str
 
 
 _Part = Annotated[
-    TextPart | RefusalPart | Other,
+    ItemText | RefusalPart | Other,
     Field(discriminator="type"),
     other_types("input_text", "output_text", "text", "refusal"),
 ]
-_Content = Annotated[Items[_Part], string_as(lambda text: [{"type": "text", "text": text}])]
+_Content = Annotated[Items[_Part], AS_TEXT]
 
 
-class MessageItem(Shape):
+class MessageItem(JsonObject):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content
 
 
-class ReasoningItem(Shape):
+class ReasoningItem(JsonObject):
     type: Literal["reasoning"]
-    summary: Items[TextPart] = []
-    content: Items[TextPart] = []
+    summary: Items[ItemText] = []
+    content: Items[ItemText] = []
     encrypted_content: str = ""
 
 
-class CallItem(Shape):
+class CallItem(JsonObject):
     type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
@@ -82,18 +78,18 @@ class CallItem(Shape):
     input: str = ""
 
 
-class OutputItem(Shape):
+class CallOutputItem(JsonObject):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
     output: _Content
 
 
-class AdditionalTools(Shape):
+class AdditionalTools(JsonObject):
     type: Literal["additional_tools"]
     tools: Items[AnyTool]
 
 
-_AnyItem = MessageItem | ReasoningItem | CallItem | OutputItem | AdditionalTools | Other
+_AnyItem = MessageItem | ReasoningItem | CallItem | CallOutputItem | AdditionalTools | Other
 _Item = Annotated[
     _AnyItem,
     Field(discriminator="type"),
@@ -110,36 +106,35 @@ _Item = Annotated[
 ]
 
 
-class ChosenTool(Shape):
+class ChosenTool(JsonObject):
     type: Literal["function", "custom"]
     name: Name
     namespace: str = ""
 
 
-class SchemaFormat(Shape):
+class TextSchemaFormat(JsonObject):
     type: Literal["json_schema"]
     json_schema: dict[str, Any] = Field(alias="schema")
 
+    def output_schema(self) -> dict[str, Any]:
+        return self.json_schema
 
-class TextOptions(Shape):
-    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
+
+class TextOptions(JsonObject):
+    format: Annotated[PlainFormat | TextSchemaFormat, Field(discriminator="type")] | None = None
 
 
-class Reasoning(Shape):
+class ReasoningOptions(JsonObject):
     effort: EffortName | None = None
 
 
-class ResponsesBody(Generating):
-    names: ClassVar[dict[str, str]] = {
-        "messages": "input",
-        "output_schema": "text.format",
-        "template_arguments": "chat_template_kwargs",
-    }
+class ResponsesBody(GenerationBody):
+    names = GenerationBody.names | {"messages": "input", "output_schema": "text.format"}
 
     previous_response_id: _Stored = None
     conversation: _Stored = None
-    prompt: Annotated[object, refused("this server stores no prompts. Send the text in `instructions`.")] = None
-    background: Annotated[bool, refused("this server stores no responses. Use `stream` instead.", False)] = False
+    prompt: Annotated[object, unsupported("this server stores no prompts. Send the text in `instructions`.")] = None
+    background: Annotated[bool, unsupported("this server stores no responses. Use `stream` instead.", False)] = False
     input: Annotated[
         Items[_Item], Field(min_length=1), string_as(lambda text: [{"role": "user", "content": text}] if text else [])
     ]
@@ -151,7 +146,7 @@ class ResponsesBody(Generating):
     ) = None
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
-    reasoning: Reasoning | None = None
+    reasoning: ReasoningOptions | None = None
     include: Items[str] = []
     top_logprobs: TopLogprobs = 0
     metadata: dict[str, Any] = {}
@@ -167,17 +162,18 @@ class ResponsesBody(Generating):
             tools=tools,
             tool_choice=turns.checked_choice(self._choice(), tools),
             parallel_calls=self.parallel_tool_calls,
-            thinking=thinking(self.reasoning.effort if self.reasoning else None),
-            output_schema=self._schema(),
+            thinking=turns.thinking(self.reasoning.effort if self.reasoning else None),
+            output_schema=self.text.format.output_schema() if self.text and self.text.format else None,
             template_arguments=self.chat_template_kwargs,
         )
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self._request(conversation, self.max_output_tokens, logprobs=self.top_logprobs if scored else None)
 
-    def writer(self, source: Source, created: int) -> ResponseWriter:
-        return ResponseWriter(source, created, self.return_progress, self._origins(), self._echo())
+    def writer(self, stream: Stream) -> ResponseWriter:
+        return ResponseWriter(stream, self.return_progress, self._origins(), self._echo())
 
     def _origins(self) -> dict[str, Origin]:
+        """As in `turns.distinct`, the first tool of each name wins."""
         return {tool.name: origin for origin, tool in reversed(self._tools)}
 
     @cached_property
@@ -208,14 +204,6 @@ class ResponsesBody(Generating):
             return NamedTool(name=Origin(self.tool_choice.name, self.tool_choice.namespace).flat_name)
         return self.tool_choice.type if self.tool_choice else "auto"
 
-    def _schema(self) -> dict[str, Any] | None:
-        match self.text and self.text.format:
-            case SchemaFormat(json_schema=schema):
-                return schema
-            case PlainFormat(type="json_object"):
-                return turns.ANY_OBJECT
-        return None
-
     def _echo(self) -> Json:
         """The settings that a response repeats. Each keep-alive carries them, so the long ones are left out."""
         choice = self.tool_choice or ChoiceMode(type="auto")
@@ -237,7 +225,7 @@ def is_reply(item: _AnyItem) -> bool:
 def _item_turns(item: _AnyItem, path: str) -> Iterator[Turn]:
     match item:
         case MessageItem():
-            yield _message_turn(item, path)
+            yield turns.text_turn(item.role, turns.message_text(item.role, item.content, f"{path}.content"))
         case ReasoningItem():
             shown = turns.paragraphs(part.text for part in item.content or item.summary)
             if thought := unseal(item.encrypted_content) or shown:
@@ -246,24 +234,9 @@ def _item_turns(item: _AnyItem, path: str) -> Iterator[Turn]:
             arguments = custom_arguments(item.input) if item.type == "custom_tool_call" else item.arguments or "{}"
             name = Origin(item.name, item.namespace).flat_name
             yield AssistantTurn(calls=(ToolCall(id=item.call_id, name=name, arguments=arguments),))
-        case OutputItem():
-            texts = (turns.left_out(part.kind) if isinstance(part, Other) else part.text for part in item.output)
-            yield ToolTurn(call_id=item.call_id, text=turns.paragraphs(texts))
+        case CallOutputItem():
+            yield turns.tool_turn(item.call_id, item.output)
         case Other(kind="item_reference"):
             raise invalid(path, _STATELESS)
         case Other(kind=kind) if not kind.endswith(_SKIPPED_ENDINGS):
             raise invalid(f"{path}.type", f"an item of type {kind!r} is not served. Remove it.")
-
-
-def _message_turn(item: MessageItem, path: str) -> Turn:
-    texts = []
-    for index, part in enumerate(item.content):
-        if isinstance(part, Other):
-            raise turns.text_only(f"{path}.content.{index}", part.kind)
-        texts.append(part.text)
-    match item.role:
-        case "assistant":
-            return AssistantTurn(text="".join(texts))
-        case "user":
-            return UserTurn(text=turns.paragraphs(texts))
-    return SystemTurn(text=turns.paragraphs(texts))

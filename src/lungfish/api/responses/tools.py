@@ -4,35 +4,32 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from lungfish.api import turns
-from lungfish.api.shapes import Items, Name, Other, Shape, other_types
+from lungfish.api.body import Items, JsonObject, Name, Other, other_types
+from lungfish.api.openai.request import Function
 from lungfish.messages.conversation import Tool
 
 _INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _STRING_OPENS = re.compile(r'\s*\{\s*"\w*"\s*:\s*"')
 _LONGEST_OPENING = 256
-# A high surrogate is whole only with what follows it.
+# The body of a JSON string, up to its closing quote or an unfinished escape. A high surrogate needs what follows it.
 _WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]++|\\[^u]|\\u(?![dD][89abAB])\w{4}|\\u\w{4}(?:\\u\w{4}|(?=[^\\]|\\[^u])))*+')
 
 
-class FunctionTool(Shape):
+class FunctionTool(Function):
     type: Literal["function"]
-    name: Name
-    description: str = ""
-    parameters: dict[str, Any] = {}
-    strict: bool = False
 
 
-class CustomFormat(Shape):
+class CustomFormat(JsonObject):
     syntax: str = ""
     definition: str = ""
 
 
-class CustomTool(Shape):
+class CustomTool(JsonObject):
     """Takes free text in place of JSON."""
 
     type: Literal["custom"]
@@ -44,7 +41,7 @@ class CustomTool(Shape):
 _Member = Annotated[FunctionTool | CustomTool | Other, Field(discriminator="type"), other_types("function", "custom")]
 
 
-class Namespace(Shape):
+class Namespace(JsonObject):
     type: Literal["namespace"]
     name: Name
     tools: Items[_Member] = []
@@ -71,10 +68,10 @@ class Origin:
         return f"{self.namespace.removesuffix('__')}__{self.name}" if self.namespace else self.name
 
 
-def flatten(shapes: Iterable[AnyTool], deferred: bool = False) -> list[tuple[Origin, Tool]]:
+def flatten(tools: Iterable[AnyTool], deferred: bool = False) -> list[tuple[Origin, Tool]]:
     found = []
-    for shape in shapes:
-        namespace, members = (shape.name, shape.tools) if isinstance(shape, Namespace) else ("", [shape])
+    for tool in tools:
+        namespace, members = (tool.name, tool.tools) if isinstance(tool, Namespace) else ("", [tool])
         for member in members:
             match member:
                 case FunctionTool(name=name, description=description, parameters=parameters, strict=strict):

@@ -1,0 +1,230 @@
+"""The routes. Each is a function under `@_routes`, but for those that give a reply, which are listed in `_REPLYING`."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import structlog
+import trio
+from quart import Blueprint, Response, current_app, g, request
+from quart_trio import QuartTrio
+from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound, RequestEntityTooLarge, RequestTimeout
+from werkzeug.routing import PathConverter
+
+from lungfish import dashboard, models
+from lungfish.api import body, guards
+from lungfish.api.anthropic.request import CountBody, MessagesBody
+from lungfish.api.errors import ApiError, Json, from_refusal, too_large
+from lungfish.api.openai.request import ChatBody, CompletionBody
+from lungfish.api.responses.codex import CodexBody
+from lungfish.api.responses.request import ResponsesBody
+from lungfish.api.writer import dumps, streamed_answer, whole_answer
+from lungfish.front.front import Front
+from lungfish.front.stream import GenerationRequest, RefusedError
+from lungfish.messages.refusal import Broken
+from lungfish.metrics import CONTENT_TYPE, Metrics
+from lungfish.sizes import format_size
+
+log = structlog.get_logger()
+
+# The key, in a request's ASGI scope, of a nursery that is cancelled when its answer is over or its client has left.
+NURSERY = "lungfish.nursery"
+
+_BODY_TIMEOUT = 120
+_PARSE_IN_PLACE = 16 * 1024  # Up to this many bytes, parsing is quicker than handing it to a thread.
+_INTERNAL = Broken(message="The server failed on this request. Please report it, with the server's log.")
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+_Replying = MessagesBody | ChatBody | CompletionBody | ResponsesBody
+_Body = TypeVar("_Body", bound=_Replying | CountBody)
+_REPLYING: dict[str, type[_Replying]] = {
+    "/v1/messages": MessagesBody,
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+}
+
+
+class _Anything(PathConverter):
+    """A model's name may be a folder's path, leading slash and all."""
+
+    regex = ".+"
+    part_isolating = False
+
+
+class App(QuartTrio):
+    def __init__(self, front: Front, loopback: bool) -> None:
+        super().__init__("lungfish", static_folder=None)
+        self.front = front
+        self.loopback = loopback
+        self.started = int(time.time())
+        self.parsers = trio.CapacityLimiter(2)  # Each takes the interpreter's lock from the event loop.
+        self.config.update(MAX_CONTENT_LENGTH=body.MAX_BYTES, BODY_TIMEOUT=_BODY_TIMEOUT, RESPONSE_TIMEOUT=None)
+        self.url_map.strict_slashes = False
+        self.url_map.merge_slashes = False
+        self.url_map.converters["anything"] = _Anything
+        for path, kind in _REPLYING.items():
+            self.add_url_rule(path, path, _reply, methods=["POST"], defaults={"kind": kind})
+        self.register_blueprint(_routes)
+
+
+_app = cast(App, current_app)
+_routes = Blueprint("routes", __name__)
+
+
+async def _reply(kind: type[_Replying]) -> Response:
+    if kind is ResponsesBody and request.headers.get("lungfish-client") == "codex":
+        kind = CodexBody
+    parsed, asked = await _read(kind)
+    nursery = cast(dict[str, trio.Nursery], request.scope)[NURSERY]
+    writer = parsed.writer(await nursery.start(_app.front.serve, g.id, asked))
+    explain = partial(_explain, g.id, kind.names, _app.front.metrics)
+    if not parsed.stream:
+        return Response(await whole_answer(writer, explain), content_type="application/json")
+    frames = await streamed_answer(writer, explain)
+    return Response(frames, content_type="text/event-stream; charset=utf-8", headers=_STREAM_HEADERS)
+
+
+@_routes.post("/v1/messages/count_tokens")
+async def _count() -> Response:
+    _, asked = await _read(CountBody)
+    return _json({"input_tokens": await _app.front.count(g.id, asked)})
+
+
+@_routes.get("/v1/models")
+async def _models() -> Response:
+    data = await _model_entries()
+    return _json(
+        {"object": "list", "data": data, "has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
+    )
+
+
+@_routes.get("/v1/models/<anything:name>")
+async def _model(name: str) -> Response:
+    served_as = models.lookup(name, _app.front.settings).name
+    entries = await _model_entries()
+    return _json(next((entry for entry in entries if entry["id"] == served_as), entries[0]))
+
+
+@_routes.get("/health")
+async def _health() -> Response:
+    if await _app.front.healthy():
+        return _json({"status": "ok"})
+    message = "The server is starting, recovering or stopping. Try again shortly; /status has the details."
+    return _json({"status": "unavailable", **ApiError(503, "unavailable", message).openai()}, 503)
+
+
+@_routes.get("/status")
+async def _status() -> Response:
+    status = await _app.front.scheduler.status()
+    actors = [actor.model_dump(mode="json") for actor in _app.front.actors]
+    scheduled = status.model_dump(mode="json") if status else {}
+    return _json({"actors": actors, **scheduled, **_app.front.metrics.summary()})
+
+
+@_routes.get("/metrics")
+async def _metrics() -> Response:
+    status = await _app.front.scheduler.status()
+    return Response(_app.front.metrics.render(status, _app.front.actors), content_type=CONTENT_TYPE)
+
+
+@_routes.get("/api/hello")
+async def _hello() -> Response:
+    """Claude Code's check that it has a connection."""
+    return _json({})
+
+
+@_routes.get("/")
+@_routes.get("/dashboard/<name>")
+async def _dashboard(name: str = "index.html") -> Response:
+    if (asset := dashboard.asset(name)) is None:
+        raise NotFound
+    return Response(asset.body, headers=asset.headers)
+
+
+@_routes.before_app_request
+async def _guard() -> None:
+    g.id = secrets.token_hex(12)
+    g.names = {}
+    settings = _app.front.settings
+    if settings.api_key and request.endpoint not in ("routes._health", "routes._dashboard"):
+        guards.check_key(request.headers, settings.api_key)
+    if _app.loopback:
+        guards.check_local(request.headers, settings.host)
+
+
+@_routes.after_app_request
+async def _add_request_id(response: Response) -> Response:
+    response.headers["request-id"] = response.headers["x-request-id"] = g.id
+    return response
+
+
+@_routes.app_errorhandler(Exception)
+async def _error(error: Exception) -> Response:
+    explained = _explain(g.id, g.names, _app.front.metrics, error)
+    path = request.path.rstrip("/")
+    anthropic = path.startswith("/v1/messages") or (path not in _REPLYING and "anthropic-version" in request.headers)
+    return _json(explained.anthropic() if anthropic else explained.openai(), explained.status, explained.headers)
+
+
+async def _read(kind: type[_Body]) -> tuple[_Body, GenerationRequest]:
+    def parse() -> tuple[_Body, GenerationRequest]:
+        parsed = cast(_Body, kind.parse(body.decode(raw)))
+        return parsed, parsed.request()
+
+    g.names = kind.names
+    raw = await request.get_data(cache=False, as_text=False, parse_form_data=False)
+    return parse() if len(raw) <= _PARSE_IN_PLACE else await trio.to_thread.run_sync(parse, limiter=_app.parsers)
+
+
+def _explain(id: str, names: Mapping[str, str], metrics: Metrics, error: Exception) -> ApiError:
+    """Also counts and logs it. The log leaves out the message, which may quote the request."""
+    match error:
+        case ApiError():
+            explained = error
+        case HTTPException():
+            explained = _from_http(error)
+        case RefusedError(refusal=refusal):
+            explained = from_refusal(refusal, names)
+        case _:
+            log.error("request failed", request=id, exc_info=error)
+            explained = from_refusal(_INTERNAL, names)
+    metrics.refused(explained.code)
+    write = log.warning if explained.status >= 500 else log.info
+    write("refused", request=id, cause=explained.code, status=explained.status)
+    return explained
+
+
+async def _model_entries() -> list[Json]:
+    status = await _app.front.scheduler.status()
+    contexts = {model.name: model.context for model in status.models} if status else {}
+    specs = models.served(_app.front.settings)
+    return [_model_entry(spec.name, contexts.get(spec.name) or spec.context, _app.started) for spec in specs]
+
+
+def _json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(dumps(value), status, dict(headers or {}), content_type="application/json")
+
+
+def _model_entry(name: str, context: int | None, created: int) -> Json:
+    """With the fields of both dialects, since they share the route."""
+    openai = {"id": name, "object": "model", "created": created, "owned_by": "lungfish"}
+    created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created))
+    return openai | {"type": "model", "display_name": name, "created_at": created_at, "max_input_tokens": context}
+
+
+def _from_http(error: HTTPException) -> ApiError:
+    match error:
+        case RequestEntityTooLarge():
+            return too_large(f"The body is larger than {format_size(body.MAX_BYTES)}. Send a shorter request.")
+        case NotFound():
+            message = f"There is no such route. Replies come from POST {', '.join(_REPLYING)}. Check the base URL."
+            return ApiError(404, "not_found", message)
+        case MethodNotAllowed(valid_methods=methods):
+            allowed = ", ".join(sorted(methods or ()))
+            return ApiError(405, "method_not_allowed", f"This route takes {allowed}.", headers={"allow": allowed})
+        case RequestTimeout():
+            return ApiError(408, "request_timeout", f"The body did not arrive in {_BODY_TIMEOUT} s. Send it again.")
+    return ApiError(400, "invalid_request", f"The request is not valid HTTP: {error.name}.")
