@@ -252,7 +252,7 @@ def test_the_last_of_the_disk_is_left_free(root, monkeypatch):
 
 
 def test_a_stuck_lock_holder_costs_writes_and_one_line(root, monkeypatch):
-    monkeypatch.setattr(store, "_LOCK_PATIENCE", 0.01)
+    monkeypatch.setattr(store, "_LOCK_TIMEOUT", 0.01)
     Client(root).write(chain(1))
     with files.locked(root, 0), capture_logs() as lines:
         client = Client(root).write(chain(2))

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-SUFFIX = ".safetensors"
+_SUFFIX = ".safetensors"
 DRAFT = "draft.tmp"  # Only the holder of the lock writes, so one name is enough.
 LABEL = "model.txt"
 
@@ -49,13 +49,11 @@ def keys_in(folder: Path) -> set[str]:
         names = os.listdir(folder)  # noqa: PTH208 - a Path for each of many thousand files is slow.
     except OSError:
         return set()
-    return {
-        name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX) and _NAME.fullmatch(name[: -len(SUFFIX)])
-    }
+    return {key for name in names if name.endswith(_SUFFIX) and _NAME.fullmatch(key := name.removesuffix(_SUFFIX))}
 
 
 def path_of(folder: Path, key: str) -> Path:
-    return folder / (key + SUFFIX)
+    return folder / (key + _SUFFIX)
 
 
 def open_to_read(path: Path) -> BinaryIO:
@@ -100,9 +98,9 @@ def remove_if_empty(folder: Path) -> None:
 
 
 @contextmanager
-def locked(root: Path, patience: float) -> Iterator[None]:
-    """The right to change anything under the root."""
-    deadline = time.monotonic() + patience
+def locked(root: Path, timeout: float) -> Iterator[None]:
+    """Whoever changes anything under the root holds this lock."""
+    deadline = time.monotonic() + timeout
     while (descriptor := _lock(root, fcntl.LOCK_EX)) is None:
         if time.monotonic() >= deadline:
             raise TimeoutError(errno.ETIMEDOUT, "Another process has the folder locked")

@@ -9,53 +9,63 @@ from pathlib import Path
 import structlog
 
 from lungfish.cache import files
-from lungfish.cache.forest import Forest, Record
+from lungfish.cache.forest import CacheFile, Forest
 from lungfish.cache.format import DamagedError, NewerFormatError, read_header
 from lungfish.messages.entry import Entry
-from lungfish.messages.persistence import Lost, News, Stored
+from lungfish.messages.persistence import Inventory, Lost, News, Stored
 
 log = structlog.get_logger()
 
 
 class SetupFolder:
-    """`look` only reads. Whoever calls a method that changes the folder holds the root's lock."""
+    """`refresh` only reads. Whoever calls a method that changes the folder holds the root's lock."""
 
-    def __init__(self, folder: Path, tell: Callable[[News], None]) -> None:
-        self.folder = folder
-        self.setup = folder.name
+    def __init__(self, path: Path, tell: Callable[[News], None]) -> None:
+        self.path = path
+        self.setup = path.name
         self.forest = Forest()
-        self.model: str | None = None  # Set if this server uses the setup.
+        self._model: str | None = None
         self._tell = tell
         self._hold: int | None = None
-        self._seen: tuple[int, int] | None = None
-        self._litter: list[str] = []  # Files found to be of no use, which `sweep` deletes.
+        self._last_stamp: tuple[int, int] | None = None
+        self._garbage: list[str] = []  # Files found to be of no use, which `sweep` deletes.
         self._swept = False
         self._warned_of_newer = False
 
-    def look(self, closely: bool = False) -> None:
-        """Catches up with what others have done. Unless it looks `closely`, an unchanged folder costs one `stat`."""
-        signature = self._signature()
-        if signature == self._seen and not closely:
+    @property
+    def in_use(self) -> bool:
+        """By this server."""
+        return self._model is not None
+
+    def use(self, model: str) -> None:
+        """Tells of all its entries now, and from then on of each change."""
+        self._model = model
+        self._tell(Inventory(setup=self.setup, entries=self.forest.entries()))
+
+    def refresh(self, closely: bool = False) -> None:
+        """Finds what other processes have changed. An unchanged folder costs one `stat`; `closely` checks each size."""
+        stamp = self._read_stamp()
+        if stamp == self._last_stamp and not closely:
             return
-        self._seen, self._swept = signature, False
-        before = {key for key, record in self.forest.records.items() if record.entry}
-        present = files.keys_in(self.folder)
-        known = {key for key in present & self.forest.records.keys() if not (closely and self._resized(key))}
-        for key in self.forest.records.keys() - known:
+        self._last_stamp, self._swept = stamp, False
+        before = {key for key, file in self.forest.files.items() if file.entry}
+        present = files.keys_in(self.path)
+        known = {key for key in present & self.forest.files.keys() if not (closely and self._resized(key))}
+        for key in self.forest.files.keys() - known:
             self.forest.remove(key)
         for key in present - known:
-            self._examine(key)
-        self._give_up(self.forest.unreachable())
-        after = {key: record.entry for key, record in self.forest.records.items() if record.entry}
-        if self.model is not None and (gone := before - present):
-            log.info("cache files were removed by another process", folder=str(self.folder), files=len(gone))
-        self._lose(before - after.keys())
-        if self.model is not None:
+            self._read_header(key)
+        self._discard(self.forest.unreachable())
+        after = {key: file.entry for key, file in self.forest.files.items() if file.entry}
+        if self.in_use and (gone := before - present):
+            log.info("cache files were removed by another process", folder=str(self.path), files=len(gone))
+        self._report_lost(before - after.keys())
+        if self.in_use:
             for entry in sorted((after[key] for key in after.keys() - before), key=lambda entry: entry.start):
                 self._tell(Stored(setup=self.setup, entry=entry))
 
-    def _examine(self, key: str) -> None:
-        path = files.path_of(self.folder, key)
+    def _read_header(self, key: str) -> None:
+        path = self._file(key)
         try:
             status = path.lstat()
         except OSError:
@@ -67,14 +77,14 @@ class SetupFolder:
         except FileNotFoundError:
             return
         except (DamagedError, NewerFormatError, OSError) as error:
-            self._condemn(key, error)
-        self.forest.add(key, Record(entry, status.st_size, status.st_mtime_ns))
+            self._report_unreadable(key, error)
+        self.forest.add(key, CacheFile(entry, status.st_size, status.st_mtime_ns))
 
-    def _condemn(self, key: str, error: Exception) -> None:
-        path = str(files.path_of(self.folder, key))
+    def _report_unreadable(self, key: str, error: Exception) -> None:
+        path = str(self._file(key))
         if not isinstance(error, NewerFormatError):
             log.warning("dropped a damaged cache file", file=path, cause=str(error))
-            self._litter.append(key)
+            self._garbage.append(key)
         elif not self._warned_of_newer:
             log.warning("skipped cache files of a newer release", file=path, cause=str(error))
             self._warned_of_newer = True
@@ -84,42 +94,38 @@ class SetupFolder:
         if self.forest.entry(key) is None:
             return
         *followers, _ = self.forest.subtree(key)
-        self._give_up(followers)
-        self._disown(key)
-        self._condemn(key, error)
-        self._lose([*followers, key])
+        self._discard(followers)
+        self.forest.mark_unusable(key)
+        self._report_unreadable(key, error)
+        self._report_lost([*followers, key])
 
-    def _give_up(self, keys: list[str]) -> None:
+    def _discard(self, keys: list[str]) -> None:
         for key in keys:
-            self._disown(key)
-        self._litter += keys
-
-    def _disown(self, key: str) -> None:
-        record = self.forest.records[key]
-        self.forest.add(key, Record(None, record.size, record.used))
+            self.forest.mark_unusable(key)
+        self._garbage += keys
 
     def sweep(self) -> None:
-        """Deletes litter, and the draft of a writer that was killed."""
-        if self._swept and not self._litter:
+        """Deletes garbage, and the draft of a writer that was killed."""
+        if self._swept and not self._garbage:
             return
         with suppress(OSError):
-            (self.folder / files.DRAFT).unlink()
-        litter, self._litter, self._swept = self._litter, [], True
-        for key in litter:
+            (self.path / files.DRAFT).unlink()
+        garbage, self._garbage, self._swept = self._garbage, [], True
+        for key in garbage:
             if self.forest.entry(key) is None:
                 self._unlink(key)
 
     def claim(self) -> None:
-        """Makes the folder if need be, and marks it as in use."""
+        """Makes the folder if need be, and locks it as in use for other processes to see."""
         with suppress(OSError):
-            if self._hold is not None and os.path.samestat(os.fstat(self._hold), self.folder.stat()):
+            if self._hold is not None and os.path.samestat(os.fstat(self._hold), self.path.stat()):
                 return
         self.close()
-        files.make_private(self.folder)
-        self._hold = files.hold(self.folder)
-        if self.model and files.label_of(self.folder) != self.model:
+        files.make_private(self.path)
+        self._hold = files.hold(self.path)
+        if self._model and files.label_of(self.path) != self._model:
             with suppress(OSError):  # Only `lungfish cache list` reads it.
-                files.publish(self.folder / files.LABEL, self.model.encode(errors="replace"))
+                files.publish(self.path / files.LABEL, self._model.encode(errors="replace"))
 
     def close(self) -> None:
         if self._hold is not None:
@@ -127,65 +133,66 @@ class SetupFolder:
             self._hold = None
 
     def put(self, entry: Entry, header: bytes, payload: bytes) -> None:
-        files.publish(files.path_of(self.folder, entry.key), header, payload)
-        self.forest.add(entry.key, Record(entry, len(header) + len(payload), 0))
+        files.publish(self._file(entry.key), header, payload)
+        self.forest.add(entry.key, CacheFile(entry, len(header) + len(payload), 0))
         self.touch([entry.key])
-        self._sign()
+        self._stamp()
 
     def touch(self, keys: Iterable[str]) -> None:
         now = time.time_ns()
         for key in keys:
-            if record := self.forest.records.get(key):
-                record.used = now
+            if key in self.forest.files:
+                self.forest.touch(key, now)
                 with suppress(OSError):
-                    os.utime(files.path_of(self.folder, key), ns=(now, now))
+                    os.utime(self._file(key), ns=(now, now))
 
     def used_elsewhere(self, key: str) -> bool:
-        """Whether another server has touched an entry since we last knew."""
-        record = self.forest.records[key]
+        """Whether another server has touched an entry since this one last looked."""
         with suppress(OSError):
-            if (used := files.path_of(self.folder, key).lstat().st_mtime_ns) > record.used:
-                record.used = used
+            if (used := self._file(key).lstat().st_mtime_ns) > self.forest.files[key].used:
+                self.forest.touch(key, used)
                 return True
         return False
 
     def delete(self, keys: Iterable[str]) -> None:
-        """Takes all that follow them too."""
-        doomed = dict.fromkeys(follower for key in keys for follower in self.forest.subtree(key))
-        self._lose([key for key in doomed if self.forest.entry(key)])
-        for key in doomed:
+        """Also deletes the entries that follow them."""
+        deleted = dict.fromkeys(follower for key in keys for follower in self.forest.subtree(key))
+        self._report_lost([key for key in deleted if self.forest.entry(key)])
+        for key in deleted:
             self._unlink(key)
+
+    def _file(self, key: str) -> Path:
+        return files.path_of(self.path, key)
 
     def _unlink(self, key: str) -> None:
         try:
-            files.path_of(self.folder, key).unlink(missing_ok=True)
+            self._file(key).unlink(missing_ok=True)
         except OSError:
-            if key in self.forest.records:
-                self._disown(key)
+            self.forest.mark_unusable(key)
         else:
             self.forest.remove(key)
-            self._sign()
+            self._stamp()
 
-    def _lose(self, keys: Iterable[str]) -> None:
-        if self.model is not None and (lost := tuple(keys)):
+    def _report_lost(self, keys: Iterable[str]) -> None:
+        if self.in_use and (lost := tuple(keys)):
             self._tell(Lost(setup=self.setup, keys=lost))
 
     def _resized(self, key: str) -> bool:
         try:
-            return files.path_of(self.folder, key).lstat().st_size != self.forest.records[key].size
+            return self._file(key).lstat().st_size != self.forest.files[key].size
         except OSError:
             return True
 
-    def _sign(self) -> None:
-        """The kernel's own stamp is too coarse to tell this change from another server's next one."""
+    def _stamp(self) -> None:
+        """Sets the folder's time, since the kernel's is too coarse to tell this change from another server's next."""
         now = time.time_ns()
         with suppress(OSError):
-            os.utime(self.folder, ns=(now, now))
-        self._seen = self._signature()
+            os.utime(self.path, ns=(now, now))
+        self._last_stamp = self._read_stamp()
 
-    def _signature(self) -> tuple[int, int] | None:
+    def _read_stamp(self) -> tuple[int, int] | None:
         try:
-            status = self.folder.stat()
+            status = self.path.stat()
         except OSError:
             return None
         return status.st_ino, status.st_mtime_ns

@@ -13,13 +13,13 @@ from lungfish.cache import files
 from lungfish.cache.folder import SetupFolder
 from lungfish.cache.format import encode_header, read_entry
 from lungfish.messages.bulk import Packed
-from lungfish.messages.persistence import DiskUsage, Inventory, News, NotStored, Stored
+from lungfish.messages.persistence import DiskUsage, News, NotStored, Stored
 from lungfish.sizes import format_size
 
 log = structlog.get_logger()
 
-_LOCK_PATIENCE = 5.0  # Longer than a frozen holder lives.
-_FLOOR = 2 << 30  # Left free on the disk, or a tenth of a small one.
+_LOCK_TIMEOUT = 5.0  # The supervisor kills a frozen holder sooner than this.
+_MIN_FREE = 2 << 30  # Left free on the disk, or a tenth of a small one.
 
 
 class Store:
@@ -29,13 +29,13 @@ class Store:
         self._root = root
         self._cap = cap
         self._tell = tell
-        self._shelves: dict[str, SetupFolder] = {}
-        self._reported: int | None = None
-        self._trouble: int | None = None  # The error number of the last failure, until a write succeeds.
+        self._folders: dict[str, SetupFolder] = {}
+        self._reported: int | None = None  # The last `DiskUsage`.
+        self._last_errno: int | None = None  # The error number of the last failure, until a write succeeds.
 
     @property
     def size(self) -> int:
-        return sum(shelf.forest.size for shelf in self._shelves.values())
+        return sum(folder.forest.size for folder in self._folders.values())
 
     def read(self, setup: str, key: str) -> Packed:
         """Raises DamagedError, NewerFormatError or OSError, which the caller hands to `reject`."""
@@ -44,96 +44,98 @@ class Store:
 
     def hold(self, setup: str, model: str) -> None:
         self.tidy()
-        shelf = self._shelf(setup)
-        shelf.model = model
-        self._tell(Inventory(setup=setup, entries=shelf.forest.entries()))
+        self._folder(setup).use(model)
         self._reported = None
         self.tidy()
 
     def write(self, packed: Packed) -> None:
         header = encode_header(packed)
         stored = False
-        with self._absorbing(), self._changing():
+        with self._catching_faults(), self._locked():
             stored = self._write(packed, header)
         setup, entry = packed.setup, packed.entry
         self._tell(Stored(setup=setup, entry=entry) if stored else NotStored(setup=setup, key=entry.key))
 
     def _write(self, packed: Packed, header: bytes) -> bool:
-        shelf, entry = self._shelf(packed.setup), packed.entry
-        if entry.key in shelf.forest.records:
-            shelf.touch([entry.key])
-            return shelf.forest.entry(entry.key) is not None
-        if not shelf.forest.fits(entry):
+        folder, entry = self._folder(packed.setup), packed.entry
+        if entry.key in folder.forest.files:
+            folder.touch([entry.key])
+            return folder.forest.entry(entry.key) is not None
+        if not folder.forest.fits(entry):
             return False
         size = len(header) + len(packed.payload)
-        self._make_room(size, sum(record.size for record in shelf.forest.ancestors(entry)), (shelf.setup, entry.parent))
-        shelf.claim()
-        shelf.put(entry, header, packed.payload)
-        self._trouble = None
+        chain = sum(file.size for file in folder.forest.ancestors(entry))
+        self._make_room(size, chain, parent=(folder.setup, entry.parent))
+        folder.claim()
+        folder.put(entry, header, packed.payload)
+        self._last_errno = None
         return True
 
     def touch(self, setup: str, keys: Sequence[str]) -> None:
-        self._shelf(setup).touch(keys)
+        self._folder(setup).touch(keys)
 
     def delete(self, setup: str, keys: Sequence[str]) -> None:
-        with self._absorbing(), self._changing():
-            self._shelf(setup).delete(keys)
+        with self._catching_faults(), self._locked():
+            self._folder(setup).delete(keys)
 
     def reject(self, setup: str, key: str, error: Exception) -> None:
+        folder = self._folder(setup)
         if not isinstance(error, FileNotFoundError):
-            self._shelf(setup).reject(key, error)
-        self.tidy(closely=self._shelf(setup).forest.entry(key) is not None)
+            folder.reject(key, error)
+        self.tidy(closely=folder.forest.entry(key) is not None)
 
     def tidy(self, closely: bool = False) -> None:
         """Notices what others have done to the folder, and keeps it under the cap."""
-        with self._absorbing(), self._changing(closely):
+        with self._catching_faults(), self._locked(closely):
             self._evict(self.size - self._cap)
-            for shelf in self._shelves.values():
-                if shelf.model is None and not shelf.forest.records:
-                    files.remove_if_empty(shelf.folder)
+            for folder in self._folders.values():
+                if not folder.in_use and not folder.forest.files:
+                    files.remove_if_empty(folder.path)
 
     def close(self) -> None:
-        for shelf in self._shelves.values():
-            shelf.close()
+        for folder in self._folders.values():
+            folder.close()
 
-    def _shelf(self, setup: str) -> SetupFolder:
-        if setup not in self._shelves:
-            self._shelves[setup] = SetupFolder(self._root / setup, self._tell)
-        return self._shelves[setup]
+    def _folder(self, setup: str) -> SetupFolder:
+        if setup not in self._folders:
+            self._folders[setup] = SetupFolder(self._root / setup, self._tell)
+        return self._folders[setup]
 
-    def _look(self, closely: bool = False) -> None:
-        present = {self._shelf(folder.name).setup for folder in files.setup_folders(self._root)}
-        for shelf in list(self._shelves.values()):
-            shelf.look(closely)
-            if shelf.setup not in present and shelf.model is None:
-                self._shelves.pop(shelf.setup).close()
+    def _refresh(self, closely: bool = False) -> None:
+        present = {self._folder(path.name).setup for path in files.setup_folders(self._root)}
+        for folder in list(self._folders.values()):
+            folder.refresh(closely)
+            if folder.setup not in present and not folder.in_use:
+                self._folders.pop(folder.setup).close()
 
     @contextmanager
-    def _changing(self, closely: bool = False) -> Iterator[None]:
+    def _locked(self, closely: bool = False) -> Iterator[None]:
+        """Takes the root's lock and refreshes every folder. After one timeout, it does not wait for the lock."""
+        timeout = 0 if self._last_errno == errno.ETIMEDOUT else _LOCK_TIMEOUT
         with ExitStack() as stack:
             try:
                 files.make_private(self._root)
-                stack.enter_context(files.locked(self._root, 0 if self._trouble == errno.ETIMEDOUT else _LOCK_PATIENCE))
+                stack.enter_context(files.locked(self._root, timeout))
             finally:
-                self._look(closely)  # What cannot be changed can still be read.
-            if self._trouble == errno.ETIMEDOUT:
-                self._trouble = None
-            for shelf in self._shelves.values():
-                shelf.sweep()
-                if shelf.model is not None:
+                self._refresh(closely)  # What cannot be changed can still be read.
+            if self._last_errno == errno.ETIMEDOUT:
+                self._last_errno = None
+            for folder in self._folders.values():
+                folder.sweep()
+                if folder.in_use:
                     with suppress(OSError):  # A write reports it.
-                        shelf.claim()
+                        folder.claim()
             yield
 
     @contextmanager
-    def _absorbing(self) -> Iterator[None]:
-        """A fault of the disk costs one line, however many writes it fails."""
+    def _catching_faults(self) -> Iterator[None]:
+        """Logs a fault of the disk once, however many writes it fails, and reports a change of size."""
         try:
             yield
         except OSError as error:
-            if error.errno != self._trouble:
+            if error.errno != self._last_errno:
                 log.warning("cannot save to the disk cache", folder=str(self._root), cause=error.strerror)
-            self._trouble = error.errno
+            self._last_errno = error.errno
         if self.size != self._reported:
             self._reported = self.size
             self._tell(DiskUsage(bytes=self.size))
@@ -146,7 +148,7 @@ class Store:
                 f"This conversation needs more than {format_size(self._cap)}. Raise --disk-cache to keep all of it.",
             )
         disk = shutil.disk_usage(self._root)
-        floor = min(_FLOOR, disk.total // 10)
+        floor = min(_MIN_FREE, disk.total // 10)
         needed = max(self.size + size - self._cap, floor + size - disk.free)
         if needed > self.size - chain:
             raise OSError(
@@ -161,23 +163,23 @@ class Store:
         if needed <= 0:
             return True
         goal = self.size - needed
-        held = {setup: files.is_held(shelf.folder) for setup, shelf in self._shelves.items()}
+        held = {setup: files.is_held(folder.path) for setup, folder in self._folders.items()}
 
-        def rank(shelf: SetupFolder, key: str) -> tuple[bool, int, str, str]:
-            return held[shelf.setup], shelf.forest.records[key].used, shelf.setup, key
+        def rank(folder: SetupFolder, key: str) -> tuple[bool, int, str, str]:
+            return held[folder.setup], folder.forest.files[key].used, folder.setup, key
 
-        leaves = [rank(shelf, key) for shelf in self._shelves.values() for key in shelf.forest.leaves]
+        leaves = [rank(folder, key) for folder in self._folders.values() for key in folder.forest.leaves]
         heapq.heapify(leaves)
         while leaves and self.size > goal:
             _, _, setup, key = heapq.heappop(leaves)
-            shelf = self._shelves[setup]
+            folder = self._folders[setup]
             if (setup, key) == spared:
                 continue
-            if shelf.used_elsewhere(key):
-                heapq.heappush(leaves, rank(shelf, key))
+            if folder.used_elsewhere(key):
+                heapq.heappush(leaves, rank(folder, key))
                 continue
-            entry = shelf.forest.entry(key)
-            shelf.delete([key])
-            if entry and entry.parent in shelf.forest.leaves:
-                heapq.heappush(leaves, rank(shelf, entry.parent))
+            entry = folder.forest.entry(key)
+            folder.delete([key])
+            if entry and entry.parent in folder.forest.leaves:
+                heapq.heappush(leaves, rank(folder, entry.parent))
         return self.size <= goal

@@ -16,7 +16,7 @@ from lungfish.sizes import format_size
 
 app = typer.Typer(help="Show or empty the prompt cache on disk.\n\nExample: lungfish cache list")
 
-_LOCK_PATIENCE = 10.0
+_LOCK_TIMEOUT = 10.0
 _SHORT = 12  # Characters of a setup's name that are shown.
 
 
@@ -79,7 +79,7 @@ def clear(
     root = files.cache_root(home)
     chosen: list[_Setup] = []
     try:
-        with suppress(FileNotFoundError), files.locked(root, _LOCK_PATIENCE):
+        with suppress(FileNotFoundError), files.locked(root, _LOCK_TIMEOUT):
             chosen = [setup for setup in _setups(root) if name is None or setup.is_named(name)]
             for setup in chosen:
                 for path in (setup.folder / files.DRAFT, *(files.path_of(setup.folder, key) for key in setup.sizes)):
