@@ -7,15 +7,15 @@ from collections.abc import Callable
 import structlog
 import trio
 
+from lungfish.cluster.launch import place_replicas
 from lungfish.cluster.secret import secret_for
-from lungfish.cluster.start import find_seats
 from lungfish.errors import StartupError, first_error
 from lungfish.logs import configure_logging
 from lungfish.settings import Settings
 from lungfish.supervision.actor import STOP_SIGNALS
-from lungfish.supervision.hiring import Hiring
 from lungfish.supervision.listener import is_loopback, listen, url_of
 from lungfish.supervision.notify import Notifier
+from lungfish.supervision.spawner import Spawner
 from lungfish.supervision.supervisor import CrashLoopError, Supervisor
 
 log = structlog.get_logger()
@@ -44,7 +44,7 @@ async def _supervise(settings: Settings, listener: socket.socket, on_ready: Call
     notifier = Notifier()
     url = url_of(*listener.getsockname()[:2])
     secret = secret_for(settings.workers, settings.secret_file, settings.home)
-    seats = await find_seats(settings, secret)
+    replicas = await place_replicas(settings, secret)
 
     async def announce() -> None:
         await supervisor.ready.wait()
@@ -57,12 +57,12 @@ async def _supervise(settings: Settings, listener: socket.socket, on_ready: Call
             await supervisor.drain()
         nursery.cancel_scope.cancel()
 
-    # The receiver hands a signal that came too late to be read to the handler before it.
+    # On closing, the receiver passes unread signals to the previous handler, which must not kill the process.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     with trio.open_signal_receiver(*STOP_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
-            supervisor = Supervisor(settings, seats, Hiring(settings, listener, secret, nursery), nursery)
+            supervisor = Supervisor(settings, replicas, Spawner(settings, listener, secret, nursery), nursery)
             supervisor.start()
             nursery.start_soon(announce)
             nursery.start_soon(notifier.feed_watchdog)

@@ -7,15 +7,15 @@ import pytest
 from huggingface_hub import constants
 
 from lungfish.cluster.copies import own_copy
+from lungfish.cluster.device_slots import arrange, shards_of, transport_of
 from lungfish.cluster.handshake import split_address
-from lungfish.cluster.placement import Candidate, Usual, placements
-from lungfish.cluster.seating import arrange, shards_of, transport_of
+from lungfish.cluster.placement import Candidate, Configured, placements
 from lungfish.cluster.secret import read_secret
 from lungfish.engine.backends import cuda
 from lungfish.engine.errors import UnsupportedError
 from lungfish.errors import StartupError
 from lungfish.messages.shard import Unworkable, Workable
-from lungfish.messages.worker import Device, Hire, Node
+from lungfish.messages.worker import Device, Node, Spawn
 from lungfish.model_files import fingerprint
 from lungfish.models.config import ModelTable
 from lungfish.models.weights import Metadata
@@ -50,8 +50,8 @@ def gpus(count):
 
 
 def test_replicas_get_a_device_each_and_groups_never_half_overlap():
-    assert [seat.device.gpu for [seat] in arrange([gpus(2)], 3, 1)] == ["0", "1", "0"]
-    assert [[seat.device.gpu for seat in crew] for crew in arrange([gpus(5)], 3, 2)] == [
+    assert [slot.device.gpu for [slot] in arrange([gpus(2)], 3, 1)] == ["0", "1", "0"]
+    assert [[slot.device.gpu for slot in ranks] for ranks in arrange([gpus(5)], 3, 2)] == [
         ["0", "1"],
         ["2", "3"],
         ["0", "1"],
@@ -73,20 +73,20 @@ def test_the_fastest_back_end_that_every_rank_has_is_used(nodes, transport):
 
 
 def test_jaccl_ranks_are_told_the_coordinator_and_the_cabling():
-    [seats] = arrange([mac(rdma=("-", "rdma_en2")), mac("b", ("rdma_en3", "-"))], 1, 2)
-    _, second = shards_of(seats, [5000, 6000], "tensor", group=0)
+    [slots] = arrange([mac(rdma=("-", "rdma_en2")), mac("b", ("rdma_en3", "-"))], 1, 2)
+    _, second = shards_of(slots, [5000, 6000], "tensor", group=0)
     assert second.variables == {"MLX_JACCL_COORDINATOR": "server:5000", "MLX_RANK": "1"}
     assert json.loads(second.files["MLX_IBV_DEVICES"]) == [[None, "rdma_en2"], ["rdma_en3", None]]
 
 
-def preview(*nodes, usual=None, **table):
+def preview(*nodes, configured=None, **table):
     model = Candidate("big", Metadata(CONFIG, 40 * GIB), VERDICTS)
-    found = placements(nodes, lambda *_: model, ModelTable(**table), usual or Usual())
+    found = placements(nodes, lambda *_: model, ModelTable(**table), configured or Configured())
     return {each.flags: each for each in found}
 
 
 def test_a_placements_flags_and_context_allow_for_what_is_configured():
-    found = preview(mac(), mac("b"), usual=Usual(shards=2, split="pipeline"), context=5000)
+    found = preview(mac(), mac("b"), configured=Configured(shards=2, split="pipeline"), context=5000)
     assert [(flags, each.context) for flags, each in found.items() if not each.problem] == [("--split tensor", 5000)]
     assert found["--shards 1"].shards == 1
 
@@ -154,8 +154,8 @@ def test_a_worker_finds_the_servers_hub_weights_in_its_own_cache_or_says_what_to
     copy = model_folder(tmp_path / snapshot)
     spec = ModelSpec(name="coder", path=tmp_path / "another user" / snapshot)
     settings = Settings(model=spec, home=tmp_path)
-    order = Hire(settings=settings, model=spec, weights=fingerprint(copy), adapter=None, gpu=None)
-    assert own_copy(order, tmp_path, (), trust_remote_code=False).path == copy
+    request = Spawn(settings=settings, model=spec, weights=fingerprint(copy), adapter=None, gpu=None)
+    assert own_copy(request, tmp_path, (), trust_remote_code=False).path == copy
     shutil.rmtree(copy)
     with pytest.raises(StartupError, match=r"lacks the weights of coder\. Run `lungfish pull --force org/big-8bit`"):
-        own_copy(order, tmp_path, (), trust_remote_code=False)
+        own_copy(request, tmp_path, (), trust_remote_code=False)

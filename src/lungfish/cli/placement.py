@@ -49,9 +49,9 @@ def _preview(name: str, flags: Flags) -> list["Placement"]:
     import trio  # Imported here to keep --help quick.
 
     from lungfish.cluster.nodes import survey
-    from lungfish.cluster.placement import Candidate, Usual, placements, runner_counts
+    from lungfish.cluster.placement import Candidate, Configured, placements, runner_counts
     from lungfish.cluster.secret import secret_for
-    from lungfish.cluster.split_choice import examine
+    from lungfish.cluster.split_choice import probe_splits
 
     resolver = Resolver(flags.home, flags.machine(), warn=lambda _: None)
     model = resolver.find(name).override(flags.model_overrides)
@@ -62,14 +62,14 @@ def _preview(name: str, flags: Flags) -> list["Placement"]:
     @cache
     def candidate(weights: Weights) -> Candidate:
         metadata = resolver.metadata(weights, brief=False)
-        verdicts = trio.run(examine, metadata.config, counts[1:], bool(model.table.adapter))
+        verdicts = trio.run(probe_splits, metadata.config, counts[1:], bool(model.table.adapter))
         return Candidate(str(weights), metadata, verdicts)
 
     def candidate_for(replicas: int, shards: int) -> Candidate:
         resolver.machine = flags.updated(replicas=replicas, shards=shards).machine()
         return candidate(resolver.best(model).weights)
 
-    return list(placements(nodes, candidate_for, model.table, Usual(flags.replicas, flags.shards, flags.split)))
+    return list(placements(nodes, candidate_for, model.table, Configured(flags.replicas, flags.shards, flags.split)))
 
 
 def _cells(each: "Placement") -> tuple[str, ...]:

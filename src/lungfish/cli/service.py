@@ -36,7 +36,7 @@ def install(arguments: Arguments = None, name: ManagerName = None, system: Syste
     import trio
 
     from lungfish.cli.serve import make_home, prepare
-    from lungfish.cluster.start import rehearse
+    from lungfish.cluster.launch import check_launch
     from lungfish.supervision.listener import listen
 
     if os.geteuid() == 0 and os.environ.get("SUDO_USER", "root") != "root":
@@ -49,7 +49,7 @@ def install(arguments: Arguments = None, name: ManagerName = None, system: Syste
         listen(flags.host, flags.port).close()
     make_home(flags.home)
     settings = prepare(flags)
-    trio.run(rehearse, settings)
+    trio.run(check_launch, settings)
     try:
         save_key(service)
         manager.install(service)

@@ -10,6 +10,7 @@ import typer
 
 from lungfish.cli.flags import DEFAULT_HOME, NONE_LISTED, Flags, Home, MemoryBudget, Rdma, SecretFile, parse_port
 from lungfish.cli.serve import make_home
+from lungfish.messages.worker import DEFAULT_PORT
 from lungfish.supervision.listener import address_of, listen
 
 
@@ -25,7 +26,7 @@ def worker(
     ] = "127.0.0.1",
     port: Annotated[
         int, typer.Option(metavar="N", envvar="LUNGFISH_WORKER_PORT", parser=parse_port, help="0 picks a free port.")
-    ] = 8687,
+    ] = DEFAULT_PORT,
     model: Annotated[
         list[Path] | None,
         typer.Option(
@@ -56,7 +57,7 @@ def worker(
     from lungfish.cluster import secret
     from lungfish.cluster.nodes import this_node
     from lungfish.logs import configure_logging
-    from lungfish.supervision.worker import Offer
+    from lungfish.supervision.worker import WorkerConfig
 
     make_home(home)
     flags = Flags.of_home(home, secret_file=secret_file, memory_budget=memory_budget, rdma=rdma)
@@ -66,11 +67,11 @@ def worker(
         if not secret_file.exists():
             secret.create_secret(secret_file)
     node, folders = this_node(flags.memory_budget, flags.rdma), tuple(model or ())
-    offer = Offer(node, home, secret.read_secret(secret_file), folders, flags.memory_budget, trust_remote_code)
+    config = WorkerConfig(node, home, secret.read_secret(secret_file), folders, flags.memory_budget, trust_remote_code)
     with listen(host, port) as listener:
         host, port = listener.getsockname()[:2]
         greeting = _greeting(host, port, secret_file)
-        actor.run(offer, listener, lambda: print(greeting, flush=True))
+        actor.run(config, listener, lambda: print(greeting, flush=True))
 
 
 def _greeting(host: str, port: int, secret_file: Path) -> str:

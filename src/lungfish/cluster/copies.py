@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lungfish.errors import StartupError
-from lungfish.messages.worker import Hire
+from lungfish.messages.worker import Spawn
 from lungfish.model_files import fingerprint
 from lungfish.models.catalogue import Catalogue
 from lungfish.models.weights import Repo, expand, weights_from
@@ -14,20 +14,20 @@ from lungfish.settings import ModelSpec
 _COPY = "Copy the server's folder there, and name it with `lungfish worker --model DIR`."
 
 
-def own_copy(order: Hire, home: Path, offered: Iterable[Path], trust_remote_code: bool) -> ModelSpec:
+def own_copy(request: Spawn, home: Path, offered: Iterable[Path], trust_remote_code: bool) -> ModelSpec:
     """Looks in the folders that the worker was given, under the model's name and Hub id, and at the server's path."""
-    spec = order.model
+    spec = request.model
     known = Catalogue.read(home).get(spec.name)
     named = [weights.local() for weights in (known.weights if known else [weights_from(spec.name, home)])]
     step = _COPY
     if repo := Repo.holding(spec.path):
         named += [repo.storage / "snapshots" / spec.path.name, repo.local()]
         step = f"Run `lungfish pull --force {repo}` on both machines."
-    path = _matching(f"weights of {spec.name}", order.weights, [*offered, *named, spec.path], step)
+    path = _matching(f"weights of {spec.name}", request.weights, [*offered, *named, spec.path], step)
     adapter = None
-    if order.adapter:
+    if request.adapter:
         configured = expand(known.table.adapter, home) if known and known.table.adapter else None
-        adapter = _matching(f"adapter of {spec.name}", order.adapter, [*offered, configured, spec.adapter], _COPY)
+        adapter = _matching(f"adapter of {spec.name}", request.adapter, [*offered, configured, spec.adapter], _COPY)
     trusted = spec.trust_remote_code and trust_remote_code
     return spec.model_copy(update={"path": path, "adapter": adapter, "trust_remote_code": trusted})
 

@@ -14,10 +14,9 @@ from pydantic import TypeAdapter
 
 from lungfish.build import versions
 from lungfish.errors import StartupError
-from lungfish.messages.worker import Opening
+from lungfish.messages.worker import DEFAULT_PORT, Opening
 
-DEFAULT_PORT = 8687
-PATIENCE_SECONDS = 10.0
+TIMEOUT_SECONDS = 10.0
 
 _GREETING = b"lungfish worker 1"
 _CHALLENGE = _PROOF = 32
@@ -25,7 +24,7 @@ _VERSIONS = 128
 _LONGEST_OPENING = 1 << 20
 
 
-class RefusedError(StartupError):
+class PeerRefusedError(StartupError):
     """The other side was reached, and trying again would give the same answer."""
 
 
@@ -40,7 +39,7 @@ def split_address(text: str) -> tuple[str, int]:
 
 async def dial(worker: str, secret: bytes, opening: Opening) -> trio.SocketStream:
     """Raises OSError if the worker cannot be reached just now."""
-    with trio.move_on_after(PATIENCE_SECONDS):
+    with trio.move_on_after(TIMEOUT_SECONDS):
         try:
             stream = await trio.open_tcp_stream(*split_address(worker))
         except UnicodeError as error:
@@ -59,30 +58,30 @@ async def dial(worker: str, secret: bytes, opening: Opening) -> trio.SocketStrea
 async def _greet_worker(stream: trio.SocketStream, worker: str, secret: bytes) -> None:
     ours = secrets.token_bytes(_CHALLENGE)
     if await receive(stream, len(_GREETING)) != _GREETING:
-        raise RefusedError(f"{worker} is not a Lungfish worker. Give the port that `lungfish worker` printed.")
+        raise PeerRefusedError(f"{worker} is not a Lungfish worker. Give the port that `lungfish worker` printed.")
     challenges = await receive(stream, _CHALLENGE) + ours
     await _send(stream, ours + _proof(secret, b"server", challenges))
     if not hmac.compare_digest(await receive(stream, _PROOF), _proof(secret, b"worker", challenges)):
-        raise RefusedError(f"The worker {worker} has another secret. Copy the same secret file to both machines.")
+        raise PeerRefusedError(f"The worker {worker} has another secret. Copy the same secret file to both machines.")
     if (theirs := await _swap_versions(stream)) != versions():
-        raise RefusedError(
+        raise PeerRefusedError(
             f"The worker {worker} has {theirs}, and this machine {versions()}. Install the same on both."
         )
 
 
 async def answer(stream: trio.SocketStream, secret: bytes) -> Opening:
     """The worker's side of `dial`."""
-    with trio.move_on_after(PATIENCE_SECONDS):
+    with trio.move_on_after(TIMEOUT_SECONDS):
         ours = secrets.token_bytes(_CHALLENGE)
         await _send(stream, _GREETING + ours)
         challenges = ours + await receive(stream, _CHALLENGE)
         if not hmac.compare_digest(await receive(stream, _PROOF), _proof(secret, b"server", challenges)):
-            # A stranger gets no proof, which it could test guesses against.
+            # A peer without the secret gets no proof to test guesses against.
             await _send(stream, bytes(_PROOF))
-            raise RefusedError("it has another secret")
+            raise PeerRefusedError("it has another secret")
         await _send(stream, _proof(secret, b"worker", challenges))
         if (theirs := await _swap_versions(stream)) != versions():
-            raise RefusedError(f"it has {theirs}, and this machine {versions()}")
+            raise PeerRefusedError(f"it has {theirs}, and this machine {versions()}")
         size = min(int.from_bytes(await receive(stream, 4), "little"), _LONGEST_OPENING)
         return TypeAdapter(Opening).validate_json(await receive(stream, size))
     raise TimeoutError("it did not finish the handshake")

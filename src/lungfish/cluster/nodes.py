@@ -5,7 +5,7 @@ import socket
 
 import trio
 
-from lungfish.cluster.handshake import PATIENCE_SECONDS, detach, dial, split_address
+from lungfish.cluster.handshake import TIMEOUT_SECONDS, detach, dial, split_address
 from lungfish.device import device_kind, visible_gpus
 from lungfish.errors import TooEarlyError, first_error
 from lungfish.link import open_link
@@ -43,14 +43,14 @@ async def _ask(worker: str, secret: bytes) -> tuple[Node, str]:
     stream = await dial(worker, secret, Survey())
     near, far = stream.socket.getsockname()[0], stream.socket.getpeername()[0]
     async with open_link(detach(stream), ActorName(role="spare"), TO_WORKER) as link:
-        with trio.move_on_after(PATIENCE_SECONDS):
+        with trio.move_on_after(TIMEOUT_SECONDS):
             if isinstance(node := await anext(link, None), Node):
                 return node.model_copy(update={"worker": worker, "address": far}), near
     raise ConnectionError("it did not say what it offers")
 
 
 def reason(error: OSError) -> str:
-    """trio wraps the error of each address that it tried."""
+    """The system's words for a failed connection. trio wraps one error for each address that it tried."""
     cause = first_error(error.__cause__ or error)
     return os.strerror(cause.errno) if isinstance(cause, OSError) and cause.errno and cause.errno > 0 else str(cause)
 

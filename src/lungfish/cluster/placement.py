@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import product
 from math import ceil
 
-from lungfish.cluster.seating import Seat, arrange, mismatch, seats_of, transport_of
-from lungfish.cluster.split_choice import Verdict, best_split
+from lungfish.cluster.device_slots import DeviceSlot, arrange, device_slots, sharding_problem, transport_of
+from lungfish.cluster.split_choice import best_split
 from lungfish.memory.capacity import longest_context
 from lungfish.memory.ceiling import buffer_pool
 from lungfish.memory.geometry import UnknownGeometryError, context_limit, rough_footprint
-from lungfish.messages.shard import Split, Transport, Unworkable
+from lungfish.messages.shard import Split, Transport, Unworkable, Verdict
 from lungfish.messages.worker import Node
 from lungfish.models.config import ModelTable
 from lungfish.models.weights import Metadata
@@ -28,7 +28,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Usual:
+class Configured:
     """What `serve` does when no flag is given, by its variables and `models.toml`."""
 
     replicas: int = 1
@@ -37,7 +37,7 @@ class Usual:
 
 
 @dataclass(frozen=True)
-class Load:
+class DeviceLoad:
     """What a placement asks of one device."""
 
     device: str
@@ -55,49 +55,56 @@ class Placement:
     shards: int
     split: Split | None = None
     transport: Transport | None = None
-    loads: tuple[Load, ...] = ()
+    loads: tuple[DeviceLoad, ...] = ()
     context: int | None = None  # None also where only loading the model would tell.
     problem: str | None = None
 
 
 def runner_counts(nodes: Sequence[Node]) -> range:
-    """Up to one runner a device, and two even on a single one."""
-    return range(1, max(2, len(seats_of(nodes))) + 1)
+    """Up to one runner for each device, but at least two."""
+    return range(1, max(2, len(device_slots(nodes))) + 1)
 
 
 def placements(
-    nodes: Sequence[Node], candidate_for: Callable[[int, int], Candidate], table: ModelTable, usual: Usual
+    nodes: Sequence[Node], candidate_for: Callable[[int, int], Candidate], table: ModelTable, configured: Configured
 ) -> Iterator[Placement]:
     counts = runner_counts(nodes)
     for shards, replicas in product(counts, counts):
         if shards * replicas not in counts:
             continue
-        crews, model = arrange(nodes, replicas, shards), candidate_for(replicas, shards)
-        flags = [f"--replicas {replicas}"] * (replicas != usual.replicas)
-        flags += [f"--shards {shards}"] * (shards != usual.shards)
+        groups, model = arrange(nodes, replicas, shards), candidate_for(replicas, shards)
+        flags = [f"--replicas {replicas}"] if replicas != configured.replicas else []
+        flags += [f"--shards {shards}"] if shards != configured.shards else []
         whole = Placement(" ".join(flags), model.name, replicas, shards)
         if shards == 1:
-            yield _sized(whole, crews, model.metadata, table, 1.0, 1.0)
-        for verdict in (each for each in model.verdicts if each.ranks == shards > 1):
-            named = [f"--split {verdict.split}"] * (verdict != best_split(model.verdicts, shards, usual.split))
+            yield _sized(whole, groups, model.metadata, table, weights=1.0, state=1.0)
+            continue
+        chosen = best_split(model.verdicts, shards, configured.split)
+        for verdict in (each for each in model.verdicts if each.ranks == shards):
+            named = [] if verdict == chosen else [f"--split {verdict.split}"]
             placement = replace(whole, flags=" ".join(flags + named), split=verdict.split)
             if isinstance(verdict, Unworkable):
                 yield replace(placement, problem=verdict.reason)
-            elif problem := next(filter(None, map(mismatch, crews)), None):
+            elif problem := sharding_problem(groups):
                 yield replace(placement, problem=problem)
             else:
-                placement = replace(placement, transport=transport_of(crews[0]))
-                yield _sized(placement, crews, model.metadata, table, verdict.weights, verdict.state)
+                placement = replace(placement, transport=transport_of(groups[0]))
+                yield _sized(placement, groups, model.metadata, table, verdict.weights, verdict.state)
 
 
 def _sized(
-    placement: Placement, crews: list[list[Seat]], model: Metadata, table: ModelTable, weights: float, state: float
+    placement: Placement,
+    groups: list[list[DeviceSlot]],
+    model: Metadata,
+    table: ModelTable,
+    weights: float,
+    state: float,
 ) -> Placement:
     size = ceil(model.size * weights)
-    runners = Counter(seat for crew in crews for seat in crew)
-    loads = tuple(Load(seat.name, size * count, seat.device.ceiling) for seat, count in runners.items())
+    runners = Counter(slot for group in groups for slot in group)
+    loads = tuple(DeviceLoad(slot.name, size * count, slot.device.ceiling) for slot, count in runners.items())
     contexts = [
-        _context(seat, count, placement.shards, model, size, table.kv_bits, state) for seat, count in runners.items()
+        _context(slot, count, placement.shards, model, size, table.kv_bits, state) for slot, count in runners.items()
     ]
     for load, context in zip(loads, contexts, strict=True):
         if context == 0:
@@ -108,9 +115,9 @@ def _sized(
 
 
 def _context(
-    seat: Seat, runners: int, shards: int, model: Metadata, size: int, kv_bits: int, state: float
+    slot: DeviceSlot, runners: int, shards: int, model: Metadata, size: int, kv_bits: int, state: float
 ) -> int | None:
-    kind, ceiling = seat.node.kind, seat.device.ceiling
+    kind, ceiling = slot.node.kind, slot.device.ceiling
     try:
         whole = rough_footprint(model.config, size, kv_bits, kind)
     except UnknownGeometryError:
@@ -118,7 +125,7 @@ def _context(
     share = whole.model_copy(
         update={"kv_per_token": ceil(whole.kv_per_token * state), "snapshot": ceil(whole.snapshot * state)}
     )
-    # The ranks of one copy each need their part of a request. Other replicas need only stand idle.
+    # The ranks of one replica each need their part of a request. Other replicas need only stand idle.
     together = min(runners, shards)
     budget = (ceiling - (runners - together) * share.weights) // together
     return longest_context(share, budget - buffer_pool(kind, budget), context_limit(model.config), checkpoints=True)

@@ -1,4 +1,4 @@
-"""The ways in which a model can be split, as mlx-lm's own model code decides."""
+"""Chooses between a tensor and a pipeline split, among those that mlx-lm's model code allows."""
 
 import json
 import sys
@@ -9,13 +9,11 @@ import trio
 from pydantic import TypeAdapter
 
 from lungfish.errors import StartupError
-from lungfish.messages.shard import Split, Unworkable, Workable
-
-Verdict = Workable | Unworkable
+from lungfish.messages.shard import Split, Unworkable, Verdict, Workable
 
 
-async def examine(config: dict[str, Any], ranks: Iterable[int], adapted: bool) -> list[Verdict]:
-    """Asks another process, since importing MLX would stay with this one for good."""
+async def probe_splits(config: dict[str, Any], ranks: Iterable[int], adapted: bool) -> list[Verdict]:
+    """Asks a subprocess, since MLX once imported would hold memory in this one for good."""
     done = await trio.run_process(
         [sys.executable, "-P", "-m", "lungfish.engine.ranks.split_probe"],
         stdin=json.dumps({"config": config, "ranks": sorted(set(ranks)), "adapted": adapted}).encode(),

@@ -20,7 +20,7 @@ class Assign(Message):
     node: str = ""  # Goes before its device's name, to tell a worker's devices from this machine's.
     shard: Shard | None = None
     restarted: bool = False  # The model has fitted before, so the runner waits for memory instead of failing.
-    setups: tuple[str, ...] = ()  # Those in the disk tier, the last written first.
+    setups: tuple[str, ...] = ()  # The cache setups that are on disk, newest first.
 
 
 class ActorStatus(Message):
@@ -53,7 +53,7 @@ class ModelFailed(Message):
 
 
 class Drain(Message):
-    """Finish what is in hand, then return."""
+    """Finish the work in progress, then return."""
 
 
 class Heartbeat(Message):
@@ -80,7 +80,7 @@ class Fatal(Message):
     """A restart would not help."""
 
     message: str
-    temporary: bool = False  # One in a while might.
+    temporary: bool = False  # A restart some time later might.
 
 
 class StartModel(Message):
@@ -92,7 +92,7 @@ class StopModel(Message):
 
 
 class ResetBackoff(Message):
-    """A request was found to blame for this runner's deaths, so they are no crash loop."""
+    """A request caused this runner's deaths, so they do not count as a crash loop."""
 
     runner: int
 

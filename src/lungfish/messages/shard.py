@@ -34,3 +34,6 @@ class Unworkable(Message):
     split: Split
     ranks: int
     reason: str  # A clause, such as "its 9 attention heads do not divide by 2".
+
+
+Verdict = Workable | Unworkable

@@ -10,6 +10,8 @@ from lungfish.messages.control import Assign, FromChild, Heartbeat
 from lungfish.messages.ends import ActorName
 from lungfish.settings import ModelSpec, Settings
 
+DEFAULT_PORT = 8687
+
 
 class Device(Message):
     ceiling: int
@@ -36,10 +38,10 @@ class Survey(Message):
     kind: Literal["survey"] = "survey"
 
 
-class Hire(Message):
-    """Asks for a spare, which lives as long as this connection. The answer is `Hired` or `Declined`."""
+class Spawn(Message):
+    """Asks for a spare, which lives as long as this connection. The answer is `Spawned` or `Declined`."""
 
-    kind: Literal["hire"] = "hire"
+    kind: Literal["spawn"] = "spawn"
     settings: Settings
     model: ModelSpec
     weights: str  # Fingerprints, which the worker's own copies must match.
@@ -48,18 +50,18 @@ class Hire(Message):
 
 
 class Attach(Message):
-    """Once the worker has answered with one byte, this connection is a link of a hired process."""
+    """Once the worker has answered with one byte, this connection is a link of a spawned process."""
 
     kind: Literal["attach"] = "attach"
-    ticket: str
+    child_id: str
     peer: ActorName
 
 
-Opening = Annotated[Survey | Hire | Attach, Field(discriminator="kind")]
+Opening = Annotated[Survey | Spawn | Attach, Field(discriminator="kind")]
 
 
-class Hired(Message):
-    ticket: str
+class Spawned(Message):
+    child_id: str
     pid: int
     port: int  # Free on the worker, for `mx.distributed`.
 
@@ -73,4 +75,4 @@ class Died(Message):
 
 
 ToWorker = Assign | Heartbeat
-FromWorker = Node | Hired | Declined | Died | FromChild
+FromWorker = Node | Spawned | Declined | Died | FromChild

@@ -1,6 +1,6 @@
-"""A child's side of supervision: heartbeats, new links, and the way out.
+"""A child's side of supervision: heartbeats, new links and exiting.
 
-Each module of `lungfish.actors` has an `async def main(actor)`, which runs inside this shell.
+Each module of `lungfish.actors` has an `async def main(actor)`, which runs inside `run_child`.
 """
 
 import ctypes
@@ -77,7 +77,7 @@ class Actor:
         return assignment
 
     def worked(self) -> None:
-        """Marks useful work, which tells an unlucky actor from one in a crash loop."""
+        """Marks useful work, which tells occasional deaths from a crash loop."""
         self._worked = True
 
     @contextmanager
@@ -107,7 +107,7 @@ class Actor:
             async for peer, connection in self._wired[end.peer][1]:
                 await nursery.start(handle, peer, connection)
 
-    async def _obey(self, side_channel: socket.socket) -> None:
+    async def _receive_control(self, side_channel: socket.socket) -> None:
         async for message in self._control:
             match message:
                 case Wire(peer=peer):
@@ -122,7 +122,7 @@ class Actor:
                     self._notify.send_nowait(message)
         _exit(0)
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             self.tell(Heartbeat(worked=self._worked))
             self._worked = False
@@ -148,7 +148,7 @@ def run_child(
     if sys.platform == "linux":
         # The closed control link covers every case but a child that is frozen when the supervisor dies.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # A compiler that outlived this process would otherwise hide its death.
+    # A subprocess, such as a compiler, could otherwise hold these open after this process has died.
     for inherited in (control, side_channel, listener):
         if inherited:
             inherited.set_inheritable(False)
@@ -157,11 +157,11 @@ def run_child(
     settings = Settings.model_validate_json(settings_json)
     configure_logging(settings, role)
 
-    async def shell() -> None:
+    async def run() -> None:
         async with open_link(control, ActorName(role="supervisor"), _TO_SUPERVISOR) as link, trio.open_nursery() as own:
             actor = Actor(settings, link, listener)
-            own.start_soon(actor._obey, side_channel)
-            own.start_soon(actor._beat)
+            own.start_soon(actor._receive_control, side_channel)
+            own.start_soon(actor._send_heartbeats)
             try:
                 name = "lungfish.actors." + ("runner" if role == "spare" else role)
                 module = await trio.to_thread.run_sync(importlib.import_module, name)
@@ -175,8 +175,8 @@ def run_child(
                 _exit(1)
             _exit(0)
 
-    trio.run(shell)
-    raise AssertionError("the shell ends only by exiting")
+    trio.run(run)
+    raise AssertionError("a child ends only by exiting")
 
 
 def _exit(status: int) -> NoReturn:

@@ -13,15 +13,19 @@ from lungfish.messages.ends import ActorName
 class Child(ABC):
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.listen: Callable[[FromChild], None] = lambda _message: None
         self.standing_by = trio.Event()
         self.gone = trio.Event()
         self.cause = ""  # Of its death.
+        self._handler: Callable[[FromChild], None] = lambda _message: None
 
-    def hear(self, message: FromChild) -> None:
+    def forward_to(self, handler: Callable[[FromChild], None]) -> None:
+        """From now on its messages go there. A spare gets another handler when it becomes a runner."""
+        self._handler = handler
+
+    def _on_message(self, message: FromChild) -> None:
         if isinstance(message, StandingBy):
             self.standing_by.set()
-        self.listen(message)
+        self._handler(message)
 
     @abstractmethod
     def send(self, message: ToChild) -> None: ...

@@ -18,7 +18,7 @@ from lungfish.messages.ends import ActorName, End, Role
 from lungfish.settings import Settings
 from lungfish.supervision.actor import STOP_SIGNALS, run_child
 from lungfish.supervision.child import Child
-from lungfish.supervision.policy import Pulse
+from lungfish.supervision.policy import HangDetector
 
 _EXIT_SECONDS = 2.0
 
@@ -53,9 +53,9 @@ class LocalChild(Child):
 
     async def watch(self, interval: float) -> None:
         """Passes on its messages, kills it if it hangs, and returns once its link has closed."""
-        pulse = Pulse(interval)
+        detector = HangDetector(interval)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._take_pulse, pulse)
+            nursery.start_soon(self._kill_if_hung, detector)
             async for message in self._link:
                 match message:
                     case Wired():
@@ -64,23 +64,24 @@ class LocalChild(Child):
                         self.kill("a step made no progress")
                     case _:
                         if isinstance(message, Heartbeat):
-                            pulse.heard()
-                        self.hear(message)
+                            detector.heard()
+                        self._on_message(message)
             nursery.cancel_scope.cancel()
         # Killing it now would hide its own exit status, and perhaps its traceback.
         with trio.move_on_after(_EXIT_SECONDS):
             await self._exit_status()
 
-    async def _take_pulse(self, pulse: Pulse) -> None:
-        while not pulse.hung:
-            await trio.sleep(pulse.interval)
-            pulse.tick(busy=self._busy())
+    async def _kill_if_hung(self, detector: HangDetector) -> None:
+        while not detector.hung:
+            await trio.sleep(detector.interval)
+            detector.tick(busy=self._busy())
         self.kill("its heartbeats stopped")
 
     def _busy(self) -> bool:
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            before, self._cpu_seconds = self._cpu_seconds, sum(process.cpu_times()[:2])
+            times = process.cpu_times()
+            before, self._cpu_seconds = self._cpu_seconds, times.user + times.system
             return self._cpu_seconds > before or process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
         return False
 
@@ -90,7 +91,7 @@ class LocalChild(Child):
             await trio.sleep(0.002)
         return status
 
-    async def _bury(self) -> None:
+    async def _reap(self) -> None:
         self._process.kill()
         for connection in self._in_transit:
             connection.close()
@@ -119,8 +120,8 @@ async def spawn(
         args=(role, settings.model_dump_json(), their_control, their_side_channel, listener, gpu),
         name=f"lungfish {role}",
     )
-    # The child inherits the blocked signals, so a Ctrl-C cannot catch it before it has set them aside.
-    # Starting the resource tracker unblocks them, hence that comes first.
+    # The child inherits the blocked signals, so a Ctrl-C cannot catch it before it ignores them.
+    # The resource tracker is started first, since starting it unblocks them.
     resource_tracker.ensure_running()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
@@ -134,4 +135,4 @@ async def spawn(
             try:
                 yield child
             finally:
-                await child._bury()
+                await child._reap()

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 SILENT_TICKS = 3
 BUSY_SECONDS = 120.0  # How long a child may be silent while it is visibly running.
 STEADY_SECONDS = 30.0  # Staying up this long counts as useful work, even with nothing to do.
-FRUITLESS_DEATHS = 8
+CRASH_LOOP_DEATHS = 8
 FIRST_DELAY = 0.1
 LONGEST_DELAY = 30.0
 
 
 @dataclass
-class Pulse:
-    """Counts the watcher's own ticks, so a sleeping laptop or a starved supervisor blames no child."""
+class HangDetector:
+    """Counts the watcher's own ticks, so a sleeping laptop or a starved supervisor gets no child killed."""
 
     interval: float
     silent: int = 0
@@ -36,18 +36,20 @@ class Restarts:
     """Only deaths with no useful work between them back off."""
 
     total: int = 0
-    fruitless: int = 0
+    in_a_row: int = 0  # Since the last useful work.
 
     def worked(self) -> None:
-        self.fruitless = 0
+        self.in_a_row = 0
 
     def died(self) -> float:
         """The seconds to wait before the restart."""
         self.total += 1
-        self.fruitless += 1
-        doublings = min(self.fruitless - 2, 16)
-        return 0.0 if doublings < 0 else min(FIRST_DELAY * 2.0**doublings, LONGEST_DELAY)
+        self.in_a_row += 1
+        if self.in_a_row == 1:
+            return 0.0
+        doublings = min(self.in_a_row - 2, 16)  # Bounded, since the power would overflow.
+        return min(FIRST_DELAY * 2.0**doublings, LONGEST_DELAY)
 
     @property
     def looping(self) -> bool:
-        return self.fruitless >= FRUITLESS_DEATHS
+        return self.in_a_row >= CRASH_LOOP_DEATHS

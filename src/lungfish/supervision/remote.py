@@ -3,30 +3,34 @@
 import socket
 from contextlib import ExitStack, suppress
 
+import structlog
 import trio
 
-from lungfish.cluster.handshake import RefusedError, detach, dial, receive
-from lungfish.cluster.nodes import TO_WORKER
+from lungfish.cluster.handshake import PeerRefusedError, detach, dial, receive
+from lungfish.cluster.nodes import TO_WORKER, reason
 from lungfish.link import Link, open_link
 from lungfish.messages.control import Assign, Heartbeat, ToChild
 from lungfish.messages.ends import ActorName
-from lungfish.messages.worker import Attach, Declined, Died, FromWorker, Hire, Hired, Node, ToWorker
+from lungfish.messages.worker import Attach, Declined, Died, FromWorker, Node, Spawn, Spawned, ToWorker
 from lungfish.supervision.child import Child
-from lungfish.supervision.policy import Pulse
+from lungfish.supervision.policy import HangDetector
 
-_HIRE_SECONDS = 120.0  # The worker reads samples of its weights first.
+log = structlog.get_logger()
+
+_REDIAL_SECONDS = 1.0
+_SPAWN_SECONDS = 120.0  # The worker reads samples of its weights first.
 _RELAY_BYTES = 1 << 20
 
 
 class RemoteChild(Child):
     def __init__(
-        self, worker: str, secret: bytes, hired: Hired, link: Link[ToWorker, FromWorker], nursery: trio.Nursery
+        self, worker: str, secret: bytes, spawned: Spawned, link: Link[ToWorker, FromWorker], nursery: trio.Nursery
     ) -> None:
-        super().__init__(hired.pid)
-        self.port = hired.port
+        super().__init__(spawned.pid)
+        self.port = spawned.port
         self._worker = worker
         self._secret = secret
-        self._ticket = hired.ticket
+        self._child_id = spawned.child_id
         self._link = link
         self._nursery = nursery
         self._attaching = trio.StrictFIFOLock()  # So that a newer link never arrives before an older one.
@@ -47,28 +51,28 @@ class RemoteChild(Child):
         self._nursery.cancel_scope.cancel()
 
     async def watch(self, interval: float) -> None:
-        pulse = Pulse(interval)
-        self._nursery.start_soon(self._take_pulse, pulse)
+        detector = HangDetector(interval)
+        self._nursery.start_soon(self._kill_if_silent, detector)
         async for message in self._link:
-            pulse.heard()
+            detector.heard()
             if isinstance(message, Died):
                 self.kill(message.cause)
-            elif not isinstance(message, Node | Hired | Declined):
-                self.hear(message)
+            elif not isinstance(message, Node | Spawned | Declined):
+                self._on_message(message)
         self.kill(f"the worker {self._worker} is gone")
 
-    async def _take_pulse(self, pulse: Pulse) -> None:
-        await beat_until_silence(self._link, pulse)
+    async def _kill_if_silent(self, detector: HangDetector) -> None:
+        await send_heartbeats(self._link, detector)
         self.kill(f"the worker {self._worker} fell silent")
 
     async def _relay(self, peer: ActorName, near: trio.SocketStream) -> None:
-        """Passing through here, a link ends for its local actor as soon as the network is known to be cut."""
-        with near.socket, ExitStack() as stack, suppress(OSError, RefusedError):
+        """Links are relayed and not handed over, so that a local actor sees them close when the worker is lost."""
+        with near.socket, ExitStack() as stack, suppress(OSError, PeerRefusedError):
             async with self._attaching:
-                far = await dial(self._worker, self._secret, Attach(ticket=self._ticket, peer=peer))
+                far = await dial(self._worker, self._secret, Attach(child_id=self._child_id, peer=peer))
                 stack.enter_context(far.socket)
                 await receive(far, 1)
-            # A local actor that dies is linked anew by the supervisor. Nothing mends the far side but a restart.
+            # If the local actor died, the supervisor links its successor. If the far side broke, restart the runner.
             if await _splice(near, far) is near:
                 return
         self.kill(f"the link to the worker {self._worker} broke")
@@ -94,31 +98,42 @@ async def _splice(one: trio.SocketStream, other: trio.SocketStream) -> trio.Sock
     return ended[0]
 
 
-async def beat_until_silence(link: Link[ToWorker, FromWorker] | Link[FromWorker, ToWorker], pulse: Pulse) -> None:
-    while not pulse.hung:
+async def send_heartbeats(
+    link: Link[ToWorker, FromWorker] | Link[FromWorker, ToWorker], detector: HangDetector
+) -> None:
+    """Returns when the other side has fallen silent."""
+    while not detector.hung:
         link.send(Heartbeat(worked=False))
-        await trio.sleep(pulse.interval)
-        pulse.tick(busy=False)
+        await trio.sleep(detector.interval)
+        detector.tick(busy=False)
 
 
-async def hire(worker: str, secret: bytes, order: Hire, task_status: trio.TaskStatus[RemoteChild | Exception]) -> None:
-    """Lives as long as the child does. Where there is none, `task_status` gets an OSError or a RefusedError."""
-    try:
-        connection = detach(await dial(worker, secret, order))
-    except (OSError, RefusedError) as error:
-        task_status.started(error)
-        return
-    async with open_link(connection, ActorName(role="spare"), TO_WORKER) as link:
+async def run_on_worker(worker: str, secret: bytes, request: Spawn, task_status: trio.TaskStatus[Child]) -> None:
+    """Waits for as long as the worker is out of reach, since a network fault is no crash loop."""
+    warned = False
+    while True:
+        try:
+            return await _run_child(worker, secret, request, task_status)
+        except OSError as error:
+            if not warned:
+                log.warning("waiting for a worker", worker=worker, cause=reason(error))
+            warned = True
+        await trio.sleep(_REDIAL_SECONDS)
+
+
+async def _run_child(worker: str, secret: bytes, request: Spawn, task_status: trio.TaskStatus[Child]) -> None:
+    async with open_link(detach(await dial(worker, secret, request)), ActorName(role="spare"), TO_WORKER) as link:
         answer = None
-        with trio.move_on_after(_HIRE_SECONDS):
+        with trio.move_on_after(_SPAWN_SECONDS):
             answer = await anext(link, None)
-        if isinstance(answer, Declined):
-            task_status.started(RefusedError(f"The worker {worker} {answer.message}"))
-        elif not isinstance(answer, Hired):
-            task_status.started(ConnectionError("it gave no answer"))
-        else:
+        if isinstance(answer, Spawned):
             async with trio.open_nursery() as nursery:
                 child = RemoteChild(worker, secret, answer, link, nursery)
                 task_status.started(child)
-                await child.watch(order.settings.heartbeat)
+                await child.watch(request.settings.heartbeat)
             child.gone.set()
+            return
+    # Raised out here, where the link's nursery does not wrap them in a group.
+    if isinstance(answer, Declined):
+        raise PeerRefusedError(f"The worker {worker} {answer.message}")
+    raise ConnectionError("it gave no answer")

@@ -1,4 +1,4 @@
-"""A worker: keeps processes for a server on another machine, for as long as it hears from that server."""
+"""A worker: supervises runners for a server on another machine, for as long as it hears from that server."""
 
 import secrets
 from dataclasses import dataclass
@@ -8,18 +8,18 @@ import structlog
 import trio
 
 from lungfish.cluster.copies import own_copy
-from lungfish.cluster.handshake import RefusedError, answer, detach
+from lungfish.cluster.handshake import PeerRefusedError, answer, detach
 from lungfish.cluster.nodes import free_port
 from lungfish.errors import StartupError
 from lungfish.link import Link, open_link
 from lungfish.messages.control import Assign
 from lungfish.messages.ends import ActorName, End
-from lungfish.messages.worker import Attach, Declined, Died, FromWorker, Hire, Hired, Node, ToWorker
+from lungfish.messages.worker import Attach, Declined, Died, FromWorker, Node, Spawn, Spawned, ToWorker
 from lungfish.settings import ModelSpec
 from lungfish.supervision.child import Child
 from lungfish.supervision.local import spawn
-from lungfish.supervision.policy import Pulse
-from lungfish.supervision.remote import beat_until_silence
+from lungfish.supervision.policy import HangDetector
+from lungfish.supervision.remote import send_heartbeats
 
 log = structlog.get_logger()
 
@@ -27,8 +27,8 @@ _TO_SERVER = End[FromWorker, ToWorker](peer="supervisor", receives=ToWorker)
 
 
 @dataclass(frozen=True)
-class Offer:
-    """What the worker's owner has allowed. The server's settings decide the rest."""
+class WorkerConfig:
+    """What `lungfish worker` was started with. The server's settings decide the rest."""
 
     node: Node
     home: Path
@@ -39,64 +39,68 @@ class Offer:
 
 
 class Worker:
-    def __init__(self, offer: Offer) -> None:
-        self._offer = offer
-        self._hired: dict[str, Child] = {}
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
+        self._children: dict[str, Child] = {}
 
     async def serve(self, stream: trio.SocketStream) -> None:
         server = "unknown"
         try:
             server = stream.socket.getpeername()[0]
-            opening = await answer(stream, self._offer.secret)
+            opening = await answer(stream, self._config.secret)
             if isinstance(opening, Attach):
                 await self._attach(stream, opening)
                 return
-        except (OSError, RefusedError, ValueError) as error:
+        except (OSError, PeerRefusedError, ValueError) as error:
             log.warning("connection refused", peer=server, cause=str(error))
             return
         async with open_link(detach(stream), ActorName(role="supervisor"), _TO_SERVER) as link:
-            if isinstance(opening, Hire):
-                await self._hire(link, opening)
+            if isinstance(opening, Spawn):
+                await self._spawn(link, opening)
             else:
-                link.send(self._offer.node)
+                link.send(self._config.node)
 
     async def _attach(self, stream: trio.SocketStream, attach: Attach) -> None:
         await stream.socket.send(b".")
-        if child := self._hired.get(attach.ticket):
+        if child := self._children.get(attach.child_id):
             child.wire(attach.peer, detach(stream))
 
-    async def _hire(self, link: Link[FromWorker, ToWorker], order: Hire) -> None:
-        offer = self._offer
+    async def _spawn(self, link: Link[FromWorker, ToWorker], request: Spawn) -> None:
+        config = self._config
         try:
-            model = await trio.to_thread.run_sync(own_copy, order, offer.home, offer.folders, offer.trust_remote_code)
+            model = await trio.to_thread.run_sync(
+                own_copy, request, config.home, config.folders, config.trust_remote_code
+            )
         except StartupError as error:
             log.warning("runner refused", cause=f"This worker {error}")
             link.send(Declined(message=str(error)))
             return
-        settings = order.settings.model_copy(update={"home": offer.home, "memory_budget": offer.memory_budget})
-        ticket = secrets.token_hex(16)
-        async with spawn("spare", settings, gpu=order.gpu) as child, trio.open_nursery() as nursery:
-            self._hired[ticket] = child
-            child.listen = link.send
-            link.send(Hired(ticket=ticket, pid=child.pid, port=free_port()))
+        settings = request.settings.model_copy(update={"home": config.home, "memory_budget": config.memory_budget})
+        child_id = secrets.token_hex(16)
+        async with spawn("spare", settings, gpu=request.gpu) as child, trio.open_nursery() as nursery:
+            self._children[child_id] = child
+            child.forward_to(link.send)
+            link.send(Spawned(child_id=child_id, pid=child.pid, port=free_port()))
             log.info("runner started", model=model.name, pid=child.pid)
-            nursery.start_soon(_follow_server, link, child, model, Pulse(settings.heartbeat))
+            nursery.start_soon(_follow_server, link, child, model, HangDetector(settings.heartbeat))
             await child.watch(settings.heartbeat)
-            del self._hired[ticket]
+            del self._children[child_id]
             nursery.cancel_scope.cancel()
         log.info("runner ended", model=model.name, cause=child.cause)
         link.send(Died(cause=child.cause))
 
 
-async def _follow_server(link: Link[FromWorker, ToWorker], child: Child, model: ModelSpec, pulse: Pulse) -> None:
-    async def take_pulse() -> None:
-        await beat_until_silence(link, pulse)
+async def _follow_server(
+    link: Link[FromWorker, ToWorker], child: Child, model: ModelSpec, detector: HangDetector
+) -> None:
+    async def kill_if_silent() -> None:
+        await send_heartbeats(link, detector)
         child.kill("the server fell silent")
 
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(take_pulse)
+        nursery.start_soon(kill_if_silent)
         async for message in link:
-            pulse.heard()
+            detector.heard()
             if isinstance(message, Assign):
                 child.send(message.model_copy(update={"model": model}))
         child.kill("the server let it go")

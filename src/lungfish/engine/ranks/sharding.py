@@ -67,12 +67,12 @@ def _by_tensor(model: nn.Module, config: dict[str, Any], group: Any) -> None:
 
 
 def _check_heads(config: dict[str, Any], ranks: int) -> None:
-    """mlx-lm would cut through a head without a word."""
+    """mlx-lm would cut through a head without an error."""
     for key, name in _HEADS.items():
         heads = config.get(key) or ranks
         # Latent attention has no such heads, and Qwen3.5 gives several ranks the same one.
-        excused = "kv_lora_rank" in config or (config["model_type"].startswith("qwen3_5") and ranks % heads == 0)
-        if heads % ranks and not (key == "num_key_value_heads" and excused):
+        exempt = "kv_lora_rank" in config or (config["model_type"].startswith("qwen3_5") and ranks % heads == 0)
+        if heads % ranks and not (key == "num_key_value_heads" and exempt):
             raise SplitError(f"its {heads} {name} do not divide by {ranks}")
 
 

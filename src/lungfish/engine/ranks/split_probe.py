@@ -18,24 +18,24 @@ from mlx import nn
 from lungfish.engine import patches
 from lungfish.engine.ranks.sharding import SplitError, split_model
 from lungfish.engine.state import Layout
-from lungfish.messages.shard import Split, Unworkable, Workable
+from lungfish.messages.shard import Split, Unworkable, Verdict, Workable
 
 
 @dataclass(frozen=True)
-class _Place:
-    """Stands in for a group that has not been started."""
+class _FakeGroup:
+    """Stands in for an `mx.distributed` group."""
 
-    number: int
-    of: int
+    index: int
+    ranks: int
 
     def rank(self) -> int:
-        return self.number
+        return self.index
 
     def size(self) -> int:
-        return self.of
+        return self.ranks
 
 
-def judge(config: dict[str, Any], split: Split, ranks: int, adapted: bool = False) -> Workable | Unworkable:
+def judge(config: dict[str, Any], split: Split, ranks: int, adapted: bool = False) -> Verdict:
     if adapted and split == "tensor":
         return Unworkable(split=split, ranks=ranks, reason="its adapter must first be merged in, with mlx_lm.fuse")
     try:
@@ -48,19 +48,19 @@ def judge(config: dict[str, Any], split: Split, ranks: int, adapted: bool = Fals
 
 
 def _shares(config: dict[str, Any], split: Split, ranks: int) -> Iterator[tuple[float, float]]:
-    """Of the weights and of a sequence's state, for each rank that may differ from the others."""
+    """Each rank's share of the weights and of a sequence's state. A tensor split gives all ranks the same."""
     if "model_file" in config:
         raise SplitError("it brings Python code of its own")
-    whole = _state_sizes(_outline(config))
+    whole = _state_sizes(_lazy_model(config))
     for rank in range(ranks if split == "pipeline" else 1):
-        model = _outline(config)
-        weights = split_model(model, config, split, _Place(rank, ranks))
+        model = _lazy_model(config)
+        weights = split_model(model, config, split, _FakeGroup(rank, ranks))
         with patches.offline(ranks):
             part = _state_sizes(model)
         yield weights, max(some / total for some, total in zip(part, whole, strict=True) if total)
 
 
-def _outline(config: dict[str, Any]) -> nn.Module:
+def _lazy_model(config: dict[str, Any]) -> nn.Module:
     """Its weights have shapes and types, and are never evaluated."""
     model_class, arguments_class = patches.model_classes(config)
     model = model_class(arguments_class.from_dict(deepcopy(config)))

@@ -1,0 +1,67 @@
+"""What is settled, and may be refused, before any runner starts."""
+
+from dataclasses import dataclass
+
+import structlog
+import trio
+
+from lungfish.cluster.device_slots import DeviceSlot, arrange, sharding_problem, transport_of
+from lungfish.cluster.nodes import survey
+from lungfish.cluster.secret import secret_for
+from lungfish.cluster.split_choice import probe_splits, require_split
+from lungfish.errors import StartupError
+from lungfish.messages.shard import Split
+from lungfish.model_files import fingerprint, stamp
+from lungfish.models.weights import read_metadata
+from lungfish.settings import ModelSpec, Settings
+
+log = structlog.get_logger()
+
+_SUGGESTED_SHARDS = range(2, 9)
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    """What must be known of a model before its runners are spawned. A lone, local runner needs none of it."""
+
+    model: ModelSpec
+    split: Split | None = None
+    weights: str = ""  # Fingerprints, for workers to check their copies against.
+    adapter: str | None = None
+
+
+async def place_replicas(settings: Settings, secret: bytes) -> list[list[DeviceSlot]]:
+    nodes = await survey(settings.memory_budget, settings.rdma, settings.workers, secret)
+    replicas = arrange(nodes, settings.replicas, settings.shards)
+    if problem := sharding_problem(replicas):
+        raise StartupError(f"--shards {settings.shards} cannot be used: {problem}. --replicas would work.")
+    for idle in set(nodes[1:]) - {slot.node for ranks in replicas for slot in ranks}:
+        log.warning("a worker is given nothing to run; raise --shards or --replicas", worker=idle.worker)
+    if settings.shards > 1 and any(node.rdma for node in nodes) and "ring" in map(transport_of, replicas):
+        log.warning("using the ring and not RDMA, which needs --rdma on each Mac to name a device towards every other")
+    return replicas
+
+
+async def plan_launch(model: ModelSpec, settings: Settings) -> LaunchPlan:
+    split = None
+    if settings.shards > 1:
+        counts = [settings.shards, *_SUGGESTED_SHARDS]
+        verdicts = await probe_splits(read_metadata(model.path).config, counts, adapted=bool(model.adapter))
+        split = require_split(model.name, verdicts, settings.shards, settings.split)
+    return await trio.to_thread.run_sync(_for_workers, model, split) if settings.workers else LaunchPlan(model, split)
+
+
+def _for_workers(model: ModelSpec, split: Split | None) -> LaunchPlan:
+    try:
+        stamped = model.model_copy(update={"stamp": stamp(model)})
+        return LaunchPlan(
+            stamped, split, fingerprint(model.path), fingerprint(model.adapter) if model.adapter else None
+        )
+    except OSError as error:
+        raise StartupError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+async def check_launch(settings: Settings) -> None:
+    """Raises what a start would raise about workers and shards, without spawning a runner."""
+    await place_replicas(settings, secret_for(settings.workers, settings.secret_file, settings.home))
+    await plan_launch(settings.model, settings)
