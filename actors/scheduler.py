@@ -10,7 +10,7 @@ from lungfish.messages import persistence, runner, scheduler
 from lungfish.messages.control import FromChild, ModelFailed, Running
 from lungfish.model_files import weights_size
 from lungfish.scheduling.scheduler import Scheduler
-from lungfish.scheduling.shards import ShardedScheduler
+from lungfish.scheduling.shards import Shards
 from lungfish.settings import ModelSpec
 from lungfish.supervision.actor import Actor
 
@@ -70,7 +70,9 @@ async def main(actor: Actor) -> None:
     running = await actor.notices.receive()
     assert isinstance(running, Running)
     links = Links(actor)
-    core = (ShardedScheduler if actor.settings.shards > 1 else Scheduler)(links, actor.settings, running)
+    shards = Shards(links, actor.settings, running) if actor.settings.shards > 1 else None
+    core = shards.scheduler if shards else Scheduler(links, actor.settings, running)
+    inbox = shards or core
     due = trio.Event()
 
     def settle() -> None:
@@ -89,11 +91,11 @@ async def main(actor: Actor) -> None:
     async def serve_runner(link: Link[runner.Command, runner.Report]) -> None:
         links.runners[link.peer.index] = link
         async for message in link:
-            core.from_runner(link.peer.index, message)
+            inbox.from_runner(link.peer.index, message)
             settle()
             if isinstance(message, runner.Stepped):
                 actor.worked()
-        core.runner_gone(link.peer.index)
+        inbox.runner_gone(link.peer.index)
         del links.runners[link.peer.index]
         settle()
 
@@ -101,9 +103,9 @@ async def main(actor: Actor) -> None:
         links.persistence = link
         core.disk_linked()
         async for message in link:
-            core.from_disk(message)
+            inbox.from_disk(message)
             settle()
-        core.disk_gone()
+        inbox.disk_gone()
         settle()
 
     async def hear_supervisor() -> None:

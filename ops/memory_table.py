@@ -198,8 +198,8 @@ def measure(case: Case, scale: Scale, folder: Path, raw_file: Path | None) -> Ro
     )
     engine.obey(Start(attempt=0, job=job, reply=b"", restore=(), take=frozenset()))
     # The prompt fills its blocks, so the reply makes every KV buffer grow.
-    for number, until in enumerate((case.prompt, tokens)):
-        engine.obey(Plan(number=number, leases=(Lease(attempt=0, reserved=until, until=until, chunk=scale.chunk),)))
+    for until in (case.prompt, tokens):
+        engine.obey(Plan(leases=(Lease(attempt=0, reserved=until, until=until, chunk=scale.chunk),)))
         while engine.loop.busy:
             engine.loop.step()
     if faults := [report.message for report in reports if isinstance(report, Faulted)]:

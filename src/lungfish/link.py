@@ -8,7 +8,7 @@ import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Generic, Self, cast, get_args
 
@@ -34,7 +34,6 @@ class Link(Generic[Out, In]):
     def __init__(self, connection: socket.socket, peer: ActorName, receives: object) -> None:
         connection.setblocking(False)
         self.peer = peer
-        self.make_room: Callable[[], Awaitable[None]] | None = None  # Awaited before each piece of a payload.
         self._socket = connection
         kinds = cast(tuple[type[In], ...], get_args(receives) or (receives,))
         self._kinds = {kind.__name__.encode(): kind for kind in kinds}
@@ -131,8 +130,6 @@ class Link(Generic[Out, In]):
         filled = min(size, len(self._received))
         payload[:filled] = await self._read(filled)
         while filled < size:
-            if self.make_room:
-                await self.make_room()
             filled += await self._receive_into(payload[filled:])
         return payload
 

@@ -130,7 +130,7 @@ class Driver:
         for reply in live:
             reply.until = until.get("until", len(reply.prompt) + len(reply.tokens) + self._lease)
         leases = [Lease(attempt=reply.attempt, until=reply.until, **self._terms) for reply in live]
-        self.engine.obey(Plan(number=0, leases=leases))
+        self.engine.obey(Plan(leases=leases))
 
     def step(self, steps=1):
         for _ in range(steps):

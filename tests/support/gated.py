@@ -13,16 +13,16 @@ from lungfish.cli import main
 
 
 def install_gate(file):
-    from lungfish.scheduling import leases
+    from lungfish.scheduling.sequence import Sequence
 
-    horizon = leases._horizon
+    horizon = Sequence.horizon
 
     def gated(sequence, chunk):
         limits = json.loads(file.read_text())
         by_reply = sequence.request.prompt_length + limits["reply"] - 1
         return min(horizon(sequence, chunk), limits["computed"], by_reply)
 
-    leases._horizon = gated
+    Sequence.horizon = gated
 
 
 if multiprocessing.current_process().name == "lungfish scheduler":

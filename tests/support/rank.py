@@ -44,7 +44,7 @@ def run(spec, shard, home, prompts, sampling):
     for attempt, prompt in enumerate(prompts):
         leases.append(Lease(attempt=attempt, until=10**3, chunk=32))
         commands.append(Start(attempt=attempt, job=Job(prompt=pack(prompt), **terms), reply=b"", restore=(), take=()))
-        commands.append(Plan(number=attempt, leases=leases))
+        commands.append(Plan(leases=leases))
     # Commands reach each rank at another pace.
     while commands or lockstep.busy:
         for command in commands[: 1 + 2 * shard.rank]:

@@ -81,7 +81,9 @@ class Runner:
 
     @property
     def memory(self):
-        size = self.footprint.weights + sum(self.footprint.entry(entry) for entry, _ in self.ram.values())
+        """An entry takes its room as soon as its bytes come, however long the step in hand."""
+        entries = {entry.key: entry for entry, _ in (*self.ram.values(), *self.arriving)}
+        size = self.footprint.weights + sum(map(self.footprint.entry, entries.values()))
         return size + sum(
             self.footprint.state(s.reserved) + len(s.snapshots) * self.footprint.snapshot for s in self.live.values()
         )
@@ -122,6 +124,8 @@ class Runner:
                 else:
                     assert self.world.faulted, "saved what it does not hold"
                     self.reports.append(runner.Missed(keys=(entry.key,)))
+            case runner.Sync():
+                self.reports.append(runner.Freed())
         self.world.check_memory()
 
     def start(self, start):

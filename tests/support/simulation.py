@@ -166,9 +166,7 @@ class Simulation:
         self._settle_core()
 
     def check_memory(self, transient=0):
-        """Only a lone runner follows all orders in order, so only its memory is exact at every instant."""
-        if len(self.runners) == 1:
-            assert self.memory + transient <= self.ceiling
+        assert self.memory + transient <= self.ceiling
 
     def status(self):
         self._tell(scheduler.Inspect())
@@ -260,6 +258,7 @@ class Simulation:
                 self.disk_news.append(persistence.Lost(setup=setup, keys=(key,)))
             case persistence.Read(setup=setup, key=key, runner=index) if index in self.runners:
                 self.runners[index].arriving.append(self.files[setup, key])
+                self.check_memory()
             case persistence.Delete(setup=setup, keys=keys):
                 for key in keys:
                     self.files.pop((setup, key), None)

@@ -7,9 +7,10 @@ import pytest
 from lungfish.cache.chain import Chain
 from lungfish.engine.commands import Engine
 from lungfish.engine.distributed import RankGroup
+from lungfish.engine.ranks.lockstep import Lockstep
 from lungfish.engine.state import RamTier
 from lungfish.messages.constraints import Constraints
-from lungfish.messages.runner import Halt, Hello, Keep, Loaded, Missed, Plan, Release, Save, Stepped
+from lungfish.messages.runner import Drop, Halt, Hello, Keep, Loaded, Missed, Plan, Release, Save, Stepped
 from lungfish.tokens import pack, unpack
 from tests.support.engine import Driver, text
 from tests.support.models import EOS, VOCABULARY, tiny_model
@@ -42,7 +43,7 @@ def test_a_sequence_left_out_of_the_plan_waits_with_its_state():
     expected = driver.generate(text(10), 20)
     reply = driver.start(text(10), 20)
     driver.step(5)
-    driver.engine.obey(Plan(number=0, leases=()))
+    driver.engine.obey(Plan(leases=()))
     run_until_idle(driver)
     assert 0 < len(reply.tokens) < 10
     driver.finish()
@@ -140,7 +141,7 @@ def test_saved_state_can_be_loaded_by_another_runner():
     [block] = Chain(pack(text(260))).blocks
     first.engine.obey(Save(entry=block, attempt=1))
     assert first.reports[-1] == Missed(keys=(block.key,))
-    first.engine.to_persistence = second.engine.admit
+    first.engine.save_to(second.engine.admit)
     first.engine.obey(Save(entry=block, attempt=1))
     assert second.reports[-1] == Loaded(entry=block, usable=True)
     assert (second.generate(text(260), restore=(block.key,)), chunks(second)) == (expected, [3])
@@ -271,11 +272,26 @@ def test_persistence_may_die_while_an_entry_is_being_packed(monkeypatch):
     sent, export = [], RamTier.export
 
     def export_and_lose_the_link(*arguments):
-        driver.engine.to_persistence = None
+        driver.engine.save_to(None)
         return export(*arguments)
 
     monkeypatch.setattr(RamTier, "export", export_and_lose_the_link)
-    driver.engine.to_persistence = sent.append
+    driver.engine.save_to(sent.append)
     [block] = Chain(pack(reply.prompt)).blocks
     driver.engine.obey(Save(entry=block, attempt=reply.attempt))
     assert [packed.entry for packed in sent] == [block]
+
+
+def test_on_a_rank_a_loaded_entry_does_not_overtake_the_order_to_drop_its_older_copy():
+    driver, saved = Driver(tiny_model(), chunk=300), []
+    driver.generate(text(260))
+    [block] = Chain(pack(text(260))).blocks
+    driver.engine.save_to(saved.append)
+    driver.engine.obey(Release(attempt=1, keep=(block,)))
+    driver.engine.obey(Save(entry=block))
+    lockstep = Lockstep(driver.engine, driver.loaded.ranks)
+    lockstep.obey(Drop(keys=(block.key,)))
+    lockstep.admit(*saved)
+    lockstep.step()
+    driver.engine.connect(driver.hear)
+    assert driver.reports[-1].held == (block,)

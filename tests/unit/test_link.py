@@ -53,27 +53,6 @@ def test_a_peer_that_dies_in_the_middle_of_a_message_leaves_only_the_whole_ones(
     assert trio.run(exchange) == [Note(text="whole")]
 
 
-def test_a_payload_waits_until_its_receiver_has_room():
-    async def exchange():
-        left, right = socket_pair()
-        room, received = trio.Event(), []
-        async with open_link(left, PEER, END) as one, open_link(right, PEER, END) as other:
-
-            async def receive():
-                received.append(await anext(other))
-
-            other.make_room = room.wait
-            one.send(crate := Crate(label="", payload=bytes(100_000)))
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(receive)
-                await trio.testing.wait_all_tasks_blocked()
-                assert not received
-                room.set()
-            assert received == [crate]
-
-    trio.run(exchange)
-
-
 def test_the_error_for_a_malformed_message_does_not_quote_it():
     with pytest.raises(ValidationError, match="weight") as error:
         Note(text="", weight="a prompt")

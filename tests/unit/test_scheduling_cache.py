@@ -5,7 +5,7 @@ import pytest
 from lungfish.messages import persistence
 from lungfish.messages.entry import BLOCK
 from lungfish.scheduling.checkpoints import INTERVAL
-from lungfish.scheduling.transfers import WINDOW_ENTRIES
+from lungfish.scheduling.prefix_cache import WINDOW_ENTRIES
 from tests.support.simulation import KV, WEIGHTS, Simulation, text
 
 both_kinds = pytest.mark.parametrize("reuse", ["anywhere", "checkpoints"])

@@ -145,3 +145,57 @@ def test_a_replica_does_not_take_the_room_of_a_chunk_that_another_is_computing()
     sizes = [world.footprint.state(it.reserved) + world.footprint.prefill(it.chunk, it.chunk) for it in leases]
     assert len(sizes) == 2
     assert sum(sizes) <= 14_000 * KV
+
+
+def full_and_busy(**settings):
+    """Runner 0 has filled memory with its cache, and is in a step that lasts a minute."""
+    world = Simulation(budgeted=False, **settings)
+    for seed in range(5):
+        world.ask(text(1500, seed))
+    world.runners[0].busy_until = world.now + 60
+    return world
+
+
+def test_a_model_loads_when_its_room_is_reported_free_however_long_that_takes():
+    world = full_and_busy(room=WEIGHTS + 3000 * KV)
+    client = world.submit(text(50), model="b")
+    world.run_for(59)
+    assert world.launched == ["a"]
+    world.run_for(1.5)
+    assert world.launched == ["a", "b"]
+    world.settle()
+    assert client.served
+
+
+def test_a_runner_gets_anothers_memory_only_once_that_is_reported_free():
+    world = full_and_busy(room=WEIGHTS + 6000 * KV)
+    world.runners[0].busy_until = 0
+    world.ask(text(50), model="b")
+    world.runners[0].busy_until = world.now + 60
+    client = world.submit(text(4000), model="b")
+    world.run_for(59)
+    assert (world.runners[1].live, client.refusal) == ({}, None)
+    world.settle()
+    assert client.served
+
+
+def test_a_reply_grows_into_anothers_memory_only_once_that_is_reported_free():
+    world = full_and_busy(room=WEIGHTS + 6000 * KV)
+    world.runners[0].busy_until = 0
+    client = world.submit(text(50), 3000, model="b")
+    world.run_until(lambda: client.reply, steps=1)
+    world.runners[0].busy_until = world.now + 60
+    world.run_for(59, steps=40)
+    assert client.waiting
+    world.settle()
+    assert (client.served, world.status().counters.preemptions) == (True, 0)
+
+
+def test_an_entry_is_read_only_once_its_room_is_reported_free():
+    world = full_and_busy(room=5000 * KV)
+    world.submit(text(50, 9))
+    client = world.submit(text(1500, 0))
+    world.run_for(59)
+    assert world.memory <= world.ceiling
+    world.settle()
+    assert client.cached == 1499

@@ -145,6 +145,6 @@ def play(setup, script):
     unplanned = sum(each.unplanned for each in world.runners.values())
     assert status.memory.weights + status.memory.cache == world.memory + unplanned
     for replica in world.core.models.replicas:
-        assert {entry.key for entry in replica.ram} == set(world.runners[replica.index].ram)
+        assert {entry.key for entry in replica.cache.entries} == set(world.runners[replica.index].ram)
     if setup["prompt_cache"] is not None:
         assert status.memory.cache <= setup["prompt_cache"]

@@ -11,7 +11,7 @@ from lungfish.messages.entry import BLOCK
 from lungfish.messages.footprint import Footprint
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.shard import Shard
-from lungfish.scheduling.shards import ShardedScheduler
+from lungfish.scheduling.shards import Shards
 from lungfish.settings import ModelSpec, Settings
 from lungfish.tokens import pack
 
@@ -29,7 +29,8 @@ class Ranks:
         self.told, self.orders, self.front = {index: [] for index in range(4)}, [], []
         self._hardware = list(zip(ceilings, weights, devices, strict=True))
         a, b = (ModelSpec(name=name, path=Path(name)) for name in "ab")
-        self.core = ShardedScheduler(self, Settings(model=a, home=Path(), shards=2), control.Running(models=(a, b)))
+        self.shards = Shards(self, Settings(model=a, home=Path(), shards=2), control.Running(models=(a, b)))
+        self.core = self.shards.scheduler
 
     def to_runner(self, index, command):
         self.told[index].append(command)
@@ -46,11 +47,11 @@ class Ranks:
     to_supervisor = weights_on_disk = recall_rate = remember_rate = log = _nothing
 
     def says(self, index, report):
-        self.core.from_runner(index, report)
+        self.shards.from_runner(index, report)
         self.core.schedule()
 
     def disk_says(self, news):
-        self.core.from_disk(news)
+        self.shards.from_disk(news)
         self.core.schedule()
 
     def asks(self, message):
@@ -158,7 +159,7 @@ def test_a_prefix_counts_only_as_far_as_all_ranks_have_it(step):
 
 def test_an_entry_is_on_disk_once_its_last_part_is_and_until_any_is_lost():
     ranks = Ranks().up()
-    [shelf] = ranks.core.shelves.values()
+    [on_disk] = ranks.core.disks.values()
     held = []
     for news in (
         disk.Stored(setup="a1", entry=FIRST),
@@ -167,7 +168,7 @@ def test_an_entry_is_on_disk_once_its_last_part_is_and_until_any_is_lost():
         disk.Stored(setup="a0", entry=FIRST),
     ):
         ranks.disk_says(news)
-        held.append(FIRST.key in shelf.tier)
+        held.append(FIRST.key in on_disk.tier)
     assert held == [False, True, False, False]
 
 
@@ -204,7 +205,7 @@ def test_a_load_goes_on_when_another_model_loses_the_same_tokens(loading):
 
 def test_the_parts_that_came_are_freed_when_persistence_dies(loading):
     loading.loaded(1, FIRST)
-    loading.core.disk_gone()
+    loading.shards.disk_gone()
     assert loading.dropped == [FIRST.key]
 
 
@@ -212,9 +213,24 @@ def test_the_parts_that_came_are_freed_when_persistence_dies(loading):
 def test_a_request_goes_on_only_with_ranks_of_one_start(dead):
     ranks = Ranks().up()
     ranks.submit()
-    ranks.core.runner_gone(dead)
+    ranks.shards.runner_gone(dead)
     ranks.hello(dead, start=1)
     assert len(ranks.restored) == 1
-    ranks.core.runner_gone(1 - dead)
+    ranks.shards.runner_gone(1 - dead)
     ranks.hello(1 - dead, start=1)
     assert len(ranks.restored) == 2
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_memory_is_free_only_once_every_rank_has_freed_it(first):
+    ranks = Ranks().up()
+    for number in range(3):
+        ranks.loaded(0, Chain(pack([number] * BLOCK)).blocks[0])
+    [ledger] = ranks.core.models.ledgers.values()
+    assert len(ranks.commands(runner.Sync)) == 3
+    for _ in range(3):
+        ranks.says(first, runner.Freed())
+    assert not ledger.is_freed(ledger.free)
+    for _ in range(3):
+        ranks.says(1 - first, runner.Freed())
+    assert ledger.is_freed(ledger.free)

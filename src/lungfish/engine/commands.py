@@ -19,6 +19,7 @@ from lungfish.messages.runner import (
     Drop,
     Faulted,
     Forget,
+    Freed,
     Halt,
     Hello,
     Keep,
@@ -31,6 +32,7 @@ from lungfish.messages.runner import (
     Report,
     Save,
     Start,
+    Sync,
 )
 from lungfish.tokens import pack
 
@@ -42,7 +44,7 @@ class Engine:
 
     def __init__(self, loaded: LoadedModel, speculation: bool, node: str = "") -> None:
         self.loop = Loop(loaded, speculation, Reporter(self._report, loaded.backend.report_seconds))
-        self.to_persistence: Callable[[Packed], None] | None = None
+        self._to_persistence: Callable[[Packed], None] | None = None
         self._to_scheduler: Callable[[Report], None] | None = None
         self._loaded = loaded
         self._node = node
@@ -81,8 +83,12 @@ class Engine:
         for sequence in self.loop.sequences.values():
             self.loop.halt(sequence)
 
-    def obey(self, command: Command, then: Callable[[], None] | None = None) -> None:
-        if not isinstance(command, Plan):
+    def save_to(self, to_persistence: Callable[[Packed], None] | None) -> None:
+        """Safe from any thread."""
+        self._to_persistence = to_persistence
+
+    def obey(self, command: Command) -> None:
+        if not isinstance(command, Plan | Sync):
             self.loop.land()
         match command:
             case Plan():
@@ -106,8 +112,8 @@ class Engine:
                 self._loaded.gauge.release()
             case Save(entry=entry, attempt=attempt):
                 self._store(self._save, self._state(attempt), (entry,))
-        if then:
-            then()
+            case Sync():
+                self._report(Freed())
 
     def reading(self) -> Reading:
         """Safe from any thread."""
@@ -138,9 +144,7 @@ class Engine:
         except Exception as error:
             self._refuse(start, error)
         else:
-            self.loop.sequences[start.attempt] = sequence
-            if sequence.complete:
-                self.loop.halt(sequence)
+            self.loop.add(sequence)
         if not self._loaded.ranks.all_equal(start.attempt in self.loop.sequences):
             raise RuntimeError("a sequence started on some ranks and not on others")
 
@@ -179,7 +183,7 @@ class Engine:
     def _save(self, state: State | None, entries: tuple[Entry, ...]) -> tuple[str, ...]:
         [entry] = entries
         # Read once: the links' thread clears it when persistence dies.
-        if (send := self.to_persistence) and (packed := self._tier.export(entry, state)):
+        if (send := self._to_persistence) and (packed := self._tier.export(entry, state)):
             send(packed)
             return ()
         return (entry.key,)

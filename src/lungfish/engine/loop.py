@@ -48,11 +48,16 @@ class Loop:
         """The most tokens that the next step may compute."""
         return len(self._planned) + max((min(it.prefill_room, it.lease.chunk) for it in self._planned), default=0)
 
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence.attempt] = sequence
+        if sequence.complete:
+            self.halt(sequence)
+
     def follow(self, plan: Plan) -> None:
         self._planned = []
         for lease in plan.leases:
             if sequence := self.sequences.get(lease.attempt):
-                sequence.lease = lease
+                sequence.renew(lease)
                 self._planned.append(sequence)
         self._reporter.flush()
 
@@ -71,13 +76,13 @@ class Loop:
 
     def halt(self, sequence: Sequence) -> None:
         if not sequence.halted:
-            sequence.halted = True
+            sequence.halt()
             self._reporter.send(Halted(attempt=sequence.attempt, computed=sequence.state.computed))
 
     def remove(self, attempt: int) -> State | None:
         if not (sequence := self.sequences.pop(attempt, None)):
             return None
-        sequence.halted = True
+        sequence.halt()
         self._planned = [other for other in self._planned if other is not sequence]
         if sequence in self._batch:
             self._regroup([])

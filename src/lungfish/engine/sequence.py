@@ -50,6 +50,12 @@ class Sequence:
         """The widest step that it may take. One that may be taken back must end short of a snapshot."""
         return min(self.decode_room, self._next_snapshot() - self.state.computed - 1, self.constrainer.free_tokens())
 
+    def renew(self, lease: Lease) -> None:
+        self.lease = lease
+
+    def halt(self) -> None:
+        self.halted = True
+
     def reserve(self) -> None:
         self.state.reserve(max(self.lease.reserved, self.lease.until))
 

@@ -1,4 +1,4 @@
-"""The one thread that uses MLX. It runs errands in order, and steps the engine whenever it has none."""
+"""The one thread that uses MLX. It runs calls in order, and steps the engine whenever it has none."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -29,17 +29,20 @@ class Stepper(Protocol):
 
 class EngineThread:
     def __init__(self, actor: Actor) -> None:
-        self.loop: Stepper | None = None
+        self._loop: Stepper | None = None
         self._actor = actor
         # Bounded by its senders: the scheduler answers reports, and limits what it has persistence load.
-        self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
 
     async def run(self) -> None:
-        """Ends only with an errand's or a step's exception."""
+        """Ends only with a call's or a step's exception."""
         await trio.to_thread.run_sync(self._work, abandon_on_cancel=True)
 
+    def drive(self, loop: Stepper) -> None:
+        self._loop = loop
+
     def post(self, function: Callable[..., object], *arguments: Any) -> None:
-        self._errands.put(partial(function, *arguments))
+        self._calls.put(partial(function, *arguments))
 
     async def call(self, function: Callable[..., T], *arguments: Any) -> T:
         result: Future[T] = Future()
@@ -48,16 +51,16 @@ class EngineThread:
 
     def _work(self) -> None:
         while True:
-            if self.loop is None:
+            if self._loop is None:
                 # Loading takes as long as the disk does.
-                self._errands.get()()
-            elif self._errands.empty() and self.loop.busy:
-                with self._actor.deadline(_PATIENCE + _PATIENCE_PER_TOKEN * self.loop.step_tokens):
-                    self.loop.step()
+                self._calls.get()()
+            elif self._calls.empty() and self._loop.busy:
+                with self._actor.deadline(_PATIENCE + _PATIENCE_PER_TOKEN * self._loop.step_tokens):
+                    self._loop.step()
                 self._actor.worked()
             else:
-                self._run(self._errands.get())
+                self._run(self._calls.get())
 
-    def _run(self, errand: Callable[[], object]) -> None:
+    def _run(self, call: Callable[[], object]) -> None:
         with self._actor.deadline(_PATIENCE):
-            errand()
+            call()

@@ -37,7 +37,6 @@ class Lease(Message):
 class Plan(Message):
     """Replaces the last plan. A step decodes every sequence that can, and prefills the first that needs to."""
 
-    number: int
     leases: tuple[Lease, ...]
     slack: int = 0  # Free bytes that the runner may spend on speed, by running layers ahead and pooling buffers.
 
@@ -80,6 +79,10 @@ class Save(Message):
 
     entry: Entry
     attempt: int | None = None
+
+
+class Sync(Message):
+    """Asks for `Freed`."""
 
 
 class Parked(Message):
@@ -168,8 +171,12 @@ class Missed(Message):
     keys: tuple[str, ...]
 
 
-Command = Start | Plan | Halt | Keep | Forget | Release | Drop | Save
-Report = Hello | Stepped | Halted | Faulted | Loaded | Missed | Reading
+class Freed(Message):
+    """Answers `Sync`: the memory that earlier commands gave up is free."""
+
+
+Command = Start | Plan | Halt | Keep | Forget | Release | Drop | Save | Sync
+Report = Hello | Stepped | Halted | Faulted | Loaded | Missed | Freed | Reading
 
 TO_RUNNER = End[Command, Report](peer="runner", receives=Report)
 TO_SCHEDULER = End[Report, Command](peer="scheduler", receives=Command)

@@ -1,6 +1,7 @@
 """Where a sequence takes checkpoints, and which of a conversation's older ones are still worth keeping."""
 
 from collections.abc import Iterable
+from math import ceil
 
 from lungfish.messages.entry import Entry
 from lungfish.messages.job import Job
@@ -15,10 +16,6 @@ def history_end(job: Job) -> int:
     return min(job.history_end or last, last)
 
 
-def marks(job: Job) -> set[int]:
-    return {job.system_end, history_end(job)} - {0}
-
-
 def superseded(checkpoints: Iterable[Entry], job: Job) -> list[Entry]:
     """Of the checkpoints on one chain, the last first, those that are no longer needed.
 
@@ -29,7 +26,12 @@ def superseded(checkpoints: Iterable[Entry], job: Job) -> list[Entry]:
     if not ordinary:
         return []
     before_reply = [entry for entry in ordinary if entry.end <= history_end(job)]
-    # The oldest in each band of distance stays, so that it lives to reach the next band.
-    bands = {(((ordinary[0].end - entry.end) // INTERVAL).bit_length() + 1) // 2: entry for entry in ordinary}
+    # The oldest in each band stays, so that it lives to reach the next band.
+    bands = {_band(ordinary[0].end - entry.end): entry for entry in ordinary}
     kept = [ordinary[0], *before_reply[:2], *bands.values()]
     return [entry for entry in ordinary if entry not in kept]
+
+
+def _band(distance: int) -> int:
+    """Bands of distance end at 1, 4, 16, 64... intervals."""
+    return ceil((distance // INTERVAL).bit_length() / 2)

@@ -3,16 +3,11 @@
 from collections.abc import Collection
 from math import ceil
 
-from lungfish.cache.index import end_of, match
 from lungfish.memory.capacity import STANDARD_RUNNING
 from lungfish.memory.ledger import Ledger
-from lungfish.messages.entry import BLOCK
-from lungfish.scheduling.model import Model
-from lungfish.scheduling.models import Models
+from lungfish.scheduling.models import Model, Models
 from lungfish.scheduling.replica import Replica
-from lungfish.scheduling.request import Request
-from lungfish.scheduling.requests import Requests
-from lungfish.scheduling.starting import Started, Wait, try_start
+from lungfish.scheduling.requests import Request, Requests, Wait
 from lungfish.scheduling.world import World
 from lungfish.settings import Settings
 
@@ -54,13 +49,13 @@ class Dispatcher:
             awaited.add(model.name)
             if not request:
                 continue
-            outcome = self._place(model, request, strained)
-            if outcome is Wait.MEMORY and not self._give_up(model, request, awaited):
+            wait = self._place(model, request, strained)
+            if wait is Wait.MEMORY and not self._give_up(model, request, awaited):
                 return
-            if outcome in (Wait.SLOT, Wait.DISK):
+            if wait in (Wait.SLOT, Wait.CACHE):
                 held_up.add(model.name)
             # One that waits for its state keeps a slot meanwhile.
-            if outcome not in (Wait.SLOT, Wait.MEMORY):
+            if wait not in (Wait.SLOT, Wait.MEMORY):
                 slots -= 1
 
     @property
@@ -75,16 +70,15 @@ class Dispatcher:
         places += [(each.wanted_behind, each, None) for each in self._models.values() if each.wanted_behind is not None]
         return [(model, request) for _, model, request in sorted(places, key=lambda place: place[0])]
 
-    def _place(self, model: Model, request: Request, strained: Collection[Ledger]) -> Started | Wait:
-        outcome: Started | Wait = Wait.SLOT
+    def _place(self, model: Model, request: Request, strained: Collection[Ledger]) -> Wait | None:
+        wait: Wait | None = Wait.SLOT
         for replica in self._candidates(model, request):
-            outcome = Wait.MEMORY if replica.ledger in strained else try_start(replica, request, self._attempt)
-            if outcome is not Wait.MEMORY:
+            wait = Wait.MEMORY if replica.ledger in strained else replica.start(request, self._attempt)
+            if wait is not Wait.MEMORY:
                 break
-        if isinstance(outcome, Started):
+        if not wait:
             self._attempt += 1
-            self._requests.started(outcome)
-        return outcome
+        return wait
 
     def _candidates(self, model: Model, request: Request) -> list[Replica]:
         """The runners with a free slot: the longest cached prefix first, then the least load."""
@@ -94,30 +88,21 @@ class Dispatcher:
         limit = min(ceil(self._slots / alive), model.max_running * len(model.devices) // alive)
         free = [replica for replica in model.replicas.values() if _has_slot(replica, request, limit)]
         if len(free) > 1:
-            free.sort(key=lambda replica: (-_blocks_at_hand(replica, request), len(replica.sequences)))
+            # In whole blocks, since a template's few opening tokens are no reason to crowd a runner.
+            free.sort(key=lambda replica: (-replica.cache.shared_blocks(request.chain), len(replica.sequences)))
         return free
 
     def _give_up(self, model: Model, request: Request, awaited: Collection[str]) -> bool:
-        """Ends a request that waits for memory which nothing of ours can give back."""
+        """Ends a request if nothing of ours holds the memory that it waits for. Otherwise it stops an idle model."""
         if not (refusal := model.over_budget(request.known)):
-            request.squeezed_since = None
+            request.stop_waiting(Wait.MEMORY)
             self._models.stop_idlest(spared=awaited)
             return False
-        if request.squeezed_since is None:
-            request.squeezed_since = self._world.now
-        if not model.could_hold(refusal.estimated) or self._world.now - request.squeezed_since > SQUEEZE_SECONDS:
+        if not model.could_hold(refusal.estimated) or request.waited(Wait.MEMORY, self._world.now) > SQUEEZE_SECONDS:
             self._requests.end(request, refusal)
         return request.ended
 
 
 def _has_slot(replica: Replica, request: Request, limit: int) -> bool:
     running = [sequence.request for sequence in replica.sequences.values()]
-    return not running or (len(running) < limit and not any(each.alone for each in (request, *running)))
-
-
-def _blocks_at_hand(replica: Replica, request: Request) -> int:
-    """Whole blocks, since a few shared tokens, such as a template's opening, are no reason to crowd a runner."""
-    if not replica.caching:
-        return 0
-    shared = [sequence.shared_with(request.chain) for sequence in replica.sequences.values()]
-    return max([end_of(match(request.chain, [replica.ram], replica.anywhere)), *shared]) // BLOCK
+    return not running or (len(running) < limit and not any(each.retries.alone for each in (request, *running)))

@@ -1,6 +1,7 @@
 """Which models have runners: started on demand, stopped when idle, all under the same ledgers."""
 
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from math import ceil
 
 from lungfish.errors import StartupError, TooEarlyError
@@ -8,24 +9,85 @@ from lungfish.memory.capacity import MODEST_REPLY, plan_capacity, working_memory
 from lungfish.memory.ledger import Ledger
 from lungfish.messages.control import StartModel, StopModel
 from lungfish.messages.footprint import Capacity
+from lungfish.messages.refusal import OverBudget
+from lungfish.messages.runner import Hello
 from lungfish.messages.scheduler import Opened
-from lungfish.scheduling.model import Model
+from lungfish.scheduling.rates import Rates
 from lungfish.scheduling.replica import Replica
 from lungfish.scheduling.world import World
 from lungfish.settings import ModelSpec, Settings
 
 # A model that was just opened is not idle: its first request is still being tokenised.
 FRESH_SECONDS = 5.0
-# A runner frees evicted entries only between two chunks, and a new one must find that memory free.
-EVICTION_SECONDS = 2.5
 _REPLAN_GROWTH = 1.05
+
+
+@dataclass(eq=False)
+class Model:
+    spec: ModelSpec
+    weights: int  # Of one runner: guessed from the files, then measured.
+    busy_until: float
+    started: bool = False  # The ledgers hold its weights, whether or not its runners are up.
+    launched: bool = False  # Its runners have been asked for.
+    inherited: bool = False  # An earlier scheduler started it.
+    wanted_behind: int | None = None  # The front waits for its capacity, since the request with this arrival.
+    capacity: Capacity | None = None
+    hello: Hello | None = None
+    replicas: dict[int, Replica] = field(default_factory=dict)
+    devices: dict[int, str] = field(default_factory=dict)  # Of each runner seen, alive or not.
+    rates: Rates = field(default_factory=Rates)
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def wanted(self) -> bool:
+        return self.wanted_behind is not None
+
+    @property
+    def working(self) -> bool:
+        return any(replica.sequences or replica.cache.unsaved for replica in self.replicas.values())
+
+    @property
+    def max_running(self) -> int:
+        """On one runner."""
+        return self.capacity.max_running if self.capacity else 1
+
+    def away_from(self, device: str) -> int:
+        """How many of its runners on a device are being replaced."""
+        return sum(where == device and index not in self.replicas for index, where in self.devices.items())
+
+    def budget(self, device: str, limit: int) -> int:
+        """What a limit leaves to one of its runners, once its others on that device have their weights."""
+        return limit - self.weights * (list(self.devices.values()).count(device) - 1)
+
+    def over_budget(self, tokens: int) -> OverBudget | None:
+        """Why a sequence of that length cannot take a step right now, even alone and with the caches emptied."""
+        if not (replica := max(self.replicas.values(), key=self._available, default=None)):
+            return None
+        estimated, available = working_memory(replica.footprint, tokens), self._available(replica)
+        if estimated <= available:
+            return None
+        return OverBudget(estimated=estimated, available=max(0, available), limit=available + replica.weights)
+
+    def could_hold(self, size: int) -> bool:
+        """Whether that much would fit beside the weights, were no other program in the way."""
+        return any(
+            self.weights + size <= self.budget(replica.hello.device, replica.ledger.ceiling)
+            for replica in self.replicas.values()
+        )
+
+    def _available(self, replica: Replica) -> int:
+        alive = sum(each.weights for each in self.replicas.values() if each.ledger is replica.ledger)
+        return replica.ledger.limit - alive - self.weights * self.away_from(replica.hello.device)
 
 
 class Models(dict[str, Model]):
     def __init__(self, world: World, settings: Settings) -> None:
         super().__init__()
         self.ledgers: dict[str, Ledger] = {}
-        self._retired: set[int] = set()  # Runners told to stop, whose last words may still arrive.
+        self._retired: set[int] = set()  # Runners told to stop, whose Hello may still arrive.
         self._world = world
         self._settings = settings
 
@@ -40,6 +102,25 @@ class Models(dict[str, Model]):
             self[spec.name] = Model(spec, self._file_bytes(spec), self._world.now)
         return self[spec.name]
 
+    def adopt(self, spec: ModelSpec, inherited: bool) -> None:
+        """Takes on a model whose runners the supervisor has started already."""
+        model = self.add(spec)
+        model.started, model.launched, model.inherited = True, True, inherited
+
+    def want(self, model: Model, behind: int) -> None:
+        if not model.wanted:
+            model.wanted_behind = behind
+
+    def want_none(self) -> None:
+        for model in self.values():
+            model.wanted_behind = None
+
+    def fail(self, name: str) -> None:
+        if model := self.get(name):
+            # The supervisor may have started it again by now, on an order that crossed this news.
+            self.stop(model)
+            model.capacity = model.wanted_behind = None
+
     def ledger(self, device: str) -> Ledger:
         if device not in self.ledgers:
             self.ledgers[device] = Ledger(self._settings.prompt_cache, self._settings.reserve)
@@ -48,25 +129,23 @@ class Models(dict[str, Model]):
     def expecting(self, name: str, index: int) -> Model | None:
         """The model that a new runner is for, unless it has been stopped since."""
         model = self.get(name)
-        running = model and model.started and model.launch_at is None
-        return model if running and index not in self._retired else None
+        return model if model and model.launched and index not in self._retired else None
 
     def join(self, model: Model, replica: Replica) -> None:
         hello, ledger = replica.hello, replica.ledger
         model.hello, model.weights = hello, hello.footprint.weights
         model.replicas[replica.index], model.devices[replica.index] = replica, hello.device
         model.busy_until = max(model.busy_until, self._world.now)
-        # A runner that was stopped before its first word has passed for a new one. Its index is the lower.
+        # A runner that was stopped before its Hello may have been taken for a new one. It has the lower index.
         for stale in sorted(model.devices)[: -self._settings.replicas]:
             del model.devices[stale]
-        ledger.accounts.append(replica)
-        ledger.ceiling = max(ledger.ceiling, hello.ceiling)
+        ledger.open(replica.index, replica, hello.ceiling)
         self._promise()
         ledger.read(hello.reading.spare)
 
     def leave(self, replica: Replica) -> None:
         del self[replica.hello.model].replicas[replica.index]
-        replica.ledger.accounts.remove(replica)
+        replica.ledger.close(replica.index)
         self._promise()
 
     def size_up(self, model: Model) -> None:
@@ -105,16 +184,15 @@ class Models(dict[str, Model]):
         while self._started and any(ledger.free + ledger.usage().cache < size for ledger in ledgers):
             if not self.stop_idlest(spared):
                 return False
-        evicts = any(ledger.free < size and ledger.usage().cache for ledger in ledgers)
-        model.started, model.launch_at = True, self._world.now + (EVICTION_SECONDS if evicts else 0)
+        model.started = True
         self._promise()
         return True
 
     def launch(self) -> None:
-        """Asks for the runners of the models that now have their room."""
+        """Asks for the runners of started models, once the entries that make way for them are evicted and freed."""
         for model in self._started:
-            if model.launch_at is not None and model.launch_at <= self._world.now:
-                model.launch_at = None
+            if not model.launched and all(ledger.promise_kept for ledger in self.ledgers.values()):
+                model.launched = True
                 self._world.to_supervisor(StartModel(model=model.spec))
 
     def stop_idlest(self, spared: Collection[str]) -> bool:
@@ -134,7 +212,7 @@ class Models(dict[str, Model]):
     def stop(self, model: Model) -> None:
         self._world.log("stopping model", model=model.name)
         self._world.to_supervisor(StopModel(model=model.name))
-        model.started, model.launch_at, model.inherited = False, None, False
+        model.started = model.launched = model.inherited = False
         self._retired.update(model.devices)
         model.devices.clear()
         for replica in list(model.replicas.values()):
@@ -167,10 +245,10 @@ class Models(dict[str, Model]):
     def _promise(self) -> None:
         """Holds the weights of runners that are on their way. One never seen may come up on any device."""
         for device, ledger in self.ledgers.items():
-            ledger.promised = 0
-            for model in self._started:
-                unseen = self._per_device(self._settings.replicas - len(model.devices))
-                ledger.promised += model.weights * (model.away_from(device) + unseen)
+            ledger.promise(sum(model.weights * self._expected_on(device, model) for model in self._started))
+
+    def _expected_on(self, device: str, model: Model) -> int:
+        return model.away_from(device) + self._per_device(self._settings.replicas - len(model.devices))
 
     def _plan(self, model: Model, budget: int) -> tuple[Capacity, list[str]]:
         replica = next(iter(model.replicas.values()))
@@ -178,7 +256,7 @@ class Models(dict[str, Model]):
         share = self._settings.model_copy(
             update={"max_running_requests": asked and ceil(asked / self._settings.replicas)}
         )
-        checkpoints = replica.caching and not replica.anywhere
+        checkpoints = replica.cache.needs_checkpoints
         limit, positions = replica.hello.context_limit, replica.hello.positions
         return plan_capacity(replica.footprint, budget, limit, model.spec, share, checkpoints, positions)
 

@@ -1,144 +1,239 @@
-"""A runner as the scheduler knows it: its sequences, its RAM tier, and its account in the ledger."""
+"""A runner as the scheduler knows it: its sequences, their leases, and its account in the ledger."""
 
-from collections import deque
-from dataclasses import dataclass
+from bisect import bisect_right
 
-from lungfish.cache.index import Tier
-from lungfish.memory.capacity import step_peak
-from lungfish.memory.chunks import ChunkPredictor
+from lungfish.cache.index import end_of
+from lungfish.memory.capacity import MODEST_REPLY, step_peak
+from lungfish.memory.chunks import MIN_CHUNK, ChunkPredictor
 from lungfish.memory.ledger import Ledger, Urgency, Usage
-from lungfish.messages.entry import Entry
-from lungfish.messages.runner import Command, Drop, Halt, Hello, Plan
-from lungfish.scheduling.disk import Shelf
-from lungfish.scheduling.pace import MAX_CHUNK, Pace
+from lungfish.messages.entry import whole_blocks
+from lungfish.messages.runner import Chunk, Command, Halt, Hello, Plan, Reading, Start, Stepped, Sync
+from lungfish.scheduling.disk import DiskTier
+from lungfish.scheduling.prefix_cache import PrefixCache
+from lungfish.scheduling.rates import MAX_CHUNK, Rates
+from lungfish.scheduling.requests import Request, Requests, Wait
 from lungfish.scheduling.sequence import Sequence
 from lungfish.scheduling.world import World
 
-
-@dataclass
-class Load:
-    entry: Entry
-    overtaken: bool = False  # By an order to free the same entry, which the runner may obey before or after it.
+# A runner moves entries only between steps, so the delay of a longer one is not the disk's.
+_LONG_STEP_SECONDS = 5.0
 
 
 class Replica:
     def __init__(
-        self, world: World, index: int, hello: Hello, ledger: Ledger, shelf: Shelf | None, pace: Pace, caching: bool
+        self,
+        world: World,
+        index: int,
+        hello: Hello,
+        requests: Requests,
+        ledger: Ledger,
+        disk: DiskTier | None,
+        rates: Rates,
+        caching: bool,
     ) -> None:
-        self.world = world
         self.index = index
         self.hello = hello
         self.footprint = hello.footprint
         self.ledger = ledger
-        self.shelf = shelf
-        self.pace = pace
-        self.caching = caching and hello.reuse != "never"
-        self.reading = hello.reading
-        self.predictor = ChunkPredictor(hello.footprint)
-        self.sequences: dict[int, Sequence] = {}
-        self.plan = Plan(number=0, leases=())
-        self.chunk_room = 0  # What the planned chunk needs beyond the smallest.
-        self.oldest_first = True  # Whose turn it is to prefill: the oldest prompt's, or the shortest's.
+        self.sequences: dict[int, Sequence] = {}  # By attempt.
+        self.cache = PrefixCache(world, index, hello, self.sequences, ledger, disk, rates, caching)
+        self._world = world
+        self._requests = requests
+        self._rates = rates
+        self._reading = hello.reading
+        self._predictor = ChunkPredictor(hello.footprint)
+        self._plan = Plan(leases=())
+        self._chunk_room = 0  # What the planned chunk needs beyond the smallest.
+        self._oldest_first = True  # The oldest prompt and the shortest take turns, so neither waits for the other.
+        self._stepped_at = world.now
+        rates.recall(world.recall_rate(hello.setup))
 
-        self.ram = Tier(hello.footprint.entry)
-        self.pinned: set[str] = set()  # What the first request in line is about to start from.
-        self.unsaved: dict[str, Entry] = {}  # In the order of writing, so that a chain has no holes.
-        self.saving: dict[str, Entry] = {}
-        self.loading: dict[str, Load] = {}
-        self.from_disk: set[str] = set()  # Loaded, and not yet counted as a hit.
-        self.to_warm: deque[Entry] = deque()
-        self.disk_heard = world.now  # Or when the wait for it began.
-        self.load_began = world.now  # Reads overlap, so each is timed from the one before it.
-        self.stepped_at = world.now
-
-    def send(self, command: Command) -> None:
-        self.world.to_runner(self.index, command)
+    # Its account
 
     @property
     def resident(self) -> int:
-        return self.reading.resident
+        return self._reading.resident
 
     @property
     def weights(self) -> int:
         """All that it holds when idle."""
-        return self.footprint.weights + self.reading.unplanned
+        return self.footprint.weights + self._reading.unplanned
 
     @property
-    def anywhere(self) -> bool:
-        return self.hello.reuse == "anywhere"
+    def held(self) -> int:
+        return self.usage().total - self.weights - self.cache.transit_bytes
 
-    @property
-    def tiers(self) -> list[Tier]:
-        return [self.ram, self.shelf.tier] if self.shelf else [self.ram]
+    def usage(self) -> Usage:
+        live = sum(sequence.bytes for sequence in self.sequences.values())
+        transient = self._step_peak() + self._chunk_room + self.cache.transit_bytes
+        return Usage(self.weights, live, self.cache.bytes, transient)
 
-    @property
-    def computing(self) -> bool:
-        return any(each.active and each.computed < each.leased for each in self.sequences.values())
+    def evictable(self, urgency: Urgency) -> int:
+        return self.cache.evictable(urgency)
 
-    @property
-    def planned_chunk(self) -> int:
-        return max((lease.chunk for lease in self.plan.leases), default=MAX_CHUNK)
+    def evict(self, size: int, urgency: Urgency) -> None:
+        self.cache.evict(size, urgency)
 
-    def halt_ended(self) -> None:
+    def read(self, reading: Reading) -> None:
+        self._reading = reading
+        self.ledger.read(reading.spare)
+
+    def sync(self) -> None:
+        """Asks for `Freed`, if it has been told to give memory up."""
+        if self.ledger.expect_freed(self.index):
+            self._send(Sync())
+
+    def _step_peak(self, chunk: int = 0, context: int = 0) -> int:
+        return self._peak_of([sequence.reserved for sequence in self.sequences.values()], chunk, context)
+
+    def _peak_of(self, lengths: list[int], chunk: int = 0, context: int = 0) -> int:
+        if not lengths:
+            return 0
+        return step_peak(self.footprint, len(lengths), max(lengths), self._predictor.peak(chunk, context))
+
+    def _cost(self, reserved: int, growing: Sequence | None = None) -> int:
+        """The extra bytes to reserve that many tokens for a sequence, which is new unless it is `growing`."""
+        others = [sequence.reserved for sequence in self.sequences.values() if sequence is not growing]
+        state = self.footprint.state(reserved) - (self.footprint.state(growing.reserved) if growing else 0)
+        return state + self._peak_of([*others, reserved]) - self._step_peak()
+
+    # A sequence's life
+
+    def start(self, request: Request, attempt: int) -> Wait | None:
+        """Starts a request from as much cached state as can be had, or says what it waits for."""
+        if isinstance(entries := self.cache.match(request.chain), Wait):
+            return entries
+        if not (reserved := self._reservation(request)):
+            # Entries on their way in hold more memory than they will once they have arrived.
+            return Wait.CACHE if self.cache.loading else Wait.MEMORY
+        if not (hit := self.cache.claim(request, entries, self._cost(reserved))):
+            return Wait.CACHE
+        computed, keys = end_of(hit.entries), tuple(entry.key for entry in hit.entries)
+        wanted, periodic = self.cache.checkpoints_for(request), self.cache.needs_checkpoints
+        self.sequences[attempt] = Sequence(request, attempt, self.footprint, computed, reserved, wanted, periodic)
+        self._send(
+            Start(
+                attempt=attempt, job=request.job, reply=request.reply, restore=keys, take=hit.moved, reserved=reserved
+            )
+        )
+        self._requests.started(request, computed, hit.from_disk)
+        return None
+
+    def _reservation(self, request: Request) -> int | None:
+        """The prompt and a modest reply, if that fits with the caches emptied. Alone, a request may do with less."""
+        modest = min(request.last_position, whole_blocks(request.known + MODEST_REPLY))
+        room = self.ledger.obtainable(Urgency.FORCED)
+        if self._cost(modest) <= room:
+            return modest
+        if self.ledger.usage().live:
+            return None
+        shorter = range(request.known, modest)
+        return max(shorter[: bisect_right(shorter, room, key=self._cost)], default=None)
+
+    def stepped(self, step: Stepped) -> bool:
+        """Tells whether the step calls for a decision. Most steps of decoding do not."""
+        self._stepped_at = self._world.now
+        if step.chunk:
+            self._learn_from(step.chunk)
+        due = step.chunk is not None
+        for advance in step.advances:
+            if sequence := self.sequences.get(advance.attempt):
+                request = sequence.request
+                due |= request.retries.alone  # Progress lets others run beside it again.
+                self._requests.advance(request, sequence.computed, advance)
+                if sequence.advance(advance.computed):
+                    self.cache.follow(sequence)
+                    due = True
+                due |= request.ended or sequence.needs_growth
+        return due
+
+    def _learn_from(self, chunk: Chunk) -> None:
+        self._predictor.observe(chunk)
+        if self._rates.prefilled(chunk):
+            self._world.remember_rate(self.hello.setup, self._rates.prefill)
+        self._oldest_first = not self._oldest_first
+
+    def tidy(self) -> None:
+        """Halts the sequences whose requests have ended, and stops waiting for a disk that hangs."""
+        computing = any(each.active and each.computed < each.leased for each in self.sequences.values())
+        self.cache.expire(runner_is_slow=computing and self._world.now - self._stepped_at > _LONG_STEP_SECONDS)
         for sequence in self.sequences.values():
             if sequence.request.ended:
                 self.halt(sequence)
 
     def halt(self, sequence: Sequence) -> None:
         if not sequence.halting:
-            sequence.halting = True
-            self.send(Halt(attempt=sequence.attempt))
+            sequence.halt()
+            self._send(Halt(attempt=sequence.attempt))
 
-    def step_peak(self, chunk: int = 0, context: int = 0, joining: int = 0) -> int:
-        """The transient peak of a step, with one more sequence of `joining` tokens if that is not 0."""
-        lengths = [sequence.reserved for sequence in self.sequences.values()] + [joining] * (joining > 0)
-        if not lengths:
-            return 0
-        return step_peak(self.footprint, len(lengths), max(lengths), self.predictor.peak(chunk, context))
+    def halted(self, attempt: int, computed: int) -> None:
+        if sequence := self.sequences.pop(attempt, None):
+            sequence.advance(computed)
+            self.cache.release(sequence)
+            self._requests.preempted(sequence.request)
 
-    @property
-    def transient(self) -> int:
-        return self.step_peak() + self.chunk_room
+    def lose(self, attempt: int, short_of_memory: bool) -> Request | None:
+        """Forgets a sequence whose state is gone, and gives its request."""
+        if not (sequence := self.sequences.pop(attempt, None)):
+            return None
+        if short_of_memory:
+            # A plan that only decodes has the smallest chunk, which says nothing of what would fit.
+            planned = [lease.chunk for lease in self._plan.leases if sequence.prefilling]
+            sequence.request.shrink_chunks(max(planned, default=MAX_CHUNK))
+        return sequence.request
 
-    def usage(self) -> Usage:
-        live = sum(self.footprint.state(each.reserved) + sum(each.granted.values()) for each in self.sequences.values())
-        arriving = sum(self.load_size(load.entry) for load in self.loading.values())
-        leaving = sum(map(self.footprint.in_flight, self.saving.values()))
-        return Usage(self.weights, live, self.ram.bytes, self.transient + arriving + leaving)
+    # Leases
 
-    def load_size(self, entry: Entry) -> int:
-        return self.footprint.entry(entry) + self.footprint.in_flight(entry)
+    def grow(self, sequence: Sequence) -> bool:
+        """Reserves one more block, at the cost of any cached entry."""
+        if fits := self.ledger.make_room(self._cost(sequence.next_reservation, sequence), Urgency.FORCED):
+            sequence.grow()
+        return fits
 
-    def _spared(self, urgency: Urgency) -> set[str]:
-        return set() if urgency is Urgency.FORCED else {*self.pinned, *self.unsaved, *self.saving}
+    def give_up_chunk(self) -> bool:
+        """Returns the next chunk's memory to the ledger, until `renew`. Tells whether there was any."""
+        had, self._chunk_room = self._chunk_room, 0
+        return had > 0
 
-    def evictable(self, urgency: Urgency) -> int:
-        spared = (entry for key in self._spared(urgency) if (entry := self.ram.get(key)))
-        return self.ram.bytes - sum(map(self.footprint.entry, spared))
+    def renew(self) -> None:
+        """Plans how far each sequence may go and in what chunks, and reserves the memory for that."""
+        self.give_up_chunk()  # Checkpoints come first.
+        active = sorted(
+            (each for each in self.sequences.values() if each.active), key=lambda each: each.request.arrival
+        )
+        prefilling = [each for each in active if each.prefilling]
+        decoding = [each for each in active if not each.prefilling]
+        if not self._oldest_first:
+            prefilling.sort(key=lambda each: each.remaining)
 
-    def evict(self, size: int, urgency: Urgency) -> None:
-        spared = self._spared(urgency)
-        victims = []
-        for entry in self.ram:
-            if size <= 0:
-                break
-            if entry.key not in spared:
-                victims.append(entry)
-                size -= self.footprint.entry(entry)
-        self.drop(victims)
+        wanted = min([self._rates.chunk(beside_streams=bool(decoding)), *(s.request.chunk_limit for s in prefilling)])
+        for sequence in active:
+            sequence.reserve_checkpoints(wanted, self.ledger)
+        chunk = self._fit_chunk(prefilling, wanted)
 
-    def drop(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            self.forget(entry.key)
-        if entries:
-            self.send(Drop(keys=tuple(entry.key for entry in entries)))
+        if self.ledger.is_freed(runner=self.index):
+            leases = tuple(sequence.lease(chunk) for sequence in (*prefilling, *decoding))
+        else:
+            # Another runner still holds this plan's memory. Meanwhile the last stands, with no larger chunk.
+            leases = tuple(each.model_copy(update={"chunk": min(each.chunk, chunk)}) for each in self._plan.leases)
+        slack = self.ledger.slack
+        if leases != self._plan.leases or slack < self._plan.slack // 2:
+            self._plan = Plan(leases=leases, slack=slack)
+            self._send(self._plan)
 
-    def forget(self, key: str) -> None:
-        """Takes an entry out of the index. The caller has the runner free it, or move it into a sequence."""
-        self.ram.remove(key)
-        self.from_disk.discard(key)
-        if key in self.loading:
-            self.loading[key].overtaken = True
+    def _fit_chunk(self, prefilling: list[Sequence], chunk: int) -> int:
+        """Evicts before it shrinks the chunk. The smallest always fits: a sequence starts with the room for it."""
+        remaining = sum(each.remaining for each in prefilling)
+        while prefilling and chunk > MIN_CHUNK:
+            context = max(min(each.horizon(chunk), each.request.known) for each in prefilling)
+            room = self._step_peak(min(chunk, remaining), context) - self._step_peak()
+            if self.ledger.make_room(room, Urgency.POLITE):
+                self._chunk_room = room
+                # The room covers only the tokens that are left, so the lease allows no more.
+                return min(chunk, max(remaining, MIN_CHUNK))
+            chunk //= 2
+        return MIN_CHUNK
 
-    def holder(self, entry: Entry) -> Sequence | None:
-        return next((sequence for sequence in self.sequences.values() if sequence.holds(entry)), None)
+    def _send(self, command: Command) -> None:
+        self.ledger.charge(self.index)
+        self._world.to_runner(self.index, command)

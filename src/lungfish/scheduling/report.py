@@ -11,17 +11,15 @@ from lungfish.messages.status import (
     Status,
     TierStatus,
 )
-from lungfish.scheduling.disk import Shelf
-from lungfish.scheduling.model import Model
-from lungfish.scheduling.models import Models
+from lungfish.scheduling.disk import DiskTier
+from lungfish.scheduling.models import Model, Models
 from lungfish.scheduling.replica import Replica
-from lungfish.scheduling.request import Request
-from lungfish.scheduling.requests import Requests
+from lungfish.scheduling.requests import Request, Requests
 from lungfish.scheduling.sequence import Sequence
 from lungfish.settings import Settings
 
 
-def report(settings: Settings, models: Models, requests: Requests, shelves: list[Shelf], disk_bytes: int) -> Status:
+def report(settings: Settings, models: Models, requests: Requests, disks: list[DiskTier], disk_bytes: int) -> Status:
     replicas = models.replicas
     running = [_running(replica, sequence) for replica in replicas for sequence in replica.sequences.values()]
     memory = _memory(models)
@@ -42,9 +40,11 @@ def report(settings: Settings, models: Models, requests: Requests, shelves: list
         requests=(*running, *map(_queued, requests.queue)),
         memory=memory,
         cache=CacheStatus(
-            ram=tier(memory.cache, ram_limit, sum(len(replica.ram) for replica in replicas), totals["ram_tokens"]),
-            disk=tier(disk_bytes, settings.disk_cache, sum(len(each.tier) for each in shelves), totals["disk_tokens"]),
-            unsaved=sum(len(replica.unsaved) + len(replica.saving) for replica in replicas),
+            ram=tier(
+                memory.cache, ram_limit, sum(len(replica.cache.entries) for replica in replicas), totals["ram_tokens"]
+            ),
+            disk=tier(disk_bytes, settings.disk_cache, sum(len(each.tier) for each in disks), totals["disk_tokens"]),
+            unsaved=sum(replica.cache.unsaved for replica in replicas),
         ),
         counters=Counters(**{name: totals[name] for name in Counters.model_fields}),
     )
@@ -55,13 +55,13 @@ def _memory(models: Models) -> MemoryStatus:
     usage = sum((ledger.usage() for ledger in ledgers), Usage())
     ceiling = sum(ledger.limit for ledger in ledgers)
     # Entries past the RAM tier's limit are there only on their way to or from the disk.
-    passing = sum(max(0, ledger.usage().cache - ledger.cache_limit) for ledger in ledgers)
+    in_transit = sum(max(0, ledger.usage().cache - ledger.cache_limit) for ledger in ledgers)
     return MemoryStatus(
         ceiling=ceiling,
         weights=usage.weights,
         live=usage.live,
-        cache=usage.cache - passing,
-        transient=usage.transient + passing,
+        cache=usage.cache - in_transit,
+        transient=usage.transient + in_transit,
         free=max(0, ceiling - usage.total),
     )
 
@@ -98,7 +98,7 @@ def _running(replica: Replica, sequence: Sequence) -> RequestStatus:
         update={
             "state": "prefill" if sequence.prefilling else "decode",
             "runner": replica.index,
-            "cached_tokens": sequence.cached,
+            "cached_tokens": sequence.request.cached,
             "computed_tokens": sequence.computed,
         }
     )

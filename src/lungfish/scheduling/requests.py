@@ -1,16 +1,79 @@
-"""Every live request: the queue, and what the front is told as each moves on or ends."""
+"""Every live request: its tokens, its place in the queue, and what the front is told as it moves on or ends."""
 
 from bisect import insort
 from collections import Counter
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
+from lungfish.cache.chain import Chain
+from lungfish.messages.job import Job
 from lungfish.messages.refusal import Refusal
+from lungfish.messages.retries import Retries
 from lungfish.messages.runner import Advance
 from lungfish.messages.scheduler import Failed, Generated, Interrupted, Prefilled, Resubmit
-from lungfish.scheduling.request import Request
-from lungfish.scheduling.sequence import Sequence
-from lungfish.scheduling.starting import Started
+from lungfish.scheduling.rates import MAX_CHUNK, round_chunk
 from lungfish.scheduling.world import World
-from lungfish.tokens import TOKEN_BYTES
+from lungfish.tokens import TOKEN_BYTES, count, unpack
+
+
+class Wait(Enum):
+    """Why a request cannot start yet."""
+
+    SLOT = auto()
+    MEMORY = auto()
+    CACHE = auto()  # Entries are being loaded, saved or freed.
+    PREFIX = auto()  # Another sequence is computing its prefix.
+
+
+@dataclass(eq=False)
+class Request:
+    job: Job
+    arrival: int
+    retries: Retries = field(default_factory=Retries)
+    chunk_limit: int = MAX_CHUNK
+    cached: int = 0  # Prompt tokens that its last start took from the cache.
+    paused: bool = False
+    ended: bool = False
+    chain: Chain = field(init=False)
+    _waiting_since: dict[Wait, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.chain = Chain(self.job.prompt, self.job.system_end)
+
+    @property
+    def prompt_length(self) -> int:
+        return count(self.job.prompt)
+
+    @property
+    def known(self) -> int:
+        return len(self.chain)
+
+    @property
+    def reply(self) -> bytes:
+        return bytes(self.chain.tokens[len(self.job.prompt) :])
+
+    @property
+    def last_position(self) -> int:
+        """The most tokens that it can need computed: the last of a reply is never fed back."""
+        return self.prompt_length + self.job.max_tokens - 1
+
+    @property
+    def complete(self) -> bool:
+        [last] = unpack(bytes(self.chain.tokens[-TOKEN_BYTES:]))
+        return self.job.ends_at(self.known - self.prompt_length, last)
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+
+    def waited(self, reason: Wait, now: float) -> float:
+        """The seconds since this was first asked for that reason. They count anew after a start."""
+        return now - self._waiting_since.setdefault(reason, now)
+
+    def stop_waiting(self, reason: Wait) -> None:
+        self._waiting_since.pop(reason, None)
+
+    def shrink_chunks(self, too_large: int) -> None:
+        self.chunk_limit = round_chunk(min(too_large, self.chunk_limit) / 4)
 
 
 class Requests(dict[str, Request]):
@@ -22,7 +85,7 @@ class Requests(dict[str, Request]):
 
     def enqueue(self, request: Request) -> None:
         self[request.job.id] = request
-        request.yielding_since = request.squeezed_since = None
+        request._waiting_since.clear()
         insort(self.queue, request, key=lambda each: each.arrival)
 
     def resume(self, resubmit: Resubmit) -> None:
@@ -43,32 +106,30 @@ class Requests(dict[str, Request]):
             self._world.log("request failed", warning=True, request=request.job.id, cause=refusal.kind)
             self._world.to_front(Failed(id=request.job.id, refusal=refusal))
 
-    def started(self, started: Started) -> None:
-        sequence, request = started.sequence, started.sequence.request
+    def started(self, request: Request, computed: int, from_disk: int) -> None:
         self.queue.remove(request)
+        request.cached = min(computed, request.prompt_length)
         self.totals.update(
             looked_up_tokens=request.known,
-            ram_tokens=sequence.computed - started.from_disk,
-            disk_tokens=started.from_disk,
-            recomputed_tokens=max(0, request.retries.furthest - sequence.computed),
+            ram_tokens=computed - from_disk,
+            disk_tokens=from_disk,
+            recomputed_tokens=max(0, request.retries.furthest - computed),
         )
-        self._tell_prefill(sequence)
+        self._tell_prefill(request, computed)
 
-    def advance(self, sequence: Sequence, advance: Advance) -> None:
-        request = sequence.request
-        behind = request.known - sequence.computed
-        if behind > 1:
-            self.totals["prefill_tokens"] += max(0, min(behind, advance.computed - sequence.computed))
-        sequence.computed = advance.computed
-        before, request.retries = request.retries, request.retries.reached(advance.computed)
-        if before.failures != request.retries.failures:
+    def advance(self, request: Request, computed_before: int, advance: Advance) -> None:
+        if request.known - computed_before > 1:
+            self.totals["prefill_tokens"] += max(0, min(request.known, advance.computed) - computed_before)
+        failures = request.retries.failures
+        request.retries = request.retries.reached(advance.computed)
+        if request.retries.failures != failures:
             self._world.to_front(Interrupted(id=request.job.id, retries=request.retries))
         if not advance.tokens:
-            self._tell_prefill(sequence)
+            self._tell_prefill(request, advance.computed)
             return
         assert advance.position == request.known - request.prompt_length, "a runner skipped or repeated a token"
         request.chain.extend(advance.tokens)
-        self.totals["generated_tokens"] += len(advance.tokens) // TOKEN_BYTES
+        self.totals["generated_tokens"] += count(advance.tokens)
         if not request.ended:
             self._world.to_front(
                 Generated(
@@ -78,10 +139,9 @@ class Requests(dict[str, Request]):
         if request.complete:
             self.end(request)
 
-    def _tell_prefill(self, sequence: Sequence) -> None:
-        request = sequence.request
+    def _tell_prefill(self, request: Request, computed: int) -> None:
         if not request.ended and request.known == request.prompt_length:
-            self._world.to_front(Prefilled(id=request.job.id, computed=sequence.computed, cached=sequence.cached))
+            self._world.to_front(Prefilled(id=request.job.id, computed=computed, cached=request.cached))
 
     def preempted(self, request: Request) -> None:
         if not request.ended:
@@ -90,7 +150,7 @@ class Requests(dict[str, Request]):
             self.enqueue(request)
 
     def interrupted(self, request: Request, refusal: Refusal) -> bool:
-        """The retry rule. Tells whether the request has failed for good."""
+        """Requeues it, or ends it with `refusal` if it has no try left. Tells whether it was ended."""
         if request.ended:
             return False
         request.retries = request.retries.failed()

@@ -1,26 +1,19 @@
 """The scheduler as a state machine: messages come in, and `schedule` makes the decisions that they call for."""
 
-from lungfish.cache.chain import Chain
 from lungfish.errors import StartupError
 from lungfish.memory.ledger import Ledger, Urgency
-from lungfish.messages import persistence as disk
-from lungfish.messages import runner
+from lungfish.messages import persistence, runner
 from lungfish.messages import scheduler as front
 from lungfish.messages.control import Ready, ResetBackoff, Running
-from lungfish.messages.entry import BLOCK
 from lungfish.messages.refusal import Broken, QueueFull, Refusal
 from lungfish.messages.retries import MAX_FAILURES
-from lungfish.scheduling import keeping, leases, transfers
-from lungfish.scheduling.disk import Shelf
+from lungfish.scheduling.disk import DiskTier
 from lungfish.scheduling.dispatch import Dispatcher
-from lungfish.scheduling.model import Model
-from lungfish.scheduling.models import Models
-from lungfish.scheduling.pace import MAX_CHUNK
+from lungfish.scheduling.models import Model, Models
 from lungfish.scheduling.pressure import relieve
 from lungfish.scheduling.replica import Replica
 from lungfish.scheduling.report import report
-from lungfish.scheduling.request import Request
-from lungfish.scheduling.requests import Requests
+from lungfish.scheduling.requests import Request, Requests
 from lungfish.scheduling.world import World
 from lungfish.settings import ModelSpec, Settings
 
@@ -38,7 +31,7 @@ class Scheduler:
     def __init__(self, world: World, settings: Settings, running: Running) -> None:
         self.models = Models(world, settings)
         self.requests = Requests(world)
-        self.shelves: dict[str, Shelf] = {}
+        self.disks: dict[str, DiskTier] = {}  # By setup.
         self.due = False  # Whether `schedule` has anything to do. Most steps of decoding leave it nothing.
         self._world = world
         self._settings = settings
@@ -47,8 +40,7 @@ class Scheduler:
         self._starting_up = not running.restarted
         self.models.add(settings.model)
         for spec in running.models:
-            model = self.models.add(spec)
-            model.started, model.inherited = True, running.restarted
+            self.models.adopt(spec, inherited=running.restarted)
         if running.restarted:
             world.to_supervisor(Ready())
 
@@ -63,16 +55,15 @@ class Scheduler:
             self._size_up(model)
         self.models.stop_idle(spared={request.job.model for request in self.requests.queue})
         for replica in self.models.replicas:
-            transfers.expire(replica)
-            replica.halt_ended()
+            replica.tidy()
         strained = [ledger for ledger in self.models.ledgers.values() if not self._sustain(ledger)]
         self._start_waiting(strained)
         for replica in self.models.replicas:
-            if replica.ledger not in strained:
-                transfers.save(replica)
-                transfers.warm(replica)
+            replica.cache.transfer(start_new=replica.ledger not in strained)
         for ledger in self.models.ledgers.values():
             ledger.shed(max(ledger.usage().cache - ledger.cache_limit, -ledger.free), Urgency.POLITE)
+        for replica in self.models.replicas:
+            replica.sync()
         self.models.launch()
 
     def _size_up(self, model: Model) -> None:
@@ -91,27 +82,24 @@ class Scheduler:
         """Keeps a device's running sequences going, and tells whether there may be room for more."""
         replicas = [replica for replica in self.models.replicas if replica.ledger is ledger]
         well = relieve(ledger, replicas)
-        # Before anything starts, so that no old plan's chunk meets a new sequence's state.
+        # Before anything starts, since a new sequence may get the memory of the old plan's chunk.
         for replica in replicas:
-            leases.renew(replica)
+            replica.renew()
         return well
 
     def _start_waiting(self, strained: list[Ledger]) -> None:
         # Only now, so that the pins of the last round have held through this one's evictions.
         for replica in self.models.replicas:
-            replica.pinned.clear()
+            replica.cache.unpin()
         waiting = len(self.requests.queue)
         self._dispatcher.dispatch(strained)
         if len(self.requests.queue) != waiting:
             for replica in self.models.replicas:
-                leases.renew(replica)
+                replica.renew()
 
     def model_failed(self, name: str, message: str) -> None:
         self.due = True
-        if model := self.models.get(name):
-            # The supervisor may have started it again by now, on an order that crossed this news.
-            self.models.stop(model)
-            model.capacity = model.wanted_behind = None
+        self.models.fail(name)
         self._world.to_front(front.NotOpened(model=name, message=message))
         for request in [request for request in self.requests.values() if request.job.model == name]:
             self.requests.end(request, Broken(message=message))
@@ -128,18 +116,18 @@ class Scheduler:
             case front.Cancel(id=id) if id in self.requests:
                 self.requests.end(self.requests[id])
             case front.Pause(id=id, paused=paused) if id in self.requests:
-                self.requests[id].paused = paused
+                self.requests[id].pause(paused)
             case front.Inspect():
                 self._world.to_front(
-                    report(self._settings, self.models, self.requests, list(self.shelves.values()), self._disk_bytes)
+                    report(self._settings, self.models, self.requests, list(self.disks.values()), self._disk_bytes)
                 )
 
     def _open(self, spec: ModelSpec) -> None:
         model = self.models.add(spec)
         if model.capacity:
             self._world.to_front(front.Opened(model=model.name, capacity=model.capacity))
-        elif not model.wanted:
-            model.wanted_behind = max((request.arrival for request in self.requests.values()), default=-1)
+        else:
+            self.models.want(model, behind=max((request.arrival for request in self.requests.values()), default=-1))
 
     def _submit(self, request: Request) -> None:
         model = self.models[request.job.model]
@@ -156,85 +144,51 @@ class Scheduler:
         self.due = True
         for request in list(self.requests.values()):
             self.requests.end(request)
-        for model in self.models.values():
-            model.wanted_behind = None
+        self.models.want_none()
 
     def from_runner(self, index: int, message: runner.Report) -> None:
-        if isinstance(message, runner.Hello):
-            self._welcome(index, message)
-        elif replica := self._replica(index):
-            if isinstance(message, runner.Stepped):
-                self._stepped(replica, message)
-            else:
-                self._heard(replica, message)
+        replica = self._replica(index)
+        self.due |= not isinstance(message, runner.Stepped)
+        match message:
+            case runner.Hello():
+                self._welcome(index, message)
+            case runner.Stepped() if replica:
+                self.due |= replica.stepped(message)
+            case runner.Halted() if replica:
+                replica.halted(message.attempt, message.computed)
+            case runner.Faulted() if replica:
+                self._faulted(replica, message)
+            case runner.Loaded() | runner.Missed() if replica:
+                replica.cache.hear(message)
+            case runner.Freed() if replica:
+                replica.ledger.freed(index)
+            case runner.Reading() if replica:
+                replica.read(message)
 
     def _replica(self, index: int) -> Replica | None:
         return next((replica for replica in self.models.replicas if replica.index == index), None)
 
     def _welcome(self, index: int, hello: runner.Hello) -> None:
-        self.due = True
         if not (model := self.models.expecting(hello.model, index)):
             return
-        if self._settings.disk_cache and hello.reuse != "never" and hello.setup not in self.shelves:
-            self.shelves[hello.setup] = Shelf(self._world, hello.setup, hello.model)
+        if self._settings.disk_cache and hello.reuse != "never" and hello.setup not in self.disks:
+            self.disks[hello.setup] = DiskTier(self._world, hello.setup, hello.model)
         caching = self._settings.prompt_cache != 0 or self._settings.disk_cache != 0
-        shelf = self.shelves.get(hello.setup)
-        replica = Replica(self._world, index, hello, self.models.ledger(hello.device), shelf, model.pace, caching)
-        self.models.join(model, replica)
-        model.pace.remembered_rate = self._world.recall_rate(hello.setup)
-        for entry in sorted(hello.held, key=lambda entry: -entry.end):
-            replica.ram.add(entry)
+        ledger, disk = self.models.ledger(hello.device), self.disks.get(hello.setup)
+        self.models.join(model, Replica(self._world, index, hello, self.requests, ledger, disk, model.rates, caching))
         for parked in hello.parked:
             self._dispatcher.number_after(parked.attempt)
-            chain = Chain(parked.tokens)
-            keeping.hand_over(replica, parked.attempt, chain, len(chain))
-        if shelf:
-            shelf.ask()
-
-    def _stepped(self, replica: Replica, step: runner.Stepped) -> None:
-        replica.stepped_at = self._world.now
-        if step.chunk:
-            self.due = True
-            replica.predictor.observe(step.chunk)
-            if replica.pace.prefilled(step.chunk):
-                self._world.remember_rate(replica.hello.setup, replica.pace.remembered_rate)
-            replica.oldest_first = not replica.oldest_first
-        for advance in step.advances:
-            if not (sequence := replica.sequences.get(advance.attempt)):
-                continue
-            blocks, alone = sequence.computed // BLOCK, sequence.request.alone
-            self.requests.advance(sequence, advance)
-            passed = any(position <= sequence.computed for position in sequence.granted)
-            if passed or sequence.computed // BLOCK != blocks:
-                keeping.keep_up(replica, sequence)
-                self.due = True
-            self.due |= alone or sequence.request.ended or leases.needs_growth(sequence)
-
-    def _heard(self, replica: Replica, message: runner.Report) -> None:
-        self.due = True
-        match message:
-            case runner.Halted(attempt=attempt, computed=computed) if sequence := replica.sequences.get(attempt):
-                sequence.computed = computed
-                keeping.release(replica, sequence)
-                self.requests.preempted(sequence.request)
-            case runner.Faulted():
-                self._faulted(replica, message)
-            case runner.Loaded():
-                transfers.loaded(replica, message)
-            case runner.Missed(keys=keys):
-                transfers.missed(replica, keys)
-            case runner.Reading(spare=spare):
-                replica.reading = message
-                replica.ledger.read(spare)
+        if disk:
+            disk.ask_inventory()
 
     def _faulted(self, replica: Replica, fault: runner.Faulted) -> None:
-        for sequence in [replica.sequences.pop(attempt) for attempt in fault.attempts if attempt in replica.sequences]:
-            if fault.cause == "exception":
-                self.requests.end(sequence.request, Broken(message=fault.message))
+        for attempt in fault.attempts:
+            if not (request := replica.lose(attempt, short_of_memory=fault.cause == "memory")):
+                continue
+            if fault.cause == "memory":
+                self.requests.interrupted(request, _OUT_OF_MEMORY)
             else:
-                # A plan that only decodes has the smallest chunk, which says nothing of what would fit.
-                sequence.request.ran_out_of_memory(replica.planned_chunk if sequence.prefilling else MAX_CHUNK)
-                self.requests.interrupted(sequence.request, _OUT_OF_MEMORY)
+                self.requests.end(request, Broken(message=fault.message))
         if fault.cause == "memory":
             replica.ledger.shed(replica.ledger.usage().cache, Urgency.FORCED)
 
@@ -243,27 +197,29 @@ class Scheduler:
         if not (replica := self._replica(index)):
             return
         self.models.leave(replica)
-        for sequence in replica.sequences.values():
-            # The kernel's answer to a lack of memory is a kill, and MLX's on CPU is a crash.
-            if sequence.prefilling:
-                sequence.request.ran_out_of_memory(replica.planned_chunk)
+        for sequence in list(replica.sequences.values()):
+            # A death in prefill may be for lack of memory: the kernel kills for that, and MLX on CPU crashes.
+            replica.lose(sequence.attempt, short_of_memory=sequence.prefilling)
             if self.requests.interrupted(sequence.request, _KILLS_RUNNER):
                 self._world.to_supervisor(ResetBackoff(runner=index))
 
     def disk_linked(self) -> None:
-        for shelf in self.shelves.values():
-            shelf.ask()
+        for disk in self.disks.values():
+            disk.ask_inventory()
 
-    def from_disk(self, news: disk.News) -> None:
+    def from_disk(self, news: persistence.News) -> None:
         self.due = True
-        if isinstance(news, disk.DiskUsage):
+        if isinstance(news, persistence.DiskUsage):
             self._disk_bytes = news.bytes
-        elif shelf := self.shelves.get(news.setup):
-            transfers.hear(shelf, [replica for replica in self.models.replicas if replica.shelf is shelf], news)
+        elif disk := self.disks.get(news.setup):
+            disk.hear(news)
+            for replica in self.models.replicas:
+                if replica.hello.setup == news.setup:
+                    replica.cache.hear(news)
 
     def disk_gone(self) -> None:
         self.due = True
-        for shelf in self.shelves.values():
-            shelf.close()
+        for disk in self.disks.values():
+            disk.close()
         for replica in self.models.replicas:
-            transfers.disk_gone(replica)
+            replica.cache.disk_gone()

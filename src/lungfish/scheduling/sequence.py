@@ -4,10 +4,16 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 
 from lungfish.cache.chain import Chain
-from lungfish.messages.entry import BLOCK, Entry
+from lungfish.memory.ledger import Ledger, Urgency
+from lungfish.messages.entry import BLOCK, Entry, whole_blocks
+from lungfish.messages.footprint import Footprint
+from lungfish.messages.runner import Lease
 from lungfish.scheduling.checkpoints import INTERVAL
-from lungfish.scheduling.request import Request
+from lungfish.scheduling.requests import Request
 from lungfish.tokens import TOKEN_BYTES
+
+_RENEW_WITHIN = 64  # Tokens. A lease is renewed this long before it runs out, so decoding never waits.
+_CHUNKS_AHEAD = 2
 
 
 @dataclass(eq=False)
@@ -16,31 +22,94 @@ class Sequence:
 
     request: Request
     attempt: int
+    footprint: Footprint
     computed: int
     reserved: int  # The ledger holds the state of this many tokens.
-    marks: set[int]  # Positions worth a checkpoint.
-    interval: bool  # Whether every INTERVAL is one too.
-    cached: int = field(init=False)
+    _wanted: set[int]  # Positions worth a checkpoint.
+    _periodic: bool  # Its state cannot be cut back, so every INTERVAL is one too, and each needs a snapshot.
+    _checkpoints: dict[int, int] = field(default_factory=dict)  # Those to come, and the bytes reserved for each.
     leased: int = field(init=False)  # The furthest that any plan has let it go.
-    granted: dict[int, int] = field(default_factory=dict)  # Checkpoints to come, and the bytes held for each.
-    saved: int = 0  # This many leading blocks are on disk.
     halting: bool = False
 
     def __post_init__(self) -> None:
         self.leased = self.computed
-        self.cached = min(self.computed, self.request.prompt_length)
 
     @property
     def chain(self) -> Chain:
         return self.request.chain
 
     @property
+    def remaining(self) -> int:
+        return self.request.known - self.computed
+
+    @property
     def prefilling(self) -> bool:
-        return self.request.known - self.computed > 1
+        return self.remaining > 1
 
     @property
     def active(self) -> bool:
         return not self.halting and not self.request.paused
+
+    @property
+    def bytes(self) -> int:
+        return self.footprint.state(self.reserved) + sum(self._checkpoints.values())
+
+    @property
+    def next_reservation(self) -> int:
+        return min(self.request.last_position, whole_blocks(self.reserved + 1))
+
+    @property
+    def needs_growth(self) -> bool:
+        return self.active and self.reserved - self.computed < _RENEW_WITHIN and self.reserved < self.next_reservation
+
+    def grow(self) -> None:
+        self.reserved = self.next_reservation
+
+    def halt(self) -> None:
+        self.halting = True
+
+    def advance(self, computed: int) -> bool:
+        """Tells whether it has passed a block boundary or a checkpoint."""
+        before, self.computed = self.computed, computed
+        return before // BLOCK != computed // BLOCK or any(position <= computed for position in self._checkpoints)
+
+    def horizon(self, chunk: int) -> int:
+        """How far its next lease goes."""
+        ahead = self.computed + _CHUNKS_AHEAD * chunk
+        return ahead if ahead < self.request.known else self.reserved
+
+    def lease(self, chunk: int) -> Lease:
+        until = self.horizon(chunk)
+        self.leased = max(self.leased, until)
+        snapshots = tuple(sorted(self._checkpoints)) if self._periodic else ()
+        return Lease(attempt=self.attempt, until=until, reserved=self.reserved, chunk=chunk, snapshots=snapshots)
+
+    def want_checkpoint(self, position: int) -> None:
+        """It comes too late where a lease already reaches that far."""
+        self._wanted.add(position)
+
+    def reserve_checkpoints(self, chunk: int, ledger: Ledger) -> None:
+        """For those within its next lease. Where there is no room for one, the sequence goes on without it."""
+        for position in self._unleased_checkpoints(self.horizon(chunk)):
+            size = self.footprint.entry(
+                Entry(kind="checkpoint", key="", parent="", start=position - position % BLOCK, end=position)
+            )
+            if position not in self._checkpoints and ledger.make_room(size, Urgency.POLITE):
+                self._checkpoints[position] = size
+
+    def last_checkpoint(self, limit: int) -> int:
+        """The furthest that it is going to take within `limit`, or 0."""
+        return max((at for at in (*self._checkpoints, *self._unleased_checkpoints(limit)) if at <= limit), default=0)
+
+    def pop_checkpoint(self) -> int | None:
+        """The first checkpoint that it has passed, whose bytes it no longer holds."""
+        if position := min((at for at in self._checkpoints if at <= self.computed), default=None):
+            del self._checkpoints[position]
+        return position
+
+    def _unleased_checkpoints(self, end: int) -> list[int]:
+        periodic = range((self.leased // INTERVAL + 1) * INTERVAL, end + 1, INTERVAL) if self._periodic else ()
+        return sorted({*periodic, *(position for position in self._wanted if self.leased < position <= end)})
 
     @property
     def blocks(self) -> list[Entry]:
@@ -52,11 +121,6 @@ class Sequence:
             and entry.kind == "block"
             and self.chain.blocks[entry.start // BLOCK].key == entry.key
         )
-
-    def marks_within(self, start: int, end: int) -> list[int]:
-        """Positions worth a checkpoint, after `start` and up to `end`."""
-        regular = range(start - start % INTERVAL + INTERVAL, end + 1, INTERVAL) if self.interval else ()
-        return sorted({*regular, *(mark for mark in self.marks if start < mark <= end)})
 
     def shared_with(self, other: Chain) -> int:
         """How many leading tokens two chains have in common."""

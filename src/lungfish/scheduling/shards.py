@@ -1,6 +1,7 @@
 """Makes the ranks of a sharded model look like one runner, with one prompt cache, to the rest of the scheduler."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lungfish.messages import persistence as disk
@@ -13,7 +14,7 @@ from lungfish.scheduling.world import World
 from lungfish.settings import ModelSpec, Settings
 
 _JOIN = "+"  # Between the ranks' setups, in the name of the group's.
-_RESTRICTION = ("anywhere", "checkpoints", "never")
+_REUSE = ("anywhere", "checkpoints", "never")  # From the most to the least.
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Rank:
     index: int
     hello: runner.Hello
     reading: runner.Reading
+    freed: int = 0  # How often it has reported that.
 
 
 @dataclass
@@ -28,11 +30,17 @@ class Group:
     """Its memory is that of the tightest rank, with the heaviest rank's weights."""
 
     ranks: dict[int, Rank] = field(default_factory=dict)
-    arriving: dict[str, set[int]] = field(default_factory=dict)  # By key: the runners that have yet to load it.
+    awaited: dict[str, set[int]] = field(default_factory=dict)  # By key: the runners that have yet to load it.
+    partial: dict[str, Entry] = field(default_factory=dict)  # Those of these entries that some rank has.
 
     @property
     def members(self) -> list[Rank]:
         return [self.ranks[number] for number in sorted(self.ranks)]
+
+    @property
+    def leader(self) -> int:
+        """Rank 0's index, by which the scheduler knows the group."""
+        return self.ranks[0].index
 
     @property
     def weights(self) -> int:
@@ -64,7 +72,7 @@ class Group:
             update={
                 "setup": _JOIN.join(hello.setup for hello in hellos),
                 "device": _JOIN.join(hello.device for hello in hellos),
-                "reuse": max((hello.reuse for hello in hellos), key=_RESTRICTION.index),
+                "reuse": max((hello.reuse for hello in hellos), key=_REUSE.index),
                 "ceiling": room + self.weights,
                 "footprint": fullest.model_copy(update=largest),
                 "reading": self.reading(),
@@ -72,12 +80,124 @@ class Group:
         )
 
 
-class Fanout:
-    """A `World` in which whatever is told to a group is told to each of its ranks."""
+class Shards:
+    """Stands between a scheduler and its world. All that runners and the disk say must come in through it.
 
-    def __init__(self, world: World) -> None:
-        self.groups: dict[int, Group] = {}  # By the index of rank 0.
+    A command goes to every rank. Ranks compute the same steps, so rank 0 speaks for all. An entry counts as loaded or
+    stored, and memory as freed, only once that is so on every rank.
+    """
+
+    def __init__(self, world: World, settings: Settings, running: Running) -> None:
         self._world = world
+        self._groups: dict[int, Group] = {}  # By leader.
+        self._forming: dict[int, Group] = {}  # By `Shard.group`.
+        self._on_disk: dict[str, dict[str, Entry]] = {}  # By a rank's setup.
+        self.scheduler = Scheduler(self, settings, running)
+
+    def to_runner(self, runner: int, command: runner.Command) -> None:
+        for rank in self._groups[runner].members:
+            self._world.to_runner(rank.index, command)
+
+    def to_persistence(self, order: disk.Order) -> None:
+        for number, setup in enumerate(order.setup.split(_JOIN)):
+            own: dict[str, object] = {"setup": setup}
+            if isinstance(order, disk.Read):
+                group = self._groups[order.runner]
+                group.awaited[order.key] = {rank.index for rank in group.members}
+                own["runner"] = group.ranks[number].index
+            self._world.to_persistence(order.model_copy(update=own))
+
+    def from_runner(self, index: int, message: runner.Report) -> None:
+        if isinstance(message, runner.Hello):
+            self._gather(index, message)
+        elif found := self._find(index):
+            group, rank = found
+            match message:
+                case runner.Reading():
+                    rank.reading = message
+                    if index == group.leader:
+                        self.scheduler.from_runner(group.leader, group.reading())
+                case runner.Freed():
+                    rank.freed += 1
+                    if all(other.freed >= rank.freed for other in group.members):
+                        self.scheduler.from_runner(group.leader, message)
+                case runner.Loaded():
+                    self._loaded(group, index, message)
+                case _ if index == group.leader or isinstance(message, runner.Missed):
+                    self.scheduler.from_runner(group.leader, message)
+
+    def runner_gone(self, index: int) -> None:
+        for number, group in list(self._forming.items()):
+            if any(rank.index == index for rank in group.members):
+                del self._forming[number]
+        if found := self._find(index):
+            self.scheduler.runner_gone(found[0].leader)
+            del self._groups[found[0].leader]
+
+    def from_disk(self, news: disk.News) -> None:
+        match news:
+            case disk.DiskUsage():
+                self.scheduler.from_disk(news)
+                return
+            case disk.Inventory(entries=entries):
+                self._on_disk[news.setup] = {entry.key: entry for entry in entries}
+            case disk.Stored(entry=entry):
+                self._on_disk.get(news.setup, {})[entry.key] = entry
+            case disk.Lost(keys=keys):
+                for key in keys:
+                    self._on_disk.get(news.setup, {}).pop(key, None)
+        for whole in self.scheduler.disks:
+            if news.setup in (setups := whole.split(_JOIN)) and all(setup in self._on_disk for setup in setups):
+                self._pass_on(news.model_copy(update={"setup": whole}), [self._on_disk[setup] for setup in setups])
+        for group in self._groups.values():
+            if isinstance(news, disk.Lost) and any(rank.hello.setup == news.setup for rank in group.members):
+                self._abandon(group, news.keys)
+
+    def disk_gone(self) -> None:
+        self._on_disk.clear()
+        self.scheduler.disk_gone()
+        for group in self._groups.values():
+            self._abandon(group, list(group.awaited))
+
+    def _find(self, index: int) -> tuple[Group, Rank] | None:
+        ranks = ((group, rank) for group in self._groups.values() for rank in group.members)
+        return next(((group, rank) for group, rank in ranks if rank.index == index), None)
+
+    def _gather(self, index: int, hello: runner.Hello) -> None:
+        assert hello.shard
+        group = self._forming.setdefault(hello.shard.group, Group())
+        group.ranks[hello.shard.rank] = Rank(index, hello, hello.reading)
+        if len(group.ranks) == hello.shard.ranks:
+            self._groups[group.leader] = self._forming.pop(hello.shard.group)
+            self.scheduler.from_runner(group.leader, group.hello())
+
+    def _loaded(self, group: Group, index: int, report: runner.Loaded) -> None:
+        key = report.entry.key
+        group.partial[key] = report.entry
+        if key in group.awaited:
+            group.awaited[key].discard(index)
+            if report.usable and group.awaited[key]:
+                return
+            self.scheduler.from_runner(group.leader, report)
+            if report.usable:
+                del group.partial[key]
+        self._abandon(group, [key])
+
+    def _abandon(self, group: Group, keys: Iterable[str]) -> None:
+        """Stops waiting for these entries. The scheduler has too, so it drops the parts that it is told have come."""
+        for key in keys:
+            group.awaited.pop(key, None)
+            if entry := group.partial.pop(key, None):
+                self.scheduler.from_runner(group.leader, runner.Loaded(entry=entry, usable=True))
+
+    def _pass_on(self, news: disk.News, parts: list[dict[str, Entry]]) -> None:
+        if isinstance(news, disk.Inventory):
+            complete = (entry for key, entry in parts[0].items() if all(key in part for part in parts))
+            self.scheduler.from_disk(disk.Inventory(setup=news.setup, entries=tuple(complete)))
+        elif not isinstance(news, disk.Stored) or all(news.entry.key in part for part in parts):
+            self.scheduler.from_disk(news)
+
+    # The rest of `World` is the same with ranks as without.
 
     @property
     def now(self) -> float:
@@ -85,19 +205,6 @@ class Fanout:
 
     def to_front(self, message: ToFront) -> None:
         self._world.to_front(message)
-
-    def to_runner(self, runner: int, command: runner.Command) -> None:
-        for rank in self.groups[runner].members:
-            self._world.to_runner(rank.index, command)
-
-    def to_persistence(self, order: disk.Order) -> None:
-        for number, setup in enumerate(order.setup.split(_JOIN)):
-            own: dict[str, object] = {"setup": setup}
-            if isinstance(order, disk.Read):
-                group = self.groups[order.runner]
-                group.arriving[order.key] = {rank.index for rank in group.members}
-                own["runner"] = group.ranks[number].index
-            self._world.to_persistence(order.model_copy(update=own))
 
     def to_supervisor(self, message: FromChild) -> None:
         self._world.to_supervisor(message)
@@ -113,102 +220,3 @@ class Fanout:
 
     def log(self, event: str, *, warning: bool = False, **facts: object) -> None:
         self._world.log(event, warning=warning, **facts)
-
-
-class ShardedScheduler(Scheduler):
-    """Ranks compute the same steps, so rank 0 speaks for all. An entry counts only once every rank has its part."""
-
-    def __init__(self, world: World, settings: Settings, running: Running) -> None:
-        self._fanout = Fanout(world)
-        self._forming: dict[int, Group] = {}
-        self._parts: dict[str, dict[str, Entry]] = {}  # By a rank's setup: what the disk holds of it.
-        super().__init__(self._fanout, settings, running)
-
-    def _group_of(self, index: int) -> tuple[int, Group, Rank] | None:
-        found = ((leader, group, rank) for leader, group in self._fanout.groups.items() for rank in group.members)
-        return next((each for each in found if each[2].index == index), None)
-
-    def from_runner(self, index: int, message: runner.Report) -> None:
-        if isinstance(message, runner.Hello):
-            self._gather(index, message)
-        elif found := self._group_of(index):
-            leader, group, rank = found
-            match message:
-                case runner.Reading():
-                    rank.reading = message
-                    if index == leader:
-                        super().from_runner(leader, group.reading())
-                case runner.Loaded():
-                    self._loaded(leader, group, index, message)
-                case _ if index == leader or isinstance(message, runner.Missed):
-                    super().from_runner(leader, message)
-
-    def _gather(self, index: int, hello: runner.Hello) -> None:
-        assert hello.shard
-        group = self._forming.setdefault(hello.shard.group, Group())
-        group.ranks[hello.shard.rank] = Rank(index, hello, hello.reading)
-        if len(group.ranks) == hello.shard.ranks:
-            self._fanout.groups[group.ranks[0].index] = self._forming.pop(hello.shard.group)
-            super().from_runner(group.ranks[0].index, group.hello())
-
-    def _loaded(self, leader: int, group: Group, index: int, report: runner.Loaded) -> None:
-        key = report.entry.key
-        if report.usable and (awaited := group.arriving.get(key, set()) - {index}):
-            group.arriving[key] = awaited
-            return
-        expected = group.arriving.pop(key, None)
-        if expected:
-            super().from_runner(leader, report)
-        if not (expected and report.usable):
-            self._discard(leader, [key])
-
-    def _discard(self, leader: int, keys: list[str]) -> None:
-        """Frees the parts of entries that only some ranks could load."""
-        replica = self._replica(leader)
-        if replica and (strays := tuple(key for key in keys if key not in replica.ram)):
-            replica.send(runner.Drop(keys=strays))
-
-    def runner_gone(self, index: int) -> None:
-        self._forming = {
-            number: group
-            for number, group in self._forming.items()
-            if all(rank.index != index for rank in group.members)
-        }
-        if found := self._group_of(index):
-            super().runner_gone(found[0])
-            del self._fanout.groups[found[0]]
-
-    def from_disk(self, news: disk.News) -> None:
-        match news:
-            case disk.DiskUsage():
-                super().from_disk(news)
-                return
-            case disk.Inventory(entries=entries):
-                self._parts[news.setup] = {entry.key: entry for entry in entries}
-            case disk.Stored(entry=entry):
-                self._parts.get(news.setup, {})[entry.key] = entry
-            case disk.Lost(keys=keys):
-                for key in keys:
-                    self._parts.get(news.setup, {}).pop(key, None)
-                for leader, group in self._fanout.groups.items():
-                    if any(rank.hello.setup == news.setup for rank in group.members):
-                        self._abandon_loads(leader, group, keys)
-        for whole in self.shelves:
-            if news.setup in (setups := whole.split(_JOIN)) and all(setup in self._parts for setup in setups):
-                self._pass_on(news.model_copy(update={"setup": whole}), [self._parts[setup] for setup in setups])
-
-    def _pass_on(self, news: disk.News, parts: list[dict[str, Entry]]) -> None:
-        if isinstance(news, disk.Inventory):
-            complete = (entry for key, entry in parts[0].items() if all(key in part for part in parts))
-            super().from_disk(disk.Inventory(setup=news.setup, entries=tuple(complete)))
-        elif not isinstance(news, disk.Stored) or all(news.entry.key in part for part in parts):
-            super().from_disk(news)
-
-    def disk_gone(self) -> None:
-        self._parts.clear()
-        for leader, group in self._fanout.groups.items():
-            self._abandon_loads(leader, group, tuple(group.arriving))
-        super().disk_gone()
-
-    def _abandon_loads(self, leader: int, group: Group, keys: tuple[str, ...]) -> None:
-        self._discard(leader, [key for key in keys if group.arriving.pop(key, None)])

@@ -1,6 +1,7 @@
 """How fast a runner prefills and loads, and the choices that follow from it."""
 
 from collections import deque
+from math import log2
 
 from lungfish.memory.chunks import MIN_CHUNK
 from lungfish.messages.runner import Chunk
@@ -18,42 +19,49 @@ _LOAD_GRACE_SECONDS = 0.5
 _LEAST_MEASURED_BYTES = 8 << 20
 
 
-class Pace:
+def round_chunk(tokens: float) -> int:
+    """Down to a power of two, so that shapes recur."""
+    return 1 << int(log2(min(MAX_CHUNK, max(MIN_CHUNK, tokens))))
+
+
+class Rates:
     def __init__(self) -> None:
-        self.remembered_rate = 0.0  # From an earlier server, for the first prompt after a restart.
+        self._remembered = 0.0  # From an earlier server, for the first prompt after a restart.
         # The best of a few, since a first use of a shape pays for compiling its kernels.
         self._prefill_rates: deque[float] = deque(maxlen=4)
         self._loaded_bytes = 0.0
         self._load_seconds = 0.0
 
     @property
-    def prefill_rate(self) -> float:
+    def prefill(self) -> float:
         """In tokens a second, or 0 while it is unknown."""
-        return max(self._prefill_rates, default=self.remembered_rate)
+        return max(self._prefill_rates, default=self._remembered)
+
+    def recall(self, prefill: float) -> None:
+        self._remembered = prefill
 
     def prefilled(self, chunk: Chunk) -> bool:
-        """Tells whether `remembered_rate` has changed, which is seldom."""
+        """Tells whether the rate has moved far enough to be worth remembering anew."""
         if chunk.tokens >= MIN_CHUNK and chunk.seconds > 0:
             self._prefill_rates.append(chunk.tokens / chunk.seconds)
-        outdated = not self.remembered_rate / 2 <= self.prefill_rate <= self.remembered_rate * 2
+        outdated = not self._remembered / 2 <= self.prefill <= self._remembered * 2
         if outdated:
-            self.remembered_rate = self.prefill_rate
+            self._remembered = self.prefill
         return outdated
 
     def loaded(self, size: int, seconds: float) -> None:
+        """Moving sums, in which old loads fade."""
         self._loaded_bytes = 0.98 * self._loaded_bytes + size
         self._load_seconds = 0.98 * self._load_seconds + seconds
 
     def chunk(self, beside_streams: bool) -> int:
-        """A power of two, so that shapes recur."""
-        if not self.prefill_rate:
+        if not self.prefill:
             return _FIRST_CHUNK
-        tokens = int(self.prefill_rate * (_SECONDS_BESIDE_STREAMS if beside_streams else _SECONDS_ALONE))
-        return 1 << min(MAX_CHUNK, max(MIN_CHUNK, tokens)).bit_length() - 1
+        return round_chunk(self.prefill * (_SECONDS_BESIDE_STREAMS if beside_streams else _SECONDS_ALONE))
 
     def prefers_loading(self, size: int, tokens: int) -> bool:
         """Whether to read `size` bytes rather than compute `tokens` again."""
-        if not self.prefill_rate or self._loaded_bytes < _LEAST_MEASURED_BYTES:
+        if not self.prefill or self._loaded_bytes < _LEAST_MEASURED_BYTES:
             return True
         loading = size * self._load_seconds / self._loaded_bytes
-        return loading <= _LOAD_TOLERANCE * tokens / self.prefill_rate + _LOAD_GRACE_SECONDS
+        return loading <= _LOAD_TOLERANCE * tokens / self.prefill + _LOAD_GRACE_SECONDS
