@@ -150,8 +150,9 @@ def test_a_replica_does_not_take_the_room_of_a_chunk_that_another_is_computing()
 def full_and_busy(**settings):
     """Runner 0 has filled memory with its cache, and is in a step that lasts a minute."""
     world = Simulation(budgeted=False, **settings)
-    for seed in range(5):
-        world.ask(text(1500, seed))
+    world.ask(text(1500))
+    for seed in range(1, 30):
+        world.ask(text(200, seed))
     world.runners[0].busy_until = world.now + 60
     return world
 
@@ -193,9 +194,8 @@ def test_a_reply_grows_into_anothers_memory_only_once_that_is_reported_free():
 
 def test_an_entry_is_read_only_once_its_room_is_reported_free():
     world = full_and_busy(room=5000 * KV)
-    world.submit(text(50, 9))
-    client = world.submit(text(1500, 0))
+    client = world.submit(text(1500))
     world.run_for(59)
-    assert world.memory <= world.ceiling
+    assert not world.runners[0].arriving
     world.settle()
     assert client.cached == 1499
