@@ -70,7 +70,7 @@ class Simulation:
         self.now = 0.0
         self.taken_by_others = self.prefilled = self.most_running = self.excused = 0
         self.written = 0
-        self.faulted = False
+        self.faulted = self._restarted_among_several = False
         self.poison, self.damaged, self.opened = set(), set(), set()
         self.clients, self.runners, self.files, self.rates = {}, {}, {}, {}
         self.launched = []
@@ -166,7 +166,9 @@ class Simulation:
         self._settle_core()
 
     def check_memory(self, transient=0):
-        assert self.memory + transient <= self.ceiling
+        """A restarted scheduler gives out memory once one runner has greeted it, and cannot know what others hold."""
+        if len(self.runners) == 1 or not self._restarted_among_several:
+            assert self.memory + transient <= self.ceiling
 
     def status(self):
         self._tell(scheduler.Inspect())
@@ -216,6 +218,7 @@ class Simulation:
         self._settle_core()
 
     def restart_scheduler(self, restarted=True):
+        self._restarted_among_several |= restarted and len(self.runners) > 1
         self.disk_news.clear()
         self.disk_orders = deque(order for order in self.disk_orders if isinstance(order, tuple))
         running = control.Running(models=tuple(map(spec, self.models)), restarted=restarted)

@@ -199,3 +199,20 @@ def test_an_entry_is_read_only_once_its_room_is_reported_free():
     assert not world.runners[0].arriving
     world.settle()
     assert client.cached == 1499
+
+
+def test_after_a_restart_nobody_gets_the_memory_of_parked_sequences_until_it_is_reported_free():
+    world = Simulation(room=WEIGHTS + 4000 * KV, reuse="never")
+    world.ask(text(50), model="b")
+    parked = world.submit(text(3000), 500)
+    world.run_until(lambda: parked.reply, steps=1)
+    world.runners[0].busy_until = world.now + 60
+    world.cancel(parked)
+    world.restart_scheduler()
+    world.run_for(1)
+    client = world.submit(text(3000, 1), model="b")
+    world.run_for(50)
+    assert not world.runners[1].live
+    assert not client.reply
+    world.settle()
+    assert client.served

@@ -70,9 +70,10 @@ class Ledger:
         self._prompt_cache = prompt_cache
         self._reserve = reserve
 
-    def open(self, runner: int, account: Account, ceiling: int) -> None:
-        self._accounts[runner], self._peaks[runner] = account, deque([account.held])
+    def open(self, runner: int, account: Account, ceiling: int, freeing: bool) -> None:
+        """A runner that is `freeing` what an earlier scheduler gave it may hold any amount, until it reports."""
         self.ceiling = max(self.ceiling, ceiling)
+        self._accounts[runner], self._peaks[runner] = account, deque([ceiling if freeing else account.held])
 
     def close(self, runner: int) -> None:
         del self._accounts[runner], self._peaks[runner]

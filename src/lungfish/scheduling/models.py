@@ -139,7 +139,7 @@ class Models(dict[str, Model]):
         # A runner that was stopped before its Hello may have been taken for a new one. It has the lower index.
         for stale in sorted(model.devices)[: -self._settings.replicas]:
             del model.devices[stale]
-        ledger.open(replica.index, replica, hello.ceiling)
+        ledger.open(replica.index, replica, hello.ceiling, freeing=bool(hello.parked))
         self._promise()
         ledger.read(hello.reading.spare)
 
