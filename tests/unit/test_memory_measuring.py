@@ -172,7 +172,7 @@ def test_lasting_growth_outside_mlx_is_reported_and_a_passing_copy_is_not(tmp_pa
     assert gauge.reading().unplanned == 0
 
 
-def test_a_decode_step_with_large_layers_is_paced_and_gives_the_same_logits():
+def test_a_decode_step_with_large_layers_limits_its_run_ahead_and_gives_the_same_logits():
     loaded = prepared(tiny_model("gemma3_text"))
 
     def step(layer_bytes):
@@ -182,8 +182,8 @@ def test_a_decode_step_with_large_layers_is_paced_and_gives_the_same_logits():
             logits = loaded.forward(Batch.of([(state, [65])])).logits
         return limiter and limiter.layers, logits.tolist()
 
-    (unpaced, expected), (layers, logits) = step(MIB), step(GIB)
-    assert (unpaced, layers, logits) == (None, len(loaded.model.layers), expected)
+    (unlimited, expected), (layers, logits) = step(MIB), step(GIB)
+    assert (unlimited, layers, logits) == (None, len(loaded.model.layers), expected)
 
 
 def test_a_chunk_tells_recurrent_layers_from_attention():

@@ -17,7 +17,7 @@ from lungfish.memory.capacity import (
 )
 from lungfish.memory.chunks import MIN_CHUNK, SAFETY, ChunkPredictor
 from lungfish.memory.fitting import MARGIN, Sample, fit_prefill
-from lungfish.messages.footprint import Footprint, Window
+from lungfish.messages.footprint import Footprint, WindowLayers
 from lungfish.messages.refusal import OverBudget, TooLong
 from lungfish.messages.runner import Chunk
 from lungfish.settings import ModelSpec, Settings
@@ -33,7 +33,7 @@ curves = st.lists(st.tuples(st.integers(1, 600), sizes), max_size=4, unique_by=l
 footprints = st.builds(
     Footprint,
     **dict.fromkeys([name for name, field in Footprint.model_fields.items() if field.annotation is int], sizes),
-    windows=st.lists(st.builds(Window, size=st.integers(1, 4096), per_token=sizes), max_size=2).map(tuple),
+    windows=st.lists(st.builds(WindowLayers, size=st.integers(1, 4096), per_token=sizes), max_size=2).map(tuple),
     scratch_curve=curves,
     scores_per_pair=st.floats(0, 1000),
 )
@@ -54,7 +54,7 @@ def test_more_tokens_never_cost_less(footprint, count, context, more, longer):
 
 
 def test_a_window_stops_growing_and_kv_grows_in_blocks():
-    footprint = Footprint(weights=0, kv_per_token=10, windows=(Window(size=512, per_token=1000),))
+    footprint = Footprint(weights=0, kv_per_token=10, windows=(WindowLayers(size=512, per_token=1000),))
     assert [footprint.state(tokens) for tokens in (1, 256, 257, 1024)] == [258_560, 258_560, 517_120, 522_240]
 
 

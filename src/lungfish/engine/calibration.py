@@ -13,7 +13,7 @@ import mlx.core as mx
 from lungfish.engine import startup_cache
 from lungfish.engine.arrays import nbytes
 from lungfish.engine.forward.batch import Batch, Forward
-from lungfish.engine.measure import Cost, Gauge
+from lungfish.engine.measure import Gauge
 from lungfish.engine.state.layout import Layout
 from lungfish.engine.state.sequence import State
 from lungfish.errors import StartupError
@@ -21,7 +21,7 @@ from lungfish.memory.ceiling import interpreter_growth
 from lungfish.memory.chunks import MIN_CHUNK, SAFETY
 from lungfish.memory.fitting import Sample, fit_decode, fit_prefill
 from lungfish.messages.entry import BLOCK
-from lungfish.messages.footprint import Footprint, Window
+from lungfish.messages.footprint import Footprint, WindowLayers
 from lungfish.sizes import format_size
 
 # Odd sizes, so that buffers of unlike kinds never happen to be of one size and share a place in the pool.
@@ -31,10 +31,11 @@ _SPAN = {"cpu": 2003, "gpu": 30011}  # Between the near context and the far one.
 _LEAST_SPAN = 131
 _TRIES = 3
 _QUICK_SECONDS = 0.05  # Of processor time, which other programs do not stretch.
-_PATIENT_SECONDS = 1.0  # For the one sample that all of a CPU's larger chunks and contexts are scaled from.
+_PATIENT_SECONDS = 1.0  # For the one sample from which a CPU's larger chunks and contexts are extrapolated.
 _NEAR = 43  # Tokens before a probe's chunk, beyond the widest window.
-_PAGE = {"cpu": 4096, "gpu": 16384}
-# Unpaced, MLX queues ten batches of ops ahead. They hold about this many layers.
+_MEMORY_PAGE = {"cpu": 4096, "gpu": 16384}
+_ENDLESS_WINDOW = 2**31  # Stands for state that keeps every token and cannot be cut back.
+# With no limit, MLX queues ten batches of ops ahead. They hold about this many layers.
 _LAYERS_AHEAD = {"cpu": 2, "gpu": 32}
 _SAMPLING_COPIES = 10  # The logits and their copies, when every sampling rule is on.
 _DRAFT_COPIES = {"cpu": 1, "gpu": 5}  # The CPU samples one row at a time.
@@ -51,7 +52,7 @@ def measure_footprint(gauge: Gauge, warm_up: Callable[[], "WarmUp"], setup: str,
     cold = gauge.resident()
     if not (record := startup_cache.load(file, conditions)):
         probes = warm_up()
-        # The samples are for whoever wonders where the figures came from.
+        # The samples are stored only to explain the figures.
         record = {"footprint": probes.footprint().model_dump(), "samples": probes.prefills + probes.decodes}
         del probes
         gauge.release()
@@ -63,7 +64,7 @@ def measure_footprint(gauge: Gauge, warm_up: Callable[[], "WarmUp"], setup: str,
 
 
 class WarmUp:
-    """Runs a few small steps at a near context and a far one, within the room and the model's `limit`."""
+    """Runs a few small steps at a short context (`near`) and a long one (`far`), within memory and `limit`."""
 
     def __init__(self, gauge: Gauge, model: Any, forward: Forward, layout: Layout, vocabulary: int, limit: int) -> None:
         self._vocabulary = vocabulary
@@ -72,17 +73,17 @@ class WarmUp:
         self._model = model
         self._forward = forward
         self._layout = layout
-        self._kind = "cpu" if gauge.device == "cpu" else "gpu"
+        self._device = "cpu" if gauge.device == "cpu" else "gpu"
         self._room = gauge.room()
-        self._paced_layers = 0  # In a decode step. 0 on a back end's own ops.
+        self._limited_layers = 0  # In the last step. 0 on a back end's own ops.
         self.prefills: list[Sample] = []
         self.decodes: list[Sample] = []
 
     def footprint(self) -> Footprint:
         shapes = self._state_footprint()
-        small, large, *others = _CHUNKS[self._kind]
+        small, large, *others = _CHUNKS[self._device]
         small, large = min(small, self._limit // 8), min(large, self._limit // 4)
-        near = min(_NEAR + max((window.size for window in shapes.windows), default=0), self._limit // 2)
+        near = min(_NEAR + self._layout.widest_window, self._limit // 2)
         left = self._room - shapes.state(near + large) - shapes.snapshot_at(near + large)
         if left < 0:
             raise StartupError(
@@ -91,54 +92,52 @@ class WarmUp:
                 "--memory-budget, close other programs, lower --kv-bits, or choose a smaller --model."
             )
         affordable = left // (shapes.kv_per_token + _WORST_PER_CONTEXT + large * _WORST_PER_PAIR)
-        # State of an unknown kind cannot be made up, so its far context has to be computed.
-        far = near + max(_LEAST_SPAN, min(affordable, 3 * BLOCK if self._layout.opaque else _SPAN[self._kind]))
+        # Opaque state cannot be made up, so its far context has to be computed.
+        far = near + max(_LEAST_SPAN, min(affordable, 3 * BLOCK if self._layout.opaque else _SPAN[self._device]))
         far = min(far, self._limit - large)
         self.prefills = [
             self._prefill(small, near),
             self._prefill(small, far),
-            self._prefill(large, near, _PATIENT_SECONDS if self._kind == "cpu" else _QUICK_SECONDS),
+            self._prefill(large, near, _PATIENT_SECONDS if self._device == "cpu" else _QUICK_SECONDS),
             self._prefill(large, far),
         ]
         # Attention, dense layers and the CPU's own ops cost the same for each token. MLX's windows and scans do not.
-        straight = self._kind == "cpu" and (self._forward.steps == "fast" or self._layout.reuse == "anywhere")
+        straight = self._device == "cpu" and (self._forward.steps == "fast" or self._layout.reuse == "anywhere")
         for chunk in [] if straight else others:
             so_far = fit_prefill(shapes, self.prefills, straight)
-            if (
-                near + chunk > self._limit
-                or so_far.state(near + chunk) + so_far.prefill(chunk, near + chunk) > self._room
-            ):
+            end = near + chunk
+            if end > self._limit or so_far.state(end) + so_far.prefill(chunk, end) > self._room:
                 break
             self.prefills.append(self._prefill(chunk, near))
-        self.decodes = [self._decode(context) for context in (near, far)]
+        self.decodes = [self._step(1, context) for context in (near, far)]
         return self._with_decoding(fit_prefill(shapes, self.prefills, straight))
 
     def _with_decoding(self, footprint: Footprint) -> Footprint:
-        # A pipelined GPU has two steps queued. A step that was not paced has been measured whole.
-        ahead = min(2 * max(1, self._paced_layers), _LAYERS_AHEAD[self._kind])
+        # A pipelined GPU has two steps queued. A step whose layers were not limited has been measured whole.
+        ahead = min(2 * max(1, self._limited_layers), _LAYERS_AHEAD[self._device])
         footprint = footprint.model_copy(update={"layers_ahead": ahead})
         row = mx.float32.size * self._vocabulary
         if not self._gauge.settings.speculation:
             return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row, drafts=0)
         # State that cannot keep a part of a step is kept from before a draft, in case the draft is wrong.
         kept = 0 if self._layout.commits_part else footprint.snapshot
-        drafts = MIN_CHUNK * _DRAFT_COPIES[self._kind] * row
+        drafts = MIN_CHUNK * _DRAFT_COPIES[self._device] * row
         return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row + kept, drafts)
 
     def _state_footprint(self) -> Footprint:
         layers = self._layout.new_state().layers
         sizes = [layer.size() for layer in layers]
         windows: Counter[int] = Counter()
-        for size in sizes:
-            if size.window and size.per_token:
-                windows[size.window] += size.per_token
+        for layer, size in zip(layers, sizes, strict=True):
+            if layer.needs_snapshots and size.per_token:
+                windows[size.window or _ENDLESS_WINDOW] += size.per_token
         growth = self._opaque_growth() if self._layout.opaque else 0
         return Footprint(
             weights=0,
             kv_per_token=self._layout.kv_per_token + growth,
-            windows=tuple(Window(size=size, per_token=per_token) for size, per_token in windows.items()),
+            windows=tuple(WindowLayers(size=size, per_token=per_token) for size, per_token in windows.items()),
             snapshot=sum(size.fixed for size in sizes) + growth * BLOCK,
-            padding=sum(len(layer.like) for layer in layers) * _PAGE[self._kind],
+            padding=sum(len(layer.like) for layer in layers) * _MEMORY_PAGE[self._device],
             move_per_token=ceil(SAFETY * max((size.per_token for size in sizes if not size.window), default=0)),
         )
 
@@ -152,20 +151,15 @@ class WarmUp:
         return ceil(max(0, sizes[1] - sizes[0]) / step)
 
     def _prefill(self, chunk: int, context: int, seconds: float = _QUICK_SECONDS) -> Sample:
-        """The worst case is a device slower than the host, as it is on real work. A quick step may miss it."""
-        costs: list[Cost] = []
+        """The worst of a few tries. The peak comes when the device lags the host, which a quick step may not show."""
+        samples: list[Sample] = []
         deadline = time.process_time() + seconds
-        while not costs or (len(costs) < _TRIES and time.process_time() < deadline):
-            costs.append(self._step(chunk, context)[0])
-        worst = max(costs, key=lambda cost: cost.peak)
-        return Sample(chunk, context + chunk, worst.peak, worst.recurrent)
+        while not samples or (len(samples) < _TRIES and time.process_time() < deadline):
+            samples.append(self._step(chunk, context))
+        return max(samples, key=lambda sample: sample.peak)
 
-    def _decode(self, context: int) -> Sample:
-        cost, logits = self._step(1, context)
-        self._paced_layers = cost.layers
-        return Sample(1, context + 1, max(0, cost.peak - logits), cost.recurrent)
-
-    def _step(self, tokens: int, context: int) -> tuple[Cost, int]:
+    def _step(self, tokens: int, context: int) -> Sample:
+        """A step of one token is a decode step. Its peak leaves out the logits, which are counted apart."""
         state = self._state_at(context, room_for=tokens)
         with self._gauge.measure(self._model, [state], estimate=self._room) as cost:
             # The CPU's own layers take some of their scratch from NumPy, which reports it here.
@@ -173,14 +167,14 @@ class WarmUp:
             output = self._forward(Batch.of([(state, self._tokens(tokens))], wants_logits=tokens == 1))
             logits = [] if output.logits is None else [output.logits]
             mx.eval(output.state, logits)
-            size = nbytes(logits)
+            logits_size = nbytes(logits)
             del output, logits
-            outside = tracemalloc.get_traced_memory()[1]
+            outside_mlx = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-        if self._kind == "cpu":
-            # Here the sum is steady, and what varies is which kind of layer is first to need a buffer that both use.
-            cost.peak, cost.recurrent = cost.peak + outside, 0
-        return cost, size
+        self._limited_layers = cost.layers
+        # On CPU only the total is steady: a buffer that two kinds of layer reuse counts for whichever is first.
+        peak, recurrent = (cost.peak + outside_mlx, 0) if self._device == "cpu" else (cost.peak, cost.recurrent)
+        return Sample(tokens, context + tokens, max(0, peak - logits_size), recurrent)
 
     def _state_at(self, context: int, room_for: int) -> State:
         """What a step costs depends on the shapes of the state and not on its values, so zeros will do."""
@@ -189,7 +183,7 @@ class WarmUp:
         if not self._layout.opaque:
             state.invent(context)
             if self._forward.steps == "fast":
-                state.buffers()  # Taking over the arrays is no cost of every step.
+                state.buffers()  # The first use copies the state, which later steps do not.
         while missing := min(_CHUNKS["cpu"][0], context - state.computed):
             mx.eval(self._forward(Batch.of([(state, self._tokens(missing))], wants_logits=False)).state)
             state.commit(missing)

@@ -50,7 +50,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Cost:
     peak: int = 0  # Bytes above the weights and all state. 0 when the chunk had slack to use, which hides its need.
     recurrent: int = 0  # Of that, what recurrent layers added.
-    layers: int = 0  # How many were paced. A back end's own step calls none.
+    layers: int = 0  # How many of mlx-lm's were run under the limit. A back end's own step runs none.
 
 
 class Gauge:

@@ -84,7 +84,7 @@ class RaggedKeys:
     """Stands in for keys of unequal lengths. Routed attention hands the call back to it."""
 
     def attend(
-        self, attend: Attend, queries: mx.array, values: Any, cache: Any, scale: float, mask: Any, **options: Any
+        self, attend: Attend, queries: mx.array, values: Any, cache: Any, scale: float, mask: Any, **rest: Any
     ) -> mx.array:
         raise NotImplementedError
 

@@ -10,16 +10,17 @@ from typing import Any, Literal
 
 from lungfish.memory.capacity import longest_context
 from lungfish.memory.ceiling import buffer_pool, interpreter_growth
-from lungfish.messages.footprint import Footprint, Window
+from lungfish.messages.footprint import Footprint, WindowLayers
 
 Config = Mapping[str, Any]
-_Kind = Literal["full", "window", "recurrent", "stateless"]
+_LayerType = Literal["full", "window", "recurrent", "stateless"]
 
 _UNSTATED_LIMIT = 32768  # Purely recurrent models state none.
 _CPU_RUNNER = 128 * 2**20  # Python, MLX and their libraries.
 _FLOAT32 = 4
 _LIMIT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "seq_length", "n_ctx")
-_KINDS: dict[str, _Kind] = {
+_LAYER_LIST_KEYS = ("hybrid_override_pattern", "layers_block_type", "layer_types")
+_LAYER_TYPES: dict[str, _LayerType] = {
     "sliding_attention": "window",
     **dict.fromkeys(("linear_attention", "mamba", "conv", "M"), "recurrent"),
     **dict.fromkeys(("moe", "mlp", "E", "-"), "stateless"),
@@ -33,7 +34,7 @@ class UnknownGeometryError(ValueError):
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _Sizes:
     config: Config
 
     def get(self, *names: str, default: int | None = None) -> int:
@@ -53,24 +54,23 @@ class _Shape:
     def heads(self) -> int:
         return self.get("num_attention_heads", "n_head", "n_heads", default=1)
 
-    def layers(self) -> Counter[_Kind]:
-        """The layers that hold state of their own, by kind."""
-        listed = next(
-            filter(None, map(self.config.get, ("hybrid_override_pattern", "layers_block_type", "layer_types"))), None
-        )
-        kinds = (
-            [_KINDS.get(str(name), "full") for name in listed] if isinstance(listed, str | list) else self._periodic()
-        )
-        return Counter(kinds[: len(kinds) - self.get("num_kv_shared_layers", default=0)])
+    def layers(self) -> Counter[_LayerType]:
+        """The layers that hold state of their own. One of an unknown type counts as full attention."""
+        listed = next((self.config[key] for key in _LAYER_LIST_KEYS if self.config.get(key)), None)
+        if isinstance(listed, str | list):
+            types = [_LAYER_TYPES.get(str(name), "full") for name in listed]
+        else:
+            types = self._periodic()
+        return Counter(types[: len(types) - self.get("num_kv_shared_layers", default=0)])
 
-    def _periodic(self) -> list[_Kind]:
+    def _periodic(self) -> list[_LayerType]:
         count = self.get("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-        between: _Kind = "recurrent" if "linear_num_value_heads" in self.config else "window"
+        between: _LayerType = "recurrent" if "linear_num_value_heads" in self.config else "window"
         standard = 4 if between == "recurrent" else _FULL_EVERY.get(str(self.config.get("model_type")), 1)
         period = self.get("full_attention_interval", "sliding_window_pattern", default=standard)
         return ["full" if (number + 1) % period == 0 else between for number in range(min(count, 10_000))]
 
-    def kv_values(self, kind: _Kind) -> int:
+    def kv_values(self, kind: _LayerType) -> int:
         """How many numbers one layer keeps for each token."""
         if rank := self.get("kv_lora_rank", default=0):
             return rank + self.get("qk_rope_head_dim", default=0)
@@ -83,7 +83,7 @@ class _Shape:
         return 2 * heads * size
 
     def expanded_values(self) -> int:
-        """What latent attention unfolds for each token of the context, on every chunk."""
+        """What latent attention expands for each token of the context, on every chunk."""
         if not self.get("kv_lora_rank", default=0):
             return 0
         return self.heads * (self.get("qk_nope_head_dim", default=128) + self.get("v_head_dim", default=128))
@@ -97,7 +97,7 @@ class _Shape:
         else:
             key = self.get("ssm_state_size", "mamba_d_state", "state_size", default=128)
             heads = self.get("mamba_num_heads", "mamba_n_heads", default=0)
-            values = heads * self.get("mamba_head_dim", "mamba_d_head", default=0) or 2 * self.hidden
+            values = (heads * self.get("mamba_head_dim", "mamba_d_head", default=0)) or 2 * self.hidden
             channels = values + 2 * self.get("n_groups", "mamba_n_groups", default=1) * key
             kernel = self.get("conv_kernel", "mamba_d_conv", default=4)
         return _FLOAT32 * key * values + width * channels * (kernel - 1)
@@ -112,10 +112,10 @@ class _Shape:
 
 def context_limit(config: Config) -> int:
     """The longest sequence that the model was made for."""
-    shape = _shape(config)
-    stated = shape.get(*_LIMIT_KEYS, default=_UNSTATED_LIMIT)
+    sizes = _sizes_of(config)
+    stated = sizes.get(*_LIMIT_KEYS, default=_UNSTATED_LIMIT)
     # People turn YaRN on by adding it to config.json, and leave the stated length as it was.
-    match shape.config.get("rope_scaling") or shape.config.get("rope_parameters"):
+    match sizes.config.get("rope_scaling") or sizes.config.get("rope_parameters"):
         case {"factor": int() | float() as factor, "original_max_position_embeddings": int(original), **rope}:
             if "yarn" in (rope.get("rope_type"), rope.get("type")):
                 return max(stated, int(factor * original))
@@ -124,31 +124,33 @@ def context_limit(config: Config) -> int:
 
 def rough_footprint(config: Config, weights: int, kv_bits: int = 16, device: str = "metal") -> Footprint:
     """`weights` is their size on disk. Raises UnknownGeometryError."""
-    shape = _shape(config)
-    layers = shape.layers()
+    sizes = _sizes_of(config)
+    layers = sizes.layers()
     # The CPU computes in float32 whatever the weights are.
-    wide = device == "cpu" or "float32" in (shape.config.get("dtype"), shape.config.get("torch_dtype"))
+    wide = device == "cpu" or "float32" in (sizes.config.get("dtype"), sizes.config.get("torch_dtype"))
     width = _FLOAT32 if wide else 2
     # Attention with sinks or latents cannot read quantised KV. A group of 64 values has a scale and a bias.
-    quantised = kv_bits < 16 and not shape.expanded_values() and shape.config.get("model_type") != "gpt_oss"
-    layer_kv = int(shape.kv_values("full") * (kv_bits / 8 + 2 * width / 64 if quantised else width))
+    quantised = kv_bits < 16 and not sizes.expanded_values() and sizes.config.get("model_type") != "gpt_oss"
+    layer_kv = int(sizes.kv_values("full") * (kv_bits / 8 + 2 * width / 64 if quantised else width))
     windows = []
     if layers["window"]:
-        per_token = layers["window"] * shape.kv_values("window") * width
-        windows.append(Window(size=shape.get("sliding_window", default=context_limit(config)), per_token=per_token))
-    recurrent = shape.recurrent_bytes(width) if layers["recurrent"] else 0
+        per_token = layers["window"] * sizes.kv_values("window") * width
+        windows.append(
+            WindowLayers(size=sizes.get("sliding_window", default=context_limit(config)), per_token=per_token)
+        )
+    recurrent = sizes.recurrent_bytes(width) if layers["recurrent"] else 0
     return Footprint(
         weights=weights + (_CPU_RUNNER if device == "cpu" else 0) + interpreter_growth(device),
         kv_per_token=layers["full"] * layer_kv,
         windows=tuple(windows),
         snapshot=layers["recurrent"] * recurrent,
         scratch=8 * recurrent + sum(window.size * window.per_token for window in windows),
-        scratch_per_token=shape.activations() * width,
-        scratch_per_context=shape.expanded_values() * width,
-        scores_per_pair=2 * shape.heads * width,
+        scratch_per_token=sizes.activations() * width,
+        scratch_per_context=sizes.expanded_values() * width,
+        scores_per_pair=2 * sizes.heads * width,
         move_per_token=layer_kv,
-        decode_per_sequence=40 * shape.get("vocab_size", default=2**18) + layers["recurrent"] * recurrent,
-        layer_per_context=shape.kv_values("full") * width if quantised else 0,
+        decode_per_sequence=40 * sizes.get("vocab_size", default=2**18) + layers["recurrent"] * recurrent,
+        layer_per_context=sizes.kv_values("full") * width if quantised else 0,
     )
 
 
@@ -158,7 +160,7 @@ def context_within(config: Config, weights: int, kv_bits: int, ceiling: int, dev
     return longest_context(footprint, ceiling - buffer_pool(device, ceiling), context_limit(config), checkpoints=True)
 
 
-def _shape(config: Config) -> _Shape:
+def _sizes_of(config: Config) -> _Sizes:
     """A model with other modalities keeps its language model's sizes one level down."""
     inner = config.get("text_config")
-    return _Shape({**config, **inner} if isinstance(inner, dict) else config)
+    return _Sizes({**config, **inner} if isinstance(inner, dict) else config)

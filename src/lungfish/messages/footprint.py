@@ -9,10 +9,10 @@ from math import ceil
 from lungfish.message import Message
 from lungfish.messages.entry import Entry, whole_blocks
 
-_RUN_AHEAD = 128 * 2**20  # A decode step is paced once the layers that MLX would queue hold more than this.
+_RUN_AHEAD = 128 * 2**20  # The most that a decode step's queued layers may hold, unless one alone needs more.
 
 
-class Window(Message):
+class WindowLayers(Message):
     """The layers that attend to the last `size` tokens only."""
 
     size: int
@@ -24,9 +24,9 @@ class Footprint(Message):
     pool: int = 0  # Of that, MLX's free buffers. They are given up for a chunk.
 
     kv_per_token: int  # Of the layers that keep every token.
-    windows: tuple[Window, ...] = ()
-    snapshot: int = 0  # State of a fixed size, such as a recurrent layer's.
-    padding: int = 0  # What rounding its arrays up to whole pages can add to a sequence or an entry.
+    windows: tuple[WindowLayers, ...] = ()
+    snapshot: int = 0  # The part of a snapshot that has a fixed size, such as recurrent layers' state.
+    padding: int = 0  # What rounding its arrays up to whole memory pages can add to a sequence or an entry.
 
     # What a step holds only while it runs. These include the safety margin.
     scratch: int = 0
@@ -38,7 +38,7 @@ class Footprint(Message):
     decode_per_sequence: int = 0  # Logits, sampling, and the state from before a draft.
     layer_per_sequence: int = 0  # One layer of a decode step: activations, and the next recurrent state.
     layer_per_context: int = 0
-    layers_ahead: int = 1  # How many of those MLX queues at once when nothing paces it.
+    layers_ahead: int = 1  # How many of those MLX queues at once when nothing limits it.
     drafts: int = 0  # The logits of a step that checks drafted tokens, whatever its batch.
 
     def state(self, tokens: int) -> int:
@@ -47,7 +47,7 @@ class Footprint(Message):
         return self.kv_per_token * capacity + self.snapshot_at(capacity) + self.padding
 
     def snapshot_at(self, position: int) -> int:
-        """The state that cannot be cut back."""
+        """A copy of the state that cannot be cut back."""
         return self.snapshot + sum(window.per_token * min(position, window.size) for window in self.windows)
 
     def entry(self, entry: Entry) -> int:
@@ -62,7 +62,7 @@ class Footprint(Message):
         """The transient peak of one chunk that ends at `context`."""
         if not chunk:
             return 0
-        scratch = self.scratch + chunk * self.scratch_per_token + _along(self.scratch_curve, chunk)
+        scratch = self.scratch + chunk * self.scratch_per_token + _interpolate(self.scratch_curve, chunk)
         attention = context * self.scratch_per_context + ceil(chunk * context * self.scores_per_pair)
         return scratch + attention
 
@@ -94,12 +94,13 @@ class Capacity(Message):
     footprint: Footprint
 
 
-def _along(curve: tuple[tuple[int, int], ...], chunk: int) -> int:
-    """Reads between the measured points. Past them it assumes the worst: that all growth is quadratic."""
+def _interpolate(curve: tuple[tuple[int, int], ...], chunk: int) -> int:
+    """Interpolates between the measured points. Past them it assumes the worst: that all growth is quadratic."""
     if not curve:
         return 0
     # A back end may pad a chunk to one of four sizes in each doubling.
-    chunk += -chunk % (1 << max(0, chunk.bit_length() - 3))
+    step = 1 << max(0, chunk.bit_length() - 3)  # A quarter of the largest power of two that fits.
+    chunk = step * ceil(chunk / step)
     if chunk <= curve[0][0]:
         return curve[0][1]
     for (left, low), (right, high) in pairwise(curve):

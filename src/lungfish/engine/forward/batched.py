@@ -22,7 +22,7 @@ _NO_KEYS = mx.array(0)
 
 
 class BatchedForward(PlainForward):
-    """Rows must be of one length to share a call, and unless it is `wide`, of one token."""
+    """Rows share a call if each has one token or, if it is `wide`, the same number of tokens."""
 
     steps = "batched"
 
@@ -42,6 +42,9 @@ class BatchedForward(PlainForward):
         if list(map(id, caches)) != list(map(id, self._members)):
             self.separate()
             self._members = caches
+            for states in zip(*(row.state.layers for row in batch.rows), strict=True):
+                if states[0].recurrent:
+                    self._stacks[id(states[0].cache)] = _RecurrentRows([state.cache for state in states])
         offsets = cache(mx.array)  # Most layers ask for the same ones.
         layers = [self._stand_in(rows, offsets) for rows in zip(*caches, strict=True)]
         logits = self._call(mx.unflatten(batch.inputs, 0, (len(caches), length)), layers, tap)
@@ -59,10 +62,8 @@ class BatchedForward(PlainForward):
         if isinstance(rows[0], CacheList):
             parts = zip(*(row.caches for row in rows), strict=True)
             return CacheList(*(self._stand_in(part, offsets) for part in parts))
-        if isinstance(rows[0], ArraysCache):
-            if id(rows[0]) not in self._stacks:
-                self._stacks[id(rows[0])] = _RecurrentRows(rows)
-            return self._stacks[id(rows[0])].gathered()
+        if stack := self._stacks.get(id(rows[0])):
+            return stack.gathered()
         return _AttentionRows(rows, offsets(tuple(row.offset for row in rows)), self._latent, _NO_KEYS)
 
 
@@ -80,14 +81,7 @@ class _Fetched(patches.RaggedKeys):
     latent: bool
 
     def attend(
-        self,
-        attend: patches.Attend,
-        queries: mx.array,
-        values: Any,
-        cache: Any,
-        scale: float,
-        mask: Any,
-        **options: Any,
+        self, attend: patches.Attend, queries: mx.array, values: Any, cache: Any, scale: float, mask: Any, **rest: Any
     ) -> mx.array:
         pairs = self.rows
         if self.latent:
@@ -96,7 +90,7 @@ class _Fetched(patches.RaggedKeys):
         else:
             masks = [None] * len(pairs) if mask is None else mask.rows
         rows = zip(_rows(queries), pairs, self.caches, masks, strict=True)
-        return mx.concatenate([attend(query, *pair, own, scale, mask, **options) for query, pair, own, mask in rows])
+        return mx.concatenate([attend(query, *pair, own, scale, mask, **rest) for query, pair, own, mask in rows])
 
 
 @dataclass(slots=True)
@@ -104,7 +98,7 @@ class _AttentionRows:
     caches: Sequence[Any]
     offset: mx.array
     latent: bool
-    keys: mx.array  # A stage of a pipeline ties its output to these, to have it sent.
+    keys: mx.array  # A pipeline stage makes these depend on its output, so that evaluating the cache sends it.
 
     def make_mask(self, *args: Any, **options: Any) -> _Masks | None:
         masks = [row.make_mask(*args, **options) for row in self.caches]

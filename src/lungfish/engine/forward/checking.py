@@ -26,7 +26,7 @@ _PROMPTS = (5, 5)
 _DECODING = ((1, 1), (1, 1), (1, 1), (3, 3)) * 4  # Only these give logits.
 _CHUNKS = ((13, 1), (1, 20), (1, 70))
 _LONG = 64  # A chunk past this is judged in halves.
-_LATE_START = 245  # The steps from here cross a block boundary.
+_BEFORE_BLOCK_END = 245  # The steps from here cross a block boundary.
 _BEFORE_WRAP = 11  # The steps from this far short of a window's size wrap it, in the midst of single tokens.
 _LOGITS = -1  # In place of a layer's number.
 
@@ -186,11 +186,12 @@ class Checker:
 
 
 def _late_start(layout: Layout, room: int) -> int:
+    """Where the second sequence's made-up state ends."""
     if layout.opaque:
         return 0
-    sizes = [layer.size() for layer in layout.new_state().layers]
-    start = max([_LATE_START, *(size.window - _BEFORE_WRAP for size in sizes if size.window)])
-    return start if 2 * start * sum(size.per_token for size in sizes) < room else _LATE_START
+    start = max(_BEFORE_BLOCK_END, layout.widest_window - _BEFORE_WRAP)
+    per_token = sum(layer.size().per_token for layer in layout.new_state().layers)
+    return start if 2 * start * per_token < room else _BEFORE_BLOCK_END
 
 
 def _length(rows: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -1,10 +1,11 @@
 """The kinds of state that a layer can keep. Each wraps one of mlx-lm's caches, so that the plain model can run on it.
 
-A back end's own step writes state in place, where MLX does not see it. It gets the arrays from `writable`, which never
-gives one whose changing would be seen elsewhere.
+To add a kind, subclass the nearest one, set its `cache_class`, and list it in `KINDS`. The rest of the engine asks a
+kind only what is defined here. The prompt cache stores a `FullKV`, or a subclass of it, block by block, and every other
+kind as a snapshot.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -29,26 +30,39 @@ class Size:
 class LayerState:
     """`like` are arrays of the shapes and types that the cache holds. They are never evaluated."""
 
-    needs_snapshots: ClassVar[bool] = True  # Whether an earlier position can be had only from a snapshot taken there.
+    cache_class: ClassVar[type]
     commits_part: ClassVar[bool] = False  # Whether `commit` can keep only the first tokens of a step.
+    opaque: ClassVar[bool] = False  # If so it cannot `invent`, and its growth and its snapshots are tested at start-up.
 
     def __init__(self, cache: Cache, like: list[Any]) -> None:
         self.cache = cache
         self.like = like
 
     @classmethod
+    def wraps(cls, traced: Cache, tokens: int) -> bool:
+        """Given a cache that the model has been traced on, with that many tokens."""
+        return type(traced) is cls.cache_class  # A subclass may hold more.
+
+    @classmethod
     def shapes_in(cls, traced: Cache) -> list[Any]:
         """What `like` is, given a cache that the model has been traced on."""
         return [mx.zeros(array.shape, array.dtype) for array in cls(traced, []).arrays()]
+
+    @property
+    def needs_snapshots(self) -> bool:
+        """Whether an earlier position can be had only from a snapshot taken there."""
+        return not isinstance(self, FullKV)
+
+    @property
+    def recurrent(self) -> bool:
+        """If so, a batch stacks the sequences' arrays, and the layer's scratch does not grow with the context."""
+        return isinstance(self.cache, ArraysCache)
 
     def arrays(self) -> list[mx.array]:
         return list(arrays_in(vars(self.cache) if hasattr(self.cache, "__dict__") else self.cache.state))
 
     def size(self) -> Size:
         return Size(fixed=nbytes(arrays_in(self.like)))
-
-    def reserve(self, capacity: int) -> None:
-        """Makes room for that many tokens in all, if the kind grows by design."""
 
     def commit(self, position: int) -> None:
         """Ends a step, with the state of the tokens before `position`."""
@@ -60,10 +74,16 @@ class LayerState:
     def restore(self, outline: Any, arrays: list[mx.array]) -> None:
         self.cache.__dict__.update(filled(outline, arrays))
 
-    def shed(self) -> list[mx.array]:
-        """Once these are evaluated it holds no more than a snapshot would. Raises OpaqueError."""
+    def compact(self) -> list[mx.array]:
+        """Once these are evaluated it holds no more than a snapshot would.
+
+        A chunk leaves all its tokens in a window, and behind a convolution's view of its last few inputs.
+        """
         arrays: list[mx.array] = []
-        self.restore(self.snapshot(arrays), arrays)
+        try:
+            self.restore(self.snapshot(arrays), arrays)
+        except OpaqueError:
+            return []
         return arrays
 
     def invent(self, position: int, make: Make) -> None:
@@ -71,32 +91,43 @@ class LayerState:
         raise NotImplementedError
 
     def writable(self) -> list[mx.array]:
+        """For a back end's own op, which writes in place, where MLX does not see it. No write may show elsewhere."""
         raise NotImplementedError
 
-    def disown(self) -> None:
-        """Says that its arrays may be shared from now on."""
+    def mark_shared(self) -> None:
+        """Others may refer to its arrays from now on."""
 
     def _attributes(self) -> dict[str, Any]:
         return dict(vars(self.cache))
 
 
-class FullKV(LayerState):
-    """Keys and values of every token, plain or quantised. A step writes only past those that anyone else can see."""
-
-    needs_snapshots = False
-    commits_part = True
+class KVState(LayerState):
+    """What the kinds that hold keys and values have in common."""
 
     @classmethod
     def shapes_in(cls, traced: Cache) -> list[Any]:
         return kv.blank(kv.of(traced), 0)
 
-    def arrays(self) -> list[mx.array]:
-        return kv.of(self.cache)
-
     def size(self) -> Size:
         return Size(per_token=nbytes(kv.blank(self.like, 1)))
 
+
+class FullKV(KVState):
+    """Keys and values of every token, plain or quantised. A step only appends, so shared arrays need no copy."""
+
+    cache_class = KVCache
+    commits_part = True
+
+    @classmethod
+    def wraps(cls, traced: Cache, tokens: int) -> bool:
+        # A layer that shares another's KV may leave its own cache unused.
+        return super().wraps(traced, tokens) and traced.offset == tokens
+
+    def arrays(self) -> list[mx.array]:
+        return kv.of(self.cache)
+
     def reserve(self, capacity: int) -> None:
+        """Makes room for that many tokens in all."""
         old = self.arrays()
         if (missing := capacity - kv.length(old)) > 0:
             self.fill([old] if old else [], missing)
@@ -120,17 +151,14 @@ class FullKV(LayerState):
         return self.arrays()
 
 
-class Window(LayerState):
+class Window(KVState):
     """Keys and values of the last few tokens."""
 
+    cache_class = RotatingKVCache
     commits_part = True
 
-    @classmethod
-    def shapes_in(cls, traced: Cache) -> list[Any]:
-        return kv.blank(kv.of(traced), 0)
-
     def size(self) -> Size:
-        return Size(per_token=nbytes(kv.blank(self.like, 1)), window=self.cache.max_size)
+        return replace(super().size(), window=self.cache.max_size)
 
     def commit(self, position: int) -> None:
         if self.cache.offset > position:
@@ -148,7 +176,8 @@ class Window(LayerState):
 class Recurrent(LayerState):
     """Arrays of a fixed size that change at every token. Before the first there are none, which means zeros."""
 
-    _owned = False
+    cache_class = ArraysCache
+    _shared = True
 
     @classmethod
     def shapes_in(cls, traced: Cache) -> list[Any]:
@@ -157,24 +186,26 @@ class Recurrent(LayerState):
     def invent(self, position: int, make: Make) -> None:
         self.cache.cache = [None if like is None else make(like.shape, like.dtype) for like in self.like]
 
-    def shed(self) -> list[mx.array]:
-        return [] if self._owned else super().shed()
+    def compact(self) -> list[mx.array]:
+        return super().compact() if self._shared else []
 
     def writable(self) -> list[mx.array]:
-        if not self._owned:
+        if self._shared:
             self.cache.cache = [
                 mx.zeros(like.shape, like.dtype) if array is None else mx.asarray(array, copy=True)
                 for array, like in zip(self.cache.cache, self.like, strict=True)
             ]
-            self._owned = True
+            self._shared = False
         return list(self.cache.cache)
 
-    def disown(self) -> None:
-        self._owned = False
+    def mark_shared(self) -> None:
+        self._shared = True
 
 
 class Opaque(LayerState):
-    """A cache of any other class. It can be copied if it holds only arrays and plain values, and nothing more."""
+    """A cache of any other class. It can be copied if it holds only arrays and plain values."""
+
+    opaque = True
 
     def _attributes(self) -> dict[str, Any]:
         kind = type(self.cache)
@@ -183,9 +214,8 @@ class Opaque(LayerState):
         return super()._attributes()
 
 
+KINDS: list[type[LayerState]] = [FullKV, Window, Recurrent]
+
+
 def kind_of(traced: Cache, tokens: int) -> type[LayerState]:
-    """Of a cache that has been traced on that many tokens. It goes by exact class, since a subclass may hold more."""
-    # A layer that shares another's KV may leave its own cache unused.
-    if type(traced) is KVCache and traced.offset == tokens:
-        return FullKV
-    return {RotatingKVCache: Window, ArraysCache: Recurrent}.get(type(traced), Opaque)
+    return next((kind for kind in KINDS if kind.wraps(traced, tokens)), Opaque)

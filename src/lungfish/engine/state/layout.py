@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import mlx.core as mx
 import structlog
-from mlx_lm.models.cache import CacheList, QuantizedKVCache, make_prompt_cache
+from mlx_lm.models.cache import CacheList, KVCache, QuantizedKVCache, make_prompt_cache
 
 from lungfish.engine.state import kv
-from lungfish.engine.state.kinds import FullKV, Opaque, kind_of
+from lungfish.engine.state.kinds import FullKV, kind_of
 from lungfish.engine.state.kv import Cache
 from lungfish.engine.state.sequence import State
 from lungfish.engine.state.snapshot import OpaqueError
@@ -29,52 +29,52 @@ class Layout:
 
     def __init__(self, model: Any, kv_bits: int = 16, positions: int | None = None) -> None:
         self._model = model
-        self.kv_bits = kv_bits
+        self._kv_bits = kv_bits
         self.positions = positions
         plain = self._trace({})
-        self.kinds = [kind_of(cache, _TRACED_TOKENS) for cache in plain]
-        self._full_attention = [number for number, kind in enumerate(self.kinds) if kind is FullKV]
+        self._kinds = kinds = [kind_of(cache, _TRACED_TOKENS) for cache in plain]
+        self._full_attention = [number for number, kind in enumerate(kinds) if issubclass(kind, FullKV)]
         self._group_sizes = self._quantisable(plain) if kv_bits < 16 else {}
         traced = self._trace(self._group_sizes) if self._group_sizes else plain
-        self._likes = [kind.shapes_in(cache) for kind, cache in zip(self.kinds, traced, strict=True)]
-        # One full-attention layer after another: its arrays, with no tokens in them.
-        self.shapes = [self._likes[number] for number in self._full_attention]
-        self.kv_per_token = sum(layer.size().per_token for layer in self.new_state().full_attention)
-        self.commits_part = all(kind.commits_part for kind in self.kinds)
-        self.opaque = Opaque in self.kinds
-        self.reuse: Literal["anywhere", "checkpoints", "never"] = "anywhere"
+        self._likes = [kind.shapes_in(cache) for kind, cache in zip(kinds, traced, strict=True)]
+        self.kv_shapes = [self._likes[number] for number in self._full_attention]  # With no tokens in them.
+
+        state = self.new_state()
+        self.kv_per_token = sum(layer.size().per_token for layer in state.full_attention)
+        self.widest_window = max((layer.size().window or 0 for layer in state.layers), default=0)
+        self.commits_part = all(kind.commits_part for kind in kinds)
+        self.opaque = any(kind.opaque for kind in kinds)
+        self.reuse: Literal["anywhere", "checkpoints", "never"] = "checkpoints" if state.needs_snapshots else "anywhere"
         if self.opaque and not self._survives_a_snapshot():
             self.reuse = "never"
-            classes = {type(cache).__name__ for cache, kind in zip(plain, self.kinds, strict=True) if kind is Opaque}
+            classes = {type(layer.cache).__name__ for layer in state.layers if layer.opaque}
             log.warning("the prompt cache is off: this model's state cannot be copied", caches=sorted(classes))
-        elif any(kind.needs_snapshots for kind in self.kinds):
-            self.reuse = "checkpoints"
 
     @property
     def quantised_layers(self) -> int:
         return len(self._group_sizes)
 
     def describe(self) -> str:
-        """The form of the KV. It is part of every setup's name, so a change to it would make every entry a miss."""
-        arrays = [[(str(array.dtype), array.shape) for array in shapes] for shapes in self.shapes]
-        return repr((self._full_attention, arrays, self._group_sizes, self.kv_bits if self._group_sizes else 16))
+        """The form of the KV. Setups are named by this text, so a change to it makes every stored entry a miss."""
+        arrays = [[(str(array.dtype), array.shape) for array in shapes] for shapes in self.kv_shapes]
+        return repr((self._full_attention, arrays, self._group_sizes, self._kv_bits if self._group_sizes else 16))
 
     def new_state(self) -> State:
         caches = self._make_caches(self._group_sizes)
-        layers = zip(self.kinds, _leaves(caches), self._likes, strict=True)
+        layers = zip(self._kinds, _leaves(caches), self._likes, strict=True)
         return State(caches, [kind(cache, like) for kind, cache, like in layers], self.positions)
 
     def _make_caches(self, group_sizes: Mapping[int, int]) -> list[Cache]:
         caches = list(make_prompt_cache(self._model))
         swaps = {
-            id(cache): QuantizedKVCache(group_sizes[number], self.kv_bits)
+            id(cache): QuantizedKVCache(group_sizes[number], self._kv_bits)
             for number, cache in enumerate(_leaves(caches))
             if number in group_sizes
         }
         return [_swapped(cache, swaps) for cache in caches]
 
     def _trace(self, group_sizes: Mapping[int, int]) -> list[Cache]:
-        """Builds two steps' graphs and evaluates neither, which is enough for shapes and for refusals."""
+        """Builds two steps' graphs and evaluates neither, which is enough to find shapes and errors."""
         caches = self._make_caches(group_sizes)
         for tokens in _TRACE:
             self._model(mx.array(tokens), cache=caches)
@@ -83,18 +83,18 @@ class Layout:
     def _quantisable(self, plain: list[Cache]) -> dict[int, int]:
         """The group size of each layer whose attention takes quantised KV."""
         chosen = {number: size for number in self._full_attention if (size := _group_size(plain[number]))}
-        if not self._takes(chosen):
-            chosen = {number: size for number, size in chosen.items() if self._takes({number: size})}
-            chosen = chosen if self._takes(chosen) else {}
+        if not self._runs_with(chosen):
+            chosen = {number: size for number, size in chosen.items() if self._runs_with({number: size})}
+            chosen = chosen if self._runs_with(chosen) else {}
         if not chosen or len(chosen) < len(self._full_attention):
             log.warning(
-                f"--kv-bits {self.kv_bits} applies to {len(chosen)} of {len(self._full_attention)} full-attention"
+                f"--kv-bits {self._kv_bits} applies to {len(chosen)} of {len(self._full_attention)} full-attention"
                 " layers. The others keep their precision: their attention cannot read quantised KV, or their head"
                 f" size is not a multiple of {_GROUP_SIZES[-1]}."
             )
         return chosen
 
-    def _takes(self, group_sizes: Mapping[int, int]) -> bool:
+    def _runs_with(self, group_sizes: Mapping[int, int]) -> bool:
         try:
             self._trace(group_sizes)
         except (AttributeError, IndexError, NotImplementedError, TypeError, ValueError):
@@ -135,5 +135,7 @@ def _swapped(cache: Cache, swaps: Mapping[int, Cache]) -> Cache:
 
 
 def _group_size(cache: Cache) -> int | None:
+    if type(cache) is not KVCache:  # `QuantizedKVCache` stands in for no other class.
+        return None
     features = [array.shape[-1] for array in kv.of(cache)]
     return next((size for size in _GROUP_SIZES if all(count and count % size == 0 for count in features)), None)

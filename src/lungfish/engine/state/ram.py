@@ -148,7 +148,7 @@ class RamTier:
         try:
             if packed.setup != self._setup:
                 raise ValueError("it is from another setup")
-            layers, snapshot = packing.unpack(packed, self._layout.shapes)
+            layers, snapshot = packing.unpack(packed, self._layout.kv_shapes)
             if (snapshot is not None) != (entry.kind == "checkpoint" and self._layout.reuse == "checkpoints"):
                 raise ValueError("it has the wrong kind of state")
         except (KeyError, ValueError) as error:

@@ -14,7 +14,7 @@ from lungfish.messages.entry import whole_blocks
 
 @dataclass(frozen=True, eq=False)
 class Buffers:
-    """Each layer's arrays, to be written in place. They stay in use for as long as a state gives this object."""
+    """Each layer's arrays, to be written in place. A state gives a new object whenever any of them moves."""
 
     layers: list[list[mx.array]]
     capacity: int
@@ -30,6 +30,7 @@ class State:
         self.snapshots: dict[int, Snapshot] = {}
         self._caches = caches
         self._snapshotted = [layer for layer in layers if layer.needs_snapshots]
+        self._commits_part = all(layer.commits_part for layer in layers)
         self._positions = positions
         self._buffers: Buffers | None = None
         self._step = 0
@@ -46,7 +47,7 @@ class State:
 
     def caches(self) -> list[Cache]:
         """As mlx-lm's model takes them."""
-        self._disown()
+        self._mark_shared()
         return self._caches
 
     def buffers(self) -> Buffers:
@@ -69,7 +70,7 @@ class State:
         """Grows the KV buffers to the first block boundary that holds `tokens`. Only one layer is ever held twice."""
         if self.full_attention and (capacity := whole_blocks(tokens)) > self.capacity:
             self._buffers = None
-            for layer in self.layers:
+            for layer in self.full_attention:
                 layer.reserve(capacity)
 
     def begin(self, tokens: int, drafted: bool = False) -> None:
@@ -80,23 +81,23 @@ class State:
             raise ValueError(f"The model has {self._positions} positions, and this sequence needs {end}.")
         self.reserve(end)
         self._step = tokens
-        if drafted and not all(layer.commits_part for layer in self.layers):
+        if drafted and not self._commits_part:
             self._before_step = self.capture()
 
     def commit(self, tokens: int) -> None:
-        """Keeps the first `tokens` of the step. If a layer cannot keep a part, it keeps none: see `computed`."""
+        """Keeps the first `tokens` of the step. If a layer cannot keep a part, `computed` stays where it was."""
         before, self._before_step = self._before_step, None
         if tokens < self._step and before:
             self.resume(before.position, before)
-        elif tokens == self._step or (0 < tokens < self._step and all(layer.commits_part for layer in self.layers)):
+        elif tokens == self._step or (0 < tokens < self._step and self._commits_part):
             self.resume(self.computed + tokens)
         else:
             raise ValueError(f"this state cannot keep {tokens} of a step's {self._step} tokens")
 
     def resume(self, position: int, snapshot: Snapshot | None = None) -> None:
-        """Goes on from there. The KV must be in place, and all else too unless it is in `snapshot`."""
+        """Goes on from there. Each layer must hold its state already, or find it in `snapshot`."""
         if snapshot:
-            self._disown()
+            self._mark_shared()
             for layer, outline in zip(self._snapshotted, snapshot.outline, strict=True):
                 layer.restore(outline, snapshot.arrays)
         self.computed, self._step = position, 0
@@ -104,22 +105,22 @@ class State:
             layer.commit(position)
 
     def invent(self, position: int, make: Make = mx.zeros) -> None:
-        """Made-up state of that many tokens, for a probe. No layer may be `Opaque`."""
+        """Made-up state of that many tokens, for a probe. No layer may be opaque."""
         self.reserve(position)
-        self._disown()
+        self._mark_shared()
         for layer in self.layers:
             layer.invent(position, make)
             mx.eval(layer.arrays())
         self.resume(position)
 
     def capture(self) -> Snapshot:
-        """The state that cannot be cut back. It costs nothing until its arrays are evaluated or the next step runs."""
-        self._disown()
+        """A lazy snapshot. It costs nothing until its arrays are evaluated or the next step runs."""
+        self._mark_shared()
         arrays: list[mx.array] = []
         return Snapshot(self.computed, [layer.snapshot(arrays) for layer in self._snapshotted], arrays)
 
     def snapshot(self) -> None:
-        """Keeps a capture, for a checkpoint that will end at `computed`."""
+        """Keeps a snapshot, for a checkpoint that will end at `computed`."""
         if self.needs_snapshots:
             self.snapshots[self.computed] = snapshot = self.capture()
             mx.eval(snapshot.arrays)
@@ -133,7 +134,7 @@ class State:
         for held in (self._caches, self.layers, self.full_attention, self._snapshotted, self.snapshots):
             held.clear()
 
-    def _disown(self) -> None:
+    def _mark_shared(self) -> None:
         self._buffers = None
         for layer in self._snapshotted:
-            layer.disown()
+            layer.mark_shared()
