@@ -1,24 +1,22 @@
 """Describes a model once, as a list of layers that any back end can compute with its own ops.
 
-A family's reader turns mlx-lm's loaded model into that list. It shares the weights, and computes nothing.
+A reader turns mlx-lm's loaded model into that list. It shares the weights, and computes nothing. Every module here that
+has `FAMILIES` is one: its `read` takes the models that those modules of mlx-lm define.
 """
 
+import pkgutil
 from collections.abc import Callable
+from importlib import import_module
 
 from mlx import nn
 
-from lungfish.engine.architecture import llama, qwen3_5, qwen3_moe
 from lungfish.engine.architecture.layers import Decoder
 from lungfish.engine.errors import UnsupportedError
 
-# By the module of mlx-lm that defines the model. Mistral and SmolLM2 are llama.
+# Imported now, since an upgrade may change the files while a spare runner stands by.
+_MODULES = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 READERS: dict[str, Callable[[nn.Module], Decoder]] = {
-    "llama": llama.read,
-    "qwen2": llama.read,
-    "qwen3": llama.read,
-    "qwen3_moe": qwen3_moe.read,
-    "qwen3_5": qwen3_5.read,
-    "qwen3_5_moe": qwen3_5.read,
+    family: module.read for module in _MODULES for family in getattr(module, "FAMILIES", ())
 }
 
 

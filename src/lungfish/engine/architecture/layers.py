@@ -1,4 +1,4 @@
-"""What a decoder is made of. Each piece checks that its sizes agree, since kernels take them on trust."""
+"""What a decoder is made of. Each piece checks that its sizes agree, since kernels do not."""
 
 import math
 from dataclasses import dataclass
@@ -86,7 +86,7 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    """Turns the first `size` features of a head. Feature i pairs with i + size / 2."""
+    """Rotates the first `size` features of a head. Feature i pairs with i + size / 2."""
 
     frequencies: mx.array  # For each pair, in radians a position.
     gain: float = 1.0
@@ -97,6 +97,7 @@ class Rotary:
             raise UnsupportedError(f"this form of {type(rope).__name__} cannot be described")
         if type(rope) is nn.RoPE:
             pairs = rope.dims // 2
+            # base ** (-i / pairs), for each pair i.
             return cls(mx.exp(mx.arange(0, -pairs, -1, mx.float32) * (math.log(rope.base) / pairs)) * rope.scale)
         return cls(mx.reciprocal(patches.periods_of(rope)), getattr(rope, "mscale", 1.0))
 
@@ -124,12 +125,12 @@ class Attention:
         size = self.head_size
         _require_sizes(
             "attention",
-            (self.query.rows, self.heads * size * (1 + self.gated)),
+            (self.query.rows, self.heads * size * (2 if self.gated else 1)),
             (self.key.rows, self.kv_heads * size),
             (self.value.rows, self.kv_heads * size),
             (self.output.columns, self.heads * size),
             (self.heads % self.kv_heads, 0),
-            (max(self.rotary.size, size), size),
+            (max(self.rotary.size, size), size),  # No more than a head is rotated.
             *((norm.weight.shape, (size,)) for norm in self.head_norms or ()),
         )
 
@@ -231,7 +232,7 @@ class SharedExpert:
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """A token takes its `chosen` best, weighted by the softmax of the router: over those, if it `renormalises`."""
+    """A token takes its `chosen` best, weighted by the router's softmax. If it `renormalises`, those sum to one."""
 
     router: Linear
     stack: Dense
@@ -240,32 +241,30 @@ class Experts:
     shared: SharedExpert | None = None
 
     def __post_init__(self) -> None:
-        count, shared = self.router.rows, self.shared
-        _require_sizes(
-            "a layer of experts",
-            (self.stack.down.stack, count),
-            (max(1, min(self.chosen, count)), self.chosen),
-            (self.router.columns, self.width),
-            *(
-                [(shared.mlp.width, self.width), (shared.gate.columns, self.width), (shared.gate.rows, 1)]
-                if shared
-                else []
-            ),
-        )
+        count = self.router.rows
+        possible = max(1, min(self.chosen, count))
+        pairs = [(self.stack.down.stack, count), (possible, self.chosen), (self.router.columns, self.width)]
+        if shared := self.shared:
+            pairs += [(shared.mlp.width, self.width), (shared.gate.columns, self.width), (shared.gate.rows, 1)]
+        _require_sizes("a layer of experts", *pairs)
 
     @property
     def width(self) -> int:
         return self.stack.width
 
 
+Mixer = Attention | GatedDelta
+FeedForward = Dense | Experts
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Each half adds to the residual stream what it makes of a norm of it."""
+    """Each half takes a norm of the residual stream, and adds its result to the stream."""
 
     mixer_norm: Norm
-    mixer: Attention | GatedDelta
+    mixer: Mixer
     feed_forward_norm: Norm
-    feed_forward: Dense | Experts
+    feed_forward: FeedForward
 
 
 @dataclass(frozen=True, eq=False)

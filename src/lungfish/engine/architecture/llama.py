@@ -1,28 +1,32 @@
 """Llama, Qwen2 and dense Qwen3, and the parts that later families take from them."""
 
+from collections.abc import Callable
+
 from mlx import nn
 
 from lungfish.engine.architecture.layers import (
     Attention,
     Decoder,
     Dense,
-    Experts,
-    GatedDelta,
+    FeedForward,
     Layer,
     Linear,
+    Mixer,
     Norm,
     Rotary,
 )
 from lungfish.engine.errors import UnsupportedError
 
+FAMILIES = ("llama", "qwen2", "qwen3")  # Mistral and SmolLM2 are llama.
 
-def read(model: nn.Module) -> Decoder:
+
+def read(model: nn.Module, feed_forward: Callable[[nn.Module], FeedForward] = Dense.of) -> Decoder:
     if any(getattr(block, "use_sliding", False) for block in model.layers):
         raise UnsupportedError("sliding windows cannot be described")
     layers = []
     for block in model.layers:
         mixer = attention(block.self_attn, block.self_attn.n_heads, block.self_attn.n_kv_heads)
-        layers.append(layer(block, mixer, Dense.of(block.mlp)))
+        layers.append(layer(block, mixer, feed_forward(block.mlp)))
     return decoder(model, layers)
 
 
@@ -32,7 +36,7 @@ def decoder(model: nn.Module, layers: list[Layer]) -> Decoder:
     return Decoder(embedding, layers, Norm.of(model.model.norm), head)
 
 
-def layer(block: nn.Module, mixer: Attention | GatedDelta, feed_forward: Dense | Experts) -> Layer:
+def layer(block: nn.Module, mixer: Mixer, feed_forward: FeedForward) -> Layer:
     return Layer(Norm.of(block.input_layernorm), mixer, Norm.of(block.post_attention_layernorm), feed_forward)
 
 

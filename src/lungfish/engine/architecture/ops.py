@@ -52,6 +52,5 @@ def run_layer(ops: Ops[T], stream: T, layer: Layer, number: int) -> T:
             if (shared := experts.shared) is None:
                 return ops.add_experts(stream, x, experts, ops.project(x, [experts.router]), None)
             scores = ops.project(x, [experts.router, shared.gate])
-            return ops.add_experts(
-                stream, x, experts, scores, ops.project(ops.swiglu(x, shared.mlp), [shared.mlp.down])
-            )
+            shared_result = ops.project(ops.swiglu(x, shared.mlp), [shared.mlp.down])
+            return ops.add_experts(stream, x, experts, scores, shared_result)

@@ -5,6 +5,8 @@ from mlx import nn
 from lungfish.engine.architecture import llama, qwen3_moe
 from lungfish.engine.architecture.layers import Attention, Decoder, GatedDelta, Linear, Norm
 
+FAMILIES = ("qwen3_5", "qwen3_5_moe")
+
 
 def read(model: nn.Module) -> Decoder:
     layers = [llama.layer(block, _mixer(block), qwen3_moe.feed_forward(block.mlp)) for block in model.layers]

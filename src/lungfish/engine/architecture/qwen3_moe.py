@@ -5,13 +5,11 @@ from mlx import nn
 from lungfish.engine.architecture import llama
 from lungfish.engine.architecture.layers import Decoder, Dense, Experts, Linear, SharedExpert
 
+FAMILIES = ("qwen3_moe",)
+
 
 def read(model: nn.Module) -> Decoder:
-    layers = []
-    for block in model.layers:
-        mixer = llama.attention(block.self_attn, block.self_attn.n_heads, block.self_attn.n_kv_heads)
-        layers.append(llama.layer(block, mixer, feed_forward(block.mlp)))
-    return llama.decoder(model, layers)
+    return llama.read(model, feed_forward)
 
 
 def feed_forward(mlp: nn.Module) -> Dense | Experts:
