@@ -10,7 +10,7 @@ from structlog.testing import capture_logs
 
 from lungfish.engine.backends import inspect_installation, select_backend
 from lungfish.engine.backends.cpu import native
-from lungfish.engine.backends.cpu.threads import thread_count
+from lungfish.engine.backends.cpu.native import thread_count
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.tuned import TunedForward
 from lungfish.engine.state import Layout

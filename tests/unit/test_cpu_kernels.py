@@ -13,9 +13,9 @@ from mlx_lm.utils import load_adapters, load_model
 
 from lungfish.cache.chain import Chain
 from lungfish.engine.backends.cpu import native, tuning
-from lungfish.engine.backends.cpu.layers import NativeLayer
 from lungfish.engine.backends.cpu.matrices import address
 from lungfish.engine.backends.cpu.program import CpuProgram
+from lungfish.engine.backends.cpu.tuning import NativeLayer
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Row
 from lungfish.engine.forward.tuned import TunedForward

@@ -8,7 +8,7 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache
 from lungfish.engine import patches
 from lungfish.engine.backends import inspect_installation
 from lungfish.engine.backends.cpu import native
-from lungfish.engine.backends.cpu.mixing import Attention, DeltaRule
+from lungfish.engine.backends.cpu.mixing import NativeAttention, NativeDeltaRule
 
 pytestmark = pytest.mark.skipif(inspect_installation().backend != "cpu", reason="these are about the CPU back end")
 
@@ -40,14 +40,14 @@ def test_attention_over_a_cache_agrees_with_mlx(kernels, bits, sequences, query_
         queries = 3 * mx.random.normal((sequences, query_heads, length, 64))
         keys, values = cache.update_and_fetch(*mx.random.normal((2, sequences, kv_heads, length, 64)))
         arguments = keys, values, cache, 0.125, "causal" if length > 1 else None
-        got = Attention(kernels, never)(queries, *arguments)
+        got = NativeAttention(kernels, never)(queries, *arguments)
         assert_close(got, base.scaled_dot_product_attention(queries, *arguments))
 
 
 def test_attention_reads_keys_that_lie_in_another_order(kernels):
     queries, keys, values = mx.random.normal((3, 1, 9, 2, 24)).swapaxes(2, 3)
     arguments = queries, keys, values, None, 0.2, "causal"
-    assert_close(Attention(kernels, never)(*arguments), base.scaled_dot_product_attention(*arguments))
+    assert_close(NativeAttention(kernels, never)(*arguments), base.scaled_dot_product_attention(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_attention_reads_keys_that_lie_in_another_order(kernels):
 def test_other_attention_is_left_to_mlx(kernels, change):
     x = mx.ones((1, 2, 4, 32))
     arguments = {"queries": x, "keys": x, "values": x, "cache": None, "scale": 1.0, "mask": "causal"}
-    assert Attention(kernels, lambda *_: "mlx")(**arguments | change) == "mlx"
+    assert NativeAttention(kernels, lambda *_: "mlx")(**arguments | change) == "mlx"
 
 
 @pytest.mark.parametrize("length", [1, 20])
@@ -72,7 +72,7 @@ def test_the_delta_rule_agrees_with_mlx_lm_and_leaves_the_old_state_alone(kernel
     q, k = mx.random.normal((2, 2, length, 2, 32)) / 32**0.5
     g, beta = mx.random.uniform(shape=(2, 2, length, 4))
     arguments = q, k, mx.random.normal((2, length, 4, 16)), g, beta, mx.random.normal((2, 4, 16, 32))
-    got = DeltaRule(kernels, never)(*arguments)
+    got = NativeDeltaRule(kernels, never)(*arguments)
     for ours, theirs in zip(got, patches.PLAIN_DELTA_RULE(*arguments), strict=True):
         assert_close(ours, theirs)
-    assert DeltaRule(kernels, lambda *_: "mlx")(*arguments, mx.ones((2, length), mx.bool_)) == "mlx"
+    assert NativeDeltaRule(kernels, lambda *_: "mlx")(*arguments, mx.ones((2, length), mx.bool_)) == "mlx"

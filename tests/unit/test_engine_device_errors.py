@@ -11,7 +11,7 @@ from mlx_lm.models.switch_layers import SwitchLinear
 
 from lungfish.cache.chain import Chain
 from lungfish.engine.backends.cpu import tuning
-from lungfish.engine.backends.cpu.mixing import Attention, DeltaRule
+from lungfish.engine.backends.cpu.mixing import NativeAttention, NativeDeltaRule
 from lungfish.engine.commands import Engine
 from lungfish.engine.forward.batch import Batch, Forward
 from lungfish.engine.forward.checking import Checker
@@ -126,8 +126,8 @@ def test_no_kernel_inside_mlx_lms_model_computes_on_what_failed(spoil):
         lambda: model.layers[0](spoil(x)),
         lambda: model.layers[1](spoil(x), mx.array([[0, 1]])),
         lambda: model.layers[1](x, spoil(mx.array([[0, 1]]))),
-        lambda: Attention(kernels, None)(x, spoil(x), x, None, 1.0, "causal"),
-        lambda: DeltaRule(kernels, None)(x, x, x, gates, gates, spoil(mx.ones((1, 2, 32, 32)))),
+        lambda: NativeAttention(kernels, None)(x, spoil(x), x, None, 1.0, "causal"),
+        lambda: NativeDeltaRule(kernels, None)(x, x, x, gates, gates, spoil(mx.ones((1, 2, 32, 32)))),
     ):
         with pytest.raises(RuntimeError, match=CAUSE):
             call()

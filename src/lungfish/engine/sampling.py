@@ -1,18 +1,27 @@
-"""From a step's logits to its tokens. On a GPU nothing here waits for the device."""
+"""From a step's logits to its tokens. On a GPU nothing here exponentials for the device.
 
+A token is drawn by the Gumbel trick, with noise that is a hash of (seed, position, token). So a draw depends on
+neither its batch nor a restart, and rounding can change it only where the two best tokens all but tie.
+"""
+
+import math
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from hashlib import blake2b
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from lungfish.engine.arrays import to_host
-from lungfish.engine.draw import REACH, draw, is_greedy, key_at, needs_ranking, rules_of
 from lungfish.messages.job import Logprobs, Sampling
 
-_GROUP = 64
+HASH_TO_FRACTION = 2.3283e-10  # Just under 2**-32, so that the largest hash still rounds to a fraction below one.
+REACH = 26  # No noise can lift a token that is this far below the best, after the temperature.
+_LEAST_TEMPERATURE = 1e-5  # A lower one counts as zero.
+_GROUP = 64  # top_k first narrows the vocabulary down by the peaks of groups of this many logits.
 
 
 class Adjuster:
@@ -61,24 +70,86 @@ def _tally(tokens: Sequence[int], vocabulary: int) -> mx.array:
     return mx.array(np.bincount(np.array(tokens, np.int64), minlength=vocabulary).astype(np.float32))
 
 
+def _is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < _LEAST_TEMPERATURE or sampling.top_k == 1
+
+
+def _needs_ranking(sampling: Sampling) -> bool:
+    return not _is_greedy(sampling) and (sampling.top_k > 0 or sampling.top_p < 1)
+
+
+def key_at(seed: int, position: int) -> tuple[int, int]:
+    digest = blake2b(struct.pack("<QQ", seed % 2**64, position), digest_size=8).digest()
+    multiplier, addend = struct.unpack("<II", digest)
+    return multiplier | 1, addend
+
+
+def rules_of(sampling: Sampling) -> tuple[float, float, float, float, float]:
+    """For `_draw`: the inverse temperature, the weight of noise, top_k, top_p, and min_p as a gap below the best."""
+    if _is_greedy(sampling):
+        return 1, 0, math.inf, math.inf, math.inf
+    return (
+        1 / min(sampling.temperature, 1 / _LEAST_TEMPERATURE),
+        1,
+        sampling.top_k if 0 < sampling.top_k < 2**31 else math.inf,
+        sampling.top_p if sampling.top_p < 1 else math.inf,
+        -math.log(sampling.min_p) if sampling.min_p > 0 else math.inf,
+    )
+
+
+def _draw(xp: Any, logits: Any, candidates: Any, tokens: Any, rules: Sequence[Any], keys: Sequence[Any]) -> Any:
+    """The winning column of each row. `tokens` are those that the columns stand for.
+
+    `xp` is MLX on a GPU, and NumPy on a CPU, where MLX is far slower at this. Each rule and key is a column with a
+    value for each row. `candidates` are logits that include all that top_k leaves, or None if no row needs ranking.
+    """
+    scale, noise, top_k, top_p, widest = rules
+    best = (logits if candidates is None else candidates).max(axis=1, keepdims=True)
+    gaps = (best - logits) * scale
+    if candidates is not None:
+        ranked = _widest_gap(xp, (best - candidates) * scale, top_k, top_p)
+        widest = xp.where(xp.minimum(top_k, top_p) < math.inf, xp.minimum(widest, ranked), widest)
+    exponentials = -xp.log1p(-_uniform(xp, keys, tokens))
+    return xp.argmin(xp.where(gaps <= widest, gaps + noise * xp.log(exponentials), math.inf), axis=1)
+
+
+def _widest_gap(xp: Any, gaps: Any, top_k: Any, top_p: Any) -> Any:
+    """How far the last token to keep lies below the best. top_p is a share of what top_k leaves."""
+    ordered = xp.sort(gaps, axis=1)
+    within_k = xp.arange(gaps.shape[1], dtype=xp.float32) < top_k
+    weights = xp.exp(-ordered) * within_k
+    mass = xp.cumsum(weights, axis=1)
+    kept = within_k & (mass - weights < top_p * mass[:, -1:])
+    return xp.where(kept, ordered, 0).max(axis=1, keepdims=True)
+
+
+def _uniform(xp: Any, keys: Sequence[Any], tokens: Any) -> Any:
+    """The shifts and multipliers are those of Chris Wellons's hash lowbias32."""
+    multiplier, addend = keys
+    bits = tokens * multiplier + addend
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        bits = (bits ^ (bits >> shift)) * xp.array(factor, dtype=xp.uint32)
+    return ((bits ^ (bits >> 16)).astype(xp.float32) + 0.5) * HASH_TO_FRACTION
+
+
 def sample_on_host(logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
     rows = zip(to_host(logits.astype(mx.float32)), samplings, positions, strict=True)
     return mx.array([_sample_row(*row) for row in rows], mx.uint32)
 
 
 def sample_on_device(logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
-    if all(map(is_greedy, samplings)):
+    if all(map(_is_greedy, samplings)):
         return mx.argmax(logits, axis=1)
     keys = [key_at(sampling.seed, position) for sampling, position in zip(samplings, positions, strict=True)]
     rules = _rules_on_device(tuple(map(rules_of, samplings)))
-    ranking = [sampling.top_k for sampling in samplings if needs_ranking(sampling)]
-    contenders = _contenders(logits, max(ranking) if min(ranking) > 0 else logits.shape[1]) if ranking else None
+    ranking = [sampling.top_k for sampling in samplings if _needs_ranking(sampling)]
+    candidates = _candidates(logits, max(ranking) if min(ranking) > 0 else logits.shape[1]) if ranking else None
     all_tokens = _all_tokens(logits.shape[1])
-    tokens: mx.array = _compiled_draw(logits, contenders, all_tokens, rules, _columns(keys, mx.uint32))
+    tokens: mx.array = _compiled_draw(logits, candidates, all_tokens, rules, _columns(keys, mx.uint32))
     return tokens
 
 
-def _contenders(logits: mx.array, count: int) -> mx.array:
+def _candidates(logits: mx.array, count: int) -> mx.array:
     """Some of each row's logits, among which are its `count` largest. Sorting them all would take longer than a step.
 
     The largest lie in the `count` groups with the highest peaks.
@@ -94,12 +165,12 @@ def _contenders(logits: mx.array, count: int) -> mx.array:
 
 
 @mx.compile
-def _compiled_draw(logits: mx.array, contenders: mx.array | None, *rest: Any) -> Any:
-    return draw(mx, logits.astype(mx.float32), None if contenders is None else contenders.astype(mx.float32), *rest)
+def _compiled_draw(logits: mx.array, candidates: mx.array | None, *rest: Any) -> Any:
+    return _draw(mx, logits.astype(mx.float32), None if candidates is None else candidates.astype(mx.float32), *rest)
 
 
 def _columns(rows: Sequence[tuple[float, ...]], dtype: mx.Dtype) -> list[mx.array]:
-    """Made apart, since cutting one array up would add ops to every step."""
+    """Each is made by itself, since cutting one array up would add ops to every step."""
     return [mx.array([[value] for value in column], dtype) for column in zip(*rows, strict=True)]
 
 
@@ -108,9 +179,9 @@ _all_tokens = lru_cache(maxsize=1)(partial(mx.arange, dtype=mx.uint32))
 
 
 def _sample_row(logits: Any, sampling: Sampling, position: int) -> int:
-    """Only the tokens that can win are ranked and given noise, which the host can find out without waiting."""
+    """Only the tokens that can win are ranked and given noise. A GPU would have to wait to learn which they are."""
     best = int(logits.argmax())
-    if is_greedy(sampling) or not np.isfinite(logits[best]):
+    if _is_greedy(sampling) or not np.isfinite(logits[best]):
         return best
     rules = np.array(rules_of(sampling), np.float32)
     floor = logits[best] - REACH / rules[0]
@@ -121,7 +192,8 @@ def _sample_row(logits: Any, sampling: Sampling, position: int) -> int:
     tokens = np.flatnonzero(logits >= floor).astype(np.uint32)
     keys = np.array(key_at(sampling.seed, position), np.uint32)[:, None, None]
     near = logits[tokens][None]
-    return int(tokens[draw(np, near, near if needs_ranking(sampling) else None, tokens, list(rules), list(keys))[0]])
+    [winner] = _draw(np, near, near if _needs_ranking(sampling) else None, tokens, list(rules), list(keys))
+    return int(tokens[winner])
 
 
 @dataclass(frozen=True)
@@ -152,7 +224,7 @@ class Scores:
 
 
 def warm_up(sample: Callable[..., mx.array], vocabulary: int, dtype: mx.Dtype) -> None:
-    """Compiles each way of sampling now, so that no request waits for it."""
+    """Compiles each way of sampling now, so that no request exponentials for it."""
     for sampling in (Sampling(seed=0, temperature=0), Sampling(seed=0), Sampling(seed=0, top_k=20)):
         for rows in (1, 2):
             mx.eval(sample(mx.zeros((rows, vocabulary), dtype), [sampling] * rows, range(rows)))

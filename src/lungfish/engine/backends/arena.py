@@ -1,9 +1,11 @@
-"""Shares one block of scratch memory out among a step's activations."""
+"""Allocates a step's activations within one block of scratch memory."""
+
+from math import ceil
 
 
 class Arena:
     def __init__(self, alignment: int) -> None:
-        self.size = 0  # That the block needs.
+        self.size = 0  # What the block must hold.
         self._alignment = alignment
         self._kept = self._next = 0
 
@@ -15,7 +17,7 @@ class Arena:
     def take(self, size: int) -> int:
         """The offset of room that lasts until `release`."""
         offset = self.borrow(size)
-        self._next += size + -size % self._alignment
+        self._next += ceil(size / self._alignment) * self._alignment
         return offset
 
     def keep(self) -> None:

@@ -25,7 +25,7 @@ class Installation:
     """Which of MLX's builds is installed, and whether it can run at full speed."""
 
     backend: DeviceKind
-    shortfall: str | None = None  # What is lost and how to get it. None: the fast path is available.
+    shortfall: str | None = None  # Why the fast path is missing and how to get it, if it is.
 
 
 class Backend:

@@ -9,7 +9,6 @@ import structlog
 
 from lungfish.engine.backends.base import Backend
 from lungfish.engine.backends.cpu import native
-from lungfish.engine.backends.cpu.threads import thread_count
 from lungfish.engine.errors import UnsupportedError
 from lungfish.errors import StartupError
 from lungfish.messages.job import Sampling
@@ -42,7 +41,7 @@ def shortfall() -> str | None:
 class CpuBackend(Backend):
     device = "cpu"
     compute_path = "stock MLX"
-    report_seconds = 0.1  # Whoever reads a report takes a core, and the model's other threads then wait for that one.
+    report_seconds = 0.1  # A process that reads a report takes a core, and the model's other threads must wait.
 
     def __init__(self, settings: Settings) -> None:
         self._tuned = False
@@ -50,7 +49,7 @@ class CpuBackend(Backend):
         self._shortfall = shortfall()
         if not self._shortfall:
             try:
-                self._kernels = native.load(next(iter(native.usable_builds())), thread_count(settings.replicas))
+                self._kernels = native.load(next(iter(native.usable_builds())), native.thread_count(settings.replicas))
             except (ImportError, OSError, AttributeError) as error:
                 self._shortfall = f"The CPU kernels did not load ({error}), {_LOSS}. {_REMEDY}"
 
@@ -60,7 +59,6 @@ class CpuBackend(Backend):
     def tune(self, model: nn.Module, room_bytes: int) -> None:
         from lungfish.engine.backends.cpu import mixing, tuning
 
-        room_bytes = max(room_bytes, 0)
         if not self._kernels:
             log.warning(self._shortfall)
         elif (growth := tuning.growth(model)) > room_bytes:

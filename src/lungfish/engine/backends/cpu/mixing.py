@@ -18,22 +18,22 @@ from lungfish.engine.backends.cpu.matrices import address
 from lungfish.engine.backends.cpu.native import (
     COLUMN_STEP,
     LARGEST_HEAD,
+    AttentionState,
+    DeltaState,
     Format,
     Heads,
     Kernels,
     Recurrence,
-    Recurrent,
-    State,
 )
 
 
 def install(model: nn.Module, kernels: Kernels) -> None:
-    patches.route_attention(model, Attention(kernels, patches.PLAIN_ATTENTION))
-    patches.replace_delta_rule(DeltaRule(kernels, patches.PLAIN_DELTA_RULE))
+    patches.route_attention(model, NativeAttention(kernels, patches.PLAIN_ATTENTION))
+    patches.replace_delta_rule(NativeDeltaRule(kernels, patches.PLAIN_DELTA_RULE))
 
 
 @dataclass(frozen=True)
-class Attention:
+class NativeAttention:
     """Stores no scores, and unpacks quantised keys and values a block at a time."""
 
     kernels: Kernels
@@ -42,13 +42,13 @@ class Attention:
     def __call__(
         self, queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
     ) -> mx.array:
-        is_causal = mask == "causal" if isinstance(mask, str) else mask is None and queries.shape[-2] == 1
+        is_causal = (mask == "causal") if isinstance(mask, str) else (mask is None and queries.shape[-2] == 1)
         output = self._attend(queries, keys, values, cache, scale) if is_causal and sinks is None else None
         return self.plain(queries, keys, values, cache, scale, mask, sinks) if output is None else output
 
     def _attend(self, queries: mx.array, keys: Any, values: Any, cache: Any, scale: float) -> mx.array | None:
         quantised = hasattr(cache, "bits")
-        arrays = [keys[0], values[0], *keys[1:], *values[1:]] if quantised else [keys, values]  # In State's order.
+        arrays = [keys[0], values[0], *keys[1:], *values[1:]] if quantised else [keys, values]  # In the struct's order.
         floats = [queries, *(arrays[2:] if quantised else arrays)]
         if any(array.dtype != mx.float32 or array.ndim != 4 for array in floats):
             return None
@@ -69,10 +69,10 @@ class Attention:
         output = mx.empty(by_token.shape, mx.float32)
         mx.eval(by_token, output, arrays)
         views, capacity = _with_one_capacity([to_host(array) for array in arrays])
-        states = (State * sequences)()
+        states = (AttentionState * sequences)()
         for row in range(sequences):
             starts = [view[row].ctypes.data for view in views]
-            states[row] = State(*starts[:2], context - length, capacity, row * length, length, *starts[2:])
+            states[row] = AttentionState(*starts[:2], context - length, capacity, row * length, length, *starts[2:])
         form = (Format[f"AFFINE{bits}"], cache.group_size) if quantised else (Format.FLOAT32, 0)
         heads = Heads(query_heads, kv_heads, size, scale, *form)
         self.kernels.library.lf_attend(heads, states, sequences, address(by_token), address(output))
@@ -80,21 +80,21 @@ class Attention:
 
 
 def _with_one_capacity(views: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], int]:
-    """The front of a cache's buffers is read where it lies. Any other layout is copied."""
+    """A view of the start of a cache's buffers is read in place. Any other layout is copied."""
     _, heads, context, width = views[0].shape
     capacity = views[0].strides[1] // (4 * width) if heads > 1 else context
 
-    def lies_so(view: NDArray[Any]) -> bool:
+    def is_in_place(view: NDArray[Any]) -> bool:
         evenly_spaced = heads == 1 or view.strides[1] == 4 * capacity * view.shape[-1]
         return bool(evenly_spaced and view[0, 0].flags.c_contiguous)
 
-    if capacity >= context and all(map(lies_so, views)):
+    if capacity >= context and all(map(is_in_place, views)):
         return views, capacity
     return [np.ascontiguousarray(view) for view in views], context
 
 
 @dataclass(frozen=True)
-class DeltaRule:
+class NativeDeltaRule:
     """Runs a whole chunk in one call, where mlx-lm makes a new state for each token."""
 
     kernels: Kernels
@@ -122,8 +122,8 @@ class DeltaRule:
         job = Recurrence(*map(address, inputs), key_heads, value_heads, key_size, value_size)
         each = before.nbytes // sequences
         rows = (
-            Recurrent(address(before) + row * each, address(after) + row * each, row * length, length)
+            DeltaState(address(before) + row * each, address(after) + row * each, row * length, length)
             for row in range(sequences)
         )
-        self.kernels.library.lf_recur(job, (Recurrent * sequences)(*rows), sequences, address(output))
+        self.kernels.library.lf_recur(job, (DeltaState * sequences)(*rows), sequences, address(output))
         return output, after

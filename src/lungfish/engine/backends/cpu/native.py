@@ -1,6 +1,7 @@
 """Loads the build of kernels/ that suits this processor, and mirrors kernels.h."""
 
 import ctypes
+import math
 import os
 import sys
 from ctypes import POINTER, Structure, c_float, c_int, c_int32, c_int64, c_void_p
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from pathlib import Path
 
+import psutil
 import xxhash
 
 COLUMN_STEP = 16
@@ -43,7 +45,7 @@ class Matrix(Structure):
     _fields_ = fields(c_void_p, "weights scales minima bias") + fields(c_int32, "format rows columns group_size")
 
 
-class State(Structure):
+class AttentionState(Structure):
     _fields_ = (
         *fields(c_void_p, "keys values"),
         *fields(c_int64, "past capacity"),
@@ -63,7 +65,7 @@ class Recurrence(Structure):
     )
 
 
-class Recurrent(Structure):
+class DeltaState(Structure):
     _fields_ = fields(c_void_p, "before after") + fields(c_int32, "first length")
 
 
@@ -94,12 +96,29 @@ def load(instruction_set: str, threads: int) -> Kernels:
     library = ctypes.CDLL(str(file), scope)
     library.lf_matmul.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
     library.lf_unpack_rows.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
-    library.lf_attend.argtypes = (Heads, POINTER(State), c_int, c_void_p, c_void_p)
-    library.lf_recur.argtypes = (POINTER(Recurrence), POINTER(Recurrent), c_int, c_void_p)
+    library.lf_attend.argtypes = (Heads, POINTER(AttentionState), c_int, c_void_p, c_void_p)
+    library.lf_recur.argtypes = (POINTER(Recurrence), POINTER(DeltaState), c_int, c_void_p)
     library.lf_run.argtypes = (c_void_p, c_int, c_void_p)
     library.lf_use_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_sgemv)
     library.lf_start_threads(threads)
     return Kernels(instruction_set, library, xxhash.xxh3_64_hexdigest(file.read_bytes()))
+
+
+def thread_count(runners: int) -> int:
+    for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+        if (asked := os.environ.get(variable, "")).isdecimal() and int(asked) > 0:
+            return int(asked)
+    # A core's second hardware thread adds neither arithmetic units nor memory bandwidth.
+    limits = (psutil.cpu_count(logical=False), len(psutil.Process().cpu_affinity()), _container_quota())
+    return max(1, min(limit for limit in limits if limit) // runners)
+
+
+def _container_quota() -> int | None:
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):  # No such file, or "max".
+        return None
 
 
 def _processor_features() -> set[str]:

@@ -36,7 +36,7 @@ class CudaBackend(Backend):
         kernel_folder = settings.home / "kernels"
         # MLX names its compiled kernels without its version, and by default keeps them only until a reboot.
         os.environ.setdefault("MLX_PTX_CACHE_DIR", str(kernel_folder / f"mlx-{metadata.version('mlx')}"))
-        # MLX raises an error, on the view that shapes should be few, once these caches have missed often enough.
+        # MLX expects few shapes, and by default raises an error once its caches have missed often enough.
         os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
         # From here on MLX may be imported.
@@ -97,7 +97,7 @@ class CudaBackend(Backend):
 
 
 def _require_gpu() -> None:
-    """Without one, importing MLX's CUDA build fails in words that name neither cause nor cure."""
+    """Without one, importing MLX's CUDA build fails with an error that does not say why."""
     try:
         found = ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
     except OSError:

@@ -1,4 +1,4 @@
-"""cuBLAS's bfloat16 product, on Lungfish's own stream. MLX's would cost a meeting of two streams at each use."""
+"""cuBLAS's bfloat16 product, on Lungfish's own stream. MLX's would synchronise two streams at each use."""
 
 from collections.abc import Sequence
 from ctypes import byref, c_char, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p, sizeof
@@ -30,22 +30,13 @@ class Blas:
 
     def multiply(self, product: Product, addresses: Sequence[int]) -> None:
         weights, x, bias, workspace, out = map(c_void_p, addresses)
-        description, (a, b, c), algorithm = self._plan(
-            product.tokens, product.rows, product.depth, product.stride, bool(bias)
-        )
+        sizes = product.tokens, product.rows, product.depth, product.stride
+        description, (a, b, c), algorithm = self._plan(*sizes, bool(bias))
         if bias:
             self._set("MatmulDesc", description, _BIAS_POINTER, bias)
         operands = byref(c_float(1)), weights, a, x, b, byref(c_float(product.adds)), out, c, out, c
-        self._call(
-            "Matmul",
-            self._handle,
-            description,
-            *operands,
-            algorithm,
-            workspace,
-            c_size_t(WORKSPACE_BYTES),
-            self._stream,
-        )
+        how = algorithm, workspace, c_size_t(WORKSPACE_BYTES), self._stream
+        self._call("Matmul", self._handle, description, *operands, *how)
 
     def _new_plan(
         self, tokens: int, rows: int, depth: int, stride: int, biased: bool
@@ -60,8 +51,8 @@ class Blas:
             for height, width, step in ((depth, rows, depth), (depth, tokens, depth), (rows, tokens, stride))
         ]
         algorithm, found = (c_char * _HEURISTIC_BYTES)(), c_int()
-        question = self._handle, description, *layouts, layouts[-1], self._preference
-        self._call("MatmulAlgoGetHeuristic", *question, 1, algorithm, byref(found))
+        query = self._handle, description, *layouts, layouts[-1], self._preference
+        self._call("MatmulAlgoGetHeuristic", *query, 1, algorithm, byref(found))
         if not found.value:
             raise RuntimeError(f"cuBLAS has no product of {tokens} by {depth} by {rows}")
         return description, layouts, algorithm
@@ -76,6 +67,6 @@ class Blas:
 
     def _call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, f"cublasLt{name}")(*arguments):
-            # The name is what tells a lack of memory from other errors.
+            # `is_out_of_memory` looks for this name.
             cause = "ALLOC_FAILED" if status == 3 else f"status {status}"
             raise RuntimeError(f"cublasLt{name} failed: {cause}")

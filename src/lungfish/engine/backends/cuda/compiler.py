@@ -1,4 +1,4 @@
-"""Compiles the files in kernels/ with NVRTC, side by side, and keeps the results on disk.
+"""Compiles the files in kernels/ with NVRTC, in parallel, and keeps the results on disk.
 
 `mx.fast.cuda_kernel` would compile them too, but anew in every process, which a restarted runner cannot afford.
 """
@@ -47,7 +47,7 @@ class Compiler:
         return self._kernels[key]
 
     def wait(self) -> None:
-        """Until all that have been asked for are compiled."""
+        """Returns once every kernel that has been asked for is compiled."""
         for kernel in self._kernels.values():
             kernel.cubin.result()
 

@@ -29,7 +29,7 @@ NOT_READY = 600
 PROGRAMMATIC_EDGE = (1, 0, 1)  # A `CUgraphEdgeData` by which a kernel may start once the one before lets it.
 
 HOPPER = 90
-ADDRESS_BATCHES = (1, 64)  # A result of 8 bytes is one that MLX keeps where the host can read it.
+ADDRESS_BATCHES = (1, 64)  # One address alone is 8 bytes, which MLX keeps where the host can read it.
 
 
 class KernelNode(ctypes.Structure):
@@ -50,7 +50,7 @@ class Graph:
 
 
 class Driver:
-    """Make and use it on the thread that runs MLX. Work comes with the addresses that its pointers stand for."""
+    """Make and use it on the thread that runs MLX. Each launch is given with the addresses of its pointers."""
 
     def __init__(self, kernel_folder: Path) -> None:
         info = mx.device_info()
@@ -67,7 +67,7 @@ class Driver:
         self._functions: dict[Kernel, c_void_p] = {}
 
     def as_op(self, launch: Launch, shape: tuple[int, ...] = (8,), dtype: mx.Dtype = mx.bfloat16) -> mx.array:
-        """A launch on MLX's arrays, as a lazy MLX op. One that works in place has a result too, to evaluate it by."""
+        """A launch on MLX's arrays, as a lazy MLX op. One that works in place has a dummy result, to evaluate."""
         return mx.fast.precompiled_cuda_kernel(
             name=launch.kernel.name,
             compiled_source=launch.kernel.cubin.result(),
@@ -95,7 +95,7 @@ class Driver:
 
     @contextmanager
     def in_order(self) -> Iterator[None]:
-        """What is queued meanwhile runs after all that MLX has submitted, and before all that it will."""
+        """What is queued meanwhile runs after all that MLX has submitted, and before all that it submits later."""
         self._call("cuCtxRecordEvent", self._context, self._before)
         self._call("cuStreamWaitEvent", self._stream, self._before, 0)
         try:
@@ -138,7 +138,7 @@ class Driver:
         self._call("cuGraphLaunch", graph.handle, self._stream)
 
     def raise_errors(self) -> None:
-        """After a kernel's fault MLX's wait returns as usual, and a small result is read with no further call."""
+        """MLX can miss a kernel's fault: its wait returns as usual, and reading a small result makes no CUDA call."""
         self._call("cuStreamQuery", self._stream, allowed=NOT_READY)
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""What serves inside mlx-lm's model on CUDA, in place of ops that MLX refuses, loops over or compiles for minutes."""
+"""Ops for mlx-lm's model on CUDA, in place of those that MLX refuses, loops over or compiles for minutes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ def attend(
 ) -> mx.array:
     """mlx-lm's attention over quantised KV hands MLX a slice of the cache, which its CUDA kernels refuse.
 
-    This widens one layer at a time. That takes less memory than the scores would, and compiles nothing.
+    This dequantises one layer at a time. That takes less memory than the scores would, and compiles nothing.
     """
     if hasattr(cache, "bits") and sinks is None:
         form = {"group_size": cache.group_size, "bits": cache.bits}

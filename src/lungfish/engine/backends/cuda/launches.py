@@ -1,18 +1,15 @@
-"""A step as a list of launches, which say where their data is in the scratch memory and not where that is."""
+"""Kernel launches. They point into the scratch memory by offset, so they can be listed before it exists."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 import mlx.core as mx
 
-from lungfish.engine.backends.arena import Arena
-from lungfish.engine.backends.cuda.compiler import Compiler, Kernel
+from lungfish.engine.backends.cuda.compiler import Kernel
 
 FEW_TOKENS = 64  # Up to here project.cu beats cuBLAS, which needs more launches around it.
 MOST_ROWS = 32  # A warp searches the table in one step.
-ALIGNMENT = 256
-ENTRY_BYTES = 16  # Of `Row`, `KV` and `Recurrent`, in prelude.cuh.
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +56,8 @@ class Activations:
 
 
 @dataclass(frozen=True)
-class Shape:
-    """All about a step that its launches depend on."""
+class StepShape:
+    """All that a step's launches depend on."""
 
     tokens: int
     rows: int
@@ -87,47 +84,11 @@ class Constants:
         return self._made[key][1]
 
 
-@dataclass
-class Step:
-    """Its scratch starts with the residual stream, and then a table that the host fills before each run."""
-
-    compiler: Compiler
-    constants: Constants
-    shape: Shape
-    width: int
-    layers: int
-    experts: int
-    work: list[Launch | Product] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.arena = Arena(ALIGNMENT)
-        self.stream = self.activations(self.width)
-        self.rows = self.take(self.shape.rows * ENTRY_BYTES)
-        self.states = self.take(self.layers * self.shape.rows * ENTRY_BYTES)
-        self.positions = self.take(4 * self.shape.tokens)
-        self.counts = self.take(4 * (1 + self.experts))  # route.cu's. They start as zeros.
-        self.table_bytes = self.take(0).offset - self.rows.offset
-        self.arena.keep()
-
-    def take(self, size: int) -> Place:
-        return Place(self.arena.take(size))
-
-    def borrow(self, size: int) -> Place:
-        return Place(self.arena.borrow(size))
-
-    def activations(self, width: int) -> Activations:
-        stride = width + -width % 8
-        return Activations(self.take(2 * stride * padded_tokens(self.shape.tokens)), stride)
-
-    def states_in(self, layer: int) -> Place:
-        return self.states + layer * self.shape.rows * ENTRY_BYTES
-
-
 def padded_tokens(tokens: int) -> int:
     """Long chunks come in few sizes, so that MLX reuses their buffers and cuBLAS its kernels."""
     if tokens <= FEW_TOKENS:
         return tokens
-    step = max(FEW_TOKENS, 1 << (tokens.bit_length() - 3))
+    step = max(FEW_TOKENS, 1 << (tokens.bit_length() - 3))  # Four sizes in each doubling.
     return step * ceil_div(tokens, step)
 
 

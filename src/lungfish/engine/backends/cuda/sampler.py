@@ -5,10 +5,10 @@ from functools import lru_cache
 
 import mlx.core as mx
 
-from lungfish.engine import draw
 from lungfish.engine.arrays import joined
 from lungfish.engine.backends.cuda.driver import Driver
 from lungfish.engine.backends.cuda.launches import Launch
+from lungfish.engine.sampling import HASH_TO_FRACTION, REACH, key_at, rules_of
 from lungfish.messages.job import Sampling
 
 ROWS, THREADS = 32, 1024  # Of a launch, and of a row.
@@ -22,33 +22,28 @@ class Sampler:
         macros = {"EACH_ROW(F)": " ".join(f"F({row})" for row in range(ROWS))}
         self._kernels = {
             dtype: driver.compiler.kernel(
-                "draw", **macros, WIDE=dtype == mx.float32, REACH=draw.REACH, HASH_TO_FRACTION=draw.HASH_TO_FRACTION
+                "draw", **macros, WIDE=dtype == mx.float32, REACH=REACH, HASH_TO_FRACTION=HASH_TO_FRACTION
             )
             for dtype in (mx.bfloat16, mx.float32)
         }
 
     def __call__(self, logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
         logits = mx.contiguous(logits if logits.dtype in self._kernels else logits.astype(mx.float32))
-        pointers = [logits, _settings(tuple(map(draw.rules_of, samplings))), None]
+        pointers = [logits, _settings(tuple(map(rules_of, samplings))), None]
         # The keys change at every step. They go as parameters, since an array made on the host costs a page fault.
-        keys = [
-            draw.key_at(it.seed, position)
-            for _, it, position in zip(range(len(logits)), samplings, positions, strict=True)
-        ]
+        keys = [key_at(it.seed, position) for it, position in zip(samplings, positions, strict=True)]
+        if len(keys) != len(logits):
+            raise ValueError(f"{len(logits)} rows of logits need as many settings, not {len(keys)}.")
         tokens = []
         for first in range(0, len(keys), ROWS):
             own = keys[first : first + ROWS]
-            numbers = [
-                logits.shape[1],
-                first,
-                *(_signed(half) for key in own for half in key),
-                *[0, 0] * (ROWS - len(own)),
-            ]
+            halves = [_signed(half) for key in own for half in key] + [0, 0] * (ROWS - len(own))
+            numbers = [logits.shape[1], first, *halves]
             launch = Launch(self._kernels[logits.dtype], pointers, numbers, (len(own), 1, 1), THREADS)
             tokens.append(self._driver.as_op(launch, (len(own),), mx.uint32))
         return joined(tokens)
 
 
 def _signed(number: int) -> int:
-    """MLX takes only these."""
+    """MLX passes a kernel only signed integers."""
     return number - 2**32 if number >= 2**31 else number

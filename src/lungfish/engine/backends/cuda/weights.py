@@ -29,7 +29,7 @@ class _Piece(NamedTuple):
 
 
 def read_weights(model: nn.Module, stored: Sequence[TensorSource], driver: Driver) -> None:
-    """Those that mlx-lm computes from the files' tensors, as it does for some unconverted models, are left to MLX."""
+    """Weights that mlx-lm computes from the files' tensors, as for some unconverted models, are left to MLX."""
     sources = {id(source.array): source for source in stored}
     parameters = dict(tree_flatten(model.parameters()))
     direct = {id(array): mx.zeros(array.shape, array.dtype) for array in parameters.values() if id(array) in sources}

@@ -1,5 +1,5 @@
 // Causal attention with a running softmax, so that no scores are stored. Each lane of a vector is one query, which
-// lets keys and values be read as they lie, once for all the heads that share them.
+// lets keys and values be read in place, once for all the heads that share them.
 #include <math.h>
 #include <stdbool.h>
 
@@ -12,7 +12,7 @@
 
 struct job {
     struct heads heads;
-    const struct state *states;
+    const struct attention_state *states;
     const float *queries;
     float *output;
 };
@@ -46,7 +46,7 @@ INLINE void score(floats *scores, int height, int width, const float *keys, int 
     }
 }
 
-// Turns a block's scores into weights, and works out how much the earlier blocks fade beside them.
+// Turns a block's scores into weights, and works out the factor that rescales the earlier blocks.
 INLINE void weigh(floats *scores, int width, int first_key, int count, bool any_hidden, struct running *r) {
     for (int v = 0; v < width; v++) {
         floats peak = r->peak[v], total = splat(0);
@@ -74,7 +74,7 @@ INLINE void mix(floats *mixed, int height, int width, const float *values, int c
     }
 }
 
-// Some keys or values as floats, padded to whole tiles. They are copied to `spare` unless they lie so already.
+// Some keys or values as floats, padded to whole tiles. They are copied to `spare` unless they are already so.
 static const float *read_rows(const struct matrix *m, int first, int count, float *spare) {
     const size_t size = m->columns;
     if (m->format == FLOAT32) {
@@ -88,16 +88,16 @@ static const float *read_rows(const struct matrix *m, int first, int count, floa
     return spare;
 }
 
-static int width_of(struct heads h, const struct state *state) {
+static int width_of(struct heads h, const struct attention_state *state) {
     return state->length * h.query / h.kv >= 2 * WIDE * LANES ? WIDE : 1;
 }
 
 // For each KV head of a sequence.
-static int blocks_of(struct heads h, const struct state *state) {
+static int blocks_of(struct heads h, const struct attention_state *state) {
     return CEIL_DIV(state->length * h.query / h.kv, width_of(h, state) * LANES);
 }
 
-INLINE void attend_block(const struct job *job, const struct state *state, int task, int height, int width) {
+INLINE void attend_block(const struct job *job, const struct attention_state *state, int task, int height, int width) {
     const struct heads h = job->heads;
     const int group = h.query / h.kv, lanes = width * LANES;
     const int blocks = blocks_of(h, state), kv_head = task / blocks;
@@ -139,13 +139,14 @@ INLINE void attend_block(const struct job *job, const struct state *state, int t
 
 static void attend_task(const void *context, int task) {
     const struct job *job = context;
-    const struct state *state = job->states;
+    const struct attention_state *state = job->states;
     for (int tasks; task >= (tasks = job->heads.kv * blocks_of(job->heads, state)); state++) task -= tasks;
     if (width_of(job->heads, state) == 1) attend_block(job, state, task, MAX_HEIGHT, 1);
     else attend_block(job, state, task, 4, WIDE);
 }
 
-void lf_attend(struct heads heads, const struct state *states, int sequences, const float *queries, float *output) {
+void lf_attend(struct heads heads, const struct attention_state *states, int sequences, const float *queries,
+               float *output) {
     int tasks = 0;
     for (int i = 0; i < sequences; i++) tasks += heads.kv * blocks_of(heads, &states[i]);
     parallel(tasks, attend_task, &(struct job){heads, states, queries, output});

@@ -47,10 +47,10 @@ static void gate(const void *arguments, const struct batch *batch, size_t token)
 void lf_attention_op(const void *arguments, const struct batch *batch) {
     const struct attention_op *op = arguments;
     each_token(place, op, batch);
-    struct state states[batch->count];
+    struct attention_state states[batch->count];
     for (int i = 0; i < batch->count; i++) {
         const struct sequence *s = &batch->sequences[i];
-        states[i] = (struct state){.keys = s->buffers[2 * op->layer], .values = s->buffers[2 * op->layer + 1],
+        states[i] = (struct attention_state){.keys = s->buffers[2 * op->layer], .values = s->buffers[2 * op->layer + 1],
                                    .past = s->past, .capacity = s->capacity, .first = s->first, .length = s->length};
     }
     lf_attend(op->heads, states, batch->count, row_in(batch, op->queries, 0), row_in(batch, op->output, 0));

@@ -59,7 +59,7 @@ static void finish(const void *arguments, const struct batch *batch, size_t toke
 void lf_delta_op(const void *arguments, const struct batch *batch) {
     const struct delta_op *op = arguments;
     each_token(prepare, op, batch);
-    struct recurrent states[batch->count];
+    struct delta_state states[batch->count];
     for (int i = 0; i < batch->count; i++) {
         const struct sequence *s = &batch->sequences[i];
         // Oldest first, so that none is overwritten before it has moved.
@@ -67,7 +67,7 @@ void lf_delta_op(const void *arguments, const struct batch *batch) {
             memcpy(s->buffers[2 * op->layer] + (size_t)kept * channels_of(op),
                    input_at(op, batch, s, s->length - (op->taps - 1) + kept), channels_of(op) * sizeof(float));
         float *matrices = s->buffers[2 * op->layer + 1];
-        states[i] = (struct recurrent){matrices, matrices, s->first, s->length};
+        states[i] = (struct delta_state){matrices, matrices, s->first, s->length};
     }
     const struct recurrence inputs = {
         row_in(batch, op->queries, 0), row_in(batch, op->keys, 0),      row_in(batch, op->values, 0),

@@ -18,7 +18,7 @@ static void route(const void *arguments, const struct batch *batch, size_t token
     const struct experts_op *op = arguments;
     const float *scores = row_in(batch, op->scores, token);
     struct choice *best = choices_of(op, batch, token);
-    // An insertion sort that keeps the first few. It names real experts even if the scores are not numbers.
+    // An insertion sort that keeps the first few. It gives valid experts even if the scores are NaN.
     for (int expert = 0; expert < op->count; expert++) {
         int rank = MIN(expert, op->chosen);
         for (; rank > 0 && scores[expert] > scores[best[rank - 1].expert]; rank--)

@@ -47,7 +47,7 @@ INLINE words load_codes(const uint8_t *row, int bits, size_t column) {
 }
 
 #if LANES == 16
-// One vector holds all that four bits can stand for, and the permutation ignores an index's higher bits.
+// A table of all 16 values fits in one vector, and the permutation ignores an index's higher bits.
 INLINE floats look_up_nibbles(const void *from, floats table) {
     const __m512i two_words = _mm512_castsi128_si512(_mm_loadl_epi64(from));
     const words spread = (words)_mm512_permutexvar_epi32((__m512i)(LANE_NUMBERS / 8), two_words);

@@ -34,7 +34,7 @@ struct product {
 };
 
 // One sequence's keys and values in one layer, each (kv_heads, capacity, head_size).
-struct state {
+struct attention_state {
     void *keys, *values;
     int64_t past, capacity;
     int32_t first, length;  // Of its new tokens, among those of all the sequences.
@@ -55,7 +55,7 @@ struct recurrence {
 };
 
 // One sequence's matrices, (value_heads, value_size, key_size). Before and after may be the same.
-struct recurrent {
+struct delta_state {
     const float *before;
     float *after;
     int32_t first, length;
@@ -74,8 +74,8 @@ EXPORT void lf_unpack_rows(const struct matrix *matrix, const uint32_t *rows, in
 struct matrix matrix_in_stack(const struct matrix *first, size_t index);
 
 // attention.c: causal. Queries and output are (tokens, heads, head_size), and the states hold the new tokens.
-EXPORT void lf_attend(struct heads heads, const struct state *states, int sequences, const float *queries,
+EXPORT void lf_attend(struct heads heads, const struct attention_state *states, int sequences, const float *queries,
                       float *output);
 
 // recurrence.c: the output is shaped like the values.
-EXPORT void lf_recur(const struct recurrence *inputs, const struct recurrent *states, int sequences, float *output);
+EXPORT void lf_recur(const struct recurrence *inputs, const struct delta_state *states, int sequences, float *output);

@@ -156,7 +156,7 @@ static void multiply_task(const void *context, int task) {
     }
 }
 
-// Several products are one job, which spares the threads a meeting.
+// Several products are one job, which saves a barrier between them.
 void matmul_each(const struct product *products, int n) {
     int64_t rows = 0, multiplications = 0;
     for (const struct product *p = products; p < products + n; p++)

@@ -1,5 +1,5 @@
 // Threads that share out a job's tasks. The caller works too and waits only for tasks that were taken, so a thread
-// that has lost its core to another process holds nobody up.
+// that has lost its core to another process delays no other.
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -21,7 +21,7 @@ static struct {
 static int threads = 1;
 static pthread_mutex_t one_job_at_a_time = PTHREAD_MUTEX_INITIALIZER;
 
-// Wakes the threads that grew tired of spinning on a condition.
+// Wakes the threads that have stopped spinning and gone to sleep.
 struct bell {
     pthread_mutex_t lock;
     pthread_cond_t rung;
@@ -67,7 +67,7 @@ static void ring(struct bell *bell) {
 static void work(void) {
     for (int left; (left = current.untaken) > 0;) {
         if (!atomic_compare_exchange_weak(&current.untaken, &left, left - 1)) continue;
-        // The job cannot end while this task is unfinished, so its fields hold still.
+        // The job cannot end while this task is unfinished, so its fields do not change.
         current.run(current.job, current.tasks - left);
         if (--current.unfinished == 0) ring(&job_finished);
     }

@@ -1,11 +1,11 @@
-// The gated delta rule of linear attention. Each row of a head's state evolves alone, so four rows at a time stay in
-// the nearest cache for a whole chunk.
+// The gated delta rule of linear attention. The rows of a head's state are independent, so four at a time stay in
+// the L1 cache for a whole chunk.
 #include "kernels.h"
 #include "simd.h"
 
 struct job {
     const struct recurrence *inputs;
-    const struct recurrent *states;
+    const struct delta_state *states;
     float *output;
 };
 
@@ -23,7 +23,7 @@ INLINE quad update(floats *rows, int vectors, float keep, quad amounts, const fl
 static void run_head(const void *context, int task) {
     const struct job *job = context;
     const struct recurrence *in = job->inputs;
-    const struct recurrent *state = &job->states[task / in->value_heads];
+    const struct delta_state *state = &job->states[task / in->value_heads];
     const size_t head = task % in->value_heads;
     const size_t key_head = head / (in->value_heads / in->key_heads);
     const int vectors = in->key_size / LANES;
@@ -45,6 +45,6 @@ static void run_head(const void *context, int task) {
     }
 }
 
-void lf_recur(const struct recurrence *inputs, const struct recurrent *states, int sequences, float *output) {
+void lf_recur(const struct recurrence *inputs, const struct delta_state *states, int sequences, float *output) {
     parallel(sequences * inputs->value_heads, run_head, &(struct job){inputs, states, output});
 }

@@ -88,7 +88,7 @@ INLINE floats add_neighbours(floats a, floats b) {
     return SHUFFLE(a, b, EACH_QUAD(EVENS)) + SHUFFLE(a, b, EACH_QUAD(ODDS));
 }
 
-// The sums of four vectors, for little more than the price of one.
+// The sums of four vectors, in little more time than one takes.
 INLINE quad sum_each(floats a, floats b, floats c, floats d) {
     union {
         floats whole;

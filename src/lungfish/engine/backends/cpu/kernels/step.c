@@ -1,4 +1,4 @@
-// Runs a list of ops, and has those that every layer uses.
+// Runs a list of ops, and defines those that every layer uses.
 #include "step.h"
 
 #define TOKENS_PER_TASK 4

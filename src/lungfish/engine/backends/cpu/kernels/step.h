@@ -1,5 +1,5 @@
 // A whole step as a list of ops, run by one call. Through MLX, each of its hundreds of small operations would cost a
-// hand-over between threads. step.py mirrors the structures, and architecture/ops.py says what each op computes.
+// hand-over between threads. program.py mirrors the structures, and architecture/ops.py says what each op computes.
 #pragma once
 
 #include <math.h>

@@ -9,13 +9,13 @@ constexpr int THREADS = 128;
 constexpr int TILE = 64;  // Of rows, 16 a warp.
 constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int PITCH = HEAD + 8;        // Staggers rows over the banks of shared memory.
-constexpr int LANES = HEAD / 16;       // That rotate one head together.
+constexpr int LANES = HEAD / 16;       // How many rotate one head together.
 constexpr int APPEND = 1, ATTEND = 2;  // The bits of `stages`.
 constexpr float LOG2_SCALE = SCALE * 1.4426950409;  // Scores are exponents of 2, which the GPU raises in one step.
 
 using Tile = bf16[KEYS][PITCH];
 
-// The first ROTARY features turn, and are multiplied by GAIN.
+// The first ROTARY features are rotated, and multiplied by GAIN.
 inline void rotate(const bf16* from, bf16* to, const float* gains, const float* frequencies, int position) {
   const int lane = threadIdx.x % LANES;
   const bool turning = ROTARY == HEAD || lane * 16 < ROTARY;
@@ -85,7 +85,7 @@ struct Softmax {
     }
   }
 
-  // Turns row r's scores into weights, and brings what was summed before to the same peak.
+  // Turns row r's scores into weights, and rescales the earlier sums to the new maximum.
   void weigh(float (&scores)[KEYS / 8][4], int r, int last_visible) {
     float top = NO_SCORE;
 #pragma unroll

@@ -8,8 +8,8 @@ constexpr int QKV_WIDTH = HEADS * QUERY_STEP + 2 * KV_HEADS * HEAD;
 constexpr int PARTIAL_WIDTH = HEAD + 4;  // A head's weighted values, its peak score, its total weight, and padding.
 constexpr float NO_SCORE = -1e30f;       // Finite, so that a part with no visible key merges as weight 0.
 
-// The keys of all sequences in at most `most` parts of `span`, so that one long sequence is spread over the GPU.
-// A whole warp makes it, and lane n holds sequence n's share. There are no more sequences than parts.
+// Cuts all sequences' keys into at most `most` parts of `span`, so that one long sequence is spread over the GPU.
+// A whole warp computes this, and lane n holds sequence n's share. There are no more sequences than parts.
 struct Split {
   Row row;
   int span, parts, first_part;

@@ -1,5 +1,5 @@
 // A gated delta layer's causal convolution of TAPS taps, with SiLU, the scaling of queries and keys, and the gates.
-// A warp takes one head (x) for SPAN tokens (y) of a sequence (z). Only the first span reads the state, and renews it.
+// A warp takes one head (x) for SPAN tokens (y) of a sequence (z). Only the first span reads the state, and updates it.
 #include <delta.cuh>
 
 constexpr int KEPT = TAPS - 1;
@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(32) KERNEL(
       for (int tap = 0; tap < TAPS; tap++) sum += weights[tap][i] * widen(window[at + tap][i]);
       results[i] = silu(sum), squares += results[i] * results[i];
     }
-    // Keys get length one, and queries that over the root of their size.
+    // Keys are scaled to length 1, and queries to 1 / sqrt(SIZE).
     const float factor = value_head >= 0 ? 1 : rsqrtf((sum_of_lanes(squares) + 1e-6f) * (head < KEY_HEADS ? SIZE : 1));
 #pragma unroll
     for (int i = 0; i < EACH; i++) mixed[size_t(start + at) * MIXED_WIDTH + channel + 32 * i] = results[i] * factor;

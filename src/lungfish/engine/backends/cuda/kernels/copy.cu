@@ -1,4 +1,4 @@
-// Copies between MLX's arrays and a step's scratch: IN_PLACE, which MLX's own ops cannot, or else to the result.
+// If IN_PLACE, copies an array into a step's scratch, which no op of MLX's can. Otherwise copies it out to the result.
 // `size` is a multiple of 8.
 #include <prelude.cuh>
 

@@ -1,4 +1,4 @@
-// Draws a token from each row of logits, as engine/draw.py does. MLX would compile that for a minute, and then sort.
+// Draws a token from each row of logits, as sampling.py does. MLX would compile that for a minute, and then sort.
 // Logits are float32 if WIDE, and otherwise bfloat16. EACH_ROW(F) is F(0) F(1) ..., once for each row that a launch can
 // take. A block takes a row, and finds by bisection the lowest logit that top_k and top_p leave.
 #include <prelude.cuh>
@@ -10,11 +10,11 @@ constexpr float WHOLE = 0x1p40f;  // The best token's weight. Weights are intege
 using Total = unsigned long long;
 
 struct Rules {
-  float sharpness, noise, top_k, top_p, widest;
+  float scale, noise, top_k, top_p, widest;
   unsigned multiplier, addend;
 };
 
-// A rank orders as its logit does.
+// A rank is an integer that sorts in the same order as its logit.
 inline unsigned rank_of(unsigned bits) { return bits >> 31 ? ~bits : bits | 1u << 31; }
 inline float logit_of(unsigned rank) { return __uint_as_float(rank >> 31 ? rank & ~(1u << 31) : ~rank); }
 
@@ -83,9 +83,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const void* logits,
   const Best best = own.of_block();
   if (threadIdx.x == 0) out[blockIdx.x] = best.token();
   if (rules.noise == 0) return;
-  const auto gap_of = [&](unsigned rank) { return (logit_of(best.rank()) - logit_of(rank)) * rules.sharpness; };
+  const auto gap_of = [&](unsigned rank) { return (logit_of(best.rank()) - logit_of(rank)) * rules.scale; };
 
-  // Each of k threads has a logit that reaches the kth highest of their peaks, so the top k all do.
+  // k threads each have a logit at or above the kth highest of their maxima, so that is a floor for the top k.
   const bool limited = rules.top_k < vocabulary;
   const int top_k = limited ? rules.top_k : vocabulary;
   __shared__ int2 shortlist[SHORTLIST];

@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(
     next[p].load(own[p], 0);
   }
 
-  // A thread copies one Eight of every eighth row, to where the lane that wants it will look.
+  // A thread copies one Eight of every eighth row, to where the lane that needs it will read.
   __shared__ Eight staged[2][TILES * 8][PITCH];
   const int place = threadIdx.x % 16, slot = threadIdx.x / 16;
   int sources[TILES];

@@ -1,4 +1,4 @@
-// The end of a gated delta layer: each head's RMS norm, times the SiLU of its gate. A warp takes a head (y) of a token (x).
+// Ends a gated delta layer: each head's RMS norm, times the SiLU of its gate. A warp takes a head (y) of a token (x).
 #include <delta.cuh>
 
 extern "C" __global__ void KERNEL(const float* read, const bf16* input, const float* gains, bf16* out, int stride) {

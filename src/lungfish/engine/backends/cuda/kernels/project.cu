@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
       if (STRIPS > WARPS) strips[p].load(own[p], strip + WARPS);
   }
 
-  // Any sooner, the next kernel's blocks would crowd onto the few cores that have room, and run unevenly.
+  // If the next kernel started sooner, its blocks would crowd onto the few cores that have room.
   let_next_kernel_start();
   DYNAMIC_SHARED(Shares, shares);  // One for each warp.
 #pragma unroll

@@ -1,4 +1,4 @@
-// The gated delta rule. Each row of a head's matrix evolves alone, so it stays in registers for the whole chunk.
+// The gated delta rule. The rows of a head's matrix are independent, so each stays in registers for the whole chunk.
 // A block takes 32 rows (x) of one value head (y) of a sequence (z). Eight lanes share two rows.
 #include <delta.cuh>
 

@@ -5,7 +5,7 @@
 
 constexpr int EACH = ceil_div(EXPERTS, 32);
 
-// Orders as the score does, and then by the lower number. It is never zero.
+// Sorts by score, with the lower expert first among equals. It is never zero.
 inline unsigned key_of(bf16 score, int expert) {
   return unsigned(score & 0x8000 ? bf16(~score) : score | 0x8000) << 16 | (0xffff - expert);
 }

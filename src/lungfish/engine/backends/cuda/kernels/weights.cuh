@@ -38,7 +38,7 @@ inline Eight expand(unsigned long long codes, bf16 scale, bf16 minimum) {
   }
 }
 
-// Four lanes share a strip of one row, in four parts of eight weights each. A sum does not care for its order, so a
+// Four lanes share a strip of one row, in four parts of eight weights each. A sum may be taken in any order, so a
 // lane takes whichever weights are adjacent in memory, SPAN at a time, and gives `mma` the inputs to match.
 constexpr int STRIP = 128;
 constexpr int STRIPS = ceil_div(DEPTH, STRIP);
