@@ -115,7 +115,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Row:
+class Result:
     case: Case
     idle: int  # Measured before the request.
     peak: int
@@ -173,7 +173,7 @@ class Peak:
         return int(kib) * 1024
 
 
-def measure(case: Case, scale: Scale, folder: Path, raw_file: Path | None) -> Row:
+def measure(case: Case, scale: Scale, folder: Path, raw_file: Path | None) -> Result:
     started = time.monotonic()
     spec = ModelSpec(name=case.model, path=folder / case.model, kv_bits=case.kv_bits)
     home = Path(tempfile.mkdtemp(dir=folder))
@@ -215,18 +215,22 @@ def measure(case: Case, scale: Scale, folder: Path, raw_file: Path | None) -> Ro
         "chunks": [(it.tokens, it.context, it.peak, footprint.prefill(it.tokens, it.context)) for it in chunks],
         "seconds": [round(ready - started, 1), round(time.monotonic() - ready, 1)],
     }
-    row = Row(case, idle, peak.read(), footprint.weights + planned)
+    result = Result(case, idle, peak.read(), footprint.weights + planned)
     if raw_file:
         with raw_file.open("a") as file:
-            file.write(json.dumps(asdict(row) | {"raw": raw}) + "\n")
-    return row
+            file.write(json.dumps(asdict(result) | {"raw": raw}) + "\n")
+    return result
 
 
-def line(row: Row) -> str:
-    whole, own = row.ratios
-    cells = [row.case.model, f"{row.case.prompt:,}", row.case.kv_bits]
-    cells += [f"{row.peak / MIB:,.0f}", f"{row.estimate / MIB:,.0f}", f"{whole:.2f}"]
-    cells += [f"{(row.peak - row.idle) / MIB:,.0f}", f"{(row.estimate - row.idle) / MIB:,.0f}", f"{own:.2f}"]
+def line(result: Result) -> str:
+    whole, own = result.ratios
+    cells = [result.case.model, f"{result.case.prompt:,}", result.case.kv_bits]
+    cells += [f"{result.peak / MIB:,.0f}", f"{result.estimate / MIB:,.0f}", f"{whole:.2f}"]
+    cells += [
+        f"{(result.peak - result.idle) / MIB:,.0f}",
+        f"{(result.estimate - result.idle) / MIB:,.0f}",
+        f"{own:.2f}",
+    ]
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
@@ -257,9 +261,9 @@ def main() -> int:
                 print(f"{case} failed: {error!r}", error.__cause__, file=sys.stderr, flush=True)
                 holds = False
                 continue
-            row = running.result()
-            print(line(row), flush=True)
-            holds &= all(1 <= ratio <= MOST for ratio in row.ratios)
+            result = running.result()
+            print(line(result), flush=True)
+            holds &= all(1 <= ratio <= MOST for ratio in result.ratios)
     return 0 if holds else 1
 
 

@@ -20,7 +20,7 @@ class GrammarError(Exception):
 
 
 class Constrainer:
-    """Give it every token of the reply, in order. It needs to see a token at once only while none are free."""
+    """Give it every token of the reply, in order. The host may lag behind the device by its `free_tokens`."""
 
     def __init__(self, matcher: LLMatcher | None = None, budget: Budget | None = None) -> None:
         self._matcher = matcher

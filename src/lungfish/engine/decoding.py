@@ -61,8 +61,8 @@ def launch(loaded: LoadedModel, batch: list[Sequence], width: int, after: Flight
     assert output.logits is not None
     samplings = [sequence.job.sampling for sequence in batch for _ in range(width)]
     positions = [part.start + 1 + column for part in parts for column in range(width)]
-    shaped = _shaped(parts, output.logits, inputs, counted=0 if after else 1)
-    drawn = loaded.ranks.broadcast(loaded.backend.sample(shaped, samplings, positions))
+    adjusted = _adjusted(parts, output.logits, inputs, counted=0 if after else 1)
+    drawn = loaded.ranks.broadcast(loaded.backend.sample(adjusted, samplings, positions))
     for number, part in enumerate(parts):
         if (alternatives := part.sequence.job.sampling.logprobs) is not None:
             places = range(number * width, (number + 1) * width)
@@ -70,18 +70,18 @@ def launch(loaded: LoadedModel, batch: list[Sequence], width: int, after: Flight
     tokens = drawn.reshape(len(batch), width)
     evaluate: Callable[..., None] = mx.async_eval if loaded.backend.pipelined else mx.eval
     evaluate(tokens, output.state, [scores.arrays() for part in parts for scores in part.scores])
-    if width == 1:  # Nothing can be wrong, and the next step may be launched before this one lands.
+    if width == 1:  # There is no draft to take back, and the next step may be launched before this one lands.
         for sequence in batch:
             sequence.commit(1)
     return Flight(parts, tokens)
 
 
-def _shaped(parts: list[SequenceStep], logits: mx.array, inputs: mx.array, counted: int) -> mx.array:
+def _adjusted(parts: list[SequenceStep], logits: mx.array, inputs: mx.array, counted: int) -> mx.array:
     """The logits after biases, penalties and grammars.
 
-    The first `counted` of each sequence's inputs are already in its tokens.
+    The first `counted` of each sequence's inputs are in its tokens, and so already count towards its penalties.
     """
-    if not any(part.sequence.adjuster.active or not part.sequence.constrainer.free_tokens() for part in parts):
+    if all(part.sequence.constrainer.free_tokens() and not part.sequence.adjuster.active for part in parts):
         return logits
     logits = logits.astype(mx.float32).reshape(*inputs.shape, -1)
     return mx.stack(

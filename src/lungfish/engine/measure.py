@@ -1,4 +1,4 @@
-"""The runner's view of its device's memory, and its hold on what MLX keeps beyond the arrays in use."""
+"""Measures a runner's memory, and limits what MLX keeps beyond the arrays in use."""
 
 import time
 from collections import deque
@@ -48,7 +48,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @dataclass
 class Cost:
-    peak: int = 0  # Bytes above the weights and all state. 0 when the chunk had slack to use, which hides its need.
+    peak: int = 0  # Bytes above the weights and all state. 0 if unknown, as when slack let it use more than it needs.
     recurrent: int = 0  # Of that, what recurrent layers added.
     layers: int = 0  # How many of mlx-lm's were run under the limit. A back end's own step runs none.
 
@@ -63,7 +63,7 @@ class Gauge:
         self._half_slack = 0
         self._in_chunk = False
         self._planned_overhead = 0
-        # What the process holds outside MLX. The least of a few leaves out copies on their way to or from disk.
+        # What the process holds outside MLX. The least of a few readings leaves out passing copies for the disk.
         self._overheads = deque([0], maxlen=_OVERHEAD_READINGS)
         self.limit = self.ceiling().limit
         self.pool = buffer_pool(self.device, self.limit)  # Free buffers that MLX may keep between steps.
@@ -112,7 +112,7 @@ class Gauge:
     def make_room(self, spec: ModelSpec, wait: bool = False, share: float = 1) -> int:
         """Refuses weights that cannot fit, and returns what tuning may add to them.
 
-        With `wait` it sits out a shortage that other programs cause: a runner that has run before should not give up.
+        With `wait` it waits out a shortage that other programs cause, as a restarted runner should.
         One rank of a sharded model loads only its `share`.
         """
         weights = int(share * weights_size(spec.path, spec.adapter))
@@ -151,7 +151,7 @@ class Gauge:
 
     @contextmanager
     def measure(self, model: Any, states: Sequence[State], estimate: int) -> Iterator[Cost]:
-        """Each layer reuses the buffers of the one before, so the pool may grow by the estimate, and counts too."""
+        """The pool may grow by the estimate, so that each layer reuses the last one's buffers. The peak includes it."""
         depth = _depth(estimate + self._half_slack, estimate)
         cost = Cost()
         with self._pooling(depth * estimate):
@@ -178,7 +178,7 @@ class Gauge:
             self._in_chunk = False
             self._limit_pool(self.pool + self._half_slack)
             if self.device == "cpu":
-                self.release()  # The CPU's pool evicts nothing, so sizes that never come again would fill it.
+                self.release()  # The CPU's pool evicts nothing, so buffers of one-off sizes would fill it.
                 self._note_overhead(self.resident())
 
     def _limit_pool(self, size: int) -> None:
@@ -189,5 +189,5 @@ class Gauge:
 
 
 def _depth(room: int, layer: int) -> int:
-    """Unless they run strictly in turn, a layer's buffers outlast it by a moment, so one more must fit."""
+    """How many layers may be queued. Their buffers are freed a little late, so one more must fit in the room."""
     return max(1, room // max(1, layer) - 1)

@@ -90,7 +90,7 @@ class RaggedKeys:
 
 
 @dataclass
-class _Attention:
+class _RoutedAttention:
     original: Attend
     own: Attend | None = None
 
@@ -106,7 +106,7 @@ def route_attention(model: nn.Module, own: Attend | None = None) -> None:
     for kind in {class_of(module) for module in model.modules()}:
         namespace = getattr(kind.__call__, "__globals__", {})
         if found := namespace.get(_ATTENTION):
-            routed = namespace[_ATTENTION] = found if isinstance(found, _Attention) else _Attention(found)
+            routed = namespace[_ATTENTION] = found if isinstance(found, _RoutedAttention) else _RoutedAttention(found)
             if own and routed.original is PLAIN_ATTENTION:
                 routed.own = own
 
@@ -135,7 +135,8 @@ def uncompiled() -> Iterator[None]:
     try:
         yield
     finally:
-        if _compiling := before:
+        _compiling = before
+        if before:
             mx.enable_compile()
 
 
@@ -174,7 +175,7 @@ class _Hooked:
 
 @contextmanager
 def around_layers(model: nn.Module, hook: LayerHook) -> Iterator[None]:
-    """Meanwhile each of the model's layers gives `hook(its arguments, a function that runs it)`."""
+    """Meanwhile a call to a layer returns `hook(its arguments, a function that runs it)`."""
     layers: list[tuple[Any, type]] = [(layer, type(layer)) for layer in model.layers]
     for layer, kind in layers:
         recast(layer, _mixed(_Hooked, kind, class_of(layer)))
@@ -188,16 +189,16 @@ def around_layers(model: nn.Module, hook: LayerHook) -> Iterator[None]:
 
 
 def periods_of(rope: nn.Module) -> mx.array:
-    """The positions in which each pair of a scaled rotation turns by one radian. It has no public name."""
+    """The inverse of a scaled RoPE's frequencies, which has no public name."""
     periods: mx.array = rope._freqs
     return periods
 
 
-# Sliding windows. mlx-lm's class is a ring with a private cursor, and cannot be trimmed once it has wrapped.
+# Sliding windows. mlx-lm's class is a ring buffer with a private cursor, and cannot be trimmed once it has wrapped.
 
 
 def window_attributes(cache: Any) -> dict[str, Any]:
-    """The window in order, without the spare room of a young cache or the surplus that a prefill chunk leaves."""
+    """The window in order, without spare room or the surplus that a prefill chunk leaves."""
     ordered = map(cache._temporal_order, (cache.keys, cache.values))
     keys, values = (cache._trim(buffer.shape[2] - cache.max_size, buffer) for buffer in ordered)
     return {"keys": keys, "values": values, "_idx": keys.shape[2]}

@@ -1,23 +1,24 @@
-"""Prompt lookup: guess that a reply goes on as it did where its last tokens occurred before.
+"""Prompt lookup: draft the tokens that followed an earlier occurrence of the reply's last few.
 
-A guess is checked in one wide step that samples each position with that position's own key, so the reply is the one
-that single steps would give. This file only decides, and `Payoff` is the engine's one choice that depends on timing.
+A draft is checked in one wide step that samples each position with that position's own key, so the reply is the one
+that single steps would give. `Payoff` makes the engine's only choice that depends on timing.
 """
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from statistics import median
+from math import ceil
+from statistics import median, median_low
 
 from lungfish.tokens import TOKEN_BYTES, count, pack, unpack
 
 WIDTHS = (2, 4, 8, 16)  # Of a step: the last token, and the draft after it.
 _MATCH_LENGTHS = (3, 6, 12)
-_MEMORY = 0.95  # What is left of a guess's weight after the next.
-_WORTHWHILE = 1.15
+_DECAY = 0.95  # Of the weight of earlier guesses, at each new one.
+_LEAST_SPEEDUP = 1.15
 
 
 class Drafter:
-    """Scores its guess at every token, whether or not it was used, so finding out that guesses are good is free."""
+    """Scores its guess at every token, whether or not it was used, so it learns its accuracy at no cost."""
 
     def __init__(self, tokens: bytes) -> None:
         self._tokens = bytearray(tokens)
@@ -34,20 +35,20 @@ class Drafter:
         self._tokens += packed
         if self._source is not None:
             hit = self._tokens.startswith(packed, self._source)
-            self._hits = self._hits * _MEMORY + hit
-            self._guesses = self._guesses * _MEMORY + 1
+            self._hits = self._hits * _DECAY + hit
+            self._guesses = self._guesses * _DECAY + 1
             if hit:
                 self._source += TOKEN_BYTES
                 return
         self._source = self._search()
 
     def draft(self, length: int) -> list[int]:
-        """A source that runs into the end is a repetition, and goes round. With no source, the draft is mere filler."""
+        """A source that is too short is repeated. With no source, the draft only pads this sequence's row."""
         if not length:
             return []
         source = self._source or 0
         guess = bytes(self._tokens[source : source + length * TOKEN_BYTES])
-        return unpack(guess * -(-length // count(guess)))[:length]
+        return unpack(guess * ceil(length / count(guess)))[:length]
 
     def _search(self) -> int | None:
         """Just after the latest earlier occurrence of the longest suffix that has one."""
@@ -55,6 +56,7 @@ class Drafter:
         end = len(self._tokens) - TOKEN_BYTES
         for length in _MATCH_LENGTHS:
             suffix = self._tokens[-length * TOKEN_BYTES :]
+            # A match that starts within a token is no match.
             while (start := self._tokens.rfind(suffix, 0, end)) > 0 and start % TOKEN_BYTES:
                 end = start + len(suffix) - 1
             if start < 0:
@@ -95,11 +97,11 @@ class Payoff:
             return tokens / (self._cost(batch, width) * (1 + misses))
 
         best = max(widths, key=gain, default=1)
-        return best if best > 1 and gain(best) > _WORTHWHILE else 1
+        return best if best > 1 and gain(best) > _LEAST_SPEEDUP else 1
 
     def _cost(self, batch: int, width: int) -> float:
         costs = [cost for step, cost in self._wide.get((batch, width), ()) if self._step - step < self._STALE_AFTER]
-        # A width's first step may compile kernels, so one sample is not believed.
+        # A width's first step may compile kernels, so with one sample the cost is still a guess.
         if len(costs) < 2:
             return 1.2 + 0.05 * width
-        return max(1, sorted(costs)[(len(costs) - 1) // 2])
+        return max(1, median_low(costs))

@@ -37,7 +37,7 @@ def longest_context(footprint: Footprint, budget: int, limit: int, checkpoints: 
 
 
 def refusal_for(capacity: Capacity, prompt_tokens: int) -> TooLong | OverBudget | None:
-    """Why a prompt can never run, if so. It takes no credit for the cache, which may be gone by then."""
+    """Why a prompt can never run, if so. It assumes no cache hit, since the entries may be gone by then."""
     if prompt_tokens >= capacity.context:
         return TooLong(tokens=prompt_tokens, context=capacity.context)
     estimated = working_memory(capacity.footprint, min(prompt_tokens + MODEST_REPLY, capacity.context))
@@ -56,7 +56,7 @@ def plan_capacity(
     keeps_checkpoints: bool,
     positions: int | None = None,
 ) -> tuple[Capacity, list[str]]:
-    """Settles the context and the number of running requests, with a warning for each wish that memory denies.
+    """Settles the context and the number of running requests, with a warning for each setting that memory cannot meet.
 
     No context passes `positions`, where a model has only so many.
     """
@@ -90,6 +90,7 @@ def plan_capacity(
 
 
 def _most(limit: int, room: int, cost: Callable[[int], int]) -> int:
+    """The largest count, up to `limit`, whose cost fits the room."""
     return bisect_right(range(1, limit + 1), room, key=cost)
 
 

@@ -20,7 +20,7 @@ class ChunkPredictor:
     def __init__(self, footprint: Footprint) -> None:
         self._footprint = footprint
         self._last = 0.0
-        self._average: float | None = None
+        self._average = 0.0
 
     def observe(self, chunk: Chunk) -> None:
         static = self._footprint.prefill(chunk.tokens, chunk.context)
@@ -28,9 +28,9 @@ class ChunkPredictor:
         if chunk.tokens < MIN_CHUNK or not static or not chunk.peak:
             return
         self._last = chunk.peak / static
-        average = self._last if self._average is None else self._average
+        average = self._average or self._last
         self._average = average + _NEWEST_WEIGHT * (self._last - average)
 
     def peak(self, tokens: int, context: int) -> int:
-        learnt = SAFETY * max(self._last, self._average or 0.0)
+        learnt = SAFETY * max(self._last, self._average)
         return ceil(self._footprint.prefill(tokens, context) * max(1.0, learnt))

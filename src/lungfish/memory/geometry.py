@@ -134,10 +134,8 @@ def rough_footprint(config: Config, weights: int, kv_bits: int = 16, device: str
     layer_kv = int(sizes.kv_values("full") * (kv_bits / 8 + 2 * width / 64 if quantised else width))
     windows = []
     if layers["window"]:
-        per_token = layers["window"] * sizes.kv_values("window") * width
-        windows.append(
-            WindowLayers(size=sizes.get("sliding_window", default=context_limit(config)), per_token=per_token)
-        )
+        size = sizes.get("sliding_window", default=context_limit(config))
+        windows.append(WindowLayers(size=size, per_token=layers["window"] * sizes.kv_values("window") * width))
     recurrent = sizes.recurrent_bytes(width) if layers["recurrent"] else 0
     return Footprint(
         weights=weights + (_CPU_RUNNER if device == "cpu" else 0) + interpreter_growth(device),

@@ -75,7 +75,7 @@ class Forward(ABC):
 
 
 def positions_of(rows: Sequence[Row]) -> NDArray[np.int32]:
-    """What each token is rotated by. Kernels take it apart from the token's place in the state."""
+    """Each token's position for RoPE. Kernels take it separately from the token's place in the KV."""
     return np.concatenate(
         [np.arange(row.state.computed, row.state.computed + row.length, dtype=np.int32) for row in rows]
     )

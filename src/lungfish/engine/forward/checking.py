@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate, count
+from itertools import accumulate, chain, count
 
 import mlx.core as mx
 import numpy as np
@@ -21,7 +21,7 @@ from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.measure import is_out_of_memory
 from lungfish.engine.state import Layout, State
 
-# The two sequences' tokens in each step. Back ends choose their kernels by a step's size, so these are of every class.
+# The two sequences' tokens in each step. Back ends choose their kernels by a step's size, so these reach every kernel.
 _PROMPTS = (5, 5)
 _DECODING = ((1, 1), (1, 1), (1, 1), (3, 3)) * 4  # Only these give logits.
 _CHUNKS = ((13, 1), (1, 20), (1, 70))
@@ -52,7 +52,7 @@ class _Script:
         """The tokens that are judged together. A chunk's first is in none, since it is much like a single token."""
         groups = defaultdict(list)
         for length, first in zip(self.lengths, accumulate(self.lengths, initial=0), strict=False):
-            for column in range(length > 1, length):
+            for column in range(1, length) if length > 1 else [0]:
                 groups[_kind_of_token(length, column)].append(first + column)
         return groups
 
@@ -60,7 +60,9 @@ class _Script:
 def _kind_of_token(length: int, column: int) -> str:
     if length > _LONG:
         return f"the {'first' if column < length // 2 else 'second'} half of a long chunk"
-    return "single tokens" if length == 1 else "a few tokens" if length <= max(_PROMPTS) else "a short chunk"
+    if length > max(_PROMPTS):
+        return "a short chunk"
+    return "a few tokens" if length > 1 else "single tokens"
 
 
 Results = dict[int, mx.array]  # By layer: a row for each token.
@@ -70,20 +72,21 @@ class Checker:
     def __init__(
         self, model: nn.Module, layout: Layout, vocabulary: int, dtype: mx.Dtype, limit: int, room: int
     ) -> None:
-        """No sequence passes `limit` tokens, or takes much of `room`."""
+        """No sequence in the check is longer than `limit` tokens, or takes more than a part of `room` bytes."""
         self._plain = PlainForward(model)
         self._layout = layout
         self._dtype = dtype
-        routes = any("expert" in name or "switch" in name for name, _ in model.named_modules())
-        self._excused = _EXCUSED_WITH_EXPERTS if routes else _EXCUSED
+        has_experts = any("expert" in name or "switch" in name for name, _ in model.named_modules())
+        self._excused = _EXCUSED_WITH_EXPERTS if has_experts else _EXCUSED
         self._steps = [_PROMPTS, *_DECODING, *_CHUNKS]
         while max(map(sum, zip(*self._steps, strict=True))) > limit:
             self._steps.pop()
         early, late = zip(*self._steps, strict=True)
         random = np.random.default_rng(0)
+        late_start = min(_late_start(layout, room), limit - sum(late))
         self._scripts = [
             _Script(start, (random.integers(33, 127, sum(lengths)) % vocabulary).tolist(), lengths)
-            for start, lengths in ((0, early), (min(_late_start(layout, room), limit - sum(late)), late))
+            for start, lengths in ((0, early), (late_start, late))
         ]
 
     def flaw(self, forward: Forward) -> str | None:
@@ -92,14 +95,12 @@ class Checker:
         try:
             found = self._trial(forward, expected)
         except Exception as error:
-            if is_out_of_memory(error):  # It says nothing of the way of stepping, and may pass.
+            if is_out_of_memory(error):  # That is no flaw of this way of stepping.
                 raise
             return f"{type(error).__name__}: {error}"
         finally:
             forward.separate()
-        return next(
-            (flaw for each in zip(self._scripts, found, expected, strict=True) for flaw in self._flaws(*each)), None
-        )
+        return next(chain.from_iterable(map(self._flaws, self._scripts, found, expected)), None)
 
     @cached_property
     def _expected(self) -> list[Results]:
@@ -168,20 +169,20 @@ class Checker:
         return state
 
     def _flaws(self, script: _Script, found: Results, expected: Results) -> Iterator[str]:
-        before: NDArray[np.float32] | int = 0
+        layer_input: NDArray[np.float32] | int = 0
         for layer in expected:
             right = to_host(expected[layer].astype(mx.float32))
             miss = _length(to_host(found[layer].astype(mx.float32)) - right)
-            baseline = right.mean(axis=-1, keepdims=True) if layer == _LOGITS else before
-            # Where a layer adds little to a large stream, the stream's own rounding is all that there is to see.
+            baseline = right.mean(axis=-1, keepdims=True) if layer == _LOGITS else layer_input
+            # Where a layer adds little to a large stream, the stream's own rounding would outweigh it.
             rounding = 2 * mx.finfo(self._dtype).eps * _length(right)
             errors = np.maximum(miss - rounding, 0) / (_length(right - baseline) + 1e-9)
-            before = right
+            layer_input = right
+            first, place = (script.decoded.start, "the logits are") if layer == _LOGITS else (0, f"layer {layer} is")
             for name, tokens in script.groups().items():
-                first = script.decoded.start if layer == _LOGITS else 0
                 group = [errors[token - first] for token in tokens if 0 <= token - first < len(errors)]
-                if group and not (error := np.quantile(group, 1 - self._excused)) < _TOLERANCE[self._dtype.size]:
-                    place = "the logits are" if layer == _LOGITS else f"layer {layer} is"
+                error = np.quantile(group, 1 - self._excused) if group else 0
+                if np.isnan(error) or error >= _TOLERANCE[self._dtype.size]:
                     yield f"{place} off by {error:.0%} on {name}"
 
 

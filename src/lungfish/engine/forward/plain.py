@@ -1,6 +1,6 @@
 """mlx-lm's model, called for each sequence. It serves any model, and is the reference for the faster ways."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from itertools import count
@@ -33,21 +33,19 @@ class PlainForward(Forward):
 
     def _call(self, inputs: mx.array, caches: list[Any], tap: Tap | None, first: int = 0) -> mx.array:
         """From inputs of shape (sequences, length), or their embeddings, to a row of logits for each token."""
-        hook = partial(_tapped, tap, count(), first, inputs.shape[:2]) if tap else None
-        with patches.around_layers(self._model, hook) if hook else nullcontext():
+        numbers = count()
+
+        def hook(tap: Tap, _: list[Any], run: Callable[[], Any]) -> Any:
+            result = run()
+            stream, *rest = result if isinstance(result, tuple) else (result,)
+            if not isinstance(stream, mx.array) or stream.shape[:-1] != inputs.shape[:2]:
+                return result  # This is not a residual stream with a row for each token.
+            stream = tap(next(numbers), first, stream.flatten(0, 1)).reshape(stream.shape)
+            return (stream, *rest) if isinstance(result, tuple) else stream
+
+        with patches.around_layers(self._model, partial(hook, tap)) if tap else nullcontext():
             if inputs.ndim == 2:
                 logits: mx.array = self._model(inputs, cache=caches)
             else:
                 logits = self._model(None, cache=caches, input_embeddings=inputs)
         return logits.flatten(0, 1)
-
-
-def _tapped(
-    tap: Tap, layers: Iterator[int], first: int, tokens: tuple[int, ...], _: list[Any], run: Callable[[], Any]
-) -> Any:
-    result = run()
-    stream, *rest = result if isinstance(result, tuple) else (result,)
-    if not isinstance(stream, mx.array) or stream.shape[:-1] != tokens:
-        return result
-    stream = tap(next(layers), first, stream.flatten(0, 1)).reshape(stream.shape)
-    return (stream, *rest) if isinstance(result, tuple) else stream

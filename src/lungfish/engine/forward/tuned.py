@@ -1,4 +1,4 @@
-"""A described model on a back end's own ops. All that its kernels will take on trust is checked here."""
+"""A described model on a back end's own ops. Kernels do not check sizes, so that is done here."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -54,9 +54,12 @@ class TunedForward(Forward):
         if len(spans) <= program.most_rows:
             stream = self._through_layers(stream, batch.rows, tap, 0)
         else:
-            groups = [spans[at : at + program.most_rows] for at in range(0, len(spans), program.most_rows)]
-            places = [(slice(group[0][1].start, group[-1][1].stop), [row for row, _ in group]) for group in groups]
-            stream = joined([self._through_layers(stream[place], rows, tap, place.start) for place, rows in places])
+            results = []
+            for at in range(0, len(spans), program.most_rows):
+                rows, places = zip(*spans[at : at + program.most_rows], strict=True)
+                start, stop = places[0].start, places[-1].stop
+                results.append(self._through_layers(stream[start:stop], rows, tap, start))
+            stream = joined(results)
         hidden = program.norm(stream)
         wanted = [span for row, span in spans if row.wants_logits]
         if not wanted:

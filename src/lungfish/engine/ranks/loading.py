@@ -32,7 +32,7 @@ class _RankBackend(Backend):
         self._device = device
 
     def conditions(self) -> str:
-        return self._device.conditions()  # A shard has a setup, and so records, of its own.
+        return self._device.conditions()  # The shard is in the setup, which names the records.
 
     def sample(self, logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
         return self._device.sample(logits, samplings, positions)
@@ -45,7 +45,7 @@ class _RankBackend(Backend):
 
 
 class _RankForward(Forward):
-    """Runs every collective of a step before it returns. A chunk's state alone may not need them all."""
+    """Runs every collective of a step before it returns. Evaluating only a chunk's state might skip some."""
 
     def __init__(self, model: nn.Module, forward: Forward) -> None:
         self.steps = forward.steps
@@ -84,7 +84,7 @@ def prepare_rank(
         loaded = examine(
             spec, model, config, _RankBackend(backend, shard), gauge, setups, shard, partial(_RankForward, model)
         )
-    if not ranks.all_equal(crc32(str(loaded.dtype).encode()) >> 1):
+    if not ranks.all_equal(crc32(str(loaded.dtype).encode()) >> 1):  # Halved, to fit an int32.
         raise StartupError(
             f"The ranks of {spec.name} compute in different precisions; rank {shard.rank} uses {loaded.dtype}. "
             "Split it over devices of one kind."
@@ -95,7 +95,7 @@ def prepare_rank(
 
 
 def _read_weights(model: nn.Module, gauge: Gauge) -> None:
-    """A tensor is read whole and then cut, so they take turns."""
+    """One tensor at a time, since each is read whole and then cut."""
 
     def read(array: mx.array) -> mx.array:
         own = mx.contiguous(array)  # A mere view would keep the whole alive.

@@ -15,7 +15,7 @@ from lungfish.engine import patches
 from lungfish.engine.arrays import materialise, nbytes, on_cpu
 from lungfish.engine.state import kv
 from lungfish.engine.state.kv import KV, Cache, Make
-from lungfish.engine.state.snapshot import OpaqueError, arrays_in, filled, outline_of
+from lungfish.engine.state.snapshot import OpaqueError, arrays_in, from_outline, outline_of
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class LayerState:
         return outline_of(self._attributes(), arrays)
 
     def restore(self, outline: Any, arrays: list[mx.array]) -> None:
-        self.cache.__dict__.update(filled(outline, arrays))
+        self.cache.__dict__.update(from_outline(outline, arrays))
 
     def compact(self) -> list[mx.array]:
         """Once these are evaluated it holds no more than a snapshot would.

@@ -33,7 +33,7 @@ _LONGEST_AXIS = 2**31 - 1  # Of any array in MLX, and so of a payload.
 
 
 def pack(setup: str, entry: Entry, layers: list[KV], snapshot: Snapshot | None) -> Packed | None:
-    """None if it is too large. The device gathers the bytes, and the link reads them there: this thread copies none."""
+    """None if it is too large. The device gathers the bytes into one array, which the link reads in place."""
     named = dict(_named(layers, snapshot))
     if (size := nbytes(named.values())) > _LONGEST_AXIS:
         return None

@@ -1,7 +1,7 @@
 """The RAM tier's arrays. The scheduler decides what is here.
 
 Consecutive blocks share their arrays, so moving a long conversation takes a few ops a layer and not one a block.
-When some of them leave, the rest are cut out afresh: the tier holds exactly the bytes of its entries.
+When some of them leave, the rest are copied out, so that the tier holds exactly the bytes of its entries.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -65,7 +65,7 @@ class RamTier:
     def restore(self, keys: Sequence[str], take: Collection[str] = (), reserved: int = 0) -> State:
         """Builds a sequence's state from a chain of entries. Those in `take` leave the tier, even if this raises."""
         try:
-            self._regroup(take, keep_them=True)
+            self._split_off(take, keep_them=True)
             if absent := tuple(key for key in keys if key not in self._held):
                 raise AbsentError(absent)
             chain = [self._held[key] for key in keys]
@@ -84,6 +84,7 @@ class RamTier:
             raise ValueError("the entries to restore are not a chain")
         if state.needs_snapshots and last_run.snapshot is None:
             raise ValueError("this model's state can only be restored at a checkpoint")
+        # The span of each run that the chain uses.
         ends = {run: entry.end for entry, run in chain if entry.end > entry.start}
         starts = {run: entry.start for entry, run in reversed(chain)}
         spare = whole_blocks(max(last.end, reserved)) - last.end
@@ -124,7 +125,7 @@ class RamTier:
         return tuple(entry.key for entry in entries if entry.key not in self._held)
 
     def drop(self, keys: Collection[str]) -> None:
-        self._regroup(keys, keep_them=False)
+        self._split_off(keys, keep_them=False)
         mx.clear_cache()
 
     def export(self, entry: Entry, state: State | None = None) -> Packed | None:
@@ -169,8 +170,8 @@ class RamTier:
     def _add(self, runs: Iterable[_Run]) -> None:
         self._held |= {entry.key: (entry, run) for run in runs for entry in run.entries}
 
-    def _regroup(self, keys: Collection[str], keep_them: bool) -> None:
-        """Separates these entries from the others in their runs, or frees them."""
+    def _split_off(self, keys: Collection[str], keep_them: bool) -> None:
+        """Cuts these entries out of their runs, into runs of their own or to be freed."""
         chosen = set(keys)
         for run in {self._held[key][1] for key in chosen if key in self._held}:
             groups = [(inside, list(group)) for inside, group in groupby(run.entries, lambda e: e.key in chosen)]

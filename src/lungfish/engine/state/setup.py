@@ -16,7 +16,7 @@ from lungfish.messages.shard import Shard
 from lungfish.model_files import stamp
 from lungfish.settings import ModelSpec
 
-# The first release put one of these in a setup's name. The second group always computed in float32.
+# The first release put one of these compute paths in a setup's name. Those of the second group imply float32.
 _FORMER_PATHS = ("cuda", "Metal, pipelined decode", "stock MLX")
 _FORMER_FLOAT32_PATHS = (
     "float32, stock MLX",

@@ -49,15 +49,15 @@ def outline_of(value: object, arrays: list[mx.array]) -> Any:
     raise OpaqueError(f"a cache holds a {type(value).__name__}")
 
 
-def filled(outline: Any, arrays: list[mx.array]) -> Any:
+def from_outline(outline: Any, arrays: list[mx.array]) -> Any:
     match outline:
         case {"array": index}:
             # A new object on the same buffer: whoever writes to it first makes a copy.
             return mx.contiguous(arrays[index])
         case {"tuple": items}:
-            return tuple(filled(item, arrays) for item in items)
+            return tuple(from_outline(item, arrays) for item in items)
         case {"dict": items}:
-            return {name: filled(item, arrays) for name, item in items.items()}
+            return {name: from_outline(item, arrays) for name, item in items.items()}
         case list():
-            return [filled(item, arrays) for item in outline]
+            return [from_outline(item, arrays) for item in outline]
     return outline
