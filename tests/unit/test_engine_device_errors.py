@@ -103,7 +103,7 @@ def test_state_that_failed_is_not_sent_to_the_disk(spoil):
     driver, sent = Driver(tiny_model()), []
     reply = driver.start(text(300), 1)
     driver.finish()
-    driver.engine.to_persistence = sent.append
+    driver.engine.save_to(sent.append)
     [cache, _] = driver.engine.loop.sequences[reply.attempt].state.caches()
     cache.keys = spoil(cache.keys)
     with pytest.raises(RuntimeError, match=CAUSE):
