@@ -108,7 +108,7 @@ def test_what_is_printed_hides_the_key_and_starts_the_client_in_the_same_way(lau
     pasted = started(subprocess.run(["/bin/sh", "-c", printed], env=shell, capture_output=True, text=True))
     direct = started(launch(client, "--", "it's $x", **theirs))
     assert pasted[0] == direct[0]
-    names = AGENTS[client].setup(Target("", "", 2, keyed=True)).variables
+    names = AGENTS[client].invocation(Target("", "", 2, keyed=True)).variables
     assert [pasted[1].get(name) for name in names] == [direct[1].get(name) for name in names]
 
 
@@ -144,8 +144,8 @@ def test_each_mistake_is_one_line_with_the_next_step(launch, programs):
 
 def test_a_models_name_stays_text_in_each_clients_settings():
     target = Target("http://127.0.0.1:1", 'é "🐟" \\ {env:HOME} {file:x}', 8, keyed=False)
-    assert codex_settings(AGENTS["codex"].setup(target).arguments)["model"] == target.model
-    text = AGENTS["opencode"].setup(target).variables["OPENCODE_CONFIG_CONTENT"]
+    assert codex_settings(AGENTS["codex"].invocation(target).arguments)["model"] == target.model
+    text = AGENTS["opencode"].invocation(target).variables["OPENCODE_CONFIG_CONTENT"]
     assert "{env:" not in text
     assert "{file:" not in text
     assert list(json.loads(text)["provider"]["lungfish"]["models"]) == [target.model]
@@ -153,11 +153,11 @@ def test_a_models_name_stays_text_in_each_clients_settings():
 
 def test_without_a_key_no_client_is_left_to_ask_for_one():
     target = Target("http://127.0.0.1:1", "m", 8, keyed=False)
-    assert "env_key" not in codex_settings(AGENTS["codex"].setup(target).arguments)["model_providers"]["lungfish"]
-    assert AGENTS["claude"].setup(target).variables["ANTHROPIC_AUTH_TOKEN"] == "none"
+    assert "env_key" not in codex_settings(AGENTS["codex"].invocation(target).arguments)["model_providers"]["lungfish"]
+    assert AGENTS["claude"].invocation(target).variables["ANTHROPIC_AUTH_TOKEN"] == "none"
 
 
 @pytest.mark.parametrize(("context", "compaction"), [(8192, {"auto": False}), (32768, None)])
 def test_opencode_does_not_compact_where_that_could_never_make_room(context, compaction):
-    setup = AGENTS["opencode"].setup(Target("http://127.0.0.1:1", "m", context, keyed=False))
+    setup = AGENTS["opencode"].invocation(Target("http://127.0.0.1:1", "m", context, keyed=False))
     assert json.loads(setup.variables["OPENCODE_CONFIG_CONTENT"]).get("compaction") == compaction

@@ -14,7 +14,7 @@ import typer.main
 from lungfish import cli
 from lungfish.cli import doctor, worker
 from lungfish.cli.flags import Flags
-from lungfish.cli.running import Record, Server
+from lungfish.cli.running import ServerClient, publishing
 from lungfish.errors import StartupError
 from lungfish.logs import LOG_FILE_LIMIT
 from lungfish.settings import ModelSpec, Settings
@@ -184,11 +184,11 @@ def test_doctor_fails_on_settings_that_would_stop_the_server(home, monkeypatch, 
 def test_the_running_server_and_its_key_are_found_even_while_the_file_has_a_mistake(home):
     (home / "models.toml").write_text("[models.m")
     (home / "key").write_text("secret\n")
-    with Record(home) as record:
-        record.write("http://127.0.0.1:9", home / "key")
-        assert Server.find(home) == Server("http://127.0.0.1:9", "secret")
+    with publishing(home, home / "key") as publish:
+        publish("http://127.0.0.1:9")
+        assert ServerClient.find(home) == ServerClient("http://127.0.0.1:9", "secret")
     with pytest.raises(StartupError, match=r"models\.toml"):
-        Server.find(home)
+        ServerClient.find(home)
 
 
 @pytest.mark.parametrize(

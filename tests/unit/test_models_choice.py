@@ -60,7 +60,7 @@ def test_replicas_that_share_a_device_share_its_memory(two_sizes, workers, expec
 def test_a_gpu_gets_the_smallest_default_only_when_no_other_is_passable(tmp_path, monkeypatch, gib, expected):
     """A token takes 128 KiB, so `min_context` takes 8 GiB."""
 
-    def metadata(_resolver, weights, _brief):
+    def metadata(_resolver, weights, _quick):
         size = 6 if "9B" in weights.id else 3
         return Metadata(CONFIG | {"max_position_embeddings": 2**17}, size * 2**30)
 

@@ -14,7 +14,7 @@ _OPENCODE_FLOOR = 12_000
 
 
 class Secret(Enum):
-    """Stands for the key, so that a set-up can be printed."""
+    """Stands for the key, so that the variables can be printed."""
 
     KEY = KEY_VARIABLE
 
@@ -36,7 +36,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Setup:
+class Invocation:
     variables: Variables
     arguments: list[str] = field(default_factory=list)
 
@@ -46,13 +46,13 @@ class Agent:
     title: str
     package: str  # On npm.
     least_context: int  # Below this, its own instructions leave it little room to work.
-    setup: Callable[[Target], Setup]
+    invocation: Callable[[Target], Invocation]
 
 
-def _claude(target: Target) -> Setup:
+def _claude(target: Target) -> Invocation:
     roles = ["MODEL", *(f"DEFAULT_{size}_MODEL" for size in ("FABLE", "OPUS", "SONNET", "HAIKU"))]
     clouds = ("BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "GATEWAY")
-    return Setup(
+    return Invocation(
         {
             "ANTHROPIC_BASE_URL": target.url,
             # With no token it would ask for a login, or send the one that it has.
@@ -70,9 +70,11 @@ def _claude(target: Target) -> Setup:
     )
 
 
-def _codex(target: Target) -> Setup:
+def _codex(target: Target) -> Invocation:
     provider = {"name": "Lungfish", "base_url": f"{target.url}/v1", "wire_api": "responses"}
-    provider["http_headers.lungfish-client"] = "codex"  # Asks to be told of an overflow in a way that it compacts on.
+    provider["http_headers.lungfish-client"] = (
+        "codex"  # So that an overflow is reported in the form that Codex compacts on.
+    )
     if target.keyed:
         provider["env_key"] = KEY_VARIABLE
     settings = {
@@ -85,10 +87,10 @@ def _codex(target: Target) -> Setup:
     }
     # A value is read as TOML, which writes these strings and numbers as JSON does.
     pairs = (("-c", f"{name}={json.dumps(value, ensure_ascii=False)}") for name, value in settings.items())
-    return Setup({KEY_VARIABLE: Secret.KEY} if target.keyed else {}, [word for pair in pairs for word in pair])
+    return Invocation({KEY_VARIABLE: Secret.KEY} if target.keyed else {}, [word for pair in pairs for word in pair])
 
 
-def _opencode(target: Target) -> Setup:
+def _opencode(target: Target) -> Invocation:
     limit = {"context": target.context, "output": target.reply_room}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
@@ -104,7 +106,7 @@ def _opencode(target: Target) -> Setup:
         config["compaction"] = {"auto": False}
     # opencode fills in {env:...} and {file:...} wherever they stand, before it reads the JSON.
     text = re.sub(r"\{(?=env:|file:)", r"\\u007b", json.dumps(config))
-    return Setup({"OPENCODE_CONFIG_CONTENT": text, **({KEY_VARIABLE: Secret.KEY} if target.keyed else {})})
+    return Invocation({"OPENCODE_CONFIG_CONTENT": text, **({KEY_VARIABLE: Secret.KEY} if target.keyed else {})})
 
 
 AGENTS = {

@@ -16,10 +16,11 @@ from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, flag, parse_port
 from lungfish.cli.table import table
 from lungfish.cluster.secret import secret_for
 from lungfish.errors import StartupError
-from lungfish.models.catalogue import Model
+from lungfish.models.catalogue import ModelEntry
 from lungfish.models.resolve import Resolver
-from lungfish.models.weights import Folder, check_adapter, expand, lack
+from lungfish.models.weights import Folder, check_adapter, folder_problem
 from lungfish.sizes import format_size
+from lungfish.supervision.listener import is_loopback, listen
 
 _PROBE = "import mlx.core as mx; print(mx.__version__, mx.default_device().type.name)"
 _LEAST_MEMORY = 2**30  # About what the smallest built-in model takes on CPU.
@@ -91,13 +92,15 @@ def _settings(flags: Flags) -> list[Finding]:
     return findings + [finding for model in own.values() for finding in _model(model, flags.home, needed=False)]
 
 
-def _model(model: Model, home: Path, needed: bool) -> list[Finding]:
+def _model(model: ModelEntry, home: Path, needed: bool) -> list[Finding]:
     """`needed`: the server does not start without it."""
-    faults = [fault for weights in model.weights if isinstance(weights, Folder) and (fault := lack(weights.path))]
+    faults = [
+        fault for weights in model.weights if isinstance(weights, Folder) and (fault := folder_problem(weights.path))
+    ]
     usable = len(faults) < len(model.weights)
     try:
-        if model.table.adapter:
-            check_adapter(expand(model.table.adapter, home))
+        if adapter := model.adapter(home):
+            check_adapter(adapter)
     except StartupError as error:
         faults, usable = [*faults, str(error)], False
     stops = needed and not usable
@@ -105,13 +108,11 @@ def _model(model: Model, home: Path, needed: bool) -> list[Finding]:
 
 
 def _memory(flags: Flags) -> Finding:
-    from lungfish.memory.ceiling import machine_ceiling
-
-    ceiling = machine_ceiling(flags.memory_budget)
+    ceiling = flags.machine().ceiling
     text = f"{ceiling.source} allows {format_size(ceiling.limit)}, and {format_size(ceiling.now())} of it is free"
     if ceiling.limit < _LEAST_MEMORY:
         return Finding("warning", "memory", f"{text}. That holds only the very smallest models: raise it.")
-    if ceiling.now() < max(_LEAST_MEMORY, ceiling.limit // 4) and not running.recorded(flags.home):
+    if ceiling.now() < max(_LEAST_MEMORY, ceiling.limit // 4) and not running.published(flags.home):
         return Finding("warning", "memory", f"{text}. Close other programs before you serve.")
     return Finding("ok", "memory", text)
 
@@ -126,17 +127,13 @@ def _home(flags: Flags) -> Finding:
     if nearest == home and home.stat().st_mode & 0o077:
         return Finding("warning", "home", f"{text}, but other users can look into it. Run chmod 700 on it.")
     if free < flags.disk_cache:
-        fix = "Make room, or lower --disk-cache."
-        return Finding(
-            "warning", "home", f"{text}, and the disk cache may reach {format_size(flags.disk_cache)}. {fix}"
-        )
+        text += f", and the disk cache may reach {format_size(flags.disk_cache)}"
+        return Finding("warning", "home", f"{text}. Make room, or lower --disk-cache.")
     return Finding("ok", "home", text)
 
 
 def _port(flags: Flags) -> Finding:
-    from lungfish.supervision.listener import is_loopback, listen
-
-    if (url := running.recorded(flags.home).get("url", "")).endswith(f":{flags.port}"):
+    if (url := running.published(flags.home).get("url", "")).endswith(f":{flags.port}"):
         return Finding("ok", "port", f"Lungfish is running at {url}")
     try:
         with listen(flags.host, flags.port) as listener:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -36,18 +37,19 @@ def _budget(value: str) -> int:
     return size
 
 
-def _whole(least: int, most: int = 2**31 - 1) -> Callable[[str | int], int]:
+def _int(least: int, most: int = 2**31 - 1) -> Callable[[str | int], int]:
     def parse(value: str | int) -> int:
         if not re.fullmatch(r"[+-]?[0-9]{1,18}", str(value).strip()):
             raise typer.BadParameter(f"{value!r} is not a whole number.")
         if not least <= int(value) <= most:
-            raise typer.BadParameter(f"It must be at {f'least {least}' if int(value) < least else f'most {most}'}.")
+            bound = f"least {least}" if int(value) < least else f"most {most}"
+            raise typer.BadParameter(f"It must be at {bound}.")
         return int(value)
 
     return parse
 
 
-parse_port = _whole(0, 65535)
+parse_port = _int(0, 65535)
 
 
 def _seconds(least: float) -> Callable[[str | float], float]:
@@ -73,7 +75,7 @@ def _path(value: str | Path) -> Path:
     return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111  (pathlib raises for an unknown ~user)
 
 
-def _filled(value: str) -> str:
+def _text(value: str) -> str:
     if not value.strip():
         raise typer.BadParameter("It is empty. Give a value, or leave it out.")
     return value.strip()
@@ -88,7 +90,7 @@ def _commas(value: str | Commas) -> Commas:
 
 
 def _defaults_from_file(context: typer.Context, home: Path) -> Path:
-    """Puts the `[serve]` table below flags and variables."""
+    """Makes the `[serve]` table the defaults, which flags and variables override."""
     known = {flag.name: flag for flag in context.command.params if flag.name and flag.name not in _NOT_IN_FILE}
     context.default_map = {}
     for key, value in read_config(home).serve.items():
@@ -110,35 +112,24 @@ def _defaults_from_file(context: typer.Context, home: Path) -> Path:
 
 
 def flag(name: str, metavar: str | None, text: str, parser: Callable[[Any], object] | None = None, **more: Any) -> Any:
-    variable = "LUNGFISH_" + name.split("/")[0].removeprefix("--").replace("-", "_").upper()
-    return typer.Option(name, metavar=metavar, help=text, parser=parser, envvar=variable, **more)
+    more.setdefault("envvar", "LUNGFISH_" + name.split("/")[0].removeprefix("--").replace("-", "_").upper())
+    return typer.Option(name, metavar=metavar, help=text, parser=parser, **more)
 
 
-def _standard(name: str) -> Any:
-    return Settings.model_fields[name].default
-
-
+_list_flag = partial(flag, parser=_commas, show_default=False)
+_DEFAULTS = Settings.model_construct()  # type: ignore[call-arg]
 DEFAULT_HOME = Path("~/.lungfish")
 _HOME = ("--home", "DIR", "The folder for models.toml, the prompt cache and logs.", _path)
 Home = Annotated[Path, flag(*_HOME)]
-ApiKey = Annotated[str | None, flag("--api-key", "KEY", "The key that requests must carry.", _filled)]
+ApiKey = Annotated[str | None, flag("--api-key", "KEY", "The key that requests must carry.", _text)]
 MemoryBudget = Annotated[int | None, flag("--memory-budget", "SIZE", "Lowers the memory ceiling.", _budget)]
-Workers = Annotated[
-    Commas, flag("--workers", "HOST:PORT,...", "Machines that run `lungfish worker`.", _commas, show_default=False)
-]
+Workers = Annotated[Commas, _list_flag("--workers", "HOST:PORT,...", "Machines that run `lungfish worker`.")]
 SecretFile = Annotated[
     Path | None,
     flag("--secret-file", "FILE", "The secret shared with workers. Default: cluster-secret in the home folder.", _path),
 ]
 Rdma = Annotated[
-    Commas,
-    flag(
-        "--rdma",
-        "DEVICE,...",
-        "This Mac's RDMA device towards each node, with - for itself.",
-        _commas,
-        show_default=False,
-    ),
+    Commas, _list_flag("--rdma", "DEVICE,...", "This Mac's RDMA device towards each node, with - for itself.")
 ]
 NONE_LISTED = Commas()
 
@@ -147,42 +138,38 @@ NONE_LISTED = Commas()
 class Flags:
     model: Annotated[
         str | None,
-        flag(
-            "--model", "MODEL", "A configured name, a folder or a Hub id. Default: a built-in one that fits.", _filled
-        ),
+        flag("--model", "MODEL", "A configured name, a folder or a Hub id. Default: a built-in one that fits.", _text),
     ] = None
-    host: Annotated[str, flag("--host", "HOST", "The address to listen on.", _filled)] = _standard("host")
-    port: Annotated[int, flag("--port", "N", "0 picks a free port.", parse_port)] = _standard("port")
+    host: Annotated[str, flag("--host", "HOST", "The address to listen on.", _text)] = _DEFAULTS.host
+    port: Annotated[int, flag("--port", "N", "0 picks a free port.", parse_port)] = _DEFAULTS.port
     api_key: ApiKey = None
     api_key_file: Annotated[
         Path | None, flag("--api-key-file", "FILE", "Reads the key from a file, out of the process list.", _path)
     ] = None
     max_running_requests: Annotated[
-        int | None, flag("--max-running-requests", "N", "Sequences running at once, over all replicas.", _whole(1))
+        int | None, flag("--max-running-requests", "N", "Sequences running at once, over all replicas.", _int(1))
     ] = None
     max_queued_requests: Annotated[
-        int, flag("--max-queued-requests", "N", "Requests that may wait. More get a 503.", _whole(0))
-    ] = _standard("max_queued_requests")
+        int, flag("--max-queued-requests", "N", "Requests that may wait. More get a 503.", _int(0))
+    ] = _DEFAULTS.max_queued_requests
     memory_budget: MemoryBudget = None
     reserve: Annotated[
         int, flag("--reserve", "SIZE", "Memory that the RAM prompt cache leaves to running requests.", _size)
-    ] = _standard("reserve")
+    ] = _DEFAULTS.reserve
     context: Annotated[
         int | None,
-        flag("--context", "N", "Prompt plus reply. Default: what the model and the memory allow.", _whole(2)),
+        flag("--context", "N", "Prompt plus reply. Default: what the model and the memory allow.", _int(2)),
     ] = None
     prompt_cache: Annotated[
         int | None, flag("--prompt-cache", "SIZE", "The cache in RAM; 0 turns it off. Default: what is free.", _size)
     ] = None
     disk_cache: Annotated[
         int, flag("--disk-cache", "SIZE", "The cache on disk; 0 turns it off.", _size, show_default="20GB")
-    ] = _standard("disk_cache")
+    ] = _DEFAULTS.disk_cache
     adapter: Annotated[Path | None, flag("--adapter", "DIR", "A LoRA adapter.", _path)] = None
     kv_bits: Annotated[int | None, flag("--kv-bits", "4|8|16", "The precision of KV. Default: 16.", _kv_bits)] = None
-    replicas: Annotated[int, flag("--replicas", "N", "Copies of the model.", _whole(1, 64))] = _standard("replicas")
-    shards: Annotated[int, flag("--shards", "N", "Ranks that one copy is split over.", _whole(1, 64))] = _standard(
-        "shards"
-    )
+    replicas: Annotated[int, flag("--replicas", "N", "Copies of the model.", _int(1, 64))] = _DEFAULTS.replicas
+    shards: Annotated[int, flag("--shards", "N", "Ranks that one copy is split over.", _int(1, 64))] = _DEFAULTS.shards
     split: Annotated[
         Literal["tensor", "pipeline"] | None,
         flag("--split", None, "How to split. Default: tensor, where the model allows."),
@@ -192,7 +179,7 @@ class Flags:
     rdma: Rdma = NONE_LISTED
     speculation: Annotated[
         bool, flag("--speculation/--no-speculation", None, "Guess tokens ahead, and check them in one step.")
-    ] = _standard("speculation")
+    ] = _DEFAULTS.speculation
     trust_remote_code: Annotated[
         bool | None,
         flag("--trust-remote-code/--no-trust-remote-code", None, "Run Python code that comes with the model."),
@@ -202,17 +189,17 @@ class Flags:
     ] = None
     heartbeat: Annotated[
         float, flag("--heartbeat", "TIME", "An actor silent for three of these is restarted.", _seconds(0.05))
-    ] = _standard("heartbeat")
+    ] = _DEFAULTS.heartbeat
     drain_timeout: Annotated[
         float, flag("--drain-timeout", "TIME", "How long a stop waits for running requests.", _seconds(0))
-    ] = _standard("drain_timeout")
+    ] = _DEFAULTS.drain_timeout
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
         flag("--log-level", None, "The least that is logged.", case_sensitive=False),
-    ] = _standard("log_level")
+    ] = _DEFAULTS.log_level
     log_format: Annotated[
         Literal["console", "json"], flag("--log-format", None, "For people or for programs.", case_sensitive=False)
-    ] = _standard("log_format")
+    ] = _DEFAULTS.log_format
     log_file: Annotated[
         Path | None, flag("--log-file", "FILE", "Send all output to this file, and keep it small.", _path)
     ] = None
@@ -228,7 +215,7 @@ class Flags:
 
     @staticmethod
     def of_home(home: Path, **given: Any) -> "Flags":
-        """What the variables and that home's `[serve]` table say, below the flags that another command was given."""
+        """The variables and that home's `[serve]` table, overridden by the flags that another command was given."""
         return Flags.parse(["--home", str(home)]).updated(**given)
 
     def updated(self, **given: Any) -> "Flags":
@@ -236,7 +223,7 @@ class Flags:
 
     @property
     def model_overrides(self) -> dict[str, Any]:
-        """What was said about the model, to be put above its entry in `models.toml`."""
+        """The flags that override the model's entry in `models.toml`."""
         names = ("adapter", "context", "kv_bits", "trust_remote_code")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 

@@ -13,7 +13,7 @@ import typer
 
 from lungfish.cli.agents import AGENTS, Secret, Target, Variables
 from lungfish.cli.flags import DEFAULT_HOME, ApiKey, Home
-from lungfish.cli.running import Server, Url
+from lungfish.cli.running import ServerClient, Url
 from lungfish.errors import StartupError
 
 
@@ -36,23 +36,23 @@ def launch(
     program = client if show else shutil.which(client)
     if program is None:
         raise StartupError(f"`{client}` is not on the PATH. Install {agent.title} with `npm i -g {agent.package}`.")
-    server = Server.find(home, url, api_key)
+    server = ServerClient.find(home, url, api_key)
     target = _target(server, model)
     if target.context < agent.least_context:
         _note(
             f"{agent.title} needs a context of about {agent.least_context:,} tokens, and {target.model} has "
             f"{target.context:,}. Restart the server with a larger --context, --kv-bits 8 or another model."
         )
-    setup = agent.setup(target)
-    variables = {**setup.variables, **_past_proxies(server.url)}
-    command = [client, *setup.arguments, *(arguments or ())]
+    invocation = agent.invocation(target)
+    variables = {**invocation.variables, **_no_proxy_variables(server.url)}
+    command = [client, *invocation.arguments, *(arguments or ())]
     if show:
         print("(", *(f"  {line}" for line in _shell_lines(variables, command)), ")", sep="\n")
     else:
-        _become(program, command, variables, server.key)
+        _exec(program, command, variables, server.key)
 
 
-def _target(server: Server, name: str | None) -> Target:
+def _target(server: ServerClient, name: str | None) -> Target:
     entry = _model(server, name)
     if entry["max_input_tokens"] is None:
         _note(f"Waiting for {entry['id']} to load, which settles its context.")
@@ -63,7 +63,7 @@ def _target(server: Server, name: str | None) -> Target:
     return Target(server.url, entry["id"], entry["max_input_tokens"], keyed=server.key is not None)
 
 
-def _model(server: Server, name: str | None) -> dict[str, Any]:
+def _model(server: ServerClient, name: str | None) -> dict[str, Any]:
     match server.get("/v1/models"):
         case {"data": [{"owned_by": "lungfish"}, *_] as entries}:
             for entry in entries:
@@ -74,7 +74,7 @@ def _model(server: Server, name: str | None) -> dict[str, Any]:
     raise StartupError(f"The server at {server.url} is not Lungfish. Check --url.")
 
 
-def _load(server: Server, name: str) -> None:
+def _load(server: ServerClient, name: str) -> None:
     """A model is loaded for its first request."""
     import httpx2
 
@@ -89,7 +89,7 @@ def _load(server: Server, name: str) -> None:
         raise StartupError(f"{name} did not load: {error['message']}")
 
 
-def _past_proxies(url: str) -> Variables:
+def _no_proxy_variables(url: str) -> Variables:
     """A proxy could not reach a server on loopback, and should not see the prompts."""
     if not any(os.environ.get(name) for name in _in_both_cases("http_proxy", "https_proxy", "all_proxy")):
         return {}
@@ -116,7 +116,7 @@ def _shell_lines(variables: Variables, command: list[str]) -> Iterator[str]:
     yield shlex.join(command)
 
 
-def _become(program: str, command: list[str], variables: Variables, key: str | None) -> NoReturn:
+def _exec(program: str, command: list[str], variables: Variables, key: str | None) -> NoReturn:
     """The client takes over this process, and so has the terminal, the signals and the exit status to itself."""
     wanted = {name: key if isinstance(value, Secret) else value for name, value in variables.items()}
     environment = {name: value for name, value in {**os.environ, **wanted}.items() if value is not None}

@@ -61,13 +61,13 @@ def _preview(name: str, flags: Flags) -> list["Placement"]:
 
     @cache
     def candidate(weights: Weights) -> Candidate:
-        metadata = resolver.metadata(weights, brief=False)
+        metadata = resolver.metadata(weights, quick=False)
         verdicts = trio.run(probe_splits, metadata.config, counts[1:], bool(model.table.adapter))
         return Candidate(str(weights), metadata, verdicts)
 
     def candidate_for(replicas: int, shards: int) -> Candidate:
-        resolver.machine = flags.updated(replicas=replicas, shards=shards).machine()
-        return candidate(resolver.best(model).weights)
+        machine = flags.updated(replicas=replicas, shards=shards).machine()
+        return candidate(resolver.best(model, machine).weights)
 
     return list(placements(nodes, candidate_for, model.table, Configured(flags.replicas, flags.shards, flags.split)))
 

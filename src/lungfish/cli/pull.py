@@ -13,7 +13,7 @@ from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, MemoryBudget
 from lungfish.cli.progress import Bar
 from lungfish.errors import StartupError
 from lungfish.models.resolve import Resolver
-from lungfish.models.weights import Folder, Progress, Unreachable
+from lungfish.models.weights import Folder, HubUnreachableError, Progress
 
 
 def pull(
@@ -40,7 +40,7 @@ def pull(
         path: Path | None
         try:
             path = weights.path if isinstance(weights, Folder) else resolver.update(weights, progress)
-        except Unreachable:
+        except HubUnreachableError:
             if not (path := weights.local()):
                 raise
             warn(f"The Hub cannot be asked just now whether {weights} has changed.")

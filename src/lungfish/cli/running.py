@@ -3,9 +3,10 @@
 import contextlib
 import json
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from lungfish.cli.flags import Flags, flag
@@ -15,32 +16,29 @@ from lungfish.supervision.listener import url_of
 
 Url = Annotated[str | None, flag("--url", "URL", "The server. Default: the one that uses the home folder.")]
 
-RECORD = "server.json"
+_SERVER_FILE = "server.json"
 
 
-class Record:
-    """Tells other commands where this server listens, for as long as it does."""
+@contextlib.contextmanager
+def publishing(home: Path, key_file: Path | None) -> Iterator[Callable[[str], None]]:
+    """Gives a function that tells other commands this server's URL, until the block is left."""
 
-    def __init__(self, home: Path) -> None:
-        self._home = home
-
-    def __enter__(self) -> Self:
-        return self
-
-    def write(self, url: str, key_file: Path | None) -> None:
+    def publish(url: str) -> None:
         record = {"version": 1, "url": url, "pid": os.getpid(), "key_file": key_file and str(key_file)}
         with contextlib.suppress(OSError):  # A full disk is no reason not to serve.
-            (self._home / RECORD).write_text(json.dumps(record))
+            (home / _SERVER_FILE).write_text(json.dumps(record))
 
-    def __exit__(self, *_: object) -> None:
-        if recorded(self._home).get("pid") == os.getpid():
-            (self._home / RECORD).unlink(missing_ok=True)
+    try:
+        yield publish
+    finally:
+        if published(home).get("pid") == os.getpid():
+            (home / _SERVER_FILE).unlink(missing_ok=True)
 
 
-def recorded(home: Path) -> dict[str, Any]:
+def published(home: Path) -> dict[str, Any]:
     """Empty unless the server that wrote it is alive."""
     try:
-        record = dict(json.loads((home / RECORD).read_bytes()))
+        record = dict(json.loads((home / _SERVER_FILE).read_bytes()))
         os.kill(record["pid"], 0)
     except (OSError, ValueError, TypeError, KeyError):
         return {}
@@ -48,16 +46,16 @@ def recorded(home: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerClient:
     url: str
     key: str | None = field(default=None, repr=False)
 
     @staticmethod
-    def find(home: Path, url: str | None = None, key: str | None = None) -> "Server":
+    def find(home: Path, url: str | None = None, key: str | None = None) -> "ServerClient":
         """The server at `url`, or else this home's. A key from the home's files goes only to the home's server."""
         if url:
-            return Server(_tidy(url), key)
-        record = recorded(home)
+            return ServerClient(_normalise(url), key)
+        record = published(home)
         try:
             flags = Flags.of_home(home, api_key=key)
         except StartupError:
@@ -68,7 +66,7 @@ class Server:
         if key is None:
             with contextlib.suppress(StartupError):
                 key = Flags(api_key_file=Path(record.get("key_file") or home / KEY_FILE)).key()
-        return Server(record.get("url") or url_of(flags.host, flags.port), key)
+        return ServerClient(record.get("url") or url_of(flags.host, flags.port), key)
 
     def get(self, route: str, timeout: float = 10) -> Any:
         """The route's JSON. `http.client` imports quickly, and neither follows a redirect nor uses a proxy."""
@@ -95,7 +93,7 @@ class Server:
         raise StartupError(f"{self.url}{route} answered {response.status}, and not as Lungfish does. Check --url.")
 
 
-def _tidy(url: str) -> str:
+def _normalise(url: str) -> str:
     """Takes a URL as it is written for an SDK, or with no scheme."""
     url = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
     with contextlib.suppress(ValueError):

@@ -35,10 +35,10 @@ def serve(**values: Any) -> None:
 
     from lungfish.actors import supervisor
 
-    with running.Record(settings.home) as record:
+    with running.publishing(settings.home, flags.api_key_file) as publish:
 
         def on_ready(url: str) -> None:
-            record.write(url, flags.api_key_file)
+            publish(url)
             print(_greeting(url, settings), flush=True)
 
         raise typer.Exit(supervisor.run(settings, on_ready))
@@ -63,7 +63,7 @@ def prepare(flags: Flags) -> Settings:
 
 def make_home(home: Path) -> None:
     try:
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)  # The prompt cache tells what was asked.
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)  # The prompt cache reveals prompts.
         tempfile.TemporaryFile(dir=home).close()
     except OSError as error:
         raise StartupError(

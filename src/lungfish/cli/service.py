@@ -14,6 +14,7 @@ from lungfish.service.definition import KEY_FILE, define, save_key
 from lungfish.service.launchd import Launchd
 from lungfish.service.manager import Manager
 from lungfish.service.systemd import Systemd
+from lungfish.supervision.listener import listen
 
 app = typer.Typer(
     help="Run the server under systemd or launchd.\n\nExample: lungfish service install -- --model Qwen3.5-9B"
@@ -37,7 +38,6 @@ def install(arguments: Arguments = None, name: ManagerName = None, system: Syste
 
     from lungfish.cli.serve import make_home, prepare
     from lungfish.cluster.launch import check_launch
-    from lungfish.supervision.listener import listen
 
     if os.geteuid() == 0 and os.environ.get("SUDO_USER", "root") != "root":
         raise StartupError("Run this without sudo, so that the models and the cache are yours. It asks when it must.")
@@ -58,8 +58,10 @@ def install(arguments: Arguments = None, name: ManagerName = None, system: Syste
     print(f"Installed {manager.path}. It is starting {settings.model.name}: see `lungfish status`.")
     print(manager.advice(flags.home))
     for path in (Path(sys.prefix), flags.home, settings.model.path, settings.model.adapter, service.directory):
-        if path and (barrier := manager.barrier(path)):
-            print(f"The service may be unable to open {path}: {barrier}. If it fails, move that.", file=sys.stderr)
+        if path and (access_problem := manager.access_problem(path)):
+            print(
+                f"The service may be unable to open {path}: {access_problem}. If it fails, move that.", file=sys.stderr
+            )
 
 
 @app.command()

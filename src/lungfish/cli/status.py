@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from lungfish.cli.flags import DEFAULT_HOME, ApiKey, Home
-from lungfish.cli.running import Server, Url
+from lungfish.cli.running import ServerClient, Url
 from lungfish.cli.table import table
 from lungfish.errors import StartupError
 from lungfish.sizes import format_size
 
-Status = dict[str, Any]
+Json = dict[str, Any]
 
 
 def status(
@@ -25,35 +25,37 @@ def status(
 
     Example: lungfish status --url http://127.0.0.1:9000
     """
-    server = Server.find(home, url, api_key)
+    server = ServerClient.find(home, url, api_key)
     report = server.get("/status")
     if not isinstance(report, dict) or "actors" not in report:
         raise StartupError(f"The server at {server.url} is not Lungfish. Check --url.")
     print(json.dumps(report, indent=2) if as_json else "\n\n".join(_sections(server.url, report)))
 
 
-def _sections(url: str, report: Status) -> Iterator[str]:
+def _sections(url: str, report: Json) -> Iterator[str]:
     yield f"Lungfish at {url} is {'serving' if report.get('serving') else 'not serving just now'}."
     if "models" in report:  # The scheduler's part is missing while it restarts.
         yield _listed(report["models"], "name", "state", "context", "device", "steps", "compute_path", first="MODEL")
         yield table(list(_figures(report)))
-    where = ["worker"] * any(actor.get("worker") for actor in report["actors"])  # Its pid is not this machine's.
+    where = ["worker"] if any(actor.get("worker") for actor in report["actors"]) else []
     yield _listed(report["actors"], "role", "pid", "ready", "restarts", "model", *where, first="ACTOR")
     if report.get("requests"):
         fields = ("id", "model", "state", "prompt_tokens", "cached_tokens", "computed_tokens", "reply_tokens")
         yield _listed(report["requests"], *fields, first="REQUEST")
 
 
-def _listed(items: list[Status], *fields: str, first: str) -> str:
+def _listed(items: list[Json], *fields: str, first: str) -> str:
     heading = [first, *(field.removesuffix("_tokens").replace("_", " ").upper() for field in fields[1:])]
     return table([heading, *([_cell(item.get(field)) for field in fields] for item in items)])
 
 
 def _cell(value: object) -> object:
-    return ("yes" if value else "no") if isinstance(value, bool) else "-" if value is None else value
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "-" if value is None else value
 
 
-def _figures(report: Status) -> Iterator[tuple[str, str]]:
+def _figures(report: Json) -> Iterator[tuple[str, str]]:
     counters, memory = report["counters"], report["memory"]
     refusals = ", ".join(f"{count:,} {reason}" for reason, count in report["refusals"].items())
     yield "Requests", f"{report['running']} running, {report['queued']} queued; refused: {refusals or 'none'}"
@@ -69,7 +71,5 @@ def _figures(report: Status) -> Iterator[tuple[str, str]]:
     yield "Memory", f"{format_size(memory['ceiling'])}: {uses}"
     for name, tier in (("RAM cache", report["cache"]["ram"]), ("Disk cache", report["cache"]["disk"])):
         hits = f"gave {tier['hit_tokens']:,} tokens ({tier['hit_rate']:.0%})"
-        yield (
-            name,
-            "off" if tier["limit"] == 0 else f"{format_size(tier['bytes'])} in {tier['entries']:,} entries, {hits}",
-        )
+        held = f"{format_size(tier['bytes'])} in {tier['entries']:,} entries"
+        yield name, "off" if tier["limit"] == 0 else f"{held}, {hits}"

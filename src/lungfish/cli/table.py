@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 
 def printable(value: object) -> str:
-    """A name from a file or a server must not be able to steer the terminal."""
+    """A name from a file or a server must not be able to send escape codes to the terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in str(value))
 
 

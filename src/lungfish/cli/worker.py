@@ -8,36 +8,28 @@ from typing import Annotated
 
 import typer
 
-from lungfish.cli.flags import DEFAULT_HOME, NONE_LISTED, Flags, Home, MemoryBudget, Rdma, SecretFile, parse_port
+from lungfish.cli.flags import DEFAULT_HOME, NONE_LISTED, Flags, Home, MemoryBudget, Rdma, SecretFile, flag, parse_port
 from lungfish.cli.serve import make_home
 from lungfish.messages.worker import DEFAULT_PORT
 from lungfish.supervision.listener import address_of, listen
 
+_Host = Annotated[
+    str, flag("--host", "HOST", "This machine's address on a network that you trust.", envvar="LUNGFISH_WORKER_HOST")
+]
+_Port = Annotated[int, flag("--port", "N", "0 picks a free port.", parse_port, envvar="LUNGFISH_WORKER_PORT")]
+_MODEL_HELP = "A folder of weights, or an adapter, that the server's name for it would not find. May be repeated."
+_Folders = Annotated[
+    list[Path] | None,
+    flag(
+        "--model", "DIR", _MODEL_HELP, envvar="LUNGFISH_WORKER_MODEL", exists=True, file_okay=False, resolve_path=True
+    ),
+]
+
 
 def worker(
-    host: Annotated[
-        str,
-        typer.Option(
-            "--host",
-            metavar="HOST",
-            envvar="LUNGFISH_WORKER_HOST",
-            help="This machine's address on a network that you trust.",
-        ),
-    ] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(metavar="N", envvar="LUNGFISH_WORKER_PORT", parser=parse_port, help="0 picks a free port.")
-    ] = DEFAULT_PORT,
-    model: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="DIR",
-            envvar="LUNGFISH_WORKER_MODEL",
-            exists=True,
-            file_okay=False,
-            resolve_path=True,
-            help="A folder of weights, or an adapter, that the server's name for it would not find. May be repeated.",
-        ),
-    ] = None,
+    host: _Host = "127.0.0.1",
+    port: _Port = DEFAULT_PORT,
+    model: _Folders = None,
     secret_file: SecretFile = None,
     memory_budget: MemoryBudget = None,
     rdma: Rdma = NONE_LISTED,
@@ -57,21 +49,18 @@ def worker(
     from lungfish.cluster import secret
     from lungfish.cluster.nodes import this_node
     from lungfish.logs import configure_logging
-    from lungfish.supervision.worker import WorkerConfig
+    from lungfish.supervision.worker import Worker
 
     make_home(home)
     flags = Flags.of_home(home, secret_file=secret_file, memory_budget=memory_budget, rdma=rdma)
     configure_logging(flags, "worker")
-    if (secret_file := flags.secret_file) is None:
-        secret_file = home / secret.FILE_NAME
-        if not secret_file.exists():
-            secret.create_secret(secret_file)
+    secret_file = flags.secret_file or secret.own_secret_file(home)
     node, folders = this_node(flags.memory_budget, flags.rdma), tuple(model or ())
-    config = WorkerConfig(node, home, secret.read_secret(secret_file), folders, flags.memory_budget, trust_remote_code)
+    this_worker = Worker(node, home, secret.read_secret(secret_file), folders, flags.memory_budget, trust_remote_code)
     with listen(host, port) as listener:
         host, port = listener.getsockname()[:2]
         greeting = _greeting(host, port, secret_file)
-        actor.run(config, listener, lambda: print(greeting, flush=True))
+        actor.run(this_worker, listener, lambda: print(greeting, flush=True))
 
 
 def _greeting(host: str, port: int, secret_file: Path) -> str:

@@ -8,7 +8,7 @@ from lungfish.errors import StartupError
 from lungfish.messages.worker import Spawn
 from lungfish.model_files import fingerprint
 from lungfish.models.catalogue import Catalogue
-from lungfish.models.weights import Repo, expand, weights_from
+from lungfish.models.weights import Repo, weights_from
 from lungfish.settings import ModelSpec
 
 _COPY = "Copy the server's folder there, and name it with `lungfish worker --model DIR`."
@@ -26,7 +26,7 @@ def own_copy(request: Spawn, home: Path, offered: Iterable[Path], trust_remote_c
     path = _matching(f"weights of {spec.name}", request.weights, [*offered, *named, spec.path], step)
     adapter = None
     if request.adapter:
-        configured = expand(known.table.adapter, home) if known and known.table.adapter else None
+        configured = known.adapter(home) if known else None
         adapter = _matching(f"adapter of {spec.name}", request.adapter, [*offered, configured, spec.adapter], _COPY)
     trusted = spec.trust_remote_code and trust_remote_code
     return spec.model_copy(update={"path": path, "adapter": adapter, "trust_remote_code": trusted})

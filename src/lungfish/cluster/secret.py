@@ -28,6 +28,10 @@ def secret_for(workers: tuple[str, ...], file: Path | None, home: Path) -> bytes
     return read_secret(file or home / FILE_NAME) if workers else b""
 
 
-def create_secret(file: Path) -> None:
-    with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as out:
-        out.write(secrets.token_hex(32) + "\n")
+def own_secret_file(home: Path) -> Path:
+    """A worker's, which is made on its first start."""
+    file = home / FILE_NAME
+    if not file.exists():
+        with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as out:
+            out.write(secrets.token_hex(32) + "\n")
+    return file

@@ -15,7 +15,7 @@ _GIB = 2**30
 class Ceiling:
     limit: int  # The most that all runners on the device may ever hold.
     source: str  # What sets the limit, in words.
-    spare: int  # What the device can give now. Negative when other programs have eaten into the floor.
+    spare: int  # What the device can give now. Negative when other programs have left less than the floor.
 
     def now(self, resident: int = 0) -> int:
         """The ceiling at this moment, for runners that hold `resident` already."""
@@ -23,9 +23,8 @@ class Ceiling:
 
     def advice(self, smaller: str) -> str:
         """What to do about a model that is over the limit."""
-        return (
-            f"Raise --memory-budget, or choose {smaller}" if self.source == "--memory-budget" else f"Choose {smaller}"
-        )
+        step = "Raise --memory-budget, or choose" if self.source == "--memory-budget" else "Choose"
+        return f"{step} {smaller}"
 
 
 def floor(total: int) -> int:

@@ -1,4 +1,4 @@
-"""From the peaks of a few small steps to the transient figures of a `Footprint`."""
+"""Fits the transient memory of a `Footprint` to the measured peaks of a few small steps."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lungfish.memory.chunks import SAFETY
 from lungfish.messages.footprint import Footprint
 
-# Above the predictor's, so that a chunk which costs just what was measured does not raise the prediction.
+# Above the predictor's margin, so that a chunk which costs what was measured does not raise the prediction.
 MARGIN = SAFETY + 0.03
 
 
@@ -20,40 +20,43 @@ class Sample(NamedTuple):
 
 
 def fit_prefill(footprint: Footprint, samples: Sequence[Sample], straight: bool) -> Footprint:
-    """The first four samples are two chunk sizes, each at a near context and a far one. The others are near."""
-    small, small_far, large, large_far, *others = samples
-    low, high = _per_context(small, small_far), _per_context(large, large_far)
+    """The first four samples are two chunk sizes, each at a short context and a long one. The others are short.
+
+    The cost of a chunk's own tokens is a line if `straight`, and otherwise a curve through the samples.
+    """
+    small, small_long, large, large_long, *others = samples
+    low, high = _per_context(small, small_long), _per_context(large, large_long)
     per_pair = max(0.0, (high - low) / (large.tokens - small.tokens))
     per_context = max(0.0, low - per_pair * small.tokens)
-    near = sorted([small, large, *others])
-    rest = [max(0.0, sample.peak - sample.context * (per_context + per_pair * sample.tokens)) for sample in near]
-    figures: dict[str, object] = {"scores_per_pair": MARGIN * per_pair, "scratch_per_context": _safe(per_context)}
+    short = sorted([small, large, *others])
+    rest = [max(0.0, sample.peak - sample.context * (per_context + per_pair * sample.tokens)) for sample in short]
+    figures: dict[str, object] = {"scores_per_pair": MARGIN * per_pair, "scratch_per_context": _padded(per_context)}
     if straight:
-        # No fixed cost is negative, so a steeper line than one through zero means that the small chunk was lucky.
+        # The fixed cost cannot be negative, so the slope is at most that of a line through zero.
         per_token = max(0.0, min((rest[1] - rest[0]) / (large.tokens - small.tokens), rest[1] / large.tokens))
         fixed = max(0.0, rest[0] - per_token * small.tokens)
-        figures |= {"scratch": _safe(fixed), "scratch_per_token": _safe(per_token)}
+        figures |= {"scratch": _padded(fixed), "scratch_per_token": _padded(per_token)}
     else:
         rising = accumulate(rest, max)
-        figures["scratch_curve"] = tuple((at.tokens, _safe(size)) for at, size in zip(near, rising, strict=True))
+        figures["scratch_curve"] = tuple((at.tokens, _padded(size)) for at, size in zip(short, rising, strict=True))
     return footprint.model_copy(update=figures)
 
 
 def fit_decode(footprint: Footprint, samples: Sequence[Sample], each: int, drafts: int) -> Footprint:
-    """The samples are one layer of a step, at a near context and a far one. `each` is a sequence's other needs."""
-    near, far = samples
+    """The samples are one layer of a step, at a short context and a long one. `each` is a sequence's other needs."""
+    short, long = samples
     figures = {
-        "layer_per_sequence": near.peak,
-        "layer_per_context": _per_context(near, far),
+        "layer_per_sequence": short.peak,
+        "layer_per_context": _per_context(short, long),
         "decode_per_sequence": each,
         "drafts": drafts,
     }
-    return footprint.model_copy(update={name: _safe(size) for name, size in figures.items()})
+    return footprint.model_copy(update={name: _padded(size) for name, size in figures.items()})
 
 
-def _per_context(near: Sample, far: Sample) -> float:
-    return max(0.0, ((far.peak - far.recurrent) - (near.peak - near.recurrent)) / (far.context - near.context))
+def _per_context(short: Sample, long: Sample) -> float:
+    return max(0.0, ((long.peak - long.recurrent) - (short.peak - short.recurrent)) / (long.context - short.context))
 
 
-def _safe(size: float) -> int:
+def _padded(size: float) -> int:
     return ceil(MARGIN * size)

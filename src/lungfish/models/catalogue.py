@@ -1,4 +1,4 @@
-"""The named models: the user's, and below them the built-in ones."""
+"""The named models: the user's, and the built-in ones that these do not override."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -13,11 +13,11 @@ from lungfish.settings import ModelSpec, SamplingWishes, ThinkingSettings
 # What is served when no model is named, best first. A first download is kept to a few gigabytes.
 CPU_DEFAULTS = ("SmolLM2-135M-Instruct",)
 GPU_DEFAULTS = ("Qwen3.5-9B", "Qwen3.5-4B", "Qwen3-0.6B")
-PASSABLE_CONTEXT = 32768  # With this much, a default serves better than the last and smallest would.
+PASSABLE_CONTEXT = 32768  # A default that gets this much is preferred to the smallest one.
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelEntry:
     name: str
     weights: tuple[Weights, ...]  # Best first.
     table: ModelTable
@@ -27,7 +27,13 @@ class Model:
     def names(self) -> tuple[str, ...]:
         return (self.name, *self.table.aliases)
 
-    def override(self, values: dict[str, Any]) -> "Model":
+    def downloaded(self) -> dict[Weights, Path]:
+        return {weights: path for weights in self.weights if (path := weights.local())}
+
+    def adapter(self, home: Path) -> Path | None:
+        return expand(self.table.adapter, home) if self.table.adapter else None
+
+    def override(self, values: dict[str, Any]) -> "ModelEntry":
         values = {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
         return replace(self, table=self.table.model_copy(update=values))
 
@@ -37,7 +43,7 @@ class Model:
         return ModelSpec(
             name=name,
             path=path,
-            adapter=expand(table.adapter, home) if table.adapter else None,
+            adapter=self.adapter(home),
             kv_bits=table.kv_bits,
             context=table.context,
             sampling=SamplingWishes(**table.sampling.model_dump()),
@@ -50,7 +56,7 @@ class Model:
 class Catalogue:
     """Names and aliases match whatever their case."""
 
-    def __init__(self, own: list[Model]) -> None:
+    def __init__(self, own: list[ModelEntry]) -> None:
         self._by_name = {name.casefold(): model for model in own for name in model.names}
         built_in = [model for key, model in _built_in().items() if key not in self._by_name]
         self._by_name |= {model.name.casefold(): model for model in built_in}
@@ -58,17 +64,17 @@ class Catalogue:
 
     @staticmethod
     def read(home: Path) -> "Catalogue":
-        own: list[Model] = []
+        own: list[ModelEntry] = []
         owners: dict[str, str] = {}
         for name, table in read_config(home).models.items():
             where = f"{home / FILE_NAME}: {dotted(['models', name])}"
-            own.append(Model(name, _weights(name, table, home, where), table))
+            own.append(ModelEntry(name, _weights(name, table, home, where), table))
             for taken in own[-1].names:
                 if (owner := owners.setdefault(taken.casefold(), name)) != name:
                     raise StartupError(f"{where} and {owner} both answer to {taken}. Change a name or the aliases.")
         return Catalogue(own)
 
-    def get(self, name: str) -> Model | None:
+    def get(self, name: str) -> ModelEntry | None:
         return self._by_name.get(name.casefold())
 
 
@@ -87,9 +93,9 @@ def _weights(name: str, table: ModelTable, home: Path, where: str) -> tuple[Weig
 
 
 @functools.cache
-def _built_in() -> dict[str, Model]:
+def _built_in() -> dict[str, ModelEntry]:
     tables = parse_config(Path(__file__).with_suffix(".toml").read_bytes()).models
     return {
-        name.casefold(): Model(name, tuple(map(Repo, table.weights or ())), table, built_in=True)
+        name.casefold(): ModelEntry(name, tuple(map(Repo, table.weights or ())), table, built_in=True)
         for name, table in tables.items()
     }

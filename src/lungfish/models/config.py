@@ -166,9 +166,8 @@ def _explain(error: ErrorDetails) -> str:
             return f"{dotted(place)} holds a control character. Write text with backslashes in 'single quotes'."
     value = _quoted(error["input"])[:80]
     unquote = " Leave the quotes out." if re.fullmatch(r'"([0-9.]+|true|false)"', value) else ""
-    return (
-        f"{dotted(place)} is {value}. {error['msg'].replace('Input', 'It').replace(' after validation', '')}.{unquote}"
-    )
+    rule = error["msg"].replace("Input", "It").replace(" after validation", "")
+    return f"{dotted(place)} is {value}. {rule}.{unquote}"
 
 
 def _where_it_belongs(place: Sequence[str | int], value: object) -> str:
@@ -176,14 +175,14 @@ def _where_it_belongs(place: Sequence[str | int], value: object) -> str:
     model = parents[:2] or ["models", "NAME"]
     tables: dict[tuple[str, ...], type[Table]] = {
         (): Config,
-        (*model,): ModelTable,
+        tuple(model): ModelTable,
         (*model, "sampling"): SamplingTable,
         (*model, "thinking"): ThinkingTable,
     }
     for heading, table in tables.items():
         if key in table.model_fields:
             return f"It belongs under [{dotted(heading)}]." if heading else "It belongs at the top of the file."
-    advice = suggestion(key, tables[(*parents,)].model_fields)
+    advice = suggestion(key, tables[tuple(parents)].model_fields)
     if isinstance(value, dict) and not advice.startswith("Did"):
         if not parents:
             return f"Write a model's heading as [{dotted(['models', key])}]."

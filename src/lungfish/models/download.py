@@ -10,7 +10,7 @@ import re
 import shutil
 from collections.abc import Callable
 from fnmatch import fnmatch
-from io import BufferedRandom
+from io import SEEK_END, BufferedRandom
 from pathlib import Path
 
 import httpx2
@@ -24,7 +24,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from lungfish.errors import StartupError
 from lungfish.model_files import WEIGHT_FILES
-from lungfish.models.hub import Listing, explained
+from lungfish.models.hub import Listing, explain_errors
 from lungfish.models.weights import Progress, Repo
 from lungfish.sizes import format_size
 
@@ -34,7 +34,7 @@ _SPARE_DISK = 256 * 2**20
 def download(listing: Listing, progress: Progress) -> Path:
     repo = listing.repo
     disable_progress_bars()
-    with explained(repo):
+    with explain_errors(repo):
         (repo.storage / "blobs").mkdir(parents=True, exist_ok=True)
         blobs = {name: _blob(listing, name) for name in listing.sizes if fnmatch(name, WEIGHT_FILES)}
         done = {name: _bytes_here(blob) for name, blob in blobs.items()}
@@ -86,11 +86,11 @@ def _fetch(listing: Listing, name: str, blob: Path, reached: Callable[[str, int]
         if blob.exists():
             _partial(blob).unlink(missing_ok=True)
             return
-        while (start := file.seek(0, 2)) < listing.sizes[name]:
+        while (start := file.seek(0, SEEK_END)) < listing.sizes[name]:
             try:
                 _append(url, file, lambda position: reached(name, position))
             except httpx2.TransportError:
-                if file.tell() <= start:  # A broken connection is tried again for as long as each try gets further.
+                if file.tell() <= start:  # Retry for as long as each try gets further.
                     raise
             else:
                 break
@@ -114,7 +114,7 @@ def _append(url: str, file: BufferedRandom, reached: Callable[[int], None]) -> N
 
 
 def _is_whole(file: BufferedRandom, size: int, etag: str) -> bool:
-    if file.seek(0, 2) != size:
+    if file.seek(0, SEEK_END) != size:
         return False
     file.seek(0)
     # The Hub names a large file by its SHA-256.

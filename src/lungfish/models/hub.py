@@ -11,7 +11,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from lungfish.errors import StartupError
 from lungfish.model_files import WEIGHT_FILES
-from lungfish.models.weights import Metadata, Repo, Unreachable, lack_among, parse_model_config
+from lungfish.models.weights import HubUnreachableError, Metadata, Repo, files_problem, parse_model_config
 
 # What mlx-lm may open. Python files are only run under --trust-remote-code.
 _NEEDED = (WEIGHT_FILES, "*.json", "*.jinja", "*.txt", "*.py", "*.tiktoken", "tokenizer.model", "tiktoken.model")
@@ -26,13 +26,13 @@ class Listing:
 
 
 def list_repo(repo: Repo, timeout: float) -> Listing:
-    with explained(repo):
+    with explain_errors(repo):
         api = HfApi()
         commit = api.model_info(repo.id, timeout=timeout).sha or "main"
         files = [
             file for file in api.list_repo_tree(repo.id, revision=commit, recursive=True) if type(file) is RepoFile
         ]
-        if problem := lack_among({file.path for file in files}, repo):
+        if problem := files_problem({file.path for file in files}, repo):
             raise StartupError(problem)
         url = hf_hub_url(repo.id, "config.json", revision=commit)
         response = get_session().get(url, headers=build_hf_headers(), timeout=timeout, follow_redirects=True)
@@ -47,7 +47,7 @@ def _is_needed(name: str) -> bool:
 
 
 @contextmanager
-def explained(repo: Repo) -> Iterator[None]:
+def explain_errors(repo: Repo) -> Iterator[None]:
     """Turns the Hub's failures into one line each."""
     try:
         yield
@@ -63,12 +63,12 @@ def explained(repo: Repo) -> Iterator[None]:
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status == 429 or status >= 500:
-            raise Unreachable(f"The Hub answered {status} for {repo}. Try again in a while.") from None
+            raise HubUnreachableError(f"The Hub answered {status} for {repo}. Try again in a while.") from None
         raise StartupError(
             f"The Hub answered {status} for {repo}. Check the name, and HF_TOKEN if it is set."
         ) from None
     except (httpx2.HTTPError, httpx2.InvalidURL, errors.LocalEntryNotFoundError) as error:
-        raise Unreachable(
+        raise HubUnreachableError(
             f"Cannot reach {constants.ENDPOINT} for {repo} ({type(error).__name__}). "
             "Check the network and try again: a download goes on from where it stopped."
         ) from None
@@ -77,4 +77,4 @@ def explained(repo: Repo) -> Iterator[None]:
             f"Cannot save {repo} in {constants.HF_HUB_CACHE}: {error.strerror or error}. Set HF_HOME to another folder."
         ) from None
     except (ValueError, KeyError, TypeError):
-        raise Unreachable(f"{constants.ENDPOINT} does not answer as the Hub does. Check the network.") from None
+        raise HubUnreachableError(f"{constants.ENDPOINT} does not answer as the Hub does. Check the network.") from None

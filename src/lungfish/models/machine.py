@@ -1,21 +1,45 @@
-"""What this machine has room for, judged without MLX."""
+"""How weights would fit on this machine, judged without MLX, and which of them to take."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
 from lungfish.device import DeviceKind, device_kind, visible_gpus
 from lungfish.memory.ceiling import Ceiling, machine_ceiling
-from lungfish.models.choice import Fit
 from lungfish.models.config import ModelTable
 from lungfish.models.weights import Metadata, Weights
 
 
+@dataclass(frozen=True)
+class Fit:
+    weights: Weights
+    size: int
+    context: int | None  # What memory and the model allow. 0: they do not fit. None: only loading them would tell.
+    wanted: int  # The configured `context`, or else `min_context`, up to the model's limit.
+
+    @property
+    def sufficient(self) -> bool:
+        return self.context is None or self.context >= self.wanted
+
+
+def choose(fits: Iterable[Fit]) -> Fit:
+    """The first that is sufficient, else the one with the most context, else the smallest. `fits` is read lazily."""
+    short = []
+    for fit in fits:
+        if fit.sufficient:
+            return fit
+        short.append(fit)
+    best = max(short, key=lambda fit: fit.context or 0)
+    return best if best.context else min(short, key=lambda fit: fit.size)
+
+
+@dataclass
 class Machine:
-    def __init__(self, budget: int | None, shards: int = 1, workers: int = 0, replicas: int = 1) -> None:
-        self._replicas = replicas
-        self._shards = shards
-        self._workers = workers
-        self._budget = budget
+    budget: int | None
+    shards: int = 1
+    workers: int = 0  # Each is taken to be like this machine.
+    replicas: int = 1
 
     @cached_property
     def device(self) -> DeviceKind:
@@ -23,31 +47,30 @@ class Machine:
 
     @cached_property
     def ceiling(self) -> Ceiling:
-        return machine_ceiling(self._budget)
+        return machine_ceiling(self.budget)
 
     @cached_property
     def limit(self) -> int:
-        """Of all the devices that one copy is split over."""
-        return self.ceiling.limit * min(self._shards, self._devices)
+        """The memory of all the devices that one replica is split over."""
+        return self.ceiling.limit * min(self.shards, self._devices)
 
-    @cached_property
+    @property
     def copies(self) -> int:
         """How many replicas share those devices."""
-        return ceil(self._replicas / max(1, self._devices // self._shards))
+        return ceil(self.replicas / max(1, self._devices // self.shards))
 
     @cached_property
     def _devices(self) -> int:
-        """Workers are taken to be like this machine."""
-        return max(1, len(visible_gpus())) * (1 + self._workers)
+        return max(1, len(visible_gpus())) * (1 + self.workers)
 
     def fit(self, weights: Weights, metadata: Metadata, table: ModelTable) -> Fit:
-        """Goes by the ceiling's fixed limit, so that what is open today does not change the choice of weights."""
+        """Goes by the ceiling's fixed limit, so that other programs do not change the choice of weights."""
         from lungfish.memory.geometry import UnknownGeometryError, context_limit, context_within  # Slow to import.
 
-        config, held, limit = metadata.config, metadata.size * self.copies, self.limit
+        config, held = metadata.config, metadata.size * self.copies
         context: int | None
         try:
-            context = context_within(config, held, table.kv_bits, limit, self.device)
+            context = context_within(config, held, table.kv_bits, self.limit, self.device)
         except UnknownGeometryError:
-            context = None if held < limit else 0
+            context = None if held < self.limit else 0
         return Fit(weights, metadata.size, context, min(table.context or table.min_context, context_limit(config)))

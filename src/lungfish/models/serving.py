@@ -4,10 +4,9 @@ import functools
 from pathlib import Path
 
 from lungfish.errors import StartupError
-from lungfish.models.catalogue import Catalogue, Model
-from lungfish.models.choice import choose
+from lungfish.models.catalogue import Catalogue, ModelEntry
 from lungfish.models.config import FILE_NAME
-from lungfish.models.machine import Machine
+from lungfish.models.machine import Machine, choose
 from lungfish.models.weights import read_metadata
 from lungfish.settings import ModelSpec, Settings
 
@@ -30,9 +29,9 @@ def _answers_to(spec: ModelSpec, name: str) -> bool:
     return name.casefold() in (known.casefold() for known in (spec.name, *spec.aliases))
 
 
-def _other(model: Model, settings: Settings) -> ModelSpec | None:
+def _other(model: ModelEntry, settings: Settings) -> ModelSpec | None:
     """None if it is not downloaded, or is the default model by another name."""
-    here = {weights: path for weights in model.weights if (path := weights.local())}
+    here = model.downloaded()
     if not here or _answers_to(settings.model, model.name):
         return None
     if model.built_in and settings.model.path in here.values():
@@ -48,7 +47,7 @@ def _other(model: Model, settings: Settings) -> ModelSpec | None:
 
 
 class _Watcher:
-    """Follows edits of `models.toml`, and keeps the last good reading while the file is broken."""
+    """Follows edits of `models.toml`, and keeps the last good catalogue while the file is broken."""
 
     def __init__(self, home: Path) -> None:
         self._home = home
@@ -66,7 +65,7 @@ class _Watcher:
             try:
                 self._catalogue = Catalogue.read(self._home)
             except StartupError as error:
-                import structlog
+                import structlog  # Slow to import.
 
                 structlog.get_logger().warning("keeping the models as they were", cause=str(error))
         return self._catalogue

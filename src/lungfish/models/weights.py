@@ -14,7 +14,7 @@ from lungfish.model_files import ADAPTER_WEIGHTS, WEIGHT_FILES, weights_size
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json")
 
 
-class Unreachable(StartupError):
+class HubUnreachableError(StartupError):
     """The Hub cannot be asked just now."""
 
 
@@ -34,7 +34,7 @@ class Folder:
         return str(self.path)
 
     def local(self) -> Path | None:
-        return None if lack(self.path) else self.path
+        return None if folder_problem(self.path) else self.path
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,13 @@ class Repo:
             commit = main.read_text(errors="replace").strip() if main.exists() else None
         except OSError:
             return None
-        return next((path for path in sorted(snapshots, key=lambda path: path.name != commit) if not lack(path)), None)
+        return next(
+            (path for path in sorted(snapshots, key=lambda path: path.name != commit) if not folder_problem(path)), None
+        )
 
 
 Weights = Folder | Repo
-Progress = Callable[[str, int, int], None]  # Told the repository, the bytes that are here, and the bytes in all.
+Progress = Callable[[str, int, int], None]  # Takes the repository, the bytes downloaded, and the total.
 
 
 def expand(text: str, base: Path) -> Path:
@@ -86,7 +88,7 @@ def weights_from(text: str, base: Path) -> Weights:
     return Repo(name) if is_repo_id(name) and not os.path.exists(path) else Folder(path)  # noqa: PTH110
 
 
-def lack(folder: Path) -> str | None:
+def folder_problem(folder: Path) -> str | None:
     """Why this folder holds no whole model."""
     try:
         # In the Hugging Face cache a file is a link, which may have lost its target.
@@ -97,10 +99,10 @@ def lack(folder: Path) -> str | None:
         return f"The model folder {folder} does not exist. Check the path."
     except OSError as error:
         return f"Cannot read the model folder {folder}: {error.strerror}."
-    return lack_among(names, folder)
+    return files_problem(names, folder)
 
 
-def lack_among(names: set[str], place: object) -> str | None:
+def files_problem(names: set[str], place: object) -> str | None:
     weights = [name for name in names if Path(name).match(WEIGHT_FILES) and "/" not in name]
     if not weights and any(name.endswith(".gguf") for name in names):
         return gguf_only(place)
@@ -108,7 +110,7 @@ def lack_among(names: set[str], place: object) -> str | None:
         return f"{place} has no config.json, so it is not a model. Name one with config.json and safetensors weights."
     if not weights:
         return f"{place} has no weights ({WEIGHT_FILES}). Download it again, or convert it with mlx_lm.convert."
-    # By name, since converted models often carry their original's index of shards.
+    # Counted from the file names, since converted models often carry the original's index file.
     shards = [int(match[1]) for name in weights if (match := re.search(r"-of-(\d+)\.", name))]
     if shards and len(shards) < min(shards):
         return f"{place} has {len(shards)} of its {min(shards)} weight files. Download it again."

@@ -1,6 +1,7 @@
 """What a service runs, whichever manager runs it."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ KEY_FILE = "api-key"  # In the home folder.
 STOP_SECONDS = 120  # Well past the standard --drain-timeout.
 
 # These say where weights and GPUs are. HF_TOKEN is a secret and stays out: `install` downloads the model itself.
-_CARRIED = (
+_INHERITED = (
     "CUDA_HOME",
     "CUDA_VISIBLE_DEVICES",
     "HF_ENDPOINT",
@@ -23,8 +24,8 @@ _CARRIED = (
     "XDG_CACHE_HOME",
 )
 # Paths that the server makes, so they need not exist yet.
-_MADE_FLAGS = ("--home", "--log-file")
-_MADE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "LUNGFISH_LOG_FILE", "XDG_CACHE_HOME")
+_OUTPUT_FLAGS = ("--home", "--log-file")
+_OUTPUT_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "LUNGFISH_LOG_FILE", "XDG_CACHE_HOME")
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Service:
 def define(arguments: Sequence[str], variables: Mapping[str, str]) -> Service:
     """The service that does what `lungfish serve ARGUMENTS` would do here and now."""
     environment = {
-        name: value for name, value in sorted(variables.items()) if name.startswith("LUNGFISH_") or name in _CARRIED
+        name: value for name, value in sorted(variables.items()) if name.startswith("LUNGFISH_") or name in _INHERITED
     }
     key, arguments = _take("--api-key", arguments)
     key = key or environment.get("LUNGFISH_API_KEY") or None
@@ -50,11 +51,11 @@ def define(arguments: Sequence[str], variables: Mapping[str, str]) -> Service:
     if key:
         environment["LUNGFISH_API_KEY_FILE"] = str(home / KEY_FILE)
     texts = [*arguments, *environment.values()]
-    if any("\ud800" <= letter <= "\udfff" for text in texts for letter in text):
+    if re.search("[\ud800-\udfff]", "".join(texts)):  # Python decodes invalid bytes to surrogates.
         raise StartupError("An argument or variable is not UTF-8, so a service file cannot hold it. Rename the path.")
     relative = any(_is_relative_path(text.partition("=")[2] if text.startswith("--") else text) for text in texts)
-    made = [*(_take(flag, arguments)[0] for flag in _MADE_FLAGS), *map(environment.get, _MADE_VARIABLES)]
-    relative |= any(path and not path.startswith(("/", "~")) for path in made)
+    outputs = [*(_take(flag, arguments)[0] for flag in _OUTPUT_FLAGS), *map(environment.get, _OUTPUT_VARIABLES)]
+    relative |= any(path and not path.startswith(("/", "~")) for path in outputs)
     # -P keeps the working directory's files from being imported.
     command = (sys.executable, "-P", "-m", "lungfish", "serve", *arguments)
     return Service(command, home, environment, Path.cwd() if relative else None, key)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lungfish.errors import StartupError
 from lungfish.service.definition import STOP_SECONDS, Service
-from lungfish.service.manager import ask, demand
+from lungfish.service.manager import run, run_checked
 
 LABEL = "local.lungfish"
 _PRIVATE = ("Desktop", "Documents", "Downloads", "Library/CloudStorage", "Library/Mobile Documents")
@@ -42,9 +42,9 @@ class Launchd:
             raise StartupError("An argument holds a control character, which a plist cannot. Leave it out.") from None
 
     def require(self) -> None:
-        demand("launchctl", "print", _domain(), remedy="An agent needs its user to be logged in at the screen.")
+        run_checked("launchctl", "print", _domain(), remedy="An agent needs its user to be logged in at the screen.")
 
-    def barrier(self, path: Path) -> str | None:
+    def access_problem(self, path: Path) -> str | None:
         for folder in (*(Path.home() / name for name in _PRIVATE), Path("/Volumes")):
             if path.resolve().is_relative_to(folder.resolve()):
                 return f"macOS keeps agents out of {folder} unless Privacy & Security lets their program in"
@@ -56,15 +56,15 @@ class Launchd:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._unload()
         self.path.write_text(text, "utf-8")
-        demand("launchctl", "enable", _target())
-        demand("launchctl", "bootstrap", _domain(), str(self.path))
+        run_checked("launchctl", "enable", _target())
+        run_checked("launchctl", "bootstrap", _domain(), str(self.path))
 
     def uninstall(self) -> None:
         self._unload()
         self.path.unlink()
 
     def state(self) -> tuple[bool, str]:
-        state = re.search(r"^\s*state = (.+)$", ask("launchctl", "print", _target()).stdout, re.MULTILINE)
+        state = re.search(r"^\s*state = (.+)$", run("launchctl", "print", _target()).stdout, re.MULTILINE)
         return (state[1] == "running", state[1]) if state else (False, "not loaded")
 
     def advice(self, home: Path) -> str:
@@ -72,9 +72,9 @@ class Launchd:
 
     def _unload(self) -> None:
         """`bootout` returns before the server has drained, and `bootstrap` fails until it has."""
-        ask("launchctl", "bootout", _target())
+        run("launchctl", "bootout", _target())
         deadline = time.monotonic() + STOP_SECONDS + 5
-        while ask("launchctl", "print", _target()).returncode == 0 and time.monotonic() < deadline:
+        while run("launchctl", "print", _target()).returncode == 0 and time.monotonic() < deadline:
             time.sleep(0.2)
 
 

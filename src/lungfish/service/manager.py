@@ -19,7 +19,7 @@ class Manager(Protocol):
     def require(self) -> None:
         """Raises unless the manager answers."""
 
-    def barrier(self, path: Path) -> str | None:
+    def access_problem(self, path: Path) -> str | None:
         """Why the service may be unable to open a path that its user can."""
 
     def install(self, service: Service) -> None:
@@ -34,7 +34,7 @@ class Manager(Protocol):
         """Where the log is, and what else is worth knowing."""
 
 
-def ask(*command: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
+def run(*command: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace", check=False)
     except OSError as error:
@@ -43,8 +43,8 @@ def ask(*command: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
         ) from None
 
 
-def demand(*command: str, stdin: str = "", remedy: str = "") -> str:
-    result = ask(*command, stdin=stdin)
+def run_checked(*command: str, stdin: str = "", remedy: str = "") -> str:
+    result = run(*command, stdin=stdin)
     if result.returncode:
         cause = result.stderr.strip().rstrip(".") or f"exit status {result.returncode}"
         raise StartupError(f"`{shlex.join(command)}` failed: {cause}. {remedy}".strip())

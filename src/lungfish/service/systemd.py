@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lungfish.errors import EXIT_CONFIGURATION, StartupError
 from lungfish.service.definition import STOP_SECONDS, Service
-from lungfish.service.manager import demand
+from lungfish.service.manager import run_checked
 
 UNIT = "lungfish.service"
 
@@ -61,13 +61,13 @@ class Systemd:
         return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd", "user", UNIT)
 
     def render(self, service: Service) -> str:
-        run = [f"ExecStart={_command_line(service.command)}"]
-        run += [f"Environment={_quote(f'{name}={value}')}" for name, value in service.environment.items()]
-        run += [f"WorkingDirectory=-{_bare(service.directory)}"] if service.directory else []
-        run += [f"User={_bare(self.account)}"] if self.account else []
+        lines = [f"ExecStart={_command_line(service.command)}"]
+        lines += [f"Environment={_quote(f'{name}={value}')}" for name, value in service.environment.items()]
+        lines += [f"WorkingDirectory=-{_bare(service.directory)}"] if service.directory else []
+        lines += [f"User={_bare(self.account)}"] if self.account else []
         return _TEMPLATE.format(
             order=_NETWORK if self.account else "",
-            run="\n".join(run),
+            run="\n".join(lines),
             stop=STOP_SECONDS,
             mistake=EXIT_CONFIGURATION,
             sandbox=_SANDBOX if self.account else "",
@@ -76,9 +76,9 @@ class Systemd:
 
     def require(self) -> None:
         other = "Is systemd running?" if self.account else "Log in as this user, not through su, or use --system."
-        demand(*self._systemctl, "show", "--property=Version", remedy=other)
+        run_checked(*self._systemctl, "show", "--property=Version", remedy=other)
 
-    def barrier(self, path: Path) -> str | None:
+    def access_problem(self, path: Path) -> str | None:
         hidden = self.account and any(
             path.resolve().is_relative_to(Path(own).resolve()) for own in ("/tmp", "/var/tmp")
         )
@@ -86,21 +86,21 @@ class Systemd:
 
     def install(self, service: Service) -> None:
         if self.account:
-            demand(*self._sudo, "install", "-m", "644", "/dev/stdin", str(self.path), stdin=self.render(service))
+            run_checked(*self._sudo, "install", "-m", "644", "/dev/stdin", str(self.path), stdin=self.render(service))
         else:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_text(self.render(service), "utf-8")
         for step in (["daemon-reload"], ["enable", UNIT], ["restart", "--no-block", UNIT]):
-            demand(*self._sudo, *self._systemctl, *step)
+            run_checked(*self._sudo, *self._systemctl, *step)
 
     def uninstall(self) -> None:
-        demand(*self._sudo, *self._systemctl, "disable", "--now", UNIT)
-        demand(*self._sudo, "rm", "-f", str(self.path))
-        demand(*self._sudo, *self._systemctl, "daemon-reload")
+        run_checked(*self._sudo, *self._systemctl, "disable", "--now", UNIT)
+        run_checked(*self._sudo, "rm", "-f", str(self.path))
+        run_checked(*self._sudo, *self._systemctl, "daemon-reload")
 
     def state(self) -> tuple[bool, str]:
-        shown = demand(*self._systemctl, "show", "--property=ActiveState,SubState,ExecMainStatus,NRestarts", UNIT)
-        facts = dict(line.partition("=")[::2] for line in shown.splitlines())
+        shown = run_checked(*self._systemctl, "show", "--property=ActiveState,SubState,ExecMainStatus,NRestarts", UNIT)
+        facts = dict(line.split("=", 1) for line in shown.splitlines() if "=" in line)
         words = f"{facts.get('ActiveState')} ({facts.get('SubState')}), {facts.get('NRestarts', 0)} restarts"
         if facts.get("ExecMainStatus") == str(EXIT_CONFIGURATION):
             words += ". It stopped on a mistake in its configuration, which the log names"

@@ -12,7 +12,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 import structlog
 import trio
@@ -45,7 +45,7 @@ _TO_SUPERVISOR = End[FromChild, ToChild](peer="supervisor", receives=ToChild)
 _MAX_PENDING = 256  # Links and notices that an actor has yet to take up.
 _PR_SET_PDEATHSIG = 1
 
-_Wired = tuple[ActorName, socket.socket]
+_NewLink = tuple[ActorName, socket.socket]
 
 
 class Actor:
@@ -57,8 +57,7 @@ class Actor:
         self.draining = trio.Event()
         self._notify, self.notices = trio.open_memory_channel[Notice](_MAX_PENDING)
         self._control = control
-        self._wired: dict[Role, tuple[trio.MemorySendChannel[_Wired], trio.MemoryReceiveChannel[_Wired]]]
-        self._wired = defaultdict(lambda: trio.open_memory_channel[_Wired](_MAX_PENDING))
+        self._new_links = {role: trio.open_memory_channel[_NewLink](_MAX_PENDING) for role in get_args(Role)}
         self._worked = False
         self._beats_left: float | None = None
 
@@ -103,8 +102,9 @@ class Actor:
                 async with turns[peer]:
                     await handler(link)
 
+        _, new_links = self._new_links[end.peer]
         async with trio.open_nursery() as nursery:
-            async for peer, connection in self._wired[end.peer][1]:
+            async for peer, connection in new_links:
                 await nursery.start(handle, peer, connection)
 
     async def _receive_control(self, side_channel: socket.socket) -> None:
@@ -112,10 +112,11 @@ class Actor:
             match message:
                 case Wire(peer=peer):
                     # The socket was sent before the message, so this does not block.
-                    _, [descriptor], _, _ = socket.recv_fds(side_channel, 1, 1)
+                    [descriptor] = socket.recv_fds(side_channel, 1, 1)[1]
                     os.set_inheritable(descriptor, False)
                     self.tell(Wired())
-                    self._wired[peer.role][0].send_nowait((peer, socket.socket(fileno=descriptor)))
+                    new_links, _ = self._new_links[peer.role]
+                    new_links.send_nowait((peer, socket.socket(fileno=descriptor)))
                 case Drain():
                     self.draining.set()
                 case _:

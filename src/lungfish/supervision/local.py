@@ -4,8 +4,7 @@ import multiprocessing
 import signal
 import socket
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 
@@ -107,11 +106,10 @@ def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else str(number)
 
 
-@asynccontextmanager
-async def spawn(
-    role: Role, settings: Settings, listener: socket.socket | None = None, gpu: str | None = None
-) -> AsyncIterator[LocalChild]:
-    """The child is dead when the block is left."""
+async def run_locally(
+    role: Role, settings: Settings, listener: socket.socket | None, gpu: str | None, task_status: trio.TaskStatus[Child]
+) -> None:
+    """Spawns a child and watches it. It is dead when this returns."""
     control, their_control = socket_pair()
     side_channel, their_side_channel = socket_pair()
     side_channel.setblocking(False)
@@ -133,6 +131,7 @@ async def spawn(
         async with open_link(control, ActorName(role=role), End[ToChild, FromChild](role, FromChild)) as link:
             child = LocalChild(process, link, side_channel)
             try:
-                yield child
+                task_status.started(child)
+                await child.watch(settings.heartbeat)
             finally:
                 await child._reap()

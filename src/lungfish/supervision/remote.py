@@ -1,7 +1,9 @@
 """A runner on a worker, from the server's side. The other actors cannot tell it from a local one."""
 
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import structlog
 import trio
@@ -10,7 +12,7 @@ from lungfish.cluster.handshake import PeerRefusedError, detach, dial, receive
 from lungfish.cluster.nodes import TO_WORKER, reason
 from lungfish.link import Link, open_link
 from lungfish.messages.control import Assign, Heartbeat, ToChild
-from lungfish.messages.ends import ActorName
+from lungfish.messages.ends import ActorName, In
 from lungfish.messages.worker import Attach, Declined, Died, FromWorker, Node, Spawn, Spawned, ToWorker
 from lungfish.supervision.child import Child
 from lungfish.supervision.policy import HangDetector
@@ -51,19 +53,14 @@ class RemoteChild(Child):
         self._nursery.cancel_scope.cancel()
 
     async def watch(self, interval: float) -> None:
-        detector = HangDetector(interval)
-        self._nursery.start_soon(self._kill_if_silent, detector)
-        async for message in self._link:
-            detector.heard()
-            if isinstance(message, Died):
-                self.kill(message.cause)
-            elif not isinstance(message, Node | Spawned | Declined):
-                self._on_message(message)
-        self.kill(f"the worker {self._worker} is gone")
+        silent = await receive_until_lost(self._link, interval, self._from_worker)
+        self.kill(f"the worker {self._worker} {'fell silent' if silent else 'is gone'}")
 
-    async def _kill_if_silent(self, detector: HangDetector) -> None:
-        await send_heartbeats(self._link, detector)
-        self.kill(f"the worker {self._worker} fell silent")
+    def _from_worker(self, message: FromWorker) -> None:
+        if isinstance(message, Died):
+            self.kill(message.cause)
+        elif not isinstance(message, Node | Spawned | Declined):
+            self._on_message(message)
 
     async def _relay(self, peer: ActorName, near: trio.SocketStream) -> None:
         """Links are relayed and not handed over, so that a local actor sees them close when the worker is lost."""
@@ -98,14 +95,25 @@ async def _splice(one: trio.SocketStream, other: trio.SocketStream) -> trio.Sock
     return ended[0]
 
 
-async def send_heartbeats(
-    link: Link[ToWorker, FromWorker] | Link[FromWorker, ToWorker], detector: HangDetector
-) -> None:
-    """Returns when the other side has fallen silent."""
-    while not detector.hung:
-        link.send(Heartbeat(worked=False))
-        await trio.sleep(detector.interval)
-        detector.tick(busy=False)
+async def receive_until_lost(link: Link[Any, In], interval: float, handle: Callable[[In], None]) -> bool:
+    """Exchanges heartbeats meanwhile. True if the other side fell silent, and False if it closed the link."""
+    detector = HangDetector(interval)
+
+    async def receive_all() -> None:
+        async for message in link:
+            detector.heard()
+            handle(message)
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(receive_all)
+        while not detector.hung:
+            link.send(Heartbeat(worked=False))
+            await trio.sleep(interval)
+            detector.tick(busy=False)
+        nursery.cancel_scope.cancel()
+        return True
+    return False
 
 
 async def run_on_worker(worker: str, secret: bytes, request: Spawn, task_status: trio.TaskStatus[Child]) -> None:

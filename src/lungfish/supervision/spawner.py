@@ -11,7 +11,7 @@ from lungfish.messages.ends import Role
 from lungfish.messages.worker import Spawn
 from lungfish.settings import Settings
 from lungfish.supervision.child import Child
-from lungfish.supervision.local import spawn
+from lungfish.supervision.local import run_locally
 from lungfish.supervision.remote import run_on_worker
 
 
@@ -23,12 +23,8 @@ class Spawner:
     nursery: trio.Nursery
 
     async def local(self, role: Role, gpu: str | None = None) -> Child:
-        async def run(task_status: trio.TaskStatus[Child]) -> None:
-            async with spawn(role, self.settings, self.listener if role == "front" else None, gpu) as child:
-                task_status.started(child)
-                await child.watch(self.settings.heartbeat)
-
-        return cast(Child, await self.nursery.start(run))
+        listener = self.listener if role == "front" else None
+        return cast(Child, await self.nursery.start(run_locally, role, self.settings, listener, gpu))
 
     async def remote(self, worker: str, plan: LaunchPlan, gpu: str | None) -> Child:
         settings = self.settings.model_copy(update={"api_key": None})

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from copy import deepcopy
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, get_args
 
 import mlx.core as mx
@@ -19,20 +19,6 @@ from lungfish.engine import patches
 from lungfish.engine.ranks.sharding import SplitError, split_model
 from lungfish.engine.state import Layout
 from lungfish.messages.shard import Split, Unworkable, Verdict, Workable
-
-
-@dataclass(frozen=True)
-class _FakeGroup:
-    """Stands in for an `mx.distributed` group."""
-
-    index: int
-    ranks: int
-
-    def rank(self) -> int:
-        return self.index
-
-    def size(self) -> int:
-        return self.ranks
 
 
 def judge(config: dict[str, Any], split: Split, ranks: int, adapted: bool = False) -> Verdict:
@@ -54,10 +40,15 @@ def _shares(config: dict[str, Any], split: Split, ranks: int) -> Iterator[tuple[
     whole = _state_sizes(_lazy_model(config))
     for rank in range(ranks if split == "pipeline" else 1):
         model = _lazy_model(config)
-        weights = split_model(model, config, split, _FakeGroup(rank, ranks))
+        weights = split_model(model, config, split, _fake_group(rank, ranks))
         with patches.offline(ranks):
             part = _state_sizes(model)
         yield weights, max(some / total for some, total in zip(part, whole, strict=True) if total)
+
+
+def _fake_group(rank: int, ranks: int) -> SimpleNamespace:
+    """Stands in for an `mx.distributed` group."""
+    return SimpleNamespace(rank=lambda: rank, size=lambda: ranks)
 
 
 def _lazy_model(config: dict[str, Any]) -> nn.Module:
@@ -82,19 +73,15 @@ def _state_sizes(model: nn.Module) -> tuple[int, int]:
     return layout.kv_per_token, sum(size.fixed + size.per_token for size in rest)
 
 
-def _require_known(config: dict[str, Any]) -> None:
-    try:
-        patches.model_classes(config)
-    except (AttributeError, KeyError, TypeError, ValueError):
-        sys.exit(f"mlx-lm does not know the model_type {json.dumps(config.get('model_type'))} in its config.json")
-
-
 def main() -> None:
     question = json.load(sys.stdin)
     config = patches.decoded_config(question["config"])
     with redirect_stdout(sys.stderr):
-        if "model_file" not in config:
-            _require_known(config)
+        try:
+            if "model_file" not in config:
+                patches.model_classes(config)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            sys.exit(f"mlx-lm does not know the model_type {json.dumps(config.get('model_type'))} in its config.json")
         verdicts = [
             judge(config, split, ranks, question["adapted"]) for ranks in question["ranks"] for split in get_args(Split)
         ]
