@@ -19,7 +19,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from lungfish.engine.backends import inspect_installation, select_backend
+from lungfish.device import device_kind
+from lungfish.engine.backends import select_backend
 from lungfish.logs import configure_logging
 from lungfish.memory.capacity import step_peak, working_memory
 from lungfish.messages.job import Job, Sampling
@@ -240,7 +241,7 @@ def main() -> int:
     parser.add_argument("--only", default="", metavar="PATTERN", help="of 'MODEL PROMPT BITS', such as 'dense .* 16'")
     parser.add_argument("--raw", type=Path, help="add every measurement to this file, as JSON lines")
     arguments = parser.parse_args()
-    scale = CPU if inspect_installation().backend == "cpu" else GPU
+    scale = CPU if device_kind() == "cpu" else GPU
     cases = [Case(model, prompt, bits) for model in MODELS for bits in (16, 8) for prompt in scale.prompts]
     cases = [case for case in cases if re.search(arguments.only, f"{case.model} {case.prompt} {case.kv_bits}")]
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from huggingface_hub import snapshot_download
 
-from lungfish.engine.backends import inspect_installation
+from lungfish.device import device_kind
 from ops.benchmark import contenders
 from ops.benchmark.gguf_file import Unconvertible
 from ops.benchmark.lookup import measure_lookup
@@ -106,7 +106,7 @@ def line_up(
 def main() -> int:
     arguments = parse_arguments(sys.argv[1:])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `timeout` leaves no server behind.
-    backend = inspect_installation().backend
+    backend = device_kind()
     work = (arguments.work or arguments.out / "work").resolve()
     for folder in (arguments.out, work):
         folder.mkdir(parents=True, exist_ok=True)

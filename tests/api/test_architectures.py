@@ -9,7 +9,8 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.models import gpt2
 
-from lungfish.engine.backends import Installation, inspect_installation
+from lungfish.device import device_kind
+from lungfish.engine.backends import fast_path_shortfall
 from tests.support.engine import mlx_lm_greedy, text
 from tests.support.models import DESCRIBED, EOS, VOCABULARY, quantised_model, tiny_model, write_tokenizer
 from tests.support.server import Server
@@ -19,7 +20,9 @@ PROMPTS = [text(length) for length in (1, 9, 70, 400)]
 LENGTH = 24
 BODIES = [{"prompt": bytes(prompt).decode(), "max_tokens": LENGTH, "temperature": 0} for prompt in PROMPTS]
 # These models are float32, which only the CPU's own ops take.
-needs_kernels = pytest.mark.skipif(inspect_installation() != Installation("cpu"), reason="needs the CPU kernels")
+needs_kernels = pytest.mark.skipif(
+    device_kind() != "cpu" or bool(fast_path_shortfall()), reason="needs the CPU kernels"
+)
 
 
 def expected(model):

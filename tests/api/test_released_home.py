@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from lungfish.engine.backends import Installation, inspect_installation
+from lungfish.device import device_kind
+from lungfish.engine.backends import fast_path_shortfall
 from tests.support.server import Server
 
 HOME = Path(__file__).parents[1] / "homes" / "2522f74"
@@ -14,7 +15,7 @@ PROMPT = "".join(f"{number} " for number in range(100))
 REPLIES = {"sonnet": '7T$&iP"=8djl', "window": "lG'PUG'PPPPP"}  # As that commit gave them.
 
 
-@pytest.mark.skipif(inspect_installation() != Installation("cpu"), reason="its state is float32, as on the CPU")
+@pytest.mark.skipif(device_kind() != "cpu" or bool(fast_path_shortfall()), reason="its state is float32, as on the CPU")
 def test_its_models_are_served_and_its_cache_hits(tmp_path):
     home = shutil.copytree(HOME, tmp_path / "home")
     # Another version of MLX would rightly be a miss, and the test would then show nothing.

@@ -8,7 +8,8 @@ from mlx_lm.models import base, gated_delta, llama, qwen3_moe
 from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
 
-from lungfish.engine.backends import inspect_installation, select_backend
+from lungfish.device import device_kind
+from lungfish.engine.backends import select_backend
 from lungfish.engine.backends.cpu import native
 from lungfish.engine.backends.cpu.native import thread_count
 from lungfish.engine.errors import UnsupportedError
@@ -19,14 +20,14 @@ from lungfish.settings import ModelSpec, Settings
 from tests.support.models import tiny_model
 from tests.support.steps import step
 
-pytestmark = pytest.mark.skipif(inspect_installation().backend != "cpu", reason="these are about the CPU back end")
+pytestmark = pytest.mark.skipif(device_kind() != "cpu", reason="these are about the CPU back end")
 
 IN_A_NEW_PROCESS = """
 import os, sys, time
 os.environ["OPENBLAS_NUM_THREADS"] = "2"
-from lungfish.engine.backends import inspect_installation, select_backend
+from lungfish.engine.backends import fast_path_shortfall, select_backend
 from lungfish.settings import ModelSpec, Settings
-assert inspect_installation().shortfall is None
+assert fast_path_shortfall() is None
 backend = select_backend(Settings(model=ModelSpec(name="m", path="m"), home="home"))
 assert "mlx.core" not in sys.modules
 

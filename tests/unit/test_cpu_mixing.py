@@ -5,12 +5,12 @@ import pytest
 from mlx_lm.models import base
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
+from lungfish.device import device_kind
 from lungfish.engine import patches
-from lungfish.engine.backends import inspect_installation
 from lungfish.engine.backends.cpu import native
 from lungfish.engine.backends.cpu.mixing import NativeAttention, NativeDeltaRule
 
-pytestmark = pytest.mark.skipif(inspect_installation().backend != "cpu", reason="these are about the CPU back end")
+pytestmark = pytest.mark.skipif(device_kind() != "cpu", reason="these are about the CPU back end")
 
 
 @pytest.fixture(scope="module", params=list(native.usable_builds()))

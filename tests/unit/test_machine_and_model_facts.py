@@ -5,7 +5,7 @@ import pytest
 
 from lungfish.actors.scheduler import Links
 from lungfish.cluster.nodes import this_node
-from lungfish.engine.backends import inspect_installation
+from lungfish.device import device_kind
 from lungfish.models.machine import Machine
 from lungfish.models.weights import read_metadata
 from lungfish.settings import ModelSpec, Settings
@@ -34,6 +34,6 @@ def test_plans_are_made_for_the_device_that_a_runner_will_use(tmp_path, monkeypa
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     node = this_node(None, ())
-    assert inspect_installation().backend == Machine(None).device == node.kind == "cuda"
+    assert device_kind() == Machine(None).device == node.kind == "cuda"
     assert [device.gpu for device in node.devices] == ["0", "1"]
     assert Machine(None).ceiling.source.startswith("the GPU") == ("MiB" in memory)

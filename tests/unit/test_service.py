@@ -112,7 +112,7 @@ def test_a_path_that_the_server_will_make_is_relative_to_where_it_was_installed(
     ],
 )
 def test_a_manager_knows_which_folders_its_services_cannot_open(manager, path, barred):
-    assert bool(manager.barrier(Path(path).expanduser())) == barred
+    assert bool(manager.access_problem(Path(path).expanduser())) == barred
 
 
 def test_print_checks_nothing_and_writes_nothing(tmp_path):

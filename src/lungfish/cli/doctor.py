@@ -15,6 +15,7 @@ from lungfish.cli import running
 from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, flag, parse_port
 from lungfish.cli.table import table
 from lungfish.cluster.secret import secret_for
+from lungfish.device import device_kind
 from lungfish.errors import StartupError
 from lungfish.models.catalogue import ModelEntry
 from lungfish.models.resolve import Resolver
@@ -59,9 +60,9 @@ def doctor(
 
 
 def _installation() -> Iterator[Finding]:
-    from lungfish.engine.backends import inspect_installation
+    from lungfish.engine.backends import fast_path_shortfall
 
-    installation = inspect_installation()
+    kind, shortfall = device_kind(), fast_path_shortfall()
     # In a process of its own, since a broken build of MLX may abort.
     probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, check=False)
     if probe.returncode:
@@ -69,14 +70,14 @@ def _installation() -> Iterator[Finding]:
         yield Finding("problem", "back end", f"MLX does not load ({cause}). Install Lungfish in a fresh environment.")
         return
     version, device = probe.stdout.split()[-2:]
-    if installation.backend != "cpu" and device == "cpu":
+    if kind != "cpu" and device == "cpu":
         yield Finding("problem", "back end", f"MLX {version} finds no GPU. Check the driver, then install MLX again.")
-    elif installation.backend == "cpu" and shutil.which("nvidia-smi"):
+    elif kind == "cpu" and shutil.which("nvidia-smi"):
         fix = "To use the NVIDIA GPU, install MLX's CUDA build, as the README shows."
         yield Finding("warning", "back end", f"MLX {version} on the CPU. {fix}")
     else:
-        yield Finding("ok", "back end", f"MLX {version} on {installation.backend}")
-    yield Finding("warning" if installation.shortfall else "ok", "fast path", installation.shortfall or "installed")
+        yield Finding("ok", "back end", f"MLX {version} on {kind}")
+    yield Finding("warning" if shortfall else "ok", "fast path", shortfall or "installed")
 
 
 def _settings(flags: Flags) -> list[Finding]:

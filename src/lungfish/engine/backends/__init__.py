@@ -2,11 +2,11 @@
 
 from lungfish.device import device_kind
 from lungfish.engine.backends import cpu
-from lungfish.engine.backends.base import Backend, Installation
+from lungfish.engine.backends.base import Backend
 from lungfish.engine.backends.metal import MetalBackend
 from lungfish.settings import Settings
 
-__all__ = ["Backend", "Installation", "inspect_installation", "select_backend"]
+__all__ = ["Backend", "fast_path_shortfall", "select_backend"]
 
 
 def select_backend(settings: Settings) -> Backend:
@@ -22,6 +22,6 @@ def select_backend(settings: Settings) -> Backend:
             return cpu.CpuBackend(settings)
 
 
-def inspect_installation() -> Installation:
-    backend = device_kind()
-    return Installation(backend, cpu.shortfall() if backend == "cpu" else None)
+def fast_path_shortfall() -> str | None:
+    """What speed this installation lacks and how to get it, if any."""
+    return cpu.shortfall() if device_kind() == "cpu" else None

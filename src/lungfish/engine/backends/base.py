@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from lungfish.device import DeviceKind
 from lungfish.engine.errors import UnsupportedError
 from lungfish.messages.job import Sampling
 
@@ -18,14 +16,6 @@ if TYPE_CHECKING:
     from lungfish.engine.architecture.layers import Decoder
     from lungfish.engine.forward.tuned import Program
     from lungfish.engine.patches import TensorSource
-
-
-@dataclass(frozen=True)
-class Installation:
-    """Which of MLX's builds is installed, and whether it can run at full speed."""
-
-    backend: DeviceKind
-    shortfall: str | None = None  # Why the fast path is missing and how to get it, if it is.
 
 
 class Backend:

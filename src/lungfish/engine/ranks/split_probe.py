@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from copy import deepcopy
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any, get_args
 
 import mlx.core as mx
@@ -19,6 +19,20 @@ from lungfish.engine import patches
 from lungfish.engine.ranks.sharding import SplitError, split_model
 from lungfish.engine.state import Layout
 from lungfish.messages.shard import Split, Unworkable, Verdict, Workable
+
+
+@dataclass(frozen=True)
+class _FakeGroup:
+    """Stands in for an `mx.distributed` group, which MLX needs to be hashable."""
+
+    index: int
+    ranks: int
+
+    def rank(self) -> int:
+        return self.index
+
+    def size(self) -> int:
+        return self.ranks
 
 
 def judge(config: dict[str, Any], split: Split, ranks: int, adapted: bool = False) -> Verdict:
@@ -40,15 +54,10 @@ def _shares(config: dict[str, Any], split: Split, ranks: int) -> Iterator[tuple[
     whole = _state_sizes(_lazy_model(config))
     for rank in range(ranks if split == "pipeline" else 1):
         model = _lazy_model(config)
-        weights = split_model(model, config, split, _fake_group(rank, ranks))
+        weights = split_model(model, config, split, _FakeGroup(rank, ranks))
         with patches.offline(ranks):
             part = _state_sizes(model)
         yield weights, max(some / total for some, total in zip(part, whole, strict=True) if total)
-
-
-def _fake_group(rank: int, ranks: int) -> SimpleNamespace:
-    """Stands in for an `mx.distributed` group."""
-    return SimpleNamespace(rank=lambda: rank, size=lambda: ranks)
 
 
 def _lazy_model(config: dict[str, Any]) -> nn.Module:
