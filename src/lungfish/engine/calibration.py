@@ -14,8 +14,7 @@ from lungfish.engine import startup_cache
 from lungfish.engine.arrays import nbytes
 from lungfish.engine.forward.batch import Batch, Forward
 from lungfish.engine.measure import Gauge
-from lungfish.engine.state.layout import Layout
-from lungfish.engine.state.sequence import State
+from lungfish.engine.state import Layout, State
 from lungfish.errors import StartupError
 from lungfish.memory.ceiling import interpreter_growth
 from lungfish.memory.chunks import MIN_CHUNK, SAFETY

@@ -14,7 +14,7 @@ import structlog
 from lungfish.device import device_kind
 from lungfish.engine.arrays import on_cpu, require_memory
 from lungfish.engine.run_ahead import held_by_mlx, limit_run_ahead
-from lungfish.engine.state.sequence import State
+from lungfish.engine.state import State
 from lungfish.memory import malloc
 from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, require_room
 from lungfish.memory.pool import gpu_pool, host_pools

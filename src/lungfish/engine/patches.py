@@ -83,9 +83,8 @@ def noting_files() -> Iterator[list[TensorSource]]:
 class RaggedKeys:
     """Stands in for keys of unequal lengths. Routed attention hands the call back to it."""
 
-    def attend(
-        self, attend: Attend, queries: mx.array, values: Any, cache: Any, scale: float, mask: Any, **rest: Any
-    ) -> mx.array:
+    def attend(self, *arguments: Any, **options: Any) -> mx.array:
+        """Takes the attention function, and then all of its arguments but the keys."""
         raise NotImplementedError
 
 

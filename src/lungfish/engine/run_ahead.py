@@ -12,8 +12,8 @@ from typing import Any
 import mlx.core as mx
 
 from lungfish.engine import patches
+from lungfish.engine.state import State
 from lungfish.engine.state.kinds import LayerState
-from lungfish.engine.state.sequence import State
 
 
 def held_by_mlx() -> int:
