@@ -105,7 +105,8 @@ def read_pieces(admitted, pieces, *, cut_off=False, stop=()):
     """The events that each token gives, for tokens with these bytes and then, unless `cut_off`, a stop token."""
     end = len(pieces)
     job = admitted.job.model_copy(update={"stop_tokens": {end}, "max_tokens": end + (not cut_off)})
-    reader = ReplyReader(SimpleNamespace(token_bytes=pieces.__getitem__), job, admitted.reply_format, stop)
+    vocabulary = SimpleNamespace(token_bytes=pieces.__getitem__, drops_first_space=False)
+    reader = ReplyReader(vocabulary, job, admitted.reply_format, stop)
     return [reader.feed(token) for token in range(job.max_tokens)]
 
 

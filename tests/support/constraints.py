@@ -15,3 +15,12 @@ def constrainers(model):
 
 def allowed(model, constrainer):
     return np.flatnonzero(np.array(constrainer.constrain(mx.zeros(model.vocabulary.size + 40))) == 0)
+
+
+def permits(model, admitted, text):
+    constrainer = constrainers(model).start(admitted.job)
+    for token in [*model.tokens(text), min(admitted.job.stop_tokens)]:
+        if token not in allowed(model, constrainer):
+            return False
+        constrainer.accept(token)
+    return True

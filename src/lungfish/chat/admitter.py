@@ -1,75 +1,59 @@
 """From a request to a job, for one model. Any number of threads may use it."""
 
 from array import array
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable
 
-import structlog
-
-from lungfish.chat.defaults import Defaults, settle
+from lungfish.chat.constraints import constrain
 from lungfish.chat.encoder import Encoder
-from lungfish.chat.errors import RefusedError, invalid
-from lungfish.chat.expecting import Expectation, expect
-from lungfish.chat.prefixes import Outline, Prefixes, shared_length
+from lungfish.chat.files import ModelDefaults, special_tokens
+from lungfish.chat.prefixes import Prefixes, shared_length
 from lungfish.chat.rendering import Renderer
-from lungfish.chat.style import MARKERS, Style, discover, reading_plain_text
-from lungfish.chat.template import load_template, special_tokens
+from lungfish.chat.schema import Json
+from lungfish.chat.template import ChatFormat, discover, load_template, reserved_markers
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.memory.capacity import refusal_for
-from lungfish.messages.admission import Admit, Admitted, Answer, Count, Counted, Question, Refused
+from lungfish.messages.admission import (
+    AdmissionError,
+    Admit,
+    Admitted,
+    Answer,
+    Count,
+    Counted,
+    Question,
+    Refused,
+    invalid,
+)
 from lungfish.messages.conversation import Conversation, TextPrompt, TokenPrompt
-from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.refusal import TooLong
+from lungfish.messages.reply_format import ReplyFormat
 from lungfish.settings import ModelSpec
 
-log = structlog.get_logger()
-
-LONG_TEXT = 1 << 20  # Characters. A longer text is sized up in slices before it is tokenised whole.
+LONG_TEXT = 1 << 20  # Characters. A longer text is measured in slices before it is tokenised.
 MANY_TURNS = 2048  # So is a conversation of more turns, before it is rendered: some templates take quadratic time.
 LONGEST_COUNTED = 1 << 21  # Tokens. No model reads more, so a higher count is an estimate.
 
 _SLICE = 1 << 16
 _BARRED = -1e4
-# Tokens that end a turn though a converted model's configuration may not say so.
-_CALL_ENDS = {
-    "harmony": ("<|call|>", "<|return|>"),
-    "gemma": ("<|tool_response>",),
-    "glm": ("<|observation|>", "<|user|>"),
-}
-
-
-@dataclass(frozen=True)
-class _Prepared:
-    tokens: "array[int]"
-    expectation: Expectation = field(default_factory=Expectation)
-    stop_tokens: frozenset[int] = frozenset()
-    system_end: int = 0
-    history_end: int = 0
 
 
 class Admitter:
     def __init__(self, spec: ModelSpec) -> None:
         """Raises `StartupError` if the model's files are damaged."""
         self._spec = spec
-        self._defaults = Defaults(spec.path)
-        template = load_template(spec.path)
-        self._template = reading_plain_text(template) if template else None
-        vocabulary = Vocabulary.load(spec)
-        self._drops_first_space = vocabulary.drops_first_space
-        source = self._template.source if self._template else ""
-        self._encoder = Encoder(vocabulary.tokenizer, lambda text: text in MARKERS or text in source, MARKERS)
-        self._style = discover(self._template, self._encoder.control) if self._template else None
+        template, vocabulary = load_template(spec.path), Vocabulary.load(spec)
+        self._encoder = Encoder(vocabulary.tokenizer, reserved_markers(), template.source if template else "")
+        self._chat = discover(template, self._encoder.control) if template else None
+        self._defaults = ModelDefaults(spec.path, thinks=bool(self._chat and self._chat.style.thinks))
         self._size = self._defaults.vocabulary_size or self._encoder.size
-        eos = self._encoder.control.get(special_tokens(spec.path).get("eos_token", ""))
-        self._stop_tokens = frozenset(self._defaults.stop_tokens | ({eos} if eos is not None else set()))
-        self._turn_ends = self._find_turn_ends(self._style) if self._style else frozenset()
+        self._stop_tokens = self._defaults.stop_tokens | self._ids(special_tokens(spec.path).get("eos_token", ""))
+        self._turn_ends = self._find_turn_ends(self._chat) if self._chat else set()
         self._prefixes = Prefixes()
 
     def answer(self, question: Question) -> Answer:
         try:
             return self._admit(question) if isinstance(question, Admit) else self._count(question)
-        except RefusedError as error:
+        except AdmissionError as error:
             return Refused(id=question.id, refusal=error.refusal)
         except RecursionError:
             too_deep = invalid("messages", "A schema or a call's arguments are nested too deeply. Flatten them.")
@@ -79,56 +63,64 @@ class Admitter:
         prompt = count.prompt
         try:
             if isinstance(prompt, Conversation):
-                tokens = self._encode(self._renderer(prompt, LONGEST_COUNTED).prompt().text, LONGEST_COUNTED)
+                tokens = self._encode(self._renderer(prompt, LONGEST_COUNTED).prompt()[0], LONGEST_COUNTED)
             else:
-                tokens = self._bare(prompt, LONGEST_COUNTED)
-        except RefusedError as error:
+                tokens = self._plain(prompt, LONGEST_COUNTED)
+        except AdmissionError as error:
             if not isinstance(error.refusal, TooLong):
                 raise
             return Counted(id=count.id, tokens=error.refusal.tokens)
         return Counted(id=count.id, tokens=len(tokens))
 
     def _admit(self, admit: Admit) -> Admitted:
-        self._check_ids("logit_bias", max(admit.sampling.logit_bias or [0], key=lambda it: (it < 0, it)))
+        if biased := admit.sampling.logit_bias:
+            self._check_id("logit_bias", max(biased, key=lambda it: (it < 0, it)))
         if isinstance(admit.prompt, Conversation):
-            prepared = self._chat(admit, admit.prompt)
-        else:
-            prepared = _Prepared(self._bare(admit.prompt, admit.capacity.context))
-            self._check_prompt("prompt", prepared.tokens, admit.capacity)
-        room = admit.capacity.context - len(prepared.tokens)
-        job = Job(
+            return self._admit_conversation(admit, admit.prompt)
+        job = self._job(admit, "prompt", self._plain(admit.prompt, admit.capacity.context))
+        return Admitted(id=admit.id, job=job, reply_format=ReplyFormat())
+
+    def _admit_conversation(self, admit: Admit, conversation: Conversation) -> Admitted:
+        renderer = self._renderer(conversation, admit.capacity.context)
+        text, stage = renderer.prompt()
+        assert self._chat
+        constraints, reply_format = constrain(conversation, self._chat, stage, self._encoder, self._spec.thinking)
+        tokens = self._encode(text, admit.capacity.context)
+        forbids_calls = conversation.tools and conversation.tool_choice == "none"
+        job = self._job(admit, "messages", tokens, barred=self._ids(self._chat.syntax.open) if forbids_calls else ())
+        history_end = shared_length(tokens, self._encoder.encode(renderer.history()))
+        self._prefixes.follow(admit.id, conversation, renderer.arguments, tokens, history_end)
+        fields = {
+            "stop_tokens": job.stop_tokens | self._turn_ends,
+            "constraints": constraints,
+            # The preamble's last token may merge with the first words of a conversation.
+            "system_end": shared_length(tokens, self._encoder.encode(renderer.preamble())[:-1]),
+            "history_end": history_end,
+        }
+        return Admitted(id=admit.id, job=job.model_copy(update=fields), reply_format=reply_format)
+
+    def _job(self, admit: Admit, field: str, tokens: "array[int]", barred: Iterable[int] = ()) -> Job:
+        if not tokens:
+            raise invalid(field, "The prompt is empty. Give the model at least one token to go on from.")
+        self._check_id(field, max(tokens))
+        if refusal := refusal_for(admit.capacity, len(tokens)):
+            raise AdmissionError(refusal)
+        sampling: Json = {}
+        for source in (self._defaults.sampling, self._spec.sampling, admit.sampling):  # The last to set a value wins.
+            sampling |= source.model_dump(exclude_none=True)
+        sampling["logit_bias"] = sampling.get("logit_bias", {}) | dict.fromkeys(barred, _BARRED)
+        room = admit.capacity.context - len(tokens)
+        return Job(
             id=admit.id,
             model=admit.model.name,
-            prompt=prepared.tokens.tobytes(),
+            prompt=tokens.tobytes(),
             max_tokens=min(admit.max_tokens or room, room),
-            stop_tokens=self._stop_tokens | prepared.stop_tokens,
-            sampling=self._sampling(admit, prepared.expectation.barred),
-            constraints=prepared.expectation.constraints,
-            system_end=prepared.system_end,
-            history_end=prepared.history_end,
+            stop_tokens=self._stop_tokens,
+            sampling=Sampling(seed=admit.seed, logprobs=admit.logprobs, **sampling),
         )
-        return Admitted(id=admit.id, job=job, reply_format=prepared.expectation.reply_format)
-
-    def _chat(self, admit: Admit, conversation: Conversation) -> _Prepared:
-        renderer = self._renderer(conversation, admit.capacity.context)
-        rendering = renderer.prompt()
-        assert self._style
-        expected = expect(conversation, self._style, rendering.stage, self._encoder, self._spec.thinking)
-        if self._drops_first_space and rendering.stage != "answering":
-            expected = replace(
-                expected, reply_format=expected.reply_format.model_copy(update={"drops_first_space": True})
-            )
-        tokens = self._encode(rendering.text, admit.capacity.context)
-        self._check_prompt("messages", tokens, admit.capacity)
-        history_end = shared_length(tokens, self._encoder.encode(renderer.history()))
-        # The preamble's last token may merge with the first words of a conversation.
-        system_end = shared_length(tokens, self._encoder.encode(renderer.preamble())[:-1])
-        if broke := self._prefixes.follow(Outline.of(conversation, renderer.arguments, tokens, history_end)):
-            log.info("prefix broke", request=admit.id, **asdict(broke))
-        return _Prepared(tokens, expected, self._turn_ends, system_end, history_end)
 
     def _renderer(self, conversation: Conversation, context: int) -> Renderer:
-        if not self._template or not self._style:
+        if not self._chat:
             raise invalid(
                 "model",
                 f"{self._spec.name} has no chat template, so it cannot hold a conversation. "
@@ -137,9 +129,9 @@ class Admitter:
         texts = [turn.text for turn in conversation.turns]
         if len(texts) > MANY_TURNS or sum(map(len, texts)) > LONG_TEXT:
             self._refuse_far_past(context, self._encoder.guard, "".join(texts), besides=2 * len(texts))
-        return Renderer(conversation, self._template, self._style, self._encoder, self._spec.thinking)
+        return Renderer(conversation, self._chat, self._encoder, self._spec.thinking)
 
-    def _bare(self, prompt: TextPrompt | TokenPrompt, context: int) -> "array[int]":
+    def _plain(self, prompt: TextPrompt | TokenPrompt, context: int) -> "array[int]":
         if isinstance(prompt, TokenPrompt):
             return array("I", prompt.tokens)
         tokens, leading = self._encode(prompt.text, context), array("I", self._encoder.leading)
@@ -151,31 +143,22 @@ class Admitter:
         return self._encoder.encode(text)
 
     def _refuse_far_past(self, context: int, prepare: Callable[[str], str], text: str, besides: int = 0) -> None:
-        """Reads only as much as proves the text too long, and judges the rest by that."""
+        """Reads only as much as proves the text too long, and estimates the rest from that."""
         tokens = 0
         for start in range(0, len(text) + 1, _SLICE):
             tokens += len(self._encoder.encode(prepare(text[start : start + _SLICE])))
             if tokens + besides > context * 1.1:
                 estimate = tokens * max(len(text), 1) // max(min(start + _SLICE, len(text)), 1)
-                raise RefusedError(TooLong(tokens=estimate + besides, context=context))
+                raise AdmissionError(TooLong(tokens=estimate + besides, context=context))
 
-    def _check_prompt(self, field: str, tokens: "array[int]", capacity: Capacity) -> None:
-        if not tokens:
-            raise invalid(field, "The prompt is empty. Give the model at least one token to go on from.")
-        self._check_ids(field, max(tokens))
-        if refusal := refusal_for(capacity, len(tokens)):
-            raise RefusedError(refusal)
+    def _check_id(self, field: str, token: int) -> None:
+        if not 0 <= token < self._size:
+            raise invalid(field, f"There is no token {token} in {self._spec.name}. Use ids from 0 to {self._size - 1}.")
 
-    def _check_ids(self, field: str, worst: int) -> None:
-        if not 0 <= worst < self._size:
-            raise invalid(field, f"There is no token {worst} in {self._spec.name}. Use ids from 0 to {self._size - 1}.")
+    def _ids(self, *spellings: str) -> set[int]:
+        return {self._encoder.control[it] for it in spellings if it in self._encoder.control}
 
-    def _sampling(self, admit: Admit, barred: frozenset[int]) -> Sampling:
-        own = self._defaults.sampling(thinks=bool(self._style and self._style.thinks))
-        sampling = settle((admit.sampling, self._spec.sampling, own), admit.seed, admit.logprobs)
-        return sampling.model_copy(update={"logit_bias": sampling.logit_bias | dict.fromkeys(barred, _BARRED)})
-
-    def _find_turn_ends(self, style: Style) -> frozenset[int]:
-        control = self._encoder.control
-        closers = [spelling for spelling in control if style.after_answer.lstrip().startswith(spelling)]
-        return frozenset(control[it] for it in [*closers, *_CALL_ENDS.get(style.calls.syntax, ())] if it in control)
+    def _find_turn_ends(self, chat: ChatFormat) -> set[int]:
+        """A converted model's configuration may not list them."""
+        closers = [it for it in self._encoder.control if chat.style.after_answer.lstrip().startswith(it)]
+        return self._ids(*closers, *chat.syntax.stop_tokens)

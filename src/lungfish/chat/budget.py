@@ -10,13 +10,13 @@ GRACE = 1024  # Tokens past the budget in which to find the end of a line.
 UNLIMITED = 1 << 30
 
 _FENCE = re.compile(rb"\s*(`{3,}|~{3,})(.*)")
-# In the grace's last tokens any line end will do: after one, blank space or half a character might take up the rest.
-_HURRY = 8
-_LINE_HEAD = 256  # As much of a line as can matter to a fence.
+# In this many last tokens of the grace, a line end inside a fence will do: there may not be another.
+_LAST_TOKENS = 8
+_LINE_HEAD = 256  # Bytes of a line, enough to tell whether it is a fence.
 
 
 class Budget:
-    """Each choice follows from the tokens so far and leaves a chosen token as it is, so a replay ends in one state."""
+    """Its state depends only on the reply's tokens, so that replaying them after a restart rebuilds it."""
 
     def __init__(
         self, rule: ThinkingBudget, token_bytes: Callable[[int], bytes], token_for: Callable[[bytes], int | None]
@@ -42,6 +42,7 @@ class Budget:
         return UNLIMITED if self._over else max(self._rule.tokens - self._spent, 0)
 
     def choose(self, token: int) -> int:
+        """The sampled token, or what replaces it to end the line or the thought."""
         if self._closing:
             return self._closing[0]
         if not self._thinking or self._spent < self._rule.tokens:
@@ -49,20 +50,20 @@ class Budget:
         if self._decoder.getstate()[0]:
             return token  # Never inside a character.
         text, left = self._token_bytes(token), self._rule.tokens + GRACE - self._spent
-        hurried, on_newline = left <= _HURRY, self._rule.ends_on_newline
-        if left <= 0 or (on_newline and self._after_line and (hurried or not self._fence)):
+        urgent, on_newline = left <= _LAST_TOKENS, self._rule.ends_on_newline
+        if left <= 0 or (on_newline and self._after_line and (urgent or not self._fence)):
             return self._rule.closing[0]
-        if (hurried and not _is_whole(text)) or (left == 1 and on_newline):
+        if (urgent and not _is_whole(text)) or (left == 1 and on_newline):
             return self._line_end(b"") if self._line.strip() else self._rule.closing[0]
         head, newline, _ = text.partition(b"\n")
         line = self._line + head
-        may_end = hurried or not _fence_after(self._fence, line)
+        may_end = urgent or not _fence_after(self._fence, line)
         if newline and line.strip() and may_end and self._close not in self._tail + head:
             return self._line_end(head)
         return token
 
     def _line_end(self, head: bytes) -> int:
-        # One token must take the place of one, so that a resume cannot fall between the halves of a substitute.
+        # The substitute is a single token, so that a resume cannot fall in the middle of it.
         if self._rule.ends_on_newline:
             for text in (head + b"\n", b"\n"):
                 if (token := self._token_for(text)) is not None:

@@ -1,8 +1,8 @@
 """From text to tokens, such that only a template can write a control token.
 
-Users' text is `guard`ed before a template sees it: a secret mark goes inside every control token's spelling. After
-rendering, the spellings that are still whole become secret aliases and the marks come out. The tokenizer knows control
-tokens by their aliases alone, so it treats the template's as it always would, and the users' as ordinary characters.
+Users' text is `guard`ed before a template sees it: a secret nonce goes inside every control token's spelling. After
+rendering, the spellings that are still whole become secret aliases and the nonces come out. The tokenizer knows
+control tokens only by their aliases, so it treats the template's as usual, and the users' as ordinary characters.
 """
 
 import re
@@ -10,7 +10,7 @@ import secrets
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
 from itertools import groupby
 from typing import Any
 
@@ -20,37 +20,43 @@ CACHED_CHARACTERS = 1 << 23
 
 _TAG = re.compile(r"\s*[<\[].*[>\]]\s*", re.DOTALL)
 _BAR = re.compile("[|\N{FULLWIDTH VERTICAL LINE}]")
-# Half a tag at either end of a text, which a template's own bracket could complete: `<parameter=KEY>`, or `<KEY>`.
+# Half a tag at either end of a text, which a template's own bracket could complete, as in `<KEY>` or `<tag=KEY>`.
 _UNCLOSED = re.compile(r"[<\[](?=[^\s<>\[\]]*+\s*\Z)")
 _UNOPENED = re.compile(rf"{_BAR.pattern}|[^\s<>\[\]]*+[>\]]")
 
 
 class Encoder:
-    """It takes the tokenizer over. `is_marker` tells a control token from an added one such as `<table>`."""
+    """It changes the tokenizer, which nothing else may use afterwards.
 
-    def __init__(self, tokenizer: Tokenizer, is_marker: Callable[[str], bool], markers: Iterable[str] = ()) -> None:
+    An added tag such as `<table>` is a control token only if it is one of the `markers` or in the template's `source`.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, markers: Collection[str] = (), source: str = "") -> None:
         self.size: int = tokenizer.get_vocab_size()
-        added = tokenizer.get_added_tokens_decoder()
         control = {
             token: it
-            for token, it in added.items()
-            if it.special or (_TAG.fullmatch(it.content) and (_BAR.search(it.content) or is_marker(it.content)))
+            for token, it in tokenizer.get_added_tokens_decoder().items()
+            if it.special
+            or (
+                _TAG.fullmatch(it.content)
+                and (_BAR.search(it.content) or it.content in markers or it.content in source)
+            )
         }
         self.control: dict[str, int] = {it.content: token for token, it in control.items()}
         plain, framed = (tokenizer.encode("a", add_special_tokens=frame).ids for frame in (False, True))
-        self.leading: list[int] = framed[: framed.index(plain[0])] if plain else []  # What opens a bare text.
+        self.leading: list[int] = framed[: framed.index(plain[0])] if plain else []  # Such as BOS, for a text prompt.
 
         # Digits pass through every filter of a template unchanged.
-        self._mark = f"{secrets.randbits(96):029d}"
+        self._nonce = f"{secrets.randbits(96):029d}"
         self._spelling = re.compile(_any_of(self.control))
         self._inside = re.compile(f"(?={_any_of({*self.control, *markers})}).", re.DOTALL)
-        self._alias = {it.content: f"\ue000{self._mark[::-1]}:{token}\ue001" for token, it in control.items()}
+        self._alias = {it.content: f"\ue000{self._nonce[::-1]}:{token}\ue001" for token, it in control.items()}
         self._splits = {it.content for it in control.values() if not it.lstrip and not it.single_word}
         tokenizer.add_special_tokens([_like(it, it.content, special=True) for it in control.values()])
         tokenizer.add_tokens([_like(it, self._alias[it.content], special=False) for it in control.values()])
         tokenizer.encode_special_tokens = True
         self._tokenizer = tokenizer
-        self._meant = {tokenizer.token_to_id(self._alias[it.content]): token for token, it in control.items()}
+        self._unaliased = {tokenizer.token_to_id(self._alias[it.content]): token for token, it in control.items()}
         unknown = getattr(tokenizer.model, "unk_token", None) or "<unk>"
         self._forged = {token: it.content for token, it in control.items() if it.content != unknown}
 
@@ -59,12 +65,12 @@ class Encoder:
         self._cached = 0
 
     def guard(self, value: Any) -> Any:
-        """Marks every string in a JSON value."""
+        """Puts the nonce into every control token and marker that a string of this JSON value spells."""
         match value:
             case str():
-                marked = rf"\g<0>{self._mark}"
-                text = _UNCLOSED.sub(marked, self._inside.sub(marked, value))
-                return self._mark + text if _UNOPENED.match(text) else text
+                with_nonce = rf"\g<0>{self._nonce}"
+                text = _UNCLOSED.sub(with_nonce, self._inside.sub(with_nonce, value))
+                return self._nonce + text if _UNOPENED.match(text) else text
             case list() | tuple():
                 return [self.guard(item) for item in value]
             case dict():
@@ -72,50 +78,50 @@ class Encoder:
         return value
 
     def encode(self, text: str) -> "array[int]":
-        """An agent sends its history again with every turn, so the stretches between control tokens are cached."""
-        stretches = self._stretches(text)
+        """An agent sends its history again with every turn, so the segments between control tokens are cached."""
+        segments = self._segments(text)
         with self._lock:
-            known = {stretch: self._cache[stretch] for stretch in stretches if stretch in self._cache}
-        missing = list(set(stretches) - known.keys())
+            known = {segment: self._cache[segment] for segment in segments if segment in self._cache}
+        missing = list(set(segments) - known.keys())
         # Only the batch calls let go of the interpreter's lock.
         encodings = self._tokenizer.encode_batch_fast(missing, add_special_tokens=False) if missing else []
-        known |= {stretch: self._resolved(encoding.ids) for stretch, encoding in zip(missing, encodings, strict=True)}
+        known |= {segment: self._resolved(encoding.ids) for segment, encoding in zip(missing, encodings, strict=True)}
         self._remember(known)
         tokens = array("I")
-        for stretch in stretches:
-            tokens += known[stretch]
+        for segment in segments:
+            tokens += known[segment]
         return tokens
 
-    def _stretches(self, text: str) -> list[str]:
+    def _segments(self, text: str) -> list[str]:
         """Cut where the tokenizer itself would start afresh."""
-        stretches: list[list[str]] = [[]]
+        segments: list[list[str]] = [[]]
         start = 0
         for found in self._spelling.finditer(text):
-            stretches[-1].append(text[start : found.start()])
+            segments[-1].append(text[start : found.start()])
             if found[0] in self._splits:
-                stretches.append([])
-            stretches[-1].append(self._alias[found[0]])
+                segments.append([])
+            segments[-1].append(self._alias[found[0]])
             start = found.end()
-        stretches[-1].append(text[start:])
-        return ["".join(pieces).replace(self._mark, "") for pieces in stretches]
+        segments[-1].append(text[start:])
+        return ["".join(pieces).replace(self._nonce, "") for pieces in segments]
 
     def _resolved(self, tokens: list[int]) -> "array[int]":
         if not self._forged.keys().isdisjoint(tokens):
-            # A vocabulary that lists a control token among its words can merge its way there.
-            tokens = [piece for token in tokens for piece in self._spelt(token)]
-        return array("I", map(self._meant.get, tokens, tokens))
+            # BPE can merge plain text into a control token, if the vocabulary also lists that as a word.
+            tokens = [piece for token in tokens for piece in self._spelled_out(token)]
+        return array("I", map(self._unaliased.get, tokens, tokens))
 
-    def _spelt(self, token: int) -> list[int]:
+    def _spelled_out(self, token: int) -> list[int]:
         if token not in self._forged:
             return [token]
         return [piece.id for character in self._forged[token] for piece in self._tokenizer.model.tokenize(character)]
 
     def _remember(self, used: "dict[str, array[int]]") -> None:
         with self._lock:
-            for stretch, tokens in used.items():
-                self._cached += len(stretch) * (stretch not in self._cache)
-                self._cache[stretch] = tokens
-                self._cache.move_to_end(stretch)
+            for segment, tokens in used.items():
+                self._cached += len(segment) * (segment not in self._cache)
+                self._cache[segment] = tokens
+                self._cache.move_to_end(segment)
             while self._cached > CACHED_CHARACTERS:
                 self._cached -= len(self._cache.popitem(last=False)[0])
 

@@ -1,15 +1,23 @@
-"""A model folder's small files and its tokenizer, read without transformers wherever that is possible."""
+"""A model folder's JSON files, and what they say about sampling and stopping."""
 
 import json
 from pathlib import Path
-from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
-
+from lungfish.chat.schema import Json
 from lungfish.errors import StartupError
-from lungfish.settings import ModelSpec
+from lungfish.settings import SamplingWishes
 
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_THINKING_SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+_HUGE = 2**31 - 1
+_RANGES = {
+    "temperature": (0, _HUGE),
+    "top_p": (1e-9, 1),
+    "top_k": (0, _HUGE),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-9, _HUGE),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
 
 
 def damaged(what: Path | str, error: BaseException) -> StartupError:
@@ -17,7 +25,7 @@ def damaged(what: Path | str, error: BaseException) -> StartupError:
     return StartupError(f"Cannot read {what}: {cause.rstrip('.')}. Download or convert the model again.")
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> Json:
     """A file that is missing counts as empty."""
     try:
         content = json.loads(path.read_bytes())
@@ -30,59 +38,37 @@ def read_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def load_tokenizer(spec: ModelSpec) -> Tokenizer:
-    config = read_object(spec.path / "tokenizer_config.json")
-    file = spec.path / "tokenizer.json"
-    try:
-        if file.exists() and not (spec.trust_remote_code and "auto_map" in config):
-            tokenizer = Tokenizer.from_file(str(file))
-            _add_configured_tokens(tokenizer, config)
-            _split_as_mlx_lm_does(tokenizer, config)
-        else:
-            tokenizer = _through_transformers(spec, config)
-    except StartupError:
-        raise
-    except Exception as error:  # The tokenizers library raises nothing narrower.
-        raise damaged(f"the tokenizer in {spec.path}", error) from None
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+def special_tokens(folder: Path) -> dict[str, str]:
+    """Such as `bos_token`, by name."""
+    config = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
+    named = {name: it.get("content") if isinstance(it, dict) else it for name, it in config.items()}
+    return {name: text for name, text in named.items() if name.endswith("_token") and isinstance(text, str)}
 
 
-def _add_configured_tokens(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
-    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-        if token["content"] not in known:
-            flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
-            tokenizer.add_tokens([AddedToken(token["content"], **flags)])
-
-
-def _split_as_mlx_lm_does(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
-    """Under this class transformers drops the file's rule for digits (SmolLM2 has one)."""
-    steps = tokenizer.pre_tokenizer
-    as_gpt2 = str(config.get("tokenizer_class")).startswith("GPT2Tokenizer")
-    if as_gpt2 and isinstance(steps, pre_tokenizers.Sequence) and isinstance(steps[0], pre_tokenizers.Digits):
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
-
-
-def _through_transformers(spec: ModelSpec, config: dict[str, Any]) -> Tokenizer:
-    if "auto_map" in config and not spec.trust_remote_code:
-        raise StartupError(
-            f"The tokenizer of {spec.name} is code that comes with the model. "
-            "If you trust its authors, restart with --trust-remote-code."
+class ModelDefaults:
+    def __init__(self, folder: Path, thinks: bool) -> None:
+        config, generation = read_object(folder / "config.json"), read_object(folder / "generation_config.json")
+        text = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+        self.vocabulary_size: int | None = text.get("vocab_size") or config.get("vocab_size")
+        self.stop_tokens = frozenset(
+            token for it in (config, text, generation) for token in _ids(it.get("eos_token_id"))
         )
-    # Given none of these, transformers builds an empty tokenizer without complaint.
-    if not any(any(spec.path.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")):
-        raise StartupError(f"There is no tokenizer.json in {spec.path}. Download or convert the model again.")
+        self.sampling = _sampling(generation, thinks)
 
-    from transformers import AutoTokenizer
 
-    loaded = AutoTokenizer.from_pretrained(spec.path, trust_remote_code=spec.trust_remote_code, local_files_only=True)
-    if hasattr(loaded, "backend_tokenizer"):
-        return loaded.backend_tokenizer
-    if (spec.path / "tokenizer.json").exists():
-        return Tokenizer.from_file(str(spec.path / "tokenizer.json"))
-    raise StartupError(
-        f"The tokenizer of {spec.name} exists only as Python code ({type(loaded).__name__}). "
-        "Use a conversion of the model that has a tokenizer.json."
-    )
+def _ids(value: object) -> list[int]:
+    return [token for token in (value if isinstance(value, list) else [value]) if isinstance(token, int) and token >= 0]
+
+
+def _sampling(generation: Json, thinks: bool) -> SamplingWishes:
+    """Values that make no sense, such as a `top_k` of -1, stand for none."""
+    values = {
+        name: int(value) if name == "top_k" else value
+        for name, (least, most) in _RANGES.items()
+        if isinstance(value := generation.get(name), int | float) and least <= value <= most
+    }
+    if generation.get("do_sample") is False:
+        values["temperature"] = 0
+    if thinks and values.keys().isdisjoint(_THINKING_SAMPLING):
+        values |= _THINKING_SAMPLING
+    return SamplingWishes.model_validate(values)

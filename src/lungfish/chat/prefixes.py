@@ -1,13 +1,16 @@
-"""Notices when a conversation's prompt stops extending its last one, and works out why. It keeps no text."""
+"""Logs when a conversation's prompt stops extending its last one, and why. It keeps no text."""
 
 import threading
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Self
 
-from lungfish.chat.template import Json
+import structlog
+
+from lungfish.chat.schema import Json
 from lungfish.messages.conversation import Conversation, SystemTurn
+
+log = structlog.get_logger()
 
 REMEMBERED = 64  # Conversations.
 
@@ -25,47 +28,40 @@ def _digest(value: object) -> int:
 
 
 @dataclass(frozen=True)
-class Outline:
-    opening: int  # The first turn after the system prompt, which tells one conversation from another.
+class _Outline:
     turns: tuple[tuple[str, int], ...]
     tools: int
     arguments: int
     tokens: "array[int]"
     history_end: int
 
-    @classmethod
-    def of(cls, conversation: Conversation, arguments: Json, tokens: "array[int]", history_end: int) -> Self:
-        turns = tuple((turn.role, _digest(turn)) for turn in conversation.turns)
-        opening = next((turn for turn in conversation.turns if not isinstance(turn, SystemTurn)), None)
-        tools = [tool for tool in conversation.tools if not tool.deferred]
-        return cls(_digest(opening), turns, _digest(tools), _digest(arguments), tokens, history_end)
-
-
-@dataclass(frozen=True)
-class Break:
-    at_token: int
-    previous_tokens: int
-    cause: str
-
 
 class Prefixes:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._latest: OrderedDict[int, Outline] = OrderedDict()
+        self._latest: OrderedDict[int, _Outline] = OrderedDict()
 
-    def follow(self, now: Outline) -> Break | None:
+    def follow(
+        self, request: str, conversation: Conversation, arguments: Json, tokens: "array[int]", history_end: int
+    ) -> None:
+        turns = tuple((turn.role, _digest(turn)) for turn in conversation.turns)
+        tools = [tool for tool in conversation.tools if not tool.deferred]
+        now = _Outline(turns, _digest(tools), _digest(arguments), tokens, history_end)
+        # The first turn after the system prompt tells one conversation from another.
+        opening = _digest(next((turn for turn in conversation.turns if not isinstance(turn, SystemTurn)), None))
         with self._lock:
-            before = self._latest.pop(now.opening, None)
-            self._latest[now.opening] = now
+            before = self._latest.pop(opening, None)
+            self._latest[opening] = now
             if len(self._latest) > REMEMBERED:
                 self._latest.popitem(last=False)
         if before is None or len(now.turns) < len(before.turns):
-            return None  # A fresh start, perhaps with the same words.
-        shared = shared_length(before.tokens, now.tokens)
-        return Break(shared, len(before.tokens), _cause(before, now, shared)) if shared < len(before.tokens) else None
+            return  # A fresh start, perhaps with the same words.
+        if (shared := shared_length(before.tokens, tokens)) < len(before.tokens):
+            cause = _cause(before, now, shared)
+            log.info("prefix broke", request=request, at_token=shared, previous_tokens=len(before.tokens), cause=cause)
 
 
-def _cause(before: Outline, now: Outline, shared: int) -> str:
+def _cause(before: _Outline, now: _Outline, shared: int) -> str:
     if before.tools != now.tools:
         return "the client changed the tools"
     for place, (old, new) in enumerate(zip(before.turns, now.turns, strict=False)):

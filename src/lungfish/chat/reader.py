@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Sequence
 
 from lungfish.chat.events import CallArguments, CallEnded, Ended, Event, Text, Thought
-from lungfish.chat.parsing.reply import Reply
-from lungfish.chat.parsing.scanner import Scanner, undecided
+from lungfish.chat.formats import SYNTAXES
+from lungfish.chat.parser import Parser, Scanner, Waiting, undecided
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.messages.job import Job
 from lungfish.messages.reply_format import ReplyFormat
@@ -23,7 +23,7 @@ class ReplyReader:
         self._stop_strings = [stop for stop in stop_strings if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._scanner = Scanner()
-        self._parser = Reply(self._scanner, reply_format, self._take).read()
+        self._reading = self._read(Parser(self._scanner, reply_format, self._take))
         self._events: list[Event] = []
         self._held = ""  # Text that may be the start of a stop string.
         self._calls_complete: set[bool] = set()
@@ -33,17 +33,25 @@ class ReplyReader:
         if self._ended:
             return []
         self._tokens_left -= 1
-        scanner, stopped = self._scanner, token in self._stop_tokens
-        scanner.ended = stopped or self._tokens_left <= 0
-        scanner.cut_off = scanner.ended and not stopped
-        scanner.unread += self._decoder.decode(b"" if stopped else self._vocabulary.token_bytes(token), scanner.ended)
+        stopped = token in self._stop_tokens
+        last = stopped or self._tokens_left <= 0
+        text = self._decoder.decode(b"" if stopped else self._vocabulary.token_bytes(token), last)
+        self._scanner.feed(text, last, cut_off=last and not stopped)
         try:
-            next(self._parser)
+            next(self._reading)
         except StopIteration:
             called = self._calls_complete == {True}  # "tool_use" tells a client that every call may be run.
-            self._take(Ended("length" if scanner.cut_off else "tool_use" if called else "end_turn"))
+            self._take(Ended("length" if self._scanner.cut_off else "tool_use" if called else "end_turn"))
         events, self._events = self._events, []
         return events
+
+    def _read(self, parser: Parser) -> Waiting[None]:
+        if parser.format.syntax is None:
+            yield from parser.answer({})
+            return
+        if self._vocabulary.drops_first_space and parser.format.stage != "answering":
+            yield from self._scanner.take(" ")  # SentencePiece starts a turn with a space that is no part of it.
+        yield from SYNTAXES[parser.format.syntax](parser.format.variant).read_reply(parser)
 
     def _take(self, event: Event) -> None:
         if self._ended:

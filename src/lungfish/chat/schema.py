@@ -1,9 +1,12 @@
-"""Questions about a tool's JSON schema, which may be any JSON at all."""
+"""Reads a client's JSON schema, which may be any JSON at all, and prepares it for llguidance."""
 
-from collections.abc import Iterator
+import json
+import re
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
+
+Json = dict[str, Any]
 
 _TYPE_NAMES = {
     str: "string",
@@ -15,23 +18,36 @@ _TYPE_NAMES = {
     type(None): "null",
 }
 ALL_TYPES = frozenset(_TYPE_NAMES.values())
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 _DOCUMENT_KEYS = {"$schema", "$id", "$comment", "$defs", "definitions"}
 # The keywords that hold schemas: by name, and alone or in a list.
-BY_NAME = ("properties", "patternProperties")
-NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_BY_NAME = ("properties", "patternProperties")
+_NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+# Any other format, such as pydantic's "path", only annotates.
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_NOT_REGULAR = re.compile(r"(?<!\\)(\(\?<?[=!]|\\[1-9])")  # Look-around and back-references.
 
 
-def type_name(value: object) -> str | None:
+def _type_name(value: object) -> str | None:
     return _TYPE_NAMES.get(type(value))
 
 
-def subschemas(node: dict[str, Any]) -> Iterator[Any]:
-    for keyword, value in node.items():
-        if keyword in BY_NAME and isinstance(value, dict):
-            yield from value.values()
-        elif keyword in NESTED:
-            yield from value if isinstance(value, list) else [value]
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def typed(text: str, types: frozenset[str]) -> str:
+    """Text as the JSON of a type that the schema allows. Failing that it stays a string, for the tool to judge."""
+    word = PYTHON_WORDS.get(text.strip(), text.strip())
+    try:
+        value = json.loads(word)
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        return to_json(text)
+    if isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types:
+        return str(int(value))
+    return word if _type_name(value) in types else to_json(text)
 
 
 @dataclass(frozen=True)
@@ -39,10 +55,14 @@ class Schema:
     """A part of a schema, with the whole that its references point into."""
 
     node: Any
-    root: dict[str, Any]
+    root: Json
+
+    @classmethod
+    def of(cls, root: Json) -> "Schema":
+        return cls(root, root)
 
     @property
-    def rules(self) -> dict[str, Any]:
+    def rules(self) -> Json:
         """The keywords that limit a value, behind any lone reference."""
         node, followed = self.node, set()
         while isinstance(node, dict):
@@ -68,7 +88,7 @@ class Schema:
     def part(self, node: Any) -> "Schema":
         return Schema(node, self.root)
 
-    def _with_branches(self) -> list[dict[str, Any]]:
+    def _with_branches(self) -> list[Json]:
         """Its own rules, and those of all that it combines or refers to."""
         found, waiting, seen = [], [self.node], set()
         while waiting:
@@ -77,7 +97,7 @@ class Schema:
             seen.add(id(node))
             found.append(rules := self.part(node).rules)
             for key in ("anyOf", "oneOf", "allOf"):
-                waiting += rules[key] if isinstance(rules.get(key), list) else []
+                waiting += _listed(rules, key)
             if "$ref" in rules:
                 waiting.append(self.target(rules["$ref"]))
         return found
@@ -98,8 +118,8 @@ class Schema:
         named: list[object] = []
         for rules in self._with_branches():
             named += declared if isinstance(declared := rules.get("type"), list) else [declared]
-            named += map(type_name, rules["enum"]) if isinstance(rules.get("enum"), list) else []
-            named += [type_name(rules["const"])] if "const" in rules else []
+            named += map(_type_name, _listed(rules, "enum"))
+            named += [_type_name(rules["const"])] if "const" in rules else []
             named += ["null"] if rules.get("nullable") is True and "type" in rules else []
         types = ALL_TYPES.intersection(name.lower() for name in named if isinstance(name, str))
         return (types | {"integer"} if "number" in types else types) or ALL_TYPES
@@ -128,3 +148,92 @@ class PlainString:
     choices: tuple[str, ...] | None
     shortest: int = 0
     longest: int | None = None
+
+
+def tidied(node: Any, lenient: bool) -> Any:
+    """Rewrites what pydantic and zod write, and llguidance lacks, into something that allows the same values.
+
+    `lenient` also drops the patterns that cannot be enforced.
+    """
+    if not isinstance(node, dict):
+        return [tidied(item, lenient) for item in node] if isinstance(node, list) else node
+    if node.get("not") == {}:
+        return {"allOf": [False]}
+    tidy: Json = {}
+    for keyword, value in node.items():
+        if keyword in (*_BY_NAME, "$defs", "definitions") and isinstance(value, dict):
+            tidy[keyword] = {name: tidied(member, lenient) for name, member in value.items()}
+        elif keyword in _NESTED:
+            tidy[keyword] = tidied(value, lenient)
+        elif keyword == "$ref" and value == "":
+            tidy[keyword] = "#"  # The same, in the spelling that is rewritten when a part is compiled alone.
+        elif not _can_go(keyword, value, lenient):
+            tidy[keyword] = value
+    return tidy
+
+
+def _can_go(keyword: str, value: Any, lenient: bool) -> bool:
+    match keyword:
+        case "format":
+            return value not in _FORMATS
+        case "propertyNames":
+            return value in (True, {}, {"type": "string"})
+        case "uniqueItems":
+            return value is False
+        case "pattern":
+            return lenient and bool(_NOT_REGULAR.search(str(value)))
+    return False
+
+
+def endless_reference(schema: Schema) -> str | None:
+    """One that no finite value satisfies. llguidance compiles it, and then no reply can be finished."""
+    endless = dict(reversed(_reachable(schema).items()))  # Those found last tend to depend on none.
+    while True:
+        before = len(endless)
+        for reference, target in list(endless.items()):
+            if _can_end(target, endless):
+                del endless[reference]
+        if len(endless) == before:
+            return next(iter(endless), None)
+
+
+def _reachable(schema: Schema) -> Json:
+    targets: Json = {}
+    waiting = [schema.node]
+    while waiting:
+        if isinstance(node := waiting.pop(), dict):
+            for keyword, value in node.items():
+                if keyword in _BY_NAME and isinstance(value, dict):
+                    waiting += value.values()
+                elif keyword in _NESTED:
+                    waiting += value if isinstance(value, list) else [value]
+            if isinstance(reference := node.get("$ref"), str) and reference not in targets:
+                targets[reference] = schema.target(reference)
+                waiting.append(targets[reference])
+    return targets
+
+
+def _can_end(node: Any, endless: Json) -> bool:
+    if not isinstance(node, dict):
+        return node is not False
+    if str(node.get("$ref")) in endless or not all(_can_end(it, endless) for it in _listed(node, "allOf")):
+        return False
+    for keyword in ("anyOf", "oneOf"):
+        if keyword in node and not any(_can_end(it, endless) for it in _listed(node, keyword)):
+            return False
+    types = _listed(node, "type") or [node.get("type")]
+    return any(all(_can_end(it, endless) for it in _needed(node, kind)) for kind in types)
+
+
+def _needed(node: Json, kind: object) -> list[Any]:
+    """The schemas of what a value of this type must hold."""
+    if kind == "object" and isinstance(listed := node.get("properties", {}), dict):
+        others = None if "patternProperties" in node else node.get("additionalProperties")
+        return [listed.get(str(key), others) for key in _listed(node, "required")]
+    if kind == "array" and isinstance(fewest := node.get("minItems"), int):
+        return [*_listed(node, "prefixItems"), node.get("items")][:fewest]
+    return []
+
+
+def _listed(node: Json, keyword: str) -> list[Any]:
+    return value if isinstance(value := node.get(keyword), list) else []

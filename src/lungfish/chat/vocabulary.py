@@ -1,11 +1,13 @@
-"""The bytes that each token stands for."""
+"""A model's tokenizer, loaded without transformers where that is possible, and the bytes of each token."""
 
 import re
 from typing import Self
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
-from lungfish.chat.files import load_tokenizer
+from lungfish.chat.files import damaged, read_object
+from lungfish.chat.schema import Json
+from lungfish.errors import StartupError
 from lungfish.settings import ModelSpec
 
 # Byte-level BPE spells a printable byte as itself, and the others, in order, as the characters from U+0100 on.
@@ -14,6 +16,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Vocabulary:
@@ -29,7 +32,7 @@ class Vocabulary:
 
     @classmethod
     def load(cls, spec: ModelSpec) -> Self:
-        return cls(load_tokenizer(spec))
+        return cls(_load_tokenizer(spec))
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""
@@ -46,9 +49,67 @@ class Vocabulary:
         if self._byte_level:
             if not _BYTE_OF.keys() >= set(piece):
                 return piece.encode()
-            spelt = bytes(map(_BYTE_OF.__getitem__, piece))
+            spelled = bytes(map(_BYTE_OF.__getitem__, piece))
             # An added token is whole text, so "é" in one is not the spelling of a lone byte.
-            return piece.encode() if added and spelt.decode(errors="ignore").encode() != spelt else spelt
+            return piece.encode() if added and spelled.decode(errors="ignore").encode() != spelled else spelled
         if byte := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return (self._separator + piece.replace("▁", " ")).encode()
+
+
+def _load_tokenizer(spec: ModelSpec) -> Tokenizer:
+    config = read_object(spec.path / "tokenizer_config.json")
+    file = spec.path / "tokenizer.json"
+    try:
+        if file.exists() and not (spec.trust_remote_code and "auto_map" in config):
+            tokenizer = Tokenizer.from_file(str(file))
+            _add_configured_tokens(tokenizer, config)
+            _split_as_mlx_lm_does(tokenizer, config)
+        else:
+            tokenizer = _through_transformers(spec, config)
+    except StartupError:
+        raise
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        raise damaged(f"the tokenizer in {spec.path}", error) from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def _add_configured_tokens(tokenizer: Tokenizer, config: Json) -> None:
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if token["content"] not in known:
+            flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+            tokenizer.add_tokens([AddedToken(token["content"], **flags)])
+
+
+def _split_as_mlx_lm_does(tokenizer: Tokenizer, config: Json) -> None:
+    """Under this class transformers drops the file's rule for digits (SmolLM2 has one)."""
+    steps = tokenizer.pre_tokenizer
+    as_gpt2 = str(config.get("tokenizer_class")).startswith("GPT2Tokenizer")
+    if as_gpt2 and isinstance(steps, pre_tokenizers.Sequence) and isinstance(steps[0], pre_tokenizers.Digits):
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+
+
+def _through_transformers(spec: ModelSpec, config: Json) -> Tokenizer:
+    if "auto_map" in config and not spec.trust_remote_code:
+        raise StartupError(
+            f"The tokenizer of {spec.name} is code that comes with the model. "
+            "If you trust its authors, restart with --trust-remote-code."
+        )
+    # Given none of these, transformers builds an empty tokenizer without complaint.
+    if not any(any(spec.path.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")):
+        raise StartupError(f"There is no tokenizer.json in {spec.path}. Download or convert the model again.")
+
+    from transformers import AutoTokenizer
+
+    loaded = AutoTokenizer.from_pretrained(spec.path, trust_remote_code=spec.trust_remote_code, local_files_only=True)
+    if hasattr(loaded, "backend_tokenizer"):
+        return loaded.backend_tokenizer
+    if (spec.path / "tokenizer.json").exists():
+        return Tokenizer.from_file(str(spec.path / "tokenizer.json"))
+    raise StartupError(
+        f"The tokenizer of {spec.name} exists only as Python code ({type(loaded).__name__}). "
+        "Use a conversion of the model that has a tokenizer.json."
+    )

@@ -5,7 +5,7 @@ from lungfish.messages.conversation import Prompt
 from lungfish.messages.ends import End
 from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Job
-from lungfish.messages.refusal import Refusal
+from lungfish.messages.refusal import Invalid, Refusal
 from lungfish.messages.reply_format import ReplyFormat
 from lungfish.settings import ModelSpec, SamplingWishes
 
@@ -41,6 +41,17 @@ class Counted(Message):
 class Refused(Message):
     id: str
     refusal: Refusal
+
+
+class AdmissionError(Exception):
+    """Any stage of admission raises it, to have the question `Refused`."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        self.refusal = refusal
+
+
+def invalid(field: str, message: str) -> AdmissionError:
+    return AdmissionError(Invalid(field=field, message=message))
 
 
 Question = Admit | Count

@@ -6,17 +6,13 @@ from pydantic import Field
 
 from lungfish.message import Message
 
+# Of the thought: the model may open one, the prompt has opened one, there is to be none, or the answer has begun.
+Stage = Literal["optional", "opened", "skipped", "answering"]
+
 
 class ThoughtMarkers(Message):
     open: str
     close: str
-
-
-class CallMarkers(Message):
-    syntax: Literal["json", "bare_json", "xml", "glm", "gemma", "harmony", "whole"]
-    open: str
-    close: str
-    parser: str | None = None  # The module of mlx-lm that reads a call of the syntax "whole".
 
 
 class Signature(Message):
@@ -25,11 +21,12 @@ class Signature(Message):
 
 
 class ReplyFormat(Message):
+    syntax: str | None = None  # The name and variant of one in `chat/formats/`.
+    variant: str = ""
     thought: ThoughtMarkers | None = None
-    calls: CallMarkers | None = None
-    begins_in: Literal["opening", "thought", "answer"] = "opening"  # Where the prompt left off.
+    stage: Stage = "optional"  # Where the prompt left off.
     opens_with_thought: bool = False  # What to expect. The model may do otherwise.
     tools: dict[str, Signature] = Field(default_factory=dict)  # Without any, what looks like a call is text.
     parallel_calls: bool = True
+    constrained: bool = False  # By a grammar.
     structured: bool = False  # The answer is JSON, whose strings may spell markers.
-    drops_first_space: bool = False  # SentencePiece starts a turn with a space that is no part of it.

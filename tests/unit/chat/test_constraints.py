@@ -12,7 +12,7 @@ from lungfish.chat.reader import ReplyReader
 from lungfish.engine.constraints import GrammarError
 from lungfish.messages.conversation import NamedTool, Thinking, Tool
 from tests.support.chat import CALLS, STREAMED, THOUGHTS, WRITE, chat_model, summary
-from tests.support.constraints import allowed, constrainers
+from tests.support.constraints import allowed, constrainers, permits
 
 SHORT = {"type": "string", "maxLength": 5}
 SCHEMA = {
@@ -54,15 +54,6 @@ def write_at_random(model, admitted, seed, resume_every=None):
 def read_tokens(model, admitted, tokens):
     reader = ReplyReader(model.vocabulary, admitted.job, admitted.reply_format)
     return summary(event for token in tokens for event in reader.feed(token))
-
-
-def permits(model, admitted, text):
-    constrainer = constrainers(model).start(admitted.job)
-    for token in [*model.tokens(text), min(admitted.job.stop_tokens)]:
-        if token not in allowed(model, constrainer):
-            return False
-        constrainer.accept(token)
-    return True
 
 
 @pytest.mark.parametrize("template", CALLS)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from lungfish.chat.grammar import compiler
+from lungfish.chat import compiler
 from lungfish.chat.schema import Schema
 from lungfish.messages.conversation import Thinking
 from lungfish.messages.refusal import Invalid

@@ -45,7 +45,7 @@ def sentencepiece():
     return tokenizer
 
 
-ORIGINAL, ENCODER = sentencepiece(), Encoder(sentencepiece(), lambda _: False)
+ORIGINAL, ENCODER = sentencepiece(), Encoder(sentencepiece())
 TEXTS = st.lists(st.sampled_from(["a", "b", " ", "\n", "é", "<", "<table>", "<s>", "<|l|>", "<|r|>"])).map("".join)
 
 

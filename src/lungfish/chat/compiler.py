@@ -1,4 +1,4 @@
-"""Tries grammars in a child process, which this file is also the program of.
+"""Tries grammars in a child process, whose program is this file.
 
 On some schemas llguidance overflows its stack or never returns. Here that costs one refusal, and no actor.
 """
@@ -17,7 +17,7 @@ CPU_SECONDS = 5.0  # For one grammar. Those of real schemas take milliseconds.
 
 _STACK = 4 << 20  # Less than a runner's, so that what compiles here compiles there.
 _MEMORY = 1 << 30
-_REHEARSED = 64  # Bytes.
+_TRIAL_BYTES = 64
 
 
 class _Compiler:
@@ -56,12 +56,12 @@ class _Compiler:
 fault = _Compiler().fault
 
 
-def _rehearse(grammar: str) -> str:
+def _try(grammar: str) -> str:
     """Also writes the start of a reply, since llguidance meets some of its limits only then."""
     from llguidance import LLMatcher, LLTokenizer
 
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
-    for _ in range(_REHEARSED):
+    for _ in range(_TRIAL_BYTES):
         allowed = matcher.compute_logit_bias()
         if matcher.is_stopped():
             break
@@ -74,7 +74,7 @@ def _serve() -> None:
     for line in sys.stdin:
         grammar, seconds = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        print(json.dumps(_rehearse(grammar)), flush=True)
+        print(json.dumps(_try(grammar)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,121 @@
+"""What a conversation asks of its reply: how the runner is to constrain it, and how the front is to read it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lungfish.chat.encoder import Encoder
+from lungfish.chat.grammar import Lark, ReplyGrammar, SchemaError, either
+from lungfish.chat.schema import Json, Schema, endless_reference, tidied
+from lungfish.chat.template import ChatFormat
+from lungfish.messages.admission import invalid
+from lungfish.messages.constraints import Constraints, ThinkingBudget
+from lungfish.messages.conversation import AssistantTurn, Conversation, NamedTool, Tool, ToolTurn
+from lungfish.messages.reply_format import ReplyFormat, Signature, Stage
+from lungfish.settings import Effort, ThinkingSettings
+
+STANDARD_BUDGETS: dict[Effort, int] = {"low": 1024, "medium": 4096, "high": 8192, "xhigh": 16384}
+MOST_CALLS = 8  # Where nothing but calls may be written, a weak model repeats itself until `max_tokens`.
+
+
+def constrain(
+    conversation: Conversation, chat: ChatFormat, stage: Stage, encoder: Encoder, settings: ThinkingSettings
+) -> tuple[Constraints, ReplyFormat]:
+    _, syntax, style = chat
+    tools, forced = _callable_tools(conversation), conversation.tool_choice not in ("auto", "none")
+    structured = conversation.output_schema is not None
+    # Where no marker opens a call, there is no token to bar, and only a grammar can forbid one.
+    forbids_calls = conversation.tool_choice == "none" and conversation.tools and not syntax.open
+    grammar, markers, budget = None, frozenset[str](), None
+    if structured or forced or forbids_calls or any(tool.strict for tool in tools):
+        tools = [it.model_copy(update={"parameters": tidied(it.parameters, lenient=not it.strict)}) for it in tools]
+        grammar = _grammar(conversation, tools, forced, chat, stage)
+        thought = (style.thought.open, style.thought.close) if style.thought else ()
+        spelled = "".join([syntax.open, syntax.close, *thought, *syntax.inner_markers])
+        markers = frozenset(it for it in encoder.control if it in spelled)
+    tokens = _budget_tokens(conversation, settings)
+    if tokens is not None and style.thought and stage in ("optional", "opened"):
+        budget = ThinkingBudget(
+            tokens=tokens,
+            open=style.thought.open,
+            close=style.thought.close,
+            opened=stage == "opened",
+            closing=tuple(encoder.encode(style.thought.close + style.after_thought)),
+            ends_on_newline=style.newline_after_thought,
+        )
+    return Constraints(grammar=grammar, markers=markers, budget=budget), ReplyFormat(
+        syntax=syntax.name(),
+        variant=syntax.variant,
+        thought=style.thought,
+        stage=stage,
+        opens_with_thought=stage == "opened" or (stage == "optional" and style.thinks),
+        tools={tool.name: Signature(parameters=tool.parameters, enforced=tool.strict or forced) for tool in tools},
+        parallel_calls=conversation.parallel_calls,
+        constrained=grammar is not None,
+        structured=structured,
+    )
+
+
+def _callable_tools(conversation: Conversation) -> list[Tool]:
+    match conversation.tool_choice:
+        case "none":
+            return []
+        case NamedTool(name=name):
+            return [tool for tool in conversation.tools if tool.name == name]
+    return list(conversation.tools)
+
+
+def _grammar(conversation: Conversation, tools: list[Tool], forced: bool, chat: ChatFormat, stage: Stage) -> str:
+    syntax, schema = chat.syntax, tidied(conversation.output_schema, lenient=False)
+    if forced and not tools:
+        raise invalid("tool_choice", "It asks for a call, but no such tool is defined. Add the tool to the request.")
+    if stage == "answering" and (forced or schema is not None):
+        raise invalid("messages", "A reply that must follow a schema cannot go on from an assistant turn. Remove it.")
+    # Each alone first, so that an error names its schema.
+    for tool in tools:
+        if forced or tool.strict:
+            _check_schema("tools", f"The schema of the tool {tool.name!r}", tool.parameters, lenient=not tool.strict)
+    if schema is not None:
+        _check_schema("output_schema", "The schema", schema, lenient=False)
+
+    lark = Lark()
+    several = conversation.parallel_calls and syntax.close and not isinstance(conversation.tool_choice, NamedTool)
+    with _blaming("tools" if tools else "output_schema", "The schemas together"):
+        output = None if forced or schema is None else lark.json(Schema.of(schema))
+        calls = [syntax.call_rule(lark, tool, enforced=forced or tool.strict) for tool in tools]
+        call = lark.rule(either(calls)) if calls else None
+        reply = ReplyGrammar(lark, chat.style.thought, stage, call, output, forced, MOST_CALLS if several else 1)
+        return lark.finish(syntax.reply_rule(reply))
+
+
+def _check_schema(field: str, what: str, schema: Json, lenient: bool) -> None:
+    with _blaming(field, what):
+        lark = Lark()
+        lark.finish(lark.json(Schema.of(schema), lenient))
+        if reference := endless_reference(Schema.of(schema)):
+            raise SchemaError(f"no finite value satisfies the reference {reference[:64]!r}")
+
+
+@contextmanager
+def _blaming(field: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except SchemaError as error:
+        raise invalid(field, f"{what} cannot be compiled: {error}. Correct it, or leave that part out.") from None
+
+
+def _budget_tokens(conversation: Conversation, settings: ThinkingSettings) -> int | None:
+    wish = conversation.thinking
+    if wish.budget is not None or wish.effort is None:
+        return wish.budget
+    budget = (STANDARD_BUDGETS | settings.budgets).get(wish.effort)
+    if budget is not None and _continues_tool_loop(conversation):
+        return int(budget * settings.follow_up_share)
+    return budget
+
+
+def _continues_tool_loop(conversation: Conversation) -> bool:
+    """Agents add reminders after a result, so any result since the model last spoke counts."""
+    for turn in reversed(conversation.turns):
+        if isinstance(turn, ToolTurn | AssistantTurn):
+            return isinstance(turn, ToolTurn)
+    return False

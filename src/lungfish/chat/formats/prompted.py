@@ -1,0 +1,30 @@
+"""For a template with no syntax that can be read: the system prompt asks for one, and tools go into plain turns."""
+
+from lungfish.chat.formats.hermes import Hermes
+from lungfish.chat.schema import Json, to_json
+from lungfish.chat.style import ChatMessage, leading_system
+
+_NOTE = (
+    "You can call the tools listed below. To call one, write\n"
+    '<tool_call>\n{"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}\n</tool_call>\n'
+    "and end your turn. Its result comes back between <tool_response> tags. The tools:\n"
+)
+
+
+class Prompted(Hermes):
+    pattern = ""
+    reserved = ("<tool_response>", "</tool_response>")
+    native = False
+    rank = 100  # It matches every template.
+
+    def rewrite(self, messages: list[ChatMessage], tools: list[Json]) -> list[ChatMessage]:
+        plain = []
+        for message in messages:
+            calls = [f"{self.open}\n{to_json(call['function'])}\n{self.close}" for call in message.calls]
+            plain.append(ChatMessage(message.role, ["\n".join(filter(None, [message.text, *calls]))], message.thinking))
+            if results := [f"<tool_response>\n{text}\n</tool_response>" for _, text in sorted(message.results.items())]:
+                plain.append(ChatMessage("user", ["\n".join(results)]))
+        if tools:
+            note = _NOTE + "\n".join(to_json(tool["function"]) for tool in tools)
+            plain.insert(leading_system(plain), ChatMessage("system", [note]))
+        return plain

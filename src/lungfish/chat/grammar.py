@@ -1,0 +1,186 @@
+"""The parts from which a syntax builds its grammar, in llguidance's Lark notation.
+
+A grammar describes text, as the parser of a reply sees it. Each method returns an expression to use in further rules.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from lungfish.chat import compiler
+from lungfish.chat.schema import Json, PlainString, Schema, to_json
+from lungfish.messages.conversation import Tool
+from lungfish.messages.reply_format import Stage, ThoughtMarkers
+
+ANY = "/(?s:.*)/"
+GAP = r"/[ \n]{1,2}/?"
+MAX_SIZE = 1 << 22  # Characters. References can make a grammar far larger than its schemas.
+OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+
+# Space is bounded, or a weak model would write it for ever.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Plain words for those of llguidance's errors that describe its internals.
+_MEANINGS = {
+    "NoExtension": "no value satisfies it, as when a reference leads only back to itself",
+    "Current row has": "it has too many optional properties or alternatives in one place",
+    "coerce_one_of": "a value might match several alternatives of a oneOf, so use anyOf",
+}
+
+
+class SchemaError(Exception):
+    """A schema that cannot be enforced."""
+
+
+literal = to_json  # Lark quotes text as JSON does.
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+class Lark:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._size = 0
+
+    def rule(self, body: str) -> str:
+        return self._add("r", f": {body}")
+
+    def terminal(self, body: str) -> str:
+        """One lexeme. The lexer never backtracks, so alternatives that differ only at their end must each be one."""
+        return self._add("T", f": {body}")
+
+    def shortest(self, body: str) -> str:
+        """A lexeme that ends as soon as it can."""
+        return self._add("r", f"[lazy]: {self.terminal(body)}")
+
+    def _add(self, prefix: str, definition: str) -> str:
+        self._size += len(definition)
+        if self._size > MAX_SIZE:
+            raise SchemaError(f"the grammar would be longer than {MAX_SIZE:,} characters")
+        name = f"{prefix}{len(self._lines)}"
+        self._lines.append(name + definition)
+        return name
+
+    def json(self, schema: Schema, lenient: bool = False) -> str:
+        """`lenient` passes over the keywords that llguidance lacks."""
+        node = schema.node if isinstance(schema.node, dict) else {"allOf": [schema.node]}
+        if node is not schema.root and '"$ref": "#' in json.dumps(node):
+            root = {key: value for key, value in schema.root.items() if key != "$id"}
+            text = json.dumps({"allOf": [node], "$defs": {"root": root}})
+            node = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+        return self.rule("%json " + json.dumps(node | {"x-guidance": _JSON_LAYOUT | {"lenient": lenient}}))
+
+    def finish(self, start: str) -> str:
+        # Forcing would allow only the tokenizer's own cut of a fixed text, and the model may prefer another.
+        grammar = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
+        if fault := compiler.fault(grammar):
+            raise SchemaError(_cause(fault))
+        return grammar
+
+
+def _cause(message: str) -> str:
+    """The first line, less its place in the grammar. What is wrong with a pattern stands in a later one."""
+    first, *rest = message.splitlines()
+    if known := next((meaning for words, meaning in _MEANINGS.items() if words in first), None):
+        return known
+    details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+    return " ".join([first.rpartition("): ")[2], *details])[:300]
+
+
+class CallGrammar:
+    """For the arguments of one tool."""
+
+    def __init__(self, lark: Lark, tool: Tool) -> None:
+        self.lark = lark
+        self._lenient = not tool.strict
+        # A model should not make up parameters, though JSON Schema allows them unless told otherwise.
+        rules = Schema.of(tool.parameters).rules
+        closed = {"additionalProperties": False} if _lists_all_it_needs(rules) else {}
+        # The top of a recursive schema is a reference, beside which `closed` would forbid every property.
+        written = {keyword: value for keyword, value in tool.parameters.items() if keyword != "$ref"}
+        self.schema = Schema.of({"type": "object"} | closed | written | rules)
+
+    def json(self, schema: Schema) -> str:
+        return self.lark.json(schema, self._lenient)
+
+    def tagged(self, before: Callable[[str], str], closer: str, newline: str = "") -> str:
+        """Each argument between tags, and a string without quotes. `before` gives the expression for a key's tag."""
+        if (others := self.schema.rules.keys() - OBJECT_KEYWORDS) and not self._lenient:
+            raise SchemaError(f"this model's tool syntax cannot enforce {', '.join(sorted(others))} at the top level")
+        arguments = []
+        for key, schema, optional in members(self.schema):
+            if plain := schema.plain_string:
+                value = self.string(plain, "", closer, null=f"null{newline}{closer}", newline=newline)
+            else:
+                value = f"{self.json(schema)} {literal(newline + closer)}"
+            arguments.append(self.lark.rule(f"{before(key)} {value} {newline and literal(newline)}") + "?" * optional)
+        return " ".join(arguments)
+
+    def string(self, plain: PlainString, opener: str, closer: str, null: str, newline: str = "") -> str:
+        """A string in which nothing is escaped."""
+        opening = opener and literal(opener)
+        if plain.choices is not None:
+            options = [literal(opener + choice + newline + closer) for choice in plain.choices]
+        elif not plain.shortest and plain.longest is None:
+            options = [f"{opening} {ANY} {literal(closer)}"]
+        else:
+            length = f"/(?s:.{{{int(plain.shortest)},{'' if plain.longest is None else int(plain.longest)}}})/"
+            text = self.lark.terminal(f"{length} & ~({ANY} {literal(closer)} {ANY})")
+            options = [f"{opening} {text} {literal(newline + closer)}"]
+        return self.lark.shortest(either(options + [literal(null)] * plain.nullable))
+
+
+def _lists_all_it_needs(rules: Json) -> bool:
+    listed, required = rules.get("properties", {}), rules.get("required", [])
+    plain = rules.keys() <= OBJECT_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
+    return plain and all(isinstance(key, str) and key in listed for key in required)
+
+
+def members(schema: Schema) -> list[tuple[str, Schema, bool]]:
+    """Each key, its schema, and whether it may be left out."""
+    listed, required = schema.rules.get("properties", {}), schema.rules.get("required", [])
+    return [
+        (key, schema.part(listed[key]) if key in listed else schema.member(key), key not in required)
+        for key in dict.fromkeys([*listed, *required])
+        if listed.get(key) is not False
+    ]
+
+
+@dataclass(frozen=True)
+class ReplyGrammar:
+    """For a whole reply: perhaps a thought, then an answer, calls, or both."""
+
+    lark: Lark
+    thought_markers: ThoughtMarkers | None
+    stage: Stage
+    call: str | None  # A call of any tool, from just after its opening marker.
+    output: str | None  # The structured answer.
+    forced: bool  # The reply must be calls.
+    most_calls: int
+
+    @property
+    def mixed(self) -> bool:
+        """Whether both prose and calls are allowed."""
+        return bool(self.call) and not self.forced and not self.output
+
+    @property
+    def not_a_thought(self) -> str:
+        """A condition to append to a lexeme of prose."""
+        return rf" & ~(/\s*/ {literal(self.thought_markers.open)} {ANY})" if self.thought_markers else ""
+
+    def thought(self) -> str:
+        markers = self.thought_markers
+        if markers and self.stage == "opened":
+            return self.lark.shortest(f"{ANY} {literal(markers.close)}")
+        if markers and self.stage == "optional":
+            return self.lark.shortest(f"{literal(markers.open)} {ANY} {literal(markers.close)}") + "?"
+        return ""
+
+    def answer(self, opener: str) -> str:
+        if self.mixed:
+            lead = self.lark.shortest(f"({ANY} {literal(opener)}){self.not_a_thought}")
+            return f"({lead} {self.call})* {self.lark.terminal(ANY + self.not_a_thought)}"
+        lead = self.lark.terminal(f"{GAP} {literal(opener)}")
+        options = [f"({lead} {self.call}){{1,{self.most_calls}}}"] if self.call else []
+        return either([*options, f"{GAP} {self.output}"] if self.output else options)
