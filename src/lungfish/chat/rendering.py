@@ -113,7 +113,7 @@ class Renderer:
             elif not isinstance(turn, ToolTurn):
                 messages.append(ChatMessage(turn.role, [self._guard(turn.text)]))
             elif unanswered.get(turn.call_id):
-                answer.results[unanswered[turn.call_id].pop()] = self._guard(_result_text(turn))
+                answer.add_result(unanswered[turn.call_id].pop(), self._guard(_result_text(turn)))
             else:
                 messages.append(ChatMessage("user", [self._guard(_result_text(turn))]))
         return messages
@@ -173,21 +173,20 @@ def _merged(messages: list[ChatMessage], style: Style) -> list[ChatMessage]:
         if message.role == "system" and not last and not style.system_first:
             carried += message.texts
         elif last and last.role == "tool" and message.role in {"system", "user"} - style.after_results:
-            last.texts += message.texts
+            last.absorb(message)
         elif message.role == "system" and last and (last.role == "system" or not style.system_anywhere):
             # Not a new user turn where that can be helped: templates drop the thoughts before the latest.
             if last.role == "assistant":
                 merged.append(ChatMessage("user", message.texts))
             else:
-                last.texts += message.texts
+                last.absorb(message)
         elif last and last.role == message.role != "tool" and not last.calls and not style.repeated_roles:
-            last.texts += message.texts
-            last.calls = message.calls
+            last.absorb(message)
         else:
             merged.append(message)
     first = leading_system(merged)
     if first < len(merged) and merged[first].role == "user":
-        merged[first].texts[:0] = carried
+        merged[first] = ChatMessage("user", carried + merged[first].texts)
     elif carried or style.needs_question:
         merged.insert(first, ChatMessage("user", carried))
     return merged

@@ -45,6 +45,13 @@ class ChatMessage:
     def text(self) -> str:
         return "\n\n".join(filter(None, self.texts))
 
+    def add_result(self, place: int, text: str) -> None:
+        self.results[place] = text
+
+    def absorb(self, following: "ChatMessage") -> None:
+        self.texts += following.texts
+        self.calls += following.calls
+
 
 def leading_system(messages: list[ChatMessage]) -> int:
     """How many system messages come first."""
