@@ -15,7 +15,7 @@ from lungfish.engine.patches import offline
 from lungfish.engine.ranks.lockstep import Lockstep
 from lungfish.engine.ranks.split_probe import judge
 from lungfish.errors import StartupError
-from lungfish.messages.runner import Release
+from lungfish.messages.runner import Freed, Release, Sync
 from lungfish.messages.shard import Shard
 from tests.support.engine import Driver, mlx_lm_greedy, text
 from tests.support.models import quantised_model, tiny_adapter, tiny_model
@@ -136,8 +136,11 @@ def test_a_model_far_larger_than_memory_is_judged_from_its_config_alone():
 def test_a_rank_says_that_memory_is_free_only_once_it_has_obeyed():
     driver, held = Driver(tiny_model()), []
     attempt = driver.start(text(9)).attempt
+    sequences = driver.engine.loop.sequences
+    driver.engine.connect(lambda report: isinstance(report, Freed) and held.append(len(sequences)))
     lockstep = Lockstep(driver.engine, driver.loaded.ranks)
-    lockstep.obey(Release(attempt=attempt, keep=()), then=lambda: held.append(len(driver.engine.loop.sequences)))
+    lockstep.obey(Release(attempt=attempt, keep=()))
+    lockstep.obey(Sync())
     assert held == []
     lockstep.step()
     assert held == [0]
