@@ -22,7 +22,7 @@ from ops.benchmark.lookup import measure_lookup
 from ops.benchmark.report import Report
 from ops.benchmark.runs import Effort, measure, measure_bounds
 from ops.benchmark.scenarios import CPU_SIZES, GPU_SIZES, SCENARIOS
-from ops.benchmark.servers import Bench
+from ops.benchmark.servers import Bench, describe_llama_build
 
 EVERYTHING = [*SCENARIOS, "bare", "lookup"]
 QUICK = ["mixed", "first-token", "decode-1", "decode-8", "edit", "kill", "bare"]
@@ -89,8 +89,9 @@ def line_up(
         chosen = [name for name in chosen if name not in spared]
     if "llama.cpp" in peers and chosen:
         try:
-            yield contenders.llama_cpp(bench, chosen, original, arguments.llama_server, arguments.gguf)
-        except (Unconvertible, OSError, subprocess.CalledProcessError) as error:
+            report.notes.append(describe_llama_build(arguments.llama_server))
+            yield from contenders.llama_cpp(bench, chosen, original, arguments.llama_server, arguments.gguf)
+        except (Unconvertible, OSError, subprocess.SubprocessError) as error:
             report.fail("Setting up llama.cpp", error)
     if "mlx_lm.server" in peers:
         peer = contenders.mlx_lm(bench, chosen)

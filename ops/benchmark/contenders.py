@@ -36,12 +36,17 @@ def mlx_lm(bench: Bench, chosen: list[str]) -> Contender:
     return Contender(MlxLm("mlx_lm.server", bench), scenarios)
 
 
-def llama_cpp(bench: Bench, chosen: list[str], original: Path, program: Path, gguf: Path | None) -> Contender:
+def llama_cpp(bench: Bench, chosen: list[str], original: Path, program: Path, gguf: Path | None) -> Iterator[Contender]:
+    """On CPU, flash attention speeds up its prefill but can halve its decoding in a long context, so both are run."""
     if gguf is None:
         bits = json.loads((bench.model / "config.json").read_text()).get("quantization", {}).get("bits")
         gguf = gguf_file.convert(original, bench.folder / "F16.gguf")
         gguf = gguf_file.quantise(gguf, bits, program.parent) if bits else gguf
-    return Contender(LlamaCpp("llama.cpp", bench, program, gguf), [n for n in chosen if not SCENARIOS[n].own])
+    scenarios = [name for name in chosen if not SCENARIOS[name].own]
+    yield Contender(LlamaCpp("llama.cpp", bench, program, gguf), scenarios)
+    if bench.backend == "cpu":
+        server = LlamaCpp("llama.cpp, no flash attention", bench, program, gguf, "--flash-attn", "off")
+        yield Contender(server, [name for name in scenarios if SCENARIOS[name].heavy])
 
 
 def quantised(model: Path, bits: int, folder: Path) -> Path:

@@ -51,7 +51,9 @@ def convert(model: Path, target: Path) -> Path:
 
 def quantise(source: Path, bits: int, tools: Path) -> Path:
     target = source.with_stem(QUANTISED[bits])
-    subprocess.run([tools / "llama-quantize", source, target, QUANTISED[bits]], check=True, capture_output=True)
+    # Without --pure the head keeps more bits than MLX gives it, which slows every step.
+    command = [tools / "llama-quantize", "--pure", source, target, QUANTISED[bits]]
+    subprocess.run(command, check=True, capture_output=True)
     return target
 
 

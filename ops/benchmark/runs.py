@@ -36,8 +36,6 @@ def measure(contender: Contender, effort: Effort, report: Report) -> None:
     try:
         with server:
             report.add(server.name, FIRST_START if server.new_home else START, server.start_seconds)
-            if caveat := server.caveat():
-                report.notes.append(caveat)
             server.stream(Texts(server.bench.model, "warm-up").prose(SHORT_PROMPT), 8).finish()
             for name in contender.scenarios:
                 try:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from subprocess import PIPE
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 from lungfish.cache.files import cache_root
@@ -138,10 +138,6 @@ class Server:
     def settle(self) -> None:
         """Waits for background work that would disturb a timing."""
 
-    def caveat(self) -> str | None:
-        """What a reader must know about this server to judge its figures."""
-        return None
-
     def _is_healthy(self) -> bool:
         if self._process.poll() is not None:
             last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -194,20 +190,26 @@ class MlxLm(Server):
 
 
 class LlamaCpp(Server):
-    def __init__(self, name: str, bench: Bench, program: Path, weights: Path) -> None:
-        super().__init__(name, bench)
+    """Threads, flash attention and batch sizes are left at its defaults, which suit the machine."""
+
+    def __init__(self, name: str, bench: Bench, program: Path, weights: Path, *arguments: Any) -> None:
+        super().__init__(name, bench, *arguments)
         self._program, self._weights = program, weights
 
     def command(self) -> list[Any]:
-        slots = ["--parallel", MOST_STREAMS, "--kv-unified", "--ctx-size", 16384]
+        context = 16384 if self.bench.backend == "cpu" else 65536  # All slots share it.
+        slots = ["--parallel", MOST_STREAMS, "--kv-unified", "--ctx-size", context]
         return [self._program, "--model", self._weights, "--offline", *slots]
 
-    def caveat(self) -> str | None:
-        lines = re.findall(r"system_info:.*", self._log.read_text(errors="replace"))
-        if not lines:
-            return None
-        features = re.findall(r"(\w+) = 1 \|", lines[-1])
-        note = f"This llama.cpp was built with {', '.join(features)}."
-        if "SSE3" in features and "AVX2" not in features:
-            note += " That leaves out AVX2, so a build for this processor will be faster: pass it as --llama-server."
-        return note
+
+def describe_llama_build(program: Path) -> str:
+    """It names its instruction sets only in a verbose log, which would slow a timed run. With no model it exits."""
+    options = ["--verbose", "--offline", "--model", os.devnull, "--host", "127.0.0.1", "--port", "0"]
+    log = subprocess.run([program, *options], stdout=PIPE, stderr=STDOUT, errors="replace", timeout=60).stdout
+    features = re.findall(r"(\w+) = 1 \|", "".join(re.findall(r"system_info:.*", log)))
+    if not features:
+        return "This llama.cpp does not name its instruction sets."
+    note = f"This llama.cpp was built with {', '.join(features)}."
+    if "SSE3" in features and "AVX2" not in features:
+        note += " That leaves out AVX2, so a build for this processor may be several times faster."
+    return note

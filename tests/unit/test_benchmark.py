@@ -7,6 +7,7 @@ import pytest
 
 from ops.benchmark.__main__ import parse_arguments
 from ops.benchmark.client import EndedEarly, Failed, decode_rate
+from ops.benchmark.servers import describe_llama_build
 from ops.benchmark.texts import Texts, copied_share
 from tests.support.models import tiny_model
 
@@ -76,3 +77,18 @@ def test_llama_cpp_is_refused_without_a_build(options, complaint, capsys):
 def test_llama_cpp_is_a_peer_only_when_a_build_is_given():
     assert "llama.cpp" not in parse_arguments([]).peers
     assert "llama.cpp" in parse_arguments(["--llama-server", sys.executable]).peers
+
+
+@pytest.mark.parametrize(
+    ("features", "note"),
+    [
+        ("SSE3 = 1 | AVX2 = 1 | AVX512 = 0 |", "built with SSE3, AVX2."),
+        ("SSE3 = 1 |", "built with SSE3. That leaves out AVX2"),
+        ("", "does not name its instruction sets"),
+    ],
+)
+def test_a_note_names_the_instruction_sets_of_llama_cpp(features, note, tmp_path):
+    program = tmp_path / "llama-server"
+    program.write_text(f"#!/bin/sh\necho 'system_info: n_threads = 2 / 2 | CPU : {features}' >&2\nexit 1\n")
+    program.chmod(0o755)
+    assert note in describe_llama_build(program)
