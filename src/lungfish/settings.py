@@ -1,13 +1,15 @@
-"""A server's settings, once flags, variables, `models.toml` and defaults have been weighed."""
+"""A server's settings, resolved from flags, variables, `models.toml` and defaults."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from lungfish.message import Message
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class SamplingWishes(Message):

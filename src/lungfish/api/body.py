@@ -6,15 +6,24 @@ Each dialect declares its body from the parts here.
 import json
 import math
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from lungfish.api.errors import ApiError, Json, invalid, too_large
 from lungfish.front.stream import GenerationRequest
 from lungfish.messages.conversation import Prompt
-from lungfish.settings import SamplingWishes
+from lungfish.settings import Penalty, SamplingWishes, Share
 
 T = TypeVar("T")
 
@@ -174,6 +183,12 @@ def other_types(*known: str) -> BeforeValidator:
     return BeforeValidator(relabel)
 
 
+def _by_type(union: Any, handler: Any) -> Any:
+    members = [member for member in get_args(union) if member is not Other]
+    known = [tag for member in members for tag in get_args(member.model_fields["type"].annotation)]
+    return handler.generate_schema(Annotated[union, Field(discriminator="type"), other_types(*known)])
+
+
 def unsupported(message: str, *harmless: object) -> AfterValidator:
     """For a field that is not served and cannot be ignored, unless its value asks for nothing."""
 
@@ -192,6 +207,17 @@ class Other(JsonObject):
     kind: str
 
 
+class TextPart(JsonObject):
+    type: Literal["text"]
+    text: str
+
+
+class SchemaFormat(JsonObject):
+    type: Literal["json_schema"]
+    output_schema: Json = Field(alias="schema")
+
+
+BY_TYPE = GetPydanticSchema(_by_type)  # For a union of objects with a `type`. Any that it lacks is read as `Other`.
 AS_TEXT = string_as(lambda text: [{"type": "text", "text": text}])
 Items = Annotated[list[T], Field(fail_fast=True, max_length=MAX_ITEMS)]
 Name = Annotated[str, Field(min_length=1)]
@@ -207,11 +233,9 @@ StopStrings = Annotated[
     string_as(lambda text: [text]),
 ]
 EffortName = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-_Share = Annotated[float, Field(ge=0, le=1)]
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
-def _check_bias(bias: dict[str, Any]) -> dict[str, Any]:
+def _check_bias(bias: Json) -> Json:
     """Stops at the first fault, where pydantic would hold the interpreter while it listed them all."""
     for key, value in bias.items():
         if not (key.isascii() and key.isdigit() and len(key) < 10):
@@ -230,33 +254,27 @@ class GenerationBody(JsonObject):
     """The fields of every body that asks for a reply."""
 
     # This dialect's names for the fields of a `Conversation`, where they differ. Errors use them.
-    names: ClassVar[dict[str, str]] = {"template_arguments": "chat_template_kwargs"}
+    names: ClassVar[dict[str, str]] = {}
 
     model: str | None = None
     stream: bool = False
     return_progress: bool = False
     seed: Integer | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: _Share | None = None
+    top_p: Share | None = None
     top_k: Annotated[int, Field(ge=-1), BeforeValidator(_integral), _clamped] | None = None  # Some write -1 for off.
-    min_p: _Share | None = None
+    min_p: Share | None = None
     repetition_penalty: Annotated[float, Field(gt=0, le=100)] | None = None
-    presence_penalty: _Penalty | None = None
-    frequency_penalty: _Penalty | None = None
-    logit_bias: Annotated[dict[str, Any], AfterValidator(_check_bias)] = {}
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: Annotated[Json, AfterValidator(_check_bias)] = {}
 
     def _request(
         self, prompt: Prompt, max_tokens: int | None, stop: list[str] | None = None, logprobs: int | None = None
     ) -> GenerationRequest:
-        sampling = SamplingWishes(
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=None if self.top_k is None else max(self.top_k, 0),
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
-        )
+        fields = {name: getattr(self, name) for name in SamplingWishes.model_fields}
+        fields["top_k"] = 0 if self.top_k == -1 else self.top_k
+        fields["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()} or None
+        sampling = SamplingWishes(**fields)
         stop_strings = tuple(filter(None, stop or ()))
         return GenerationRequest(self.model, prompt, max_tokens, sampling, self.seed, logprobs, stop_strings)

@@ -139,7 +139,7 @@ async def _hello() -> Response:
 @_routes.get("/")
 @_routes.get("/dashboard/<name>")
 async def _dashboard(name: str = "index.html") -> Response:
-    if (asset := dashboard.asset(name)) is None:
+    if (asset := dashboard.assets().get(name)) is None:
         raise NotFound
     return Response(asset.body, headers=asset.headers)
 

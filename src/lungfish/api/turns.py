@@ -3,22 +3,21 @@
 import json
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import Any, Literal, Protocol
+from typing import Protocol
 
 from lungfish.api.body import EffortName, Other, ThinkingParam
-from lungfish.api.errors import ApiError, invalid
+from lungfish.api.errors import ApiError, Json, invalid
 from lungfish.messages.conversation import (
     AssistantTurn,
     NamedTool,
     SystemTurn,
     Thinking,
     Tool,
+    ToolChoice,
     ToolTurn,
     Turn,
     UserTurn,
 )
-
-ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
 class _TextPart(Protocol):
@@ -60,7 +59,7 @@ def tool_turn(call_id: str, parts: Sequence[_TextPart | Other]) -> ToolTurn:
     return ToolTurn(call_id=call_id, text=paragraphs(texts))
 
 
-def tool(name: str, description: str, parameters: dict[str, Any], strict: bool, deferred: bool = False) -> Tool:
+def tool(name: str, description: str, parameters: Json, strict: bool, deferred: bool = False) -> Tool:
     parameters = parameters or {"type": "object", "properties": {}}
     return Tool(name=name, description=description, parameters=parameters, strict=strict, deferred=deferred)
 

@@ -142,6 +142,7 @@ class Transcript:
         return [PartClosed(part)]
 
 
+@dataclass
 class Writer(ABC):
     """What each dialect provides. It does no I/O: it turns a stream's updates into frames."""
 
@@ -149,11 +150,12 @@ class Writer(ABC):
     last_line: ClassVar[str] = ""
     streams_overflow: ClassVar[bool] = False  # A prompt that is too long goes to `failure`, and is no HTTP error.
 
-    def __init__(self, stream: Stream, progress: bool) -> None:
-        self.stream = stream
+    stream: Stream
+    sends_progress: bool
+
+    def __post_init__(self) -> None:
         self.transcript = Transcript()
         self.scores: list[Score] = []
-        self._progress = progress
         self._scores_sent = 0
 
     def feed(self, updates: Iterable[Update]) -> Iterator[Json]:
@@ -162,7 +164,7 @@ class Writer(ABC):
                 case Score():
                     self.scores.append(update)
                 case Progress(computed=computed):
-                    if self._progress:
+                    if self.sends_progress:
                         usage = self.stream.usage
                         progress = {"total": usage.prompt, "cache": usage.cached, "processed": computed}
                         yield self.nothing() | {"prompt_progress": progress}

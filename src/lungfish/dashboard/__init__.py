@@ -18,12 +18,8 @@ class Asset:
     headers: dict[str, str]
 
 
-def asset(name: str) -> Asset | None:
-    return _assets().get(name)
-
-
 @functools.cache
-def _assets() -> dict[str, Asset]:
+def assets() -> dict[str, Asset]:
     headers = {"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
     return {
         file.name: Asset(file.read_bytes(), {"Content-Type": f"{_TYPES[file.suffix]}; charset=utf-8", **headers})

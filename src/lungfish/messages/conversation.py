@@ -54,6 +54,9 @@ class NamedTool(Message):
     name: str
 
 
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
 class Thinking(Message):
     enabled: bool | None = None  # None leaves it to the template.
     budget: int | None = None
@@ -64,7 +67,7 @@ class Conversation(Message):
     kind: Literal["conversation"] = "conversation"
     turns: tuple[Turn, ...]
     tools: tuple[Tool, ...] = ()
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_calls: bool = True
     thinking: Thinking = Thinking()
     output_schema: dict[str, Any] | None = None

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, S
 from pydantic_core import ErrorDetails
 
 from lungfish.errors import StartupError
-from lungfish.settings import Effort
+from lungfish.settings import Effort, Penalty, Share
 
 FILE_NAME = "models.toml"
 VERSION = 1
@@ -21,8 +21,6 @@ SIZE_LIMIT = 2**20
 
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00-\x1f]*$")]
 Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class Table(BaseModel):

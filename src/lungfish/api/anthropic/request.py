@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -11,6 +11,7 @@ from lungfish.api import turns
 from lungfish.api.anthropic.writer import MessageWriter
 from lungfish.api.body import (
     AS_TEXT,
+    BY_TYPE,
     EffortName,
     GenerationBody,
     Items,
@@ -19,12 +20,13 @@ from lungfish.api.body import (
     Name,
     NonNegative,
     Other,
+    SchemaFormat,
     StopStrings,
+    TextPart,
     ThinkingParam,
     default_type,
-    other_types,
 )
-from lungfish.api.errors import invalid
+from lungfish.api.errors import Json, invalid
 from lungfish.front.stream import GenerationRequest, Stream
 from lungfish.messages.conversation import (
     AssistantTurn,
@@ -33,6 +35,7 @@ from lungfish.messages.conversation import (
     SystemTurn,
     Tool,
     ToolCall,
+    ToolChoice,
     ToolTurn,
     Turn,
 )
@@ -41,11 +44,6 @@ from lungfish.messages.conversation import (
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 # Records of what Anthropic's own servers did, in a conversation that began there, and changes of tools.
 _SKIPPED = re.compile(r"redacted_thinking|\w+_tool_(use|result|listing)|tool_removal|compaction|fallback")
-
-
-class TextBlock(JsonObject):
-    type: Literal["text"]
-    text: str
 
 
 class DocumentSource(JsonObject):
@@ -64,11 +62,7 @@ class ToolReference(JsonObject):
     tool_name: str
 
 
-_ResultBlock = Annotated[
-    TextBlock | Document | ToolReference | Other,
-    Field(discriminator="type"),
-    other_types("text", "document", "tool_reference"),
-]
+_ResultBlock = Annotated[TextPart | Document | ToolReference | Other, BY_TYPE]
 
 
 class ToolResult(JsonObject):
@@ -82,7 +76,7 @@ class ToolUse(JsonObject):
     type: Literal["tool_use"]
     id: str
     name: Name
-    input: dict[str, Any] = {}
+    input: Json = {}
 
 
 class ThinkingBlock(JsonObject):
@@ -94,7 +88,7 @@ class ToolParam(JsonObject):
     type: Literal["custom"]
     name: Name
     description: str = ""
-    input_schema: dict[str, Any] = {}
+    input_schema: Json = {}
     strict: bool = False
     defer_loading: bool = False
 
@@ -103,7 +97,7 @@ class ToolParam(JsonObject):
 
 
 # Tools of other types run on Anthropic's servers, or have a schema that only Claude knows.
-_AnyTool = Annotated[ToolParam | Other, Field(discriminator="type"), other_types("custom"), default_type("custom")]
+_AnyTool = Annotated[ToolParam | Other, BY_TYPE, default_type("custom")]
 
 
 class AddedTool(JsonObject):
@@ -116,17 +110,12 @@ class ToolAddition(JsonObject):
     tool: AddedTool
 
 
-_AnyBlock = TextBlock | Document | ToolReference | ToolAddition | ToolResult | ToolUse | ThinkingBlock | Other
-_Block = Annotated[
-    _AnyBlock,
-    Field(discriminator="type"),
-    other_types("text", "document", "tool_reference", "tool_addition", "tool_result", "tool_use", "thinking"),
-]
+_AnyBlock = TextPart | Document | ToolReference | ToolAddition | ToolResult | ToolUse | ThinkingBlock | Other
 
 
 class MessageParam(JsonObject):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[_Block], AS_TEXT]
+    content: Annotated[Items[Annotated[_AnyBlock, BY_TYPE]], AS_TEXT]
 
 
 class ToolChoiceParam(JsonObject):
@@ -134,33 +123,28 @@ class ToolChoiceParam(JsonObject):
     name: str = ""
     disable_parallel_tool_use: bool = False
 
-    def choice(self) -> turns.ToolChoice:
+    def choice(self) -> ToolChoice:
         if self.type == "tool":
             return NamedTool(name=self.name)
         return "required" if self.type == "any" else self.type
 
 
-class OutputFormat(JsonObject):
-    type: Literal["json_schema"]
-    json_schema: dict[str, Any] = Field(alias="schema")
-
-
 class OutputConfig(JsonObject):
     effort: EffortName | None = None
-    format: OutputFormat | None = None
+    format: SchemaFormat | None = None
 
 
 class CountBody(GenerationBody):
-    names = GenerationBody.names | {"output_schema": "output_config.format"}
+    names = {"output_schema": "output_config.format"}
 
     messages: Annotated[Items[MessageParam], Field(min_length=1)]
-    system: Annotated[Items[TextBlock], AS_TEXT] = []
+    system: Annotated[Items[TextPart], AS_TEXT] = []
     tools: Items[_AnyTool] = []
-    tool_choice: ToolChoiceParam | None = None
+    tool_choice: ToolChoiceParam = ToolChoiceParam()
     thinking: ThinkingParam | None = None
-    output_config: OutputConfig | None = None
-    output_format: OutputFormat | None = None  # The older place of `output_config.format`.
-    chat_template_kwargs: dict[str, Any] = {}
+    output_config: OutputConfig = OutputConfig()
+    output_format: SchemaFormat | None = None  # The older place of `output_config.format`.
+    chat_template_kwargs: Json = {}
 
     def request(self) -> GenerationRequest:
         return GenerationRequest(self.model, self._conversation())
@@ -168,17 +152,15 @@ class CountBody(GenerationBody):
     def _conversation(self) -> Conversation:
         tools = turns.distinct(self._tools())
         history = turns.merged(self._turns({tool.name: tool for tool in tools}))
-        choice = self.tool_choice or ToolChoiceParam()
-        config = self.output_config or OutputConfig()
-        output = config.format or self.output_format
+        output = self.output_config.format or self.output_format
         last = history[-1]
         return Conversation(
             turns=history,
             tools=tools,
-            tool_choice=turns.checked_choice(choice.choice(), tools),
-            parallel_calls=not choice.disable_parallel_tool_use,
-            thinking=turns.thinking(config.effort, self.thinking),
-            output_schema=output.json_schema if output else None,
+            tool_choice=turns.checked_choice(self.tool_choice.choice(), tools),
+            parallel_calls=not self.tool_choice.disable_parallel_tool_use,
+            thinking=turns.thinking(self.output_config.effort, self.thinking),
+            output_schema=output.output_schema if output else None,
             continue_last_turn=isinstance(last, AssistantTurn) and not last.calls,
             template_arguments=self.chat_template_kwargs,
         )
@@ -229,7 +211,7 @@ def _assistant_turn(message: MessageParam, path: str) -> AssistantTurn:
     texts, thoughts, calls = [], [], []
     for index, block in enumerate(message.content):
         match block:
-            case TextBlock():
+            case TextPart():
                 texts.append(block.text)
             case ThinkingBlock():
                 thoughts.append(block.thinking)
@@ -259,7 +241,7 @@ def _other_turns(message: MessageParam, path: str, announcer: _Announcer) -> Ite
 
 def _text(block: _AnyBlock, announcer: _Announcer) -> str | None:
     match block:
-        case TextBlock():
+        case TextPart():
             return block.text
         case Document(source=DocumentSource(type="text", data=data)):
             return turns.paragraphs([block.title, data])

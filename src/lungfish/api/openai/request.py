@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 from lungfish.api import turns
 from lungfish.api.body import (
     AS_TEXT,
+    BY_TYPE,
     EffortName,
     GenerationBody,
     Integer,
@@ -18,15 +19,15 @@ from lungfish.api.body import (
     NonNegative,
     Other,
     StopStrings,
+    TextPart,
     ThinkingParam,
     TokenId,
     TopLogprobs,
-    other_types,
     string_as,
     unsupported,
 )
-from lungfish.api.errors import invalid
-from lungfish.api.openai.writer import ChatWriter, ChoiceOptions, CompletionWriter
+from lungfish.api.errors import Json, invalid
+from lungfish.api.openai.writer import ChatWriter, CompletionWriter
 from lungfish.front.stream import GenerationRequest, Stream
 from lungfish.messages.conversation import (
     AssistantTurn,
@@ -36,6 +37,7 @@ from lungfish.messages.conversation import (
     Thinking,
     TokenPrompt,
     ToolCall,
+    ToolChoice,
     Turn,
 )
 from lungfish.tokens import pack
@@ -44,23 +46,17 @@ _ANY_OBJECT = {"type": "object"}
 _One = Annotated[Integer, unsupported("must be 1. Send one request for each reply; they share the prompt cache.", 1)]
 
 
-class TextPart(JsonObject):
-    type: Literal["text"]
-    text: str
-
-
 class RefusalPart(JsonObject):
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
 
-_Part = Annotated[TextPart | RefusalPart | Other, Field(discriminator="type"), other_types("text", "refusal")]
-_Content = Annotated[Items[_Part], AS_TEXT]
+_Content = Annotated[Items[Annotated[TextPart | RefusalPart | Other, BY_TYPE]], AS_TEXT]
 
 
 class CalledFunction(JsonObject):
     name: str
-    arguments: str | dict[str, Any] = ""
+    arguments: str | Json = ""
 
 
 class ChatToolCall(JsonObject):
@@ -98,7 +94,7 @@ _Message = PlainMessage | AssistantMessage | ToolMessage
 class Function(JsonObject):
     name: Name
     description: str = ""
-    parameters: dict[str, Any] = {}
+    parameters: Json = {}
     strict: bool = False
 
 
@@ -111,27 +107,33 @@ class ChoiceMode(JsonObject):
     type: Literal["auto", "none", "required"]
 
 
+AS_MODE = string_as(lambda mode: {"type": mode})
+AUTO = ChoiceMode(type="auto")
+
+
 class ChosenFunction(JsonObject):
     type: Literal["function"]
     function: Function
 
 
 class JsonSchema(JsonObject):
-    json_schema: dict[str, Any] = Field(default=_ANY_OBJECT, alias="schema")
+    json_schema: Json = Field(default=_ANY_OBJECT, alias="schema")
 
 
-class SchemaFormat(JsonObject):
+class NestedSchemaFormat(JsonObject):
     type: Literal["json_schema"]
     json_schema: JsonSchema
 
-    def output_schema(self) -> dict[str, Any]:
+    @property
+    def output_schema(self) -> Json:
         return self.json_schema.json_schema
 
 
 class PlainFormat(JsonObject):
     type: Literal["text", "json_object"]
 
-    def output_schema(self) -> dict[str, Any] | None:
+    @property
+    def output_schema(self) -> Json | None:
         return _ANY_OBJECT if self.type == "json_object" else None
 
 
@@ -142,14 +144,11 @@ class StreamOptions(JsonObject):
 class _ChoiceBody(GenerationBody):
     stop: StopStrings = []
     n: _One = 1
-    stream_options: StreamOptions | None = None
-
-    def _options(self, logprobs: bool) -> ChoiceOptions:
-        return ChoiceOptions(usage=bool(self.stream_options and self.stream_options.include_usage), logprobs=logprobs)
+    stream_options: StreamOptions = StreamOptions()
 
 
 class ChatBody(_ChoiceBody):
-    names = GenerationBody.names | {"output_schema": "response_format"}
+    names = {"output_schema": "response_format"}
 
     messages: Annotated[Items[Annotated[_Message, Field(discriminator="role")]], Field(min_length=1)]
     max_tokens: MaxTokens | None = None
@@ -157,17 +156,14 @@ class ChatBody(_ChoiceBody):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: Items[ChatTool] = []
-    tool_choice: (
-        Annotated[ChoiceMode | ChosenFunction, Field(discriminator="type"), string_as(lambda mode: {"type": mode})]
-        | None
-    ) = None
+    tool_choice: Annotated[ChoiceMode | ChosenFunction, Field(discriminator="type"), AS_MODE] = AUTO
     parallel_tool_calls: bool = True
-    response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
+    response_format: Annotated[PlainFormat | NestedSchemaFormat, Field(discriminator="type")] | None = None
     reasoning_effort: EffortName | None = None
     thinking: ThinkingParam | None = None
     enable_thinking: bool | None = None
     thinking_budget: NonNegative | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     functions: Annotated[object, unsupported("is not served. Use `tools`.", [])] = None
     audio: Annotated[object, unsupported("this model writes text only. Remove it.")] = None
@@ -184,7 +180,7 @@ class ChatBody(_ChoiceBody):
             tool_choice=turns.checked_choice(self._choice(), tools),
             parallel_calls=self.parallel_tool_calls,
             thinking=self._thinking(),
-            output_schema=self.response_format.output_schema() if self.response_format else None,
+            output_schema=self.response_format.output_schema if self.response_format else None,
             continue_last_turn=self.continue_final_message,
             template_arguments=self.chat_template_kwargs,
         )
@@ -192,16 +188,16 @@ class ChatBody(_ChoiceBody):
         return self._request(conversation, self.max_completion_tokens or self.max_tokens, self.stop, logprobs)
 
     def writer(self, stream: Stream) -> ChatWriter:
-        return ChatWriter(stream, self.return_progress, self._options(self._scored))
+        return ChatWriter(stream, self.return_progress, self.stream_options.include_usage, self._scored)
 
     @property
     def _scored(self) -> bool:
         return self.logprobs or self.top_logprobs > 0
 
-    def _choice(self) -> turns.ToolChoice:
+    def _choice(self) -> ToolChoice:
         if isinstance(self.tool_choice, ChosenFunction):
             return NamedTool(name=self.tool_choice.function.name)
-        return self.tool_choice.type if self.tool_choice else "auto"
+        return self.tool_choice.type
 
     def _thinking(self) -> Thinking:
         param = self.thinking
@@ -232,7 +228,7 @@ def _one_prompt(value: Any) -> Any:
 
 
 class CompletionBody(_ChoiceBody):
-    names = GenerationBody.names | {"messages": "prompt"}
+    names = {"messages": "prompt"}
 
     prompt: Annotated[Annotated[list[TokenId], Field(fail_fast=True)] | str, BeforeValidator(_one_prompt)]
     max_tokens: MaxTokens = 16
@@ -249,4 +245,5 @@ class CompletionBody(_ChoiceBody):
 
     def writer(self, stream: Stream) -> CompletionWriter:
         echo = self.prompt if self.echo and isinstance(self.prompt, str) else ""
-        return CompletionWriter(stream, self.return_progress, self._options(self.logprobs is not None), echo)
+        scored = self.logprobs is not None
+        return CompletionWriter(stream, self.return_progress, self.stream_options.include_usage, scored, echo)

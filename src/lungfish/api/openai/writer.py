@@ -9,26 +9,20 @@ from typing import ClassVar
 from lungfish.api.errors import ApiError, Json
 from lungfish.api.writer import Change, PartGrew, PartOpened, ReplyPart, Writer, logprob, scored_tokens, token_text
 from lungfish.chat.events import Ended
-from lungfish.front.stream import Score, Stream
+from lungfish.front.stream import Score
 
 _FINISH_REASONS = {"end_turn": "stop", "tool_use": "tool_calls", "stop_string": "stop", "length": "length"}
 
 
-@dataclass(frozen=True)
-class ChoiceOptions:
-    usage: bool  # A stream ends with a chunk of usage.
-    logprobs: bool
-
-
+@dataclass
 class _ChoiceWriter(Writer):
     named_events = False
     last_line = "data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, stream: Stream, progress: bool, options: ChoiceOptions) -> None:
-        super().__init__(stream, progress)
-        self._options = options
+    sends_usage: bool  # In the last chunk of a stream.
+    sends_logprobs: bool
 
     def failure(self, error: ApiError) -> Iterator[Json]:
         yield error.openai()
@@ -40,16 +34,16 @@ class _ChoiceWriter(Writer):
         scores = self.new_scores()
         logprobs = self._logprobs(scores, streamed=True) if scores else None
         chunk = self._answer(self.chunk_object, fields, ended, logprobs)
-        return chunk | {"usage": None} if self._options.usage else chunk
+        return chunk | {"usage": None} if self.sends_usage else chunk
 
     def _last_chunks(self, fields: Json, ended: Ended) -> Iterator[Json]:
         chunk = self._chunk(fields, ended)
         yield chunk
-        if self._options.usage:
+        if self.sends_usage:
             yield chunk | {"choices": [], "usage": self._usage()}
 
     def _whole(self, kind: str, fields: Json) -> Json:
-        logprobs = self._logprobs(self.scores, streamed=False) if self._options.logprobs else None
+        logprobs = self._logprobs(self.scores, streamed=False) if self.sends_logprobs else None
         return self._answer(kind, fields, self.transcript.ended, logprobs) | {"usage": self._usage()}
 
     def _answer(self, kind: str, fields: Json, ended: Ended | None, logprobs: Json | None) -> Json:
@@ -117,18 +111,17 @@ class ChatWriter(_ChoiceWriter):
         return {"content": scored_tokens(scores)}
 
 
+@dataclass
 class CompletionWriter(_ChoiceWriter):
     id_prefix = "cmpl"
     chunk_object = "text_completion"
 
-    def __init__(self, stream: Stream, progress: bool, options: ChoiceOptions, echo: str) -> None:
-        super().__init__(stream, progress, options)
-        self._echo = echo
-        self._offset = 0  # In the streamed text, of the next scored token.
+    echo: str
+    _offset = 0  # In the streamed text, of the next scored token.
 
     def start(self) -> Iterator[Json]:
-        if self._echo:
-            yield self._chunk({"text": self._echo})
+        if self.echo:
+            yield self._chunk({"text": self.echo})
 
     def change(self, change: Change) -> Iterator[Json]:
         match change:
@@ -141,7 +134,7 @@ class CompletionWriter(_ChoiceWriter):
         return self._chunk({"text": ""})
 
     def whole(self) -> Json:
-        return self._whole("text_completion", {"text": self._echo + self.transcript.text("text")})
+        return self._whole("text_completion", {"text": self.echo + self.transcript.text("text")})
 
     def _logprobs(self, scores: list[Score], streamed: bool) -> Json:
         tokens = [token_text(score) for score in scores]

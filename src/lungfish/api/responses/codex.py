@@ -8,7 +8,6 @@ overflow is told as usage instead: in a response that holds an empty thought and
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from lungfish.api.errors import TOO_LONG, ApiError, Json
 from lungfish.api.responses.request import ReasoningItem, ResponsesBody, is_reply
@@ -21,7 +20,7 @@ SUMMARY_ROOM = 2048
 
 
 class CodexBody(ResponsesBody):
-    client_metadata: dict[str, Any] = {}
+    client_metadata: Json = {}
 
     def request(self) -> GenerationRequest:
         room = min(SUMMARY_ROOM, self.max_output_tokens or SUMMARY_ROOM)

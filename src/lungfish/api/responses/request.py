@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from lungfish.api import turns
 from lungfish.api.body import (
     AS_TEXT,
+    BY_TYPE,
     EffortName,
     GenerationBody,
     Items,
@@ -16,6 +17,7 @@ from lungfish.api.body import (
     MaxTokens,
     Name,
     Other,
+    SchemaFormat,
     TopLogprobs,
     default_type,
     other_types,
@@ -23,7 +25,7 @@ from lungfish.api.body import (
     unsupported,
 )
 from lungfish.api.errors import Json, invalid
-from lungfish.api.openai.request import ChoiceMode, PlainFormat, RefusalPart
+from lungfish.api.openai.request import AS_MODE, AUTO, ChoiceMode, PlainFormat, RefusalPart
 from lungfish.api.responses.tools import AnyTool, Origin, custom_arguments, flatten
 from lungfish.api.responses.writer import ResponseWriter, unseal
 from lungfish.front.stream import GenerationRequest, Stream
@@ -34,6 +36,7 @@ from lungfish.messages.conversation import (
     SystemTurn,
     Tool,
     ToolCall,
+    ToolChoice,
     Turn,
 )
 
@@ -90,20 +93,7 @@ class AdditionalTools(JsonObject):
 
 
 _AnyItem = MessageItem | ReasoningItem | CallItem | CallOutputItem | AdditionalTools | Other
-_Item = Annotated[
-    _AnyItem,
-    Field(discriminator="type"),
-    other_types(
-        "message",
-        "reasoning",
-        "function_call",
-        "custom_tool_call",
-        "function_call_output",
-        "custom_tool_call_output",
-        "additional_tools",
-    ),
-    default_type("message"),
-]
+_Item = Annotated[_AnyItem, BY_TYPE, default_type("message")]
 
 
 class ChosenTool(JsonObject):
@@ -112,16 +102,8 @@ class ChosenTool(JsonObject):
     namespace: str = ""
 
 
-class TextSchemaFormat(JsonObject):
-    type: Literal["json_schema"]
-    json_schema: dict[str, Any] = Field(alias="schema")
-
-    def output_schema(self) -> dict[str, Any]:
-        return self.json_schema
-
-
 class TextOptions(JsonObject):
-    format: Annotated[PlainFormat | TextSchemaFormat, Field(discriminator="type")] | None = None
+    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
 
 
 class ReasoningOptions(JsonObject):
@@ -129,7 +111,7 @@ class ReasoningOptions(JsonObject):
 
 
 class ResponsesBody(GenerationBody):
-    names = GenerationBody.names | {"messages": "input", "output_schema": "text.format"}
+    names = {"messages": "input", "output_schema": "text.format"}
 
     previous_response_id: _Stored = None
     conversation: _Stored = None
@@ -141,16 +123,14 @@ class ResponsesBody(GenerationBody):
     instructions: str = ""
     max_output_tokens: MaxTokens | None = None
     tools: Items[AnyTool] = []
-    tool_choice: (
-        Annotated[ChoiceMode | ChosenTool, Field(discriminator="type"), string_as(lambda mode: {"type": mode})] | None
-    ) = None
+    tool_choice: Annotated[ChoiceMode | ChosenTool, Field(discriminator="type"), AS_MODE] = AUTO
     parallel_tool_calls: bool = True
-    text: TextOptions | None = None
-    reasoning: ReasoningOptions | None = None
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
     include: Items[str] = []
     top_logprobs: TopLogprobs = 0
-    metadata: dict[str, Any] = {}
-    chat_template_kwargs: dict[str, Any] = {}
+    metadata: Json = {}
+    chat_template_kwargs: Json = {}
 
     def request(self) -> GenerationRequest:
         tools = turns.distinct(tool for _, tool in self._tools)
@@ -162,8 +142,8 @@ class ResponsesBody(GenerationBody):
             tools=tools,
             tool_choice=turns.checked_choice(self._choice(), tools),
             parallel_calls=self.parallel_tool_calls,
-            thinking=turns.thinking(self.reasoning.effort if self.reasoning else None),
-            output_schema=self.text.format.output_schema() if self.text and self.text.format else None,
+            thinking=turns.thinking(self.reasoning.effort),
+            output_schema=self.text.format.output_schema if self.text.format else None,
             template_arguments=self.chat_template_kwargs,
         )
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
@@ -199,14 +179,14 @@ class ResponsesBody(GenerationBody):
             elif index > self._first_reply and (added := flatten(item.tools)):
                 yield SystemTurn(text=turns.paragraphs(turns.announce(tool) for _, tool in added))
 
-    def _choice(self) -> turns.ToolChoice:
+    def _choice(self) -> ToolChoice:
         if isinstance(self.tool_choice, ChosenTool):
             return NamedTool(name=Origin(self.tool_choice.name, self.tool_choice.namespace).flat_name)
-        return self.tool_choice.type if self.tool_choice else "auto"
+        return self.tool_choice.type
 
     def _echo(self) -> Json:
         """The settings that a response repeats. Each keep-alive carries them, so the long ones are left out."""
-        choice = self.tool_choice or ChoiceMode(type="auto")
+        choice = self.tool_choice
         return {
             "max_output_tokens": self.max_output_tokens,
             "metadata": self.metadata,

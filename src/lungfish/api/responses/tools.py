@@ -6,10 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field
-
 from lungfish.api import turns
-from lungfish.api.body import Items, JsonObject, Name, Other, other_types
+from lungfish.api.body import BY_TYPE, Items, JsonObject, Name, Other
 from lungfish.api.openai.request import Function
 from lungfish.messages.conversation import Tool
 
@@ -38,21 +36,14 @@ class CustomTool(JsonObject):
     format: CustomFormat | None = None
 
 
-_Member = Annotated[FunctionTool | CustomTool | Other, Field(discriminator="type"), other_types("function", "custom")]
-
-
 class Namespace(JsonObject):
     type: Literal["namespace"]
     name: Name
-    tools: Items[_Member] = []
+    tools: Items[Annotated[FunctionTool | CustomTool | Other, BY_TYPE]] = []
 
 
 # Tools of other types, such as `web_search`, run on OpenAI's servers.
-AnyTool = Annotated[
-    FunctionTool | CustomTool | Namespace | Other,
-    Field(discriminator="type"),
-    other_types("function", "custom", "namespace"),
-]
+AnyTool = Annotated[FunctionTool | CustomTool | Namespace | Other, BY_TYPE]
 
 
 @dataclass(frozen=True)

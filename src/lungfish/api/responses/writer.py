@@ -4,12 +4,12 @@ import base64
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from lungfish.api.errors import ApiError, Json
 from lungfish.api.responses.tools import CustomInput, Origin
 from lungfish.api.writer import Change, PartClosed, PartGrew, PartOpened, ReplyPart, Writer, scored_tokens
 from lungfish.chat.events import Ended
-from lungfish.front.stream import Stream
 
 _ItemEvents = Iterator[tuple[str, Json]]  # Types and fields. The writer adds the number and the item's id.
 _SEAL_VERSION = "lungfish1."
@@ -147,13 +147,12 @@ class OutputCustomCall(OutputCall):
         return "".join(self._pieces) if self._reader.found and self.part.complete else self.part.text
 
 
+@dataclass
 class ResponseWriter(Writer):
-    def __init__(self, stream: Stream, progress: bool, origins: dict[str, Origin], echo: Json) -> None:
-        super().__init__(stream, progress)
-        self._origins = origins
-        self._echo = echo
-        self._items: list[OutputItem] = []
-        self._numbers = itertools.count()
+    origins: dict[str, Origin]
+    echo: Json
+    _items: list[OutputItem] = field(default_factory=list)
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def start(self) -> Iterator[Json]:
         yield self._event("created", {"response": self._response("in_progress")})
@@ -174,7 +173,7 @@ class ResponseWriter(Writer):
                 yield self._event("output_item.done", {"output_index": part.index, "item": item.json(done=True)})
             case Ended(reason=reason):
                 # Codex cannot go on after `response.incomplete`, so only a client that set a limit is sent one.
-                limited = reason == "length" and self._echo["max_output_tokens"] == self.stream.usage.reply
+                limited = reason == "length" and self.echo["max_output_tokens"] == self.stream.usage.reply
                 yield self._event("incomplete" if limited else "completed", {"response": self.whole()})
 
     def nothing(self) -> Json:
@@ -206,7 +205,7 @@ class ResponseWriter(Writer):
             case "thought":
                 return OutputReasoning(part, suffix)
             case "call":
-                origin = self._origins.get(part.name, Origin(part.name))
+                origin = self.origins.get(part.name, Origin(part.name))
                 return (OutputCustomCall if origin.custom else OutputCall)(part, suffix, origin)
 
     def _of_item(self, events: _ItemEvents) -> Iterator[Json]:
@@ -229,5 +228,5 @@ class ResponseWriter(Writer):
             "incomplete_details": None,
             "usage": None,
             "store": False,
-            **self._echo,
+            **self.echo,
         }
