@@ -15,7 +15,6 @@ from lungfish.settings import Settings
 from lungfish.supervision.actor import STOP_SIGNALS
 from lungfish.supervision.listener import is_loopback, listen, url_of
 from lungfish.supervision.notify import Notifier
-from lungfish.supervision.spawner import Spawner
 from lungfish.supervision.supervisor import CrashLoopError, Supervisor
 
 log = structlog.get_logger()
@@ -62,7 +61,7 @@ async def _supervise(settings: Settings, listener: socket.socket, on_ready: Call
         signal.signal(number, signal.SIG_IGN)
     with trio.open_signal_receiver(*STOP_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
-            supervisor = Supervisor(settings, replicas, Spawner(settings, listener, secret, nursery), nursery)
+            supervisor = Supervisor(settings, replicas, listener, secret, nursery)
             supervisor.start()
             nursery.start_soon(announce)
             nursery.start_soon(notifier.feed_watchdog)

@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import socket
 from functools import partial
+from typing import cast
 
 import structlog
 import trio
@@ -15,11 +17,12 @@ from lungfish.messages import control
 from lungfish.messages.control import ActorStatus, Assign, FromChild
 from lungfish.messages.ends import ActorName, Role
 from lungfish.messages.shard import Shard
+from lungfish.messages.worker import Spawn
 from lungfish.settings import ModelSpec, Settings
 from lungfish.supervision.child import Child
 from lungfish.supervision.group import RestartGroup, Slot
-from lungfish.supervision.remote import RemoteChild
-from lungfish.supervision.spawner import Spawner
+from lungfish.supervision.local import run_locally
+from lungfish.supervision.remote import RemoteChild, run_on_worker
 
 log = structlog.get_logger()
 
@@ -46,12 +49,18 @@ class CrashLoopError(Exception):
 
 class Supervisor:
     def __init__(
-        self, settings: Settings, replicas: list[list[DeviceSlot]], spawner: Spawner, nursery: trio.Nursery
+        self,
+        settings: Settings,
+        replicas: list[list[DeviceSlot]],
+        listener: socket.socket,
+        secret: bytes,
+        nursery: trio.Nursery,
     ) -> None:
         self.ready = trio.Event()
         self._settings = settings
         self._replicas = replicas
-        self._spawner = spawner
+        self._listener = listener
+        self._secret = secret
         self._nursery = nursery
         self._slots: dict[ActorName, Slot] = {}
         self._runner_names = (ActorName(role="runner", index=index) for index in itertools.count())
@@ -111,7 +120,7 @@ class Supervisor:
         self._publish()
 
     async def _launch_actor(self, slot: Slot) -> None:
-        self._fill(slot, await self._spawner.local(slot.name.role))
+        self._fill(slot, await self._spawn(slot.name.role))
         if slot.name.role == "scheduler":
             slot.send(control.Running(models=tuple(self._running().values()), restarted=self.ready.is_set()))
         slot.link_to(self._slots_of(*PEERS[slot.name.role]))
@@ -139,15 +148,21 @@ class Supervisor:
             return await trio.to_thread.run_sync(newest_setups, root, abandon_on_cancel=True)
         return ()
 
+    async def _spawn(self, role: Role, gpu: str | None = None) -> Child:
+        listener = self._listener if role == "front" else None
+        return cast(Child, await self._nursery.start(run_locally, role, self._settings, listener, gpu))
+
     async def _spawn_runner(self, slot: Slot, plan: LaunchPlan) -> Child:
         # The new runner may need the memory of those that are being stopped.
         for stopping in [other.group for other in self._slots_of("runner") if other.group.closing]:
             await stopping.closed.wait()
         if slot.worker:
-            return await self._spawner.remote(slot.worker, plan, slot.gpu)
+            settings = self._settings.model_copy(update={"api_key": None})
+            spawn = Spawn(settings=settings, model=plan.model, weights=plan.weights, adapter=plan.adapter, gpu=slot.gpu)
+            return cast(Child, await self._nursery.start(run_on_worker, slot.worker, self._secret, spawn))
         if (spare := self._slots.pop(_SPARE, None)) and spare.child and not spare.child.gone.is_set():
             return spare.child
-        return await self._spawner.local("spare", slot.gpu)
+        return await self._spawn("spare", slot.gpu)
 
     async def _keep_spare(self) -> None:
         """Keeps one process with its imports done, ready to become a runner."""
@@ -159,7 +174,7 @@ class Supervisor:
                 self._publish()
                 await trio.sleep(SPARE_DELAY)
             elif not spare and all(slot.ready_for >= SPARE_DELAY for slot in local_runners):
-                child = await self._spawner.local("spare")
+                child = await self._spawn("spare")
                 self._slots[_SPARE] = RestartGroup({_SPARE: None}).slots[0]
                 self._fill(self._slots[_SPARE], child)
 
