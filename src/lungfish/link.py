@@ -76,7 +76,8 @@ class Link(Generic[Out, In]):
                 self._broken = True
                 self._unsent.clear()
                 break
-            self._backlog -= sent * counted
+            if counted:
+                self._backlog -= sent
             if sent < len(data):
                 self._unsent[0] = data[sent:], counted
                 return False

@@ -113,17 +113,17 @@ class _Restarts:
         return self._totals
 
 
+@dataclass
 class ReplyTimer:
-    def __init__(
-        self, model: str, clock: Callable[[], float], first_token: _Latency, inter_token: _Latency, rate: _Rate
-    ) -> None:
+    _model: str
+    _clock: Callable[[], float]
+    _first_token: _Latency
+    _inter_token: _Latency
+    _rate: _Rate
+
+    def __post_init__(self) -> None:
         self.first_token: float | None = None  # Seconds from its arrival.
-        self._rate = rate
-        self._model = model
-        self._clock = clock
-        self._first_token = first_token
-        self._inter_token = inter_token
-        self._arrived = self._last = clock()
+        self._arrived = self._last = self._clock()
 
     def elapsed(self) -> float:
         return self._clock() - self._arrived

@@ -46,7 +46,8 @@ class Tier:
         self.bytes += self._size_of(entry)
         if entry.kind == "checkpoint":
             self._ends.setdefault(entry.parent, Counter())[entry.end] += 1
-        self._system_tokens += system * _weight(entry)
+        if system:
+            self._system_tokens += _weight(entry)
         while self._system_tokens > SYSTEM_TOKENS:
             key, stale = self._system.popitem(last=False)
             self._system_tokens -= _weight(stale)

@@ -74,7 +74,8 @@ class Admitter:
 
     def _admit(self, admit: Admit) -> Admitted:
         if biased := admit.sampling.logit_bias:
-            self._check_id("logit_bias", max(biased, key=lambda it: (it < 0, it)))
+            for token in (max(biased), min(biased)):
+                self._check_id("logit_bias", token)
         if isinstance(admit.prompt, Conversation):
             return self._admit_conversation(admit, admit.prompt)
         job = self._job(admit, "prompt", self._plain(admit.prompt, admit.capacity.context))

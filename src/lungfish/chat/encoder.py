@@ -119,7 +119,8 @@ class Encoder:
     def _remember(self, used: "dict[str, array[int]]") -> None:
         with self._lock:
             for segment, tokens in used.items():
-                self._cached += len(segment) * (segment not in self._cache)
+                if segment not in self._cache:
+                    self._cached += len(segment)
                 self._cache[segment] = tokens
                 self._cache.move_to_end(segment)
             while self._cached > CACHED_CHARACTERS:

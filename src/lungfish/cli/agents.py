@@ -72,9 +72,8 @@ def _claude(target: Target) -> Invocation:
 
 def _codex(target: Target) -> Invocation:
     provider = {"name": "Lungfish", "base_url": f"{target.url}/v1", "wire_api": "responses"}
-    provider["http_headers.lungfish-client"] = (
-        "codex"  # So that an overflow is reported in the form that Codex compacts on.
-    )
+    # So that an overflow is reported in the form that Codex compacts on.
+    provider["http_headers.lungfish-client"] = "codex"
     if target.keyed:
         provider["env_key"] = KEY_VARIABLE
     settings = {

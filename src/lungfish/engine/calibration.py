@@ -5,6 +5,7 @@ import time
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
@@ -62,18 +63,20 @@ def measure_footprint(gauge: Gauge, warm_up: Callable[[], "WarmUp"], setup: str,
     return Footprint.model_validate(record["footprint"] | {"weights": idle, "pool": gauge.pool})
 
 
+@dataclass
 class WarmUp:
     """Runs a few small steps at a short context (`near`) and a long one (`far`), within memory and `limit`."""
 
-    def __init__(self, gauge: Gauge, model: Any, forward: Forward, layout: Layout, vocabulary: int, limit: int) -> None:
-        self._vocabulary = vocabulary
-        self._limit = limit
-        self._gauge = gauge
-        self._model = model
-        self._forward = forward
-        self._layout = layout
-        self._device = "cpu" if gauge.device == "cpu" else "gpu"
-        self._room = gauge.room()
+    gauge: Gauge
+    model: Any
+    forward: Forward
+    layout: Layout
+    vocabulary: int
+    limit: int
+
+    def __post_init__(self) -> None:
+        self._device = "cpu" if self.gauge.device == "cpu" else "gpu"
+        self._room = self.gauge.room()
         self._limited_layers = 0  # In the last step. 0 on a back end's own ops.
         self.prefills: list[Sample] = []
         self.decodes: list[Sample] = []
@@ -81,8 +84,8 @@ class WarmUp:
     def footprint(self) -> Footprint:
         shapes = self._state_footprint()
         small, large, *others = _CHUNKS[self._device]
-        small, large = min(small, self._limit // 8), min(large, self._limit // 4)
-        near = min(_NEAR + self._layout.widest_window, self._limit // 2)
+        small, large = min(small, self.limit // 8), min(large, self.limit // 4)
+        near = min(_NEAR + self.layout.widest_window, self.limit // 2)
         left = self._room - shapes.state(near + large) - shapes.snapshot_at(near + large)
         if left < 0:
             raise StartupError(
@@ -92,8 +95,8 @@ class WarmUp:
             )
         affordable = left // (shapes.kv_per_token + _WORST_PER_CONTEXT + large * _WORST_PER_PAIR)
         # Opaque state cannot be made up, so its far context has to be computed.
-        far = near + max(_LEAST_SPAN, min(affordable, 3 * BLOCK if self._layout.opaque else _SPAN[self._device]))
-        far = min(far, self._limit - large)
+        far = near + max(_LEAST_SPAN, min(affordable, 3 * BLOCK if self.layout.opaque else _SPAN[self._device]))
+        far = min(far, self.limit - large)
         self.prefills = [
             self._prefill(small, near),
             self._prefill(small, far),
@@ -101,11 +104,11 @@ class WarmUp:
             self._prefill(large, far),
         ]
         # Attention, dense layers and the CPU's own ops cost the same for each token. MLX's windows and scans do not.
-        straight = self._device == "cpu" and (self._forward.steps == "fast" or self._layout.reuse == "anywhere")
+        straight = self._device == "cpu" and (self.forward.steps == "fast" or self.layout.reuse == "anywhere")
         for chunk in [] if straight else others:
             so_far = fit_prefill(shapes, self.prefills, straight)
             end = near + chunk
-            if end > self._limit or so_far.state(end) + so_far.prefill(chunk, end) > self._room:
+            if end > self.limit or so_far.state(end) + so_far.prefill(chunk, end) > self._room:
                 break
             self.prefills.append(self._prefill(chunk, near))
         self.decodes = [self._step(1, context) for context in (near, far)]
@@ -115,25 +118,25 @@ class WarmUp:
         # A pipelined GPU has two steps queued. A step whose layers were not limited has been measured whole.
         ahead = min(2 * max(1, self._limited_layers), _LAYERS_AHEAD[self._device])
         footprint = footprint.model_copy(update={"layers_ahead": ahead})
-        row = mx.float32.size * self._vocabulary
-        if not self._gauge.settings.speculation:
+        row = mx.float32.size * self.vocabulary
+        if not self.gauge.settings.speculation:
             return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row, drafts=0)
         # State that cannot keep a part of a step is kept from before a draft, in case the draft is wrong.
-        kept = 0 if self._layout.commits_part else footprint.snapshot
+        kept = 0 if self.layout.commits_part else footprint.snapshot
         drafts = MIN_CHUNK * _DRAFT_COPIES[self._device] * row
         return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row + kept, drafts)
 
     def _state_footprint(self) -> Footprint:
-        layers = self._layout.new_state().layers
+        layers = self.layout.new_state().layers
         sizes = [layer.size() for layer in layers]
         windows: Counter[int] = Counter()
         for layer, size in zip(layers, sizes, strict=True):
             if layer.needs_snapshots and size.per_token:
                 windows[size.window or _ENDLESS_WINDOW] += size.per_token
-        growth = self._opaque_growth() if self._layout.opaque else 0
+        growth = self._opaque_growth() if self.layout.opaque else 0
         return Footprint(
             weights=0,
-            kv_per_token=self._layout.kv_per_token + growth,
+            kv_per_token=self.layout.kv_per_token + growth,
             windows=tuple(WindowLayers(size=size, per_token=per_token) for size, per_token in windows.items()),
             snapshot=sum(size.fixed for size in sizes) + growth * BLOCK,
             padding=sum(len(layer.like) for layer in layers) * _MEMORY_PAGE[self._device],
@@ -142,10 +145,10 @@ class WarmUp:
 
     def _opaque_growth(self) -> int:
         """Bytes for each token, on the safe assumption that a cache which grows never stops. Nothing is evaluated."""
-        state, step = self._layout.new_state(), min(2 * BLOCK, self._limit // 2)
+        state, step = self.layout.new_state(), min(2 * BLOCK, self.limit // 2)
         sizes = []
         for _ in range(2):
-            self._model(mx.array([self._tokens(step)]), cache=state.caches())
+            self.model(mx.array([self._tokens(step)]), cache=state.caches())
             sizes.append(nbytes(state.snapshot_arrays()))
         return ceil(max(0, sizes[1] - sizes[0]) / step)
 
@@ -160,10 +163,10 @@ class WarmUp:
     def _step(self, tokens: int, context: int) -> Sample:
         """A step of one token is a decode step. Its peak leaves out the logits, which are counted apart."""
         state = self._state_at(context, room_for=tokens)
-        with self._gauge.measure(self._model, [state], estimate=self._room) as cost:
+        with self.gauge.measure(self.model, [state], estimate=self._room) as cost:
             # The CPU's own layers take some of their scratch from NumPy, which reports it here.
             tracemalloc.start()
-            output = self._forward(Batch.of([(state, self._tokens(tokens))], wants_logits=tokens == 1))
+            output = self.forward(Batch.of([(state, self._tokens(tokens))], wants_logits=tokens == 1))
             logits = [] if output.logits is None else [output.logits]
             mx.eval(output.state, logits)
             logits_size = nbytes(logits)
@@ -177,16 +180,16 @@ class WarmUp:
 
     def _state_at(self, context: int, room_for: int) -> State:
         """What a step costs depends on the shapes of the state and not on its values, so zeros will do."""
-        state = self._layout.new_state()
+        state = self.layout.new_state()
         state.reserve(context + room_for)
-        if not self._layout.opaque:
+        if not self.layout.opaque:
             state.invent(context)
-            if self._forward.steps == "fast":
+            if self.forward.steps == "fast":
                 state.buffers()  # The first use copies the state, which later steps do not.
         while missing := min(_CHUNKS["cpu"][0], context - state.computed):
-            mx.eval(self._forward(Batch.of([(state, self._tokens(missing))], wants_logits=False)).state)
+            mx.eval(self.forward(Batch.of([(state, self._tokens(missing))], wants_logits=False)).state)
             state.commit(missing)
         return state
 
     def _tokens(self, count: int) -> list[int]:
-        return [7 * position % self._vocabulary for position in range(count)]
+        return [7 * position % self.vocabulary for position in range(count)]

@@ -1,4 +1,4 @@
-"""From a step's logits to its tokens. On a GPU nothing here exponentials for the device.
+"""From a step's logits to its tokens. On a GPU nothing here waits for the device.
 
 A token is drawn by the Gumbel trick, with noise that is a hash of (seed, position, token). So a draw depends on
 neither its batch nor a restart, and rounding can change it only where the two best tokens all but tie.
@@ -224,7 +224,7 @@ class Scores:
 
 
 def warm_up(sample: Callable[..., mx.array], vocabulary: int, dtype: mx.Dtype) -> None:
-    """Compiles each way of sampling now, so that no request exponentials for it."""
+    """Compiles each way of sampling now, so that no request waits for it."""
     for sampling in (Sampling(seed=0, temperature=0), Sampling(seed=0), Sampling(seed=0, top_k=20)):
         for rows in (1, 2):
             mx.eval(sample(mx.zeros((rows, vocabulary), dtype), [sampling] * rows, range(rows)))

@@ -75,7 +75,7 @@ class Generated(Message):
 
 
 class Interrupted(Message):
-    """The request's standing has changed. It goes on, and its client need not know."""
+    """The request's `retries` have changed. It goes on, and its client need not know."""
 
     id: str
     retries: Retries

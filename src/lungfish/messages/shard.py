@@ -22,7 +22,6 @@ class Shard(Message):
 class Workable(Message):
     """The largest share that any rank would hold."""
 
-    kind: Literal["workable"] = "workable"
     split: Split
     ranks: int
     weights: float
@@ -30,7 +29,6 @@ class Workable(Message):
 
 
 class Unworkable(Message):
-    kind: Literal["unworkable"] = "unworkable"
     split: Split
     ranks: int
     reason: str  # A clause, such as "its 9 attention heads do not divide by 2".
