@@ -13,6 +13,10 @@ class TooEarlyError(StartupError):
     """Something that the server needs is not there yet: a machine that is still booting, or memory that is in use."""
 
 
+def unreadable(what: object, error: OSError) -> StartupError:
+    return StartupError(f"Cannot read {what}: {error.strerror}.")
+
+
 def first_error(error: BaseException) -> BaseException:
     """The error itself, out of the groups that nested nurseries wrap it in."""
     return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

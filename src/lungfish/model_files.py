@@ -5,27 +5,35 @@ every change, but differs between large copies, and names what the prompt cache 
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
 from lungfish.settings import ModelSpec
 
 WEIGHT_FILES = "model*.safetensors"  # What mlx-lm loads.
-ADAPTER_WEIGHTS = "adapters.safetensors"
+_ADAPTER_WEIGHTS = "adapters.safetensors"
+ADAPTER_FILES = ("adapter_config.json", _ADAPTER_WEIGHTS)
 
 _SUFFIXES = {".safetensors", ".py"}
 _CONFIGS = {"config.json", "adapter_config.json"}
-_LOADED = (WEIGHT_FILES, ADAPTER_WEIGHTS, "*.py", *_CONFIGS)
+_LOADED = (WEIGHT_FILES, _ADAPTER_WEIGHTS, "*.py", *_CONFIGS)
 _READ_IN_FULL = 1 << 30  # A folder of this size takes a fraction of a second, having just been loaded.
 _PIECE = 1 << 20
 _SAMPLE_SIZE = 1 << 14
 
 
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A model with other modalities keeps its language model's settings one level down."""
+    inner = config.get("text_config")
+    return {**config, **(inner if isinstance(inner, dict) else {})}
+
+
 def weights_size(folder: Path, adapter: Path | None = None) -> int:
     """Leaves out a second copy under another name, and the checkpoints that training puts beside an adapter."""
-    files = [*folder.glob(WEIGHT_FILES), *(adapter.glob(ADAPTER_WEIGHTS) if adapter else ())]
+    files = [*folder.glob(WEIGHT_FILES), *(adapter.glob(_ADAPTER_WEIGHTS) if adapter else ())]
     return sum(file.stat().st_size for file in files if file.is_file())
 
 

@@ -71,12 +71,12 @@ def test_config_json_alone_gives_the_state_that_the_model_has(kind, kv_bits):
 def test_config_json_gives_the_context_that_a_ceiling_leaves():
     language = {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
     config = {"text_config": language | {"head_dim": 128, "max_position_embeddings": 262144}}  # 96 KiB a token.
-    assert context_within(config, 16 * GIB, 16, 15 * GIB) == 0
-    assert 75_000 < context_within(config, 16 * GIB, 16, 24 * GIB) < 8 * GIB / (96 * 1024)
-    assert 135_000 < context_within(config, 16 * GIB, 8, 24 * GIB) < 8 * GIB / (51 * 1024)
-    assert context_within(config, 16 * GIB, 16, 96 * GIB) == 262144
+    assert context_within(config, rough_footprint(config, 16 * GIB, 16), 15 * GIB) == 0
+    assert 75_000 < context_within(config, rough_footprint(config, 16 * GIB, 16), 24 * GIB) < 8 * GIB / (96 * 1024)
+    assert 135_000 < context_within(config, rough_footprint(config, 16 * GIB, 8), 24 * GIB) < 8 * GIB / (51 * 1024)
+    assert context_within(config, rough_footprint(config, 16 * GIB, 16), 96 * GIB) == 262144
     with pytest.raises(UnknownGeometryError):
-        context_within({"model_type": "other"}, GIB, 16, 24 * GIB)
+        rough_footprint({"model_type": "other"}, GIB)
 
 
 @pytest.mark.parametrize(

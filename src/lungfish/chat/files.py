@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lungfish.chat.schema import Json
 from lungfish.errors import StartupError
+from lungfish.model_files import text_config
 from lungfish.settings import SamplingWishes
 
 _THINKING_SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
@@ -48,7 +49,7 @@ def special_tokens(folder: Path) -> dict[str, str]:
 class ModelDefaults:
     def __init__(self, folder: Path, thinks: bool) -> None:
         config, generation = read_object(folder / "config.json"), read_object(folder / "generation_config.json")
-        text = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+        text = text_config(config)
         self.vocabulary_size: int | None = text.get("vocab_size") or config.get("vocab_size")
         self.stop_tokens = frozenset(
             token for it in (config, text, generation) for token in _ids(it.get("eos_token_id"))

@@ -18,7 +18,6 @@ from lungfish.cluster.secret import secret_for
 from lungfish.device import device_kind
 from lungfish.errors import StartupError
 from lungfish.models.catalogue import ModelEntry
-from lungfish.models.resolve import Resolver
 from lungfish.models.weights import Folder, check_adapter, folder_problem
 from lungfish.sizes import format_size
 from lungfish.supervision.listener import is_loopback, listen
@@ -83,7 +82,7 @@ def _installation() -> Iterator[Finding]:
 def _settings(flags: Flags) -> list[Finding]:
     flags.key()
     secret_for(flags.workers, flags.secret_file, flags.home)
-    resolver = Resolver(flags.home, flags.machine(), warn=lambda _: None)
+    resolver = flags.resolver()
     own = {model.name: model for model in resolver.catalogue.models if not model.built_in}
     findings = [Finding("ok", "settings", f"models in models.toml: {len(own)}")]
     if flags.model:

@@ -12,9 +12,10 @@ from typing import Annotated, Any, Literal
 import typer
 import typer.main
 
-from lungfish.errors import StartupError
+from lungfish.errors import StartupError, unreadable
 from lungfish.models.config import FILE_NAME, read_config, suggestion
 from lungfish.models.machine import Machine
+from lungfish.models.resolve import Resolver
 from lungfish.models.weights import expand
 from lungfish.settings import ModelSpec, Settings
 from lungfish.sizes import parse_size
@@ -131,6 +132,7 @@ SecretFile = Annotated[
 Rdma = Annotated[
     Commas, _list_flag("--rdma", "DEVICE,...", "This Mac's RDMA device towards each node, with - for itself.")
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 NONE_LISTED = Commas()
 
 
@@ -230,6 +232,9 @@ class Flags:
     def machine(self) -> Machine:
         return Machine(self.memory_budget, self.shards, len(self.workers), self.replicas)
 
+    def resolver(self, warn: Callable[[str], object] = lambda _: None) -> Resolver:
+        return Resolver(self.home, self.machine(), warn)
+
     def key(self) -> str | None:
         key, what = self.api_key, "The API key"
         if key is None and self.api_key_file:
@@ -237,7 +242,7 @@ class Flags:
             try:
                 key = self.api_key_file.read_text("utf-8-sig", errors="replace").strip()
             except OSError as error:
-                raise StartupError(f"Cannot read --api-key-file {self.api_key_file}: {error.strerror}.") from None
+                raise unreadable(f"--api-key-file {self.api_key_file}", error) from None
         if key is not None and not (key and key.isascii() and key.isprintable()):
             raise StartupError(f"{what} must be one line of ASCII, to fit in a header. Try `openssl rand -hex 24`.")
         return key

@@ -4,11 +4,8 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from typing import Annotated
 
-import typer
-
-from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, MemoryBudget
+from lungfish.cli.flags import DEFAULT_HOME, AsJson, Flags, Home, MemoryBudget
 from lungfish.cli.table import table
 from lungfish.errors import StartupError
 from lungfish.models.catalogue import ModelEntry
@@ -31,11 +28,7 @@ class ListedModel:
     problem: str | None = None
 
 
-def models(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    memory_budget: MemoryBudget = None,
-    home: Home = DEFAULT_HOME,
-) -> None:
+def models(as_json: AsJson = False, memory_budget: MemoryBudget = None, home: Home = DEFAULT_HOME) -> None:
     """List the models, and the context that each would get here.
 
     The Hub is asked once about weights that are not downloaded, and its answers are kept.

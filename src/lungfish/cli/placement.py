@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lungfish.cli.flags import DEFAULT_HOME, NONE_LISTED, Flags, Home, MemoryBudget, Rdma, SecretFile, Workers
+from lungfish.cli.flags import DEFAULT_HOME, NONE_LISTED, AsJson, Flags, Home, MemoryBudget, Rdma, SecretFile, Workers
 from lungfish.cli.table import printable, table
-from lungfish.models.resolve import Resolver
 from lungfish.models.weights import Weights
 from lungfish.sizes import format_size
 
@@ -23,7 +22,7 @@ def placement(
     secret_file: SecretFile = None,
     memory_budget: MemoryBudget = None,
     rdma: Rdma = NONE_LISTED,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     home: Home = DEFAULT_HOME,
 ) -> None:
     """Show the ways to spread a model over machines.
@@ -53,7 +52,7 @@ def _preview(name: str, flags: Flags) -> list["Placement"]:
     from lungfish.cluster.secret import secret_for
     from lungfish.cluster.split_choice import probe_splits
 
-    resolver = Resolver(flags.home, flags.machine(), warn=lambda _: None)
+    resolver = flags.resolver()
     model = resolver.find(name).override(flags.model_overrides)
     secret = secret_for(flags.workers, flags.secret_file, flags.home)
     nodes = trio.run(survey, flags.memory_budget, flags.rdma, flags.workers, secret)

@@ -12,7 +12,6 @@ import typer
 from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, MemoryBudget
 from lungfish.cli.progress import Bar
 from lungfish.errors import StartupError
-from lungfish.models.resolve import Resolver
 from lungfish.models.weights import Folder, HubUnreachableError, Progress
 
 
@@ -34,7 +33,7 @@ def pull(
 
     def run(warn: Callable[[str], None], progress: Progress) -> dict[str, str]:
         flags = Flags.of_home(home, memory_budget=memory_budget)
-        resolver = Resolver(home, flags.machine(), warn)
+        resolver = flags.resolver(warn)
         found = resolver.find(model or flags.model).override(flags.model_overrides)
         weights = (resolver.best(found) if force else resolver.pick(found)).weights
         path: Path | None

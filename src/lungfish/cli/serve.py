@@ -13,7 +13,6 @@ from lungfish.cli import running
 from lungfish.cli.flags import Flags
 from lungfish.cli.progress import Bar
 from lungfish.errors import StartupError
-from lungfish.models.resolve import Resolver
 from lungfish.settings import Settings
 
 
@@ -56,7 +55,7 @@ def prepare(flags: Flags) -> Settings:
 
     flags.key()
     configure_logging(flags, "supervisor")
-    resolver = Resolver(flags.home, flags.machine(), warn=structlog.get_logger().warning)
+    resolver = flags.resolver(structlog.get_logger().warning)
     with Bar() as bar:
         return flags.settings(resolver.resolve(flags.model, flags.model_overrides, bar.show))
 

@@ -9,7 +9,7 @@ from lungfish.cluster.device_slots import DeviceSlot, arrange, sharding_problem,
 from lungfish.cluster.nodes import survey
 from lungfish.cluster.secret import secret_for
 from lungfish.cluster.split_choice import probe_splits, require_split
-from lungfish.errors import StartupError
+from lungfish.errors import StartupError, unreadable
 from lungfish.messages.shard import Split
 from lungfish.model_files import fingerprint, stamp
 from lungfish.models.weights import read_metadata
@@ -58,7 +58,7 @@ def _for_workers(model: ModelSpec, split: Split | None) -> LaunchPlan:
             stamped, split, fingerprint(model.path), fingerprint(model.adapter) if model.adapter else None
         )
     except OSError as error:
-        raise StartupError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        raise unreadable(error.filename, error) from None
 
 
 async def check_launch(settings: Settings) -> None:

@@ -8,9 +8,7 @@ from math import ceil
 
 from lungfish.cluster.device_slots import DeviceSlot, arrange, device_slots, sharding_problem, transport_of
 from lungfish.cluster.split_choice import best_split
-from lungfish.memory.capacity import longest_context
-from lungfish.memory.ceiling import buffer_pool
-from lungfish.memory.geometry import UnknownGeometryError, context_limit, rough_footprint
+from lungfish.memory.geometry import UnknownGeometryError, context_within, rough_footprint
 from lungfish.messages.shard import Split, Transport, Unworkable, Verdict
 from lungfish.messages.worker import Node
 from lungfish.models.config import ModelTable
@@ -128,4 +126,4 @@ def _context(
     # The ranks of one replica each need their part of a request. Other replicas need only stand idle.
     together = min(runners, shards)
     budget = (ceiling - (runners - together) * share.weights) // together
-    return longest_context(share, budget - buffer_pool(kind, budget), context_limit(model.config), checkpoints=True)
+    return context_within(model.config, share, budget, kind)

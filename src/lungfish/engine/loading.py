@@ -29,6 +29,7 @@ from lungfish.errors import StartupError
 from lungfish.memory.geometry import context_limit
 from lungfish.messages.footprint import Footprint
 from lungfish.messages.shard import Shard
+from lungfish.model_files import ADAPTER_FILES
 from lungfish.settings import ModelSpec, Settings
 
 log = structlog.get_logger()
@@ -131,7 +132,7 @@ def choose_forward(model: nn.Module, layout: Layout, backend: Backend, checker: 
 def _table_positions(model: nn.Module, limit: int, vocabulary: int) -> int | None:
     """The limit, if the model has a table with a row for each position, as GPT-2 does."""
     tables = (layer for layer in model.modules() if isinstance(layer, nn.Embedding | nn.QuantizedEmbedding))
-    return limit if any(limit == len(table.weight) != vocabulary for table in tables) else None
+    return limit if limit != vocabulary and any(len(table.weight) == limit for table in tables) else None
 
 
 def load_model(spec: ModelSpec, backend: Backend, room_bytes: int) -> tuple[nn.Module, dict[str, Any]]:
@@ -166,7 +167,7 @@ def open_model(spec: ModelSpec) -> tuple[nn.Module, dict[str, Any]]:
 
 def _add_adapter(model: nn.Module, folder: Path, name: str) -> None:
     step = f"--adapter takes a folder that mlx_lm.lora wrote for {name}."
-    for file in ("adapter_config.json", "adapters.safetensors"):
+    for file in ADAPTER_FILES:
         if not (folder / file).is_file():
             raise StartupError(f"There is no {file} in {folder}. {step}")
     try:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from lungfish.memory.capacity import longest_context
 from lungfish.memory.ceiling import buffer_pool, interpreter_growth
 from lungfish.messages.footprint import Footprint, WindowLayers
+from lungfish.model_files import text_config
 
 Config = Mapping[str, Any]
 _LayerType = Literal["full", "window", "recurrent", "stateless"]
@@ -112,7 +113,7 @@ class _Sizes:
 
 def context_limit(config: Config) -> int:
     """The longest sequence that the model was made for."""
-    sizes = _sizes_of(config)
+    sizes = _Sizes(text_config(config))
     stated = sizes.get(*_LIMIT_KEYS, default=_UNSTATED_LIMIT)
     # People turn YaRN on by adding it to config.json, and leave the stated length as it was.
     match sizes.config.get("rope_scaling") or sizes.config.get("rope_parameters"):
@@ -124,7 +125,7 @@ def context_limit(config: Config) -> int:
 
 def rough_footprint(config: Config, weights: int, kv_bits: int = 16, device: str = "metal") -> Footprint:
     """`weights` is their size on disk. Raises UnknownGeometryError."""
-    sizes = _sizes_of(config)
+    sizes = _Sizes(text_config(config))
     layers = sizes.layers()
     # The CPU computes in float32 whatever the weights are.
     wide = device == "cpu" or "float32" in (sizes.config.get("dtype"), sizes.config.get("torch_dtype"))
@@ -152,13 +153,6 @@ def rough_footprint(config: Config, weights: int, kv_bits: int = 16, device: str
     )
 
 
-def context_within(config: Config, weights: int, kv_bits: int, ceiling: int, device: str = "metal") -> int:
-    """The context that `ceiling` leaves, up to the model's limit. 0 when nothing fits. Raises UnknownGeometryError."""
-    footprint = rough_footprint(config, weights, kv_bits, device)
+def context_within(config: Config, footprint: Footprint, ceiling: int, device: str = "metal") -> int:
+    """The context that `ceiling` leaves, up to the model's limit. 0 when nothing fits."""
     return longest_context(footprint, ceiling - buffer_pool(device, ceiling), context_limit(config), checkpoints=True)
-
-
-def _sizes_of(config: Config) -> _Sizes:
-    """A model with other modalities keeps its language model's sizes one level down."""
-    inner = config.get("text_config")
-    return _Sizes({**config, **inner} if isinstance(inner, dict) else config)

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, Strict, ValidationError
 from pydantic_core import ErrorDetails
 
-from lungfish.errors import StartupError
+from lungfish.errors import StartupError, unreadable
 from lungfish.settings import Effort, Penalty, Share
 
 FILE_NAME = "models.toml"
@@ -73,7 +73,7 @@ def read_config(home: Path) -> Config:
     except (FileNotFoundError, NotADirectoryError):
         return Config()
     except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+        raise unreadable(path, error) from None
     try:
         return parse_config(content)
     except ValueError as error:

@@ -65,12 +65,14 @@ class Machine:
 
     def fit(self, weights: Weights, metadata: Metadata, table: ModelTable) -> Fit:
         """Goes by the ceiling's fixed limit, so that other programs do not change the choice of weights."""
-        from lungfish.memory.geometry import UnknownGeometryError, context_limit, context_within  # Slow to import.
+        from lungfish.memory import geometry  # Slow to import.
 
         config, held = metadata.config, metadata.size * self.copies
         context: int | None
         try:
-            context = context_within(config, held, table.kv_bits, self.limit, self.device)
-        except UnknownGeometryError:
+            footprint = geometry.rough_footprint(config, held, table.kv_bits, self.device)
+            context = geometry.context_within(config, footprint, self.limit, self.device)
+        except geometry.UnknownGeometryError:
             context = None if held < self.limit else 0
-        return Fit(weights, metadata.size, context, min(table.context or table.min_context, context_limit(config)))
+        wanted = min(table.context or table.min_context, geometry.context_limit(config))
+        return Fit(weights, metadata.size, context, wanted)

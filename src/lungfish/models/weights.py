@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lungfish.errors import StartupError
-from lungfish.model_files import ADAPTER_WEIGHTS, WEIGHT_FILES, weights_size
+from lungfish.errors import StartupError, unreadable
+from lungfish.model_files import ADAPTER_FILES, WEIGHT_FILES, weights_size
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json")
 
@@ -64,9 +64,8 @@ class Repo:
             commit = main.read_text(errors="replace").strip() if main.exists() else None
         except OSError:
             return None
-        return next(
-            (path for path in sorted(snapshots, key=lambda path: path.name != commit) if not folder_problem(path)), None
-        )
+        snapshots.sort(key=lambda path: path.name != commit)
+        return next((path for path in snapshots if not folder_problem(path)), None)
 
 
 Weights = Folder | Repo
@@ -138,10 +137,10 @@ def read_metadata(folder: Path) -> Metadata:
         config = parse_model_config((folder / "config.json").read_bytes(), folder)
         return Metadata(config, weights_size(folder))
     except OSError as error:
-        raise StartupError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        raise unreadable(error.filename, error) from None
 
 
 def check_adapter(folder: Path) -> None:
-    for name in ("adapter_config.json", ADAPTER_WEIGHTS):
+    for name in ADAPTER_FILES:
         if not os.path.isfile(folder / name):  # noqa: PTH113  (pathlib raises for a name that is too long)
             raise StartupError(f"The adapter folder {folder} has no {name}. Name a folder that mlx_lm.lora wrote.")

@@ -9,6 +9,7 @@ from mlx.utils import tree_flatten
 
 from lungfish.engine import patches
 from lungfish.messages.shard import Split
+from lungfish.model_files import text_config
 
 _HEADS = {
     "num_attention_heads": "attention heads",
@@ -53,7 +54,7 @@ def _weight_bytes(model: nn.Module) -> int:
 
 def _by_tensor(model: nn.Module, config: dict[str, Any], group: Any) -> None:
     ranks = group.size()
-    _check_heads(config | (config.get("text_config") or {}), ranks)
+    _check_heads(text_config(config), ranks)
     try:
         model.shard(group)
     except (AssertionError, ValueError) as error:
