@@ -1,5 +1,9 @@
 """Several models and replicas under one ledger, in a simulated world."""
 
+import itertools
+
+import pytest
+
 from lungfish.messages import control
 from lungfish.messages.refusal import Broken, OverBudget
 from tests.support.simulation import KV, WEIGHTS, Simulation, spec, text
@@ -216,3 +220,21 @@ def test_after_a_restart_nobody_gets_the_memory_of_parked_sequences_until_it_is_
     assert not client.reply
     world.settle()
     assert client.served
+
+
+@pytest.mark.parametrize("disk_cache", [0, 10**9])
+def test_a_busy_model_does_not_take_back_the_room_that_it_is_freeing_for_anothers_request(disk_cache):
+    world, seeds = Simulation(room=WEIGHTS + 6000 * KV, disk_cache=disk_cache), itertools.count(100)
+    world.ask(text(50), model="b")
+
+    def keep_b_busy():
+        while sum(client.job.model == "b" for client in world.waiting) < 3:
+            world.submit(text(2000, next(seeds)), 20, model="b")
+        world.tick()
+
+    for _ in range(40):
+        keep_b_busy()
+    large = world.submit(text(4000))
+    for _ in range(200):
+        keep_b_busy()
+    assert large.served

@@ -50,7 +50,7 @@ class Dispatcher:
             if not request:
                 continue
             wait = self._place(model, request, strained)
-            if wait is Wait.MEMORY and not self._give_up(model, request, awaited):
+            if wait is Wait.FREED or (wait is Wait.MEMORY and not self._give_up(model, request, awaited)):
                 return
             if wait in (Wait.SLOT, Wait.CACHE):
                 held_up.add(model.name)

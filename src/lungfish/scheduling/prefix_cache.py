@@ -127,8 +127,8 @@ class PrefixCache:
     def unpin(self) -> None:
         self._pinned.clear()
 
-    def claim(self, request: Request, entries: list[Entry], size: int) -> Hit | None:
-        """Brings a match into RAM, and makes room for a sequence of `size` bytes. None while either takes time."""
+    def claim(self, request: Request, entries: list[Entry], size: int) -> Hit | Wait:
+        """Brings a match into RAM, and makes room for a sequence of `size` bytes."""
         if missing := [entry for entry in entries if entry.key not in self._ram and not self._holder(entry)]:
             in_ram = self._match(request.chain, [self._ram])
             self._pinned.update(entry.key for entry in in_ram)
@@ -137,10 +137,10 @@ class PrefixCache:
                     if entry.key not in self._loading and not self._load(entry):
                         break
                 if self.in_transit:
-                    return None
+                    return Wait.CACHE
             entries = in_ram
-        if (moved := self._make_room(request, entries, size)) is None:
-            return None
+        if isinstance(moved := self._make_room(request, entries, size), Wait):
+            return moved
 
         from_disk = sum(entry.end - entry.start for entry in entries if entry.key in self._from_disk)
         borrowed = tuple(entry for entry in entries if entry.key not in self._ram)
@@ -188,7 +188,7 @@ class PrefixCache:
         coming = max(other.last_checkpoint(shared), boundary if self._anywhere else 0)
         return other.active and coming > other.computed and coming - cached >= _WORTH_WAITING_FOR
 
-    def _make_room(self, request: Request, entries: list[Entry], size: int) -> list[Entry] | None:
+    def _make_room(self, request: Request, entries: list[Entry], size: int) -> list[Entry] | Wait:
         """Gives the entries that must move into the sequence, since there is no room to copy them."""
         ledger = self._ledger
         held = [entry for entry in entries if entry.key in self._ram]
@@ -198,7 +198,7 @@ class PrefixCache:
         elif ledger.make_room(size - self._size(blocks), Urgency.POLITE):
             moved = blocks
         elif self._could_save_first and request.waited(Wait.CACHE, self._world.now) < _SAVE_SECONDS:
-            return None
+            return Wait.CACHE
         else:
             moved = held
             # Out of the index meanwhile, so that eviction cannot take them.
@@ -207,7 +207,7 @@ class PrefixCache:
             ledger.make_room(size, Urgency.FORCED)
             for entry in held:
                 self._ram.add(entry)
-        return moved if ledger.is_freed(size - self._size(moved), self._runner) else None
+        return moved if ledger.is_freed(size - self._size(moved), self._runner) else Wait.FREED
 
     @property
     def _could_save_first(self) -> bool:
@@ -319,7 +319,7 @@ class PrefixCache:
         elif self._disk and self._world.now - self._silent_since > _DISK_TIMEOUT:
             if self.in_transit:
                 self._disk.give_up()
-            self._unsaved, self._saving, self._loading = {}, {}, {}
+            self._unsaved, self._saving, self._loading, self._silent_since = {}, {}, {}, None
 
     def hear(self, news: Loaded | Missed | Inventory | Stored | NotStored | Lost) -> None:
         match news:

@@ -106,8 +106,8 @@ class Replica:
         if not (reserved := self._reservation(request)):
             # Entries on their way in hold more memory than they will once they have arrived.
             return Wait.CACHE if self.cache.loading else Wait.MEMORY
-        if not (hit := self.cache.claim(request, entries, self._cost(reserved))):
-            return Wait.CACHE
+        if isinstance(hit := self.cache.claim(request, entries, self._cost(reserved)), Wait):
+            return hit
         computed, keys = end_of(hit.entries), tuple(entry.key for entry in hit.entries)
         wanted, periodic = self.cache.checkpoints_for(request), self.cache.needs_checkpoints
         self.sequences[attempt] = Sequence(request, attempt, self.footprint, computed, reserved, wanted, periodic)

@@ -21,7 +21,8 @@ class Wait(Enum):
 
     SLOT = auto()
     MEMORY = auto()
-    CACHE = auto()  # Entries are being loaded, saved or freed.
+    CACHE = auto()  # Entries are being loaded or saved.
+    FREED = auto()  # Another runner has yet to report its room free.
     PREFIX = auto()  # Another sequence is computing its prefix.
 
 
