@@ -21,25 +21,25 @@ class MemoryWatch:
         self._stopped = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def mark(self) -> int:
+    def sample(self) -> int:
         """Takes a sample now, and returns its number."""
         self._samples.append(self._gpu_bytes() if self._on_gpu else self._resident_bytes())
         return len(self._samples) - 1
 
     def peak(self) -> int:
-        self.mark()
+        self.sample()
         return max(self._samples)
 
-    def growth_since(self, mark: int) -> int:
-        self.mark()
-        return max(self._samples[mark:]) - self._samples[mark]
+    def growth_since(self, number: int) -> int:
+        self.sample()
+        return max(self._samples[number:]) - self._samples[number]
 
     def stop(self) -> None:
         self._stopped.set()
 
     def _watch(self) -> None:
         while not self._stopped.wait(INTERVAL):
-            self.mark()
+            self.sample()
 
     def _resident_bytes(self) -> int:
         total = 0

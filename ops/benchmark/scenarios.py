@@ -146,7 +146,7 @@ def long_prompt(a: Attempt) -> Values:
 
 def mixed(a: Attempt) -> Values:
     shorts = [a.texts.prose(SHORT_PROMPT) for _ in range(3)]
-    idle = a.server.memory.mark()
+    idle = a.server.memory.sample()
     streams = [a.server.stream(a.texts.code(a.sizes.very_long), a.sizes.reply, **_endless(a.server))]
     streams[0].wait_for_pieces(1)
     streams += [a.server.stream(prompt, a.sizes.reply) for prompt in shorts]

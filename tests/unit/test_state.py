@@ -7,7 +7,7 @@ from functools import cache
 import mlx.core as mx
 import pytest
 from mlx_lm.models import mamba
-from mlx_lm.models.cache import CacheList, ChunkedKVCache, KVCache
+from mlx_lm.models.cache import CacheList, KVCache
 from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
 
@@ -16,7 +16,7 @@ from lungfish.cache.chain import Chain
 from lungfish.cache.store import Store
 from lungfish.engine.arrays import nbytes, on_cpu
 from lungfish.engine.backends.cuda import generic
-from lungfish.engine.state import AbsentError, Layout, RamTier, setup_of
+from lungfish.engine.state import AbsentError, Layout, RamTier, kinds, setup_of
 from lungfish.memory import malloc
 from lungfish.messages.entry import BLOCK
 from lungfish.messages.shard import Shard
@@ -44,6 +44,10 @@ KINDS = [
 ]
 
 
+class Strange(KVCache):
+    """A class that no kind of state wraps."""
+
+
 class Recached:
     """A llama with other cache classes."""
 
@@ -62,7 +66,7 @@ def model_of(kind):
     if kind == "listed":
         return Recached(lambda: CacheList(KVCache()), lambda cache: cache[0])
     if kind == "unknown":
-        return Recached(lambda: type("Strange", (KVCache,), {})())
+        return Recached(Strange)
     if kind == "mamba":  # No attention at all, so its blocks are empty.
         mx.random.seed(0)
         sizes = {"hidden_size": 16, "intermediate_size": 32, "state_size": 4, "conv_kernel": 4, "time_step_rank": 4}
@@ -96,6 +100,12 @@ def close(a, b):
 
 def keys(entries):
     return [entry.key for entry in entries]
+
+
+def test_every_kind_of_state_has_a_model_here():
+    """A kind that restores wrongly raises nothing, and only changes the reply."""
+    layers = (layer for kind, _ in KINDS for layer in Layout(model_of(kind)).new_state().layers)
+    assert set(map(type, layers)) == {*kinds.KINDS, kinds.Opaque}
 
 
 @pytest.mark.parametrize(("kind", "bits"), KINDS)
@@ -155,7 +165,7 @@ def test_the_layout_says_where_state_can_be_taken_up(kind, reuse):
 
 def test_state_that_cannot_be_copied_is_never_cached():
     def opaque():
-        cache = ChunkedKVCache(1024)
+        cache = Strange()
         cache.helper = object()
         return cache
 
@@ -169,7 +179,7 @@ def test_state_that_cannot_be_copied_is_never_cached():
 
 def test_state_that_is_kept_outside_the_cache_is_never_cached():
     outside = {}
-    model = Recached(lambda: ChunkedKVCache(1024), lambda cache: outside.setdefault(cache, KVCache()))
+    model = Recached(Strange, lambda cache: outside.setdefault(cache, KVCache()))
     assert Layout(model).reuse == "never"
 
 

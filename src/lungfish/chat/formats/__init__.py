@@ -1,7 +1,8 @@
 """The reply syntaxes: how each family of models writes its tool calls.
 
-To add one, put a subclass of `Syntax` in a new module of this package. Nothing else names it. `glm.py` is a short
-example. The front imports these modules, so they must not import jinja2, transformers, llguidance or MLX.
+To add one, put a subclass of `Syntax` in a new module of this package. Nothing else names it. `hermes.py` has JSON
+arguments, and `glm.py` tagged ones. The front imports these modules, so they must not import jinja2, transformers,
+llguidance or MLX.
 """
 
 import importlib
@@ -19,12 +20,12 @@ from lungfish.messages.reply_format import ThoughtMarkers
 
 
 class Syntax(ABC):
-    """A subclass sets `pattern`, `open` and `close`, and writes the three abstract methods. The rest is optional."""
+    """A subclass sets `pattern` and its markers, and writes the abstract methods. A rule is in llguidance's Lark."""
 
     pattern: str  # A regular expression for how its templates render the call probe(key="V0").
     open: str  # The marker before a call. With none, override `read_reply` and `reply_rule`.
     close: str  # The marker after it, or empty.
-    inner_markers: tuple[str, ...] = ()  # Those that may be special tokens, which a grammar otherwise forbids.
+    inner_markers: tuple[str, ...] = ()  # All between those two. A grammar forbids special tokens not listed here.
     stop_tokens: tuple[str, ...] = ()  # Tokens that end a turn of calls.
     reserved: tuple[str, ...] = ()  # Markers that templates look for in a message, and so are hidden in users' text.
     thought: ThoughtMarkers | None = None  # Markers to look for in every template, besides the common ones.
@@ -41,12 +42,12 @@ class Syntax(ABC):
 
     @classmethod
     def recognise(cls, sample: str) -> Self | None:
-        """`sample` is a tool loop as the template renders it, or empty if it cannot."""
+        """`sample` is a tool loop as the template renders it, if that shows a tool's description and result."""
         return cls() if re.search(cls.pattern, sample) else None
 
     @abstractmethod
     def read_call(self, parser: Parser) -> Waiting[None]:
-        """Parses from just after `open` through `close`: one call, or several. May raise `MalformedError`."""
+        """From just after `open`: `start_call`, the arguments but for their closing brace, and `end_call`."""
 
     @abstractmethod
     def head_rule(self, name: str) -> str:

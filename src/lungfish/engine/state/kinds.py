@@ -1,8 +1,8 @@
 """The kinds of state that a layer can keep. Each wraps one of mlx-lm's caches, so that the plain model can run on it.
 
-To add a kind, subclass the nearest one, set its `cache_class`, and list it in `KINDS`. The rest of the engine asks a
-kind only what is defined here. The prompt cache stores a `FullKV`, or a subclass of it, block by block, and every other
-kind as a snapshot.
+A cache that no kind wraps runs as `Opaque`. A kind of its own gives it an exact size and smaller snapshots. To add one,
+subclass `KVState` or `LayerState`, set `cache_class`, write `size` and `invent`, and list it in `KINDS`. Subclass
+`FullKV` only if the cache keeps every token, since that is stored block by block and all others as snapshots.
 """
 
 from dataclasses import dataclass, replace
@@ -91,13 +91,14 @@ class LayerState:
         raise NotImplementedError
 
     def writable(self) -> list[mx.array]:
-        """For a back end's own op, which writes in place, where MLX does not see it. No write may show elsewhere."""
+        """Needed only for a back end's own op, which writes in place unseen by MLX. No write may show elsewhere."""
         raise NotImplementedError
 
     def mark_shared(self) -> None:
         """Others may refer to its arrays from now on."""
 
     def _attributes(self) -> dict[str, Any]:
+        """What a snapshot holds. Override it to leave out what the model will not read again."""
         return dict(vars(self.cache))
 
 
