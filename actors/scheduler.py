@@ -123,5 +123,7 @@ async def main(actor: Actor) -> None:
             with trio.move_on_after(TICK_SECONDS):
                 await due.wait()
             due = trio.Event()
+            if actor.draining.is_set():
+                core.flush()
             core.schedule()
         nursery.cancel_scope.cancel()

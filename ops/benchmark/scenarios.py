@@ -171,7 +171,7 @@ def gap(a: Attempt) -> Values:
 def agent(restarts: bool, a: Attempt) -> Values:
     """Each turn adds the last reply and a piece of a file. The time that the server is down is not counted."""
     messages = [{"role": "system", "content": a.texts.prose(a.sizes.system)}]
-    seconds = 0.0
+    seconds, written = 0.0, _written(a.server)
     for turn in range(TURNS):
         if restarts and turn == TURNS // 2:
             a.server.restart()
@@ -179,7 +179,17 @@ def agent(restarts: bool, a: Attempt) -> Values:
         stream = a.server.stream(messages, a.sizes.reply // 4).finish()
         seconds += time.perf_counter() - stream.sent
         messages.append({"role": "assistant", "content": stream.text})
-    return {Metric(f"{TURNS} agent turns" + (", restarted halfway" if restarts else ""), "s"): seconds}
+    values = {Metric(f"{TURNS} agent turns" + (", restarted halfway" if restarts else ""), "s"): seconds}
+    if isinstance(a.server, Lungfish) and not restarts:  # A restart starts the count again.
+        values[Metric(f"written to disk by {TURNS} agent turns", "MiB")] = (_written(a.server) - written) / MIB
+    return values
+
+
+def _written(server: Server) -> int:
+    if not isinstance(server, Lungfish):
+        return 0
+    server.wait_for_disk()
+    return server.status()["cache"]["written_bytes"]
 
 
 def restart(a: Attempt) -> Values:
@@ -200,7 +210,7 @@ def kill(a: Attempt) -> Values:
     assert isinstance(server, Lungfish)
     prompt = a.texts.prose(LONG_PROMPT)
     server.stream(prompt, 1).finish()
-    server.settle()
+    server.wait_for_disk()
     stream = server.stream(prompt, LONG_PROMPT // 4, **_endless(server))
     stream.wait_for_pieces(8)
     victim = server.actors("runner")[0]["pid"]

@@ -176,8 +176,9 @@ class Lungfish(Server):
         wait_until(lambda: not self.status()["cache"]["unsaved"], "the prompt cache to reach the disk")
 
     def settle(self) -> None:
+        """Checkpoints that wait for their conversation to be idle are left to land when they do, as in real use."""
         self.wait_for_spare()
-        self.wait_for_disk()
+        wait_until(lambda: not self.status()["memory"]["transient"], "the writes under way to end")
 
 
 class MlxLm(Server):

@@ -182,6 +182,7 @@ def _scheduler_families(status: Status) -> Iterator[Metric]:
     yield _family("memory_ceiling_bytes", "What all runners together may hold.", status.memory.ceiling)
     yield _family("memory_bytes", "The ledger.", status.memory.model_dump(exclude={"ceiling"}), "use")
 
+    yield _family("cache_written_bytes_total", "Bytes written to the disk tier.", status.cache.written_bytes)
     tiers = {"ram": status.cache.ram, "disk": status.cache.disk}
     for name, text, field in (
         ("cache_hit_tokens_total", "Prompt tokens that the cache gave.", "hit_tokens"),

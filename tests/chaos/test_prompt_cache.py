@@ -1,5 +1,6 @@
 """The prompt cache on a real server. Cold replies come from no state at all."""
 
+import json
 import random
 import resource
 import shutil
@@ -8,11 +9,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cache
+from statistics import mean
 
 import mlx.core as mx
 import psutil
 import pytest
 from mlx_lm.utils import load_model
+from safetensors import safe_open
 
 from lungfish.cache.files import cache_root
 from lungfish.engine.state import Layout
@@ -24,6 +27,7 @@ from tests.support.server import Server, wait_until
 from tests.support.streams import background, computed, replied, saved
 
 REPLY = 16
+WRITTEN = "lungfish_cache_written_bytes_total"
 NARROW = {"num_attention_heads": 1, "num_key_value_heads": 1}  # Long prompts then cost little.
 STATES = {
     "plain": ("llama", 16),
@@ -129,6 +133,25 @@ def test_warm_replies_equal_cold_ones_from_ram_and_after_every_process_is_killed
         assert reused(server, state, chat(system, question, reply, "And then?")) > 0.9
         assert reused(server, state, chat(system, "Another chat.")) > 0.9
         assert ask(server, chat(system, question))[0] == reply
+
+
+def test_forty_short_turns_write_few_checkpoints_and_survive_a_kill_once_idle(tmp_path):
+    system, turns = words("forty", 300), []
+    with serve("window", tmp_path / "home") as server:
+        for turn in range(40):
+            turns.append(words(turn, 10))
+            turns.append(ask(server, chat(system, *turns), tokens=4)[0])
+        await_saved(server)
+        written = server.status()["cache"]["written_bytes"]
+        [counter] = (line for line in server.http.get("/metrics").text.splitlines() if line.startswith(WRITTEN))
+        assert float(counter.split()[1]) == written
+    sizes = {"block": [], "checkpoint": []}
+    for path in stored(server):
+        with safe_open(path, "np") as file:
+            sizes[json.loads(file.metadata()["entry"])["kind"]].append(path.stat().st_size)
+    assert sum(sizes["checkpoint"]) <= written - sum(sizes["block"]) <= 15 * mean(sizes["checkpoint"])
+    with serve("window", tmp_path / "home") as server:
+        assert reused(server, "window", chat(system, *turns, "And then?")) > 0.9
 
 
 @pytest.fixture(scope="module")

@@ -38,7 +38,8 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once(reuse):
 def test_a_killed_runner_recomputes_only_the_tail(reuse, bound):
     world = Simulation(reuse=reuse)
     client = world.submit(text(5000), 900)
-    world.run_until(lambda: len(client.reply) > 500 and not world.status().cache.unsaved, steps=5)
+    # The checkpoint before the reply waits for the turn to end, and is lost.
+    world.run_until(lambda: len(client.reply) > 500 and world.status().cache.unsaved == 1, steps=5)
     world.kill_runner()
     world.settle()
     assert client.served

@@ -30,7 +30,8 @@ class Store:
         self._cap = cap
         self._tell = tell
         self._folders: dict[str, SetupFolder] = {}
-        self._reported: int | None = None  # The last `DiskUsage`.
+        self._written = 0
+        self._reported: DiskUsage | None = None
         self._last_errno: int | None = None  # The error number of the last failure, until a write succeeds.
 
     @property
@@ -68,6 +69,7 @@ class Store:
         self._make_room(size, chain, parent=(folder.setup, entry.parent))
         folder.claim()
         folder.put(entry, header, packed.payload)
+        self._written += size
         self._last_errno = None
         return True
 
@@ -136,9 +138,9 @@ class Store:
             if error.errno != self._last_errno:
                 log.warning("cannot save to the disk cache", folder=str(self._root), cause=error.strerror)
             self._last_errno = error.errno
-        if self.size != self._reported:
-            self._reported = self.size
-            self._tell(DiskUsage(bytes=self.size))
+        if (usage := DiskUsage(bytes=self.size, written=self._written)) != self._reported:
+            self._reported = usage
+            self._tell(usage)
 
     def _make_room(self, size: int, chain: int, parent: tuple[str, str]) -> None:
         """`chain` is the bytes that the new entry depends on. Nothing is evicted for an entry that cannot fit."""

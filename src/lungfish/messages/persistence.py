@@ -59,7 +59,8 @@ class Lost(Message):
 
 
 class DiskUsage(Message):
-    bytes: int  # All setups together.
+    bytes: int = 0  # All setups together.
+    written: int = 0  # In bytes, since persistence started.
 
 
 Order = Hold | Read | Touch | Delete

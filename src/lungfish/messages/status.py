@@ -50,7 +50,8 @@ class TierStatus(Message):
 class CacheStatus(Message):
     ram: TierStatus
     disk: TierStatus
-    unsaved: int  # Entries that are computed and not yet on disk.
+    unsaved: int  # Entries that are on their way to disk, or wait for their conversation to be idle.
+    written_bytes: int = 0  # To disk, since persistence started.
 
 
 class Counters(Message):

@@ -46,8 +46,16 @@ class Model:
         return self.wanted_behind is not None
 
     @property
+    def computing(self) -> bool:
+        return any(replica.sequences for replica in self.replicas.values())
+
+    @property
     def working(self) -> bool:
-        return any(replica.sequences or replica.cache.unsaved for replica in self.replicas.values())
+        return self.computing or any(replica.cache.unsaved for replica in self.replicas.values())
+
+    def flush(self) -> None:
+        for replica in self.replicas.values():
+            replica.cache.flush()
 
     @property
     def max_running(self) -> int:
@@ -196,18 +204,23 @@ class Models(dict[str, Model]):
                 self._world.to_supervisor(StartModel(model=model.spec))
 
     def stop_idlest(self, spared: Collection[str]) -> bool:
-        if idle := self._idle(spared):
-            self.stop(min(idle, key=lambda model: model.busy_until))
-        return bool(idle)
+        idlest = min(self._idle(spared), key=lambda model: model.busy_until, default=None)
+        return idlest is not None and self._stop_once_saved(idlest)
 
     def stop_idle(self, spared: Collection[str]) -> None:
         """Stops the models that are past `--idle-timeout`."""
         for model in self.values():
-            if model.working:
+            if model.computing:
                 model.busy_until = self._world.now
         if timeout := self._settings.idle_timeout:
             for model in self._idle(spared, seconds=timeout):
-                self.stop(model)
+                self._stop_once_saved(model)
+
+    def _stop_once_saved(self, model: Model) -> bool:
+        model.flush()
+        if saved := not model.working:
+            self.stop(model)
+        return saved
 
     def stop(self, model: Model) -> None:
         self._world.log("stopping model", model=model.name)
@@ -226,7 +239,7 @@ class Models(dict[str, Model]):
     def _idle(self, spared: Collection[str], seconds: float = 0.0) -> list[Model]:
         since = self._world.now - seconds
         loaded = (model for model in self.values() if model.replicas and model.name not in spared)
-        return [model for model in loaded if not model.working and model.busy_until <= since]
+        return [model for model in loaded if not model.computing and model.busy_until <= since]
 
     def _file_bytes(self, spec: ModelSpec) -> int:
         return self._world.weights_on_disk(spec) // self._settings.shards

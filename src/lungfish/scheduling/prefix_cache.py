@@ -10,7 +10,8 @@ from lungfish.memory.ledger import Ledger, Urgency
 from lungfish.messages.entry import BLOCK, ROOT, Entry
 from lungfish.messages.persistence import Inventory, Lost, NotStored, Stored
 from lungfish.messages.runner import Command, Drop, Forget, Hello, Keep, Loaded, Missed, Release, Save
-from lungfish.scheduling.checkpoints import history_end, superseded
+from lungfish.scheduling.checkpoints import history_end, last_turn, superseded, worth_writing
+from lungfish.scheduling.deferred import Deferred
 from lungfish.scheduling.disk import DiskTier
 from lungfish.scheduling.rates import Rates
 from lungfish.scheduling.requests import Request, Wait
@@ -67,6 +68,7 @@ class PrefixCache:
         self._ram = Tier(hello.footprint.entry)
         self._pinned: set[str] = set()  # What waiting requests are about to start from.
         self._from_disk: set[str] = set()  # Loaded, and not yet counted as a hit.
+        self._deferred = Deferred(hello.footprint)
         self._unsaved: dict[str, Entry] = {}  # In the order of writing, so that a chain has no holes.
         self._saving: dict[str, Entry] = {}
         self._loading: dict[str, _Load] = {}
@@ -79,11 +81,13 @@ class PrefixCache:
         for parked in hello.parked:
             chain = Chain(parked.tokens)
             self._release(parked.attempt, chain, len(chain))
+            self._save_later(chain.blocks)
+            self._defer(chain, len(chain), history=0)
 
     @property
-    def entries(self) -> Collection[Entry]:
+    def entries(self) -> Tier:
         """Those of the RAM tier."""
-        return list(self._ram)
+        return self._ram
 
     @property
     def bytes(self) -> int:
@@ -96,7 +100,7 @@ class PrefixCache:
 
     @property
     def unsaved(self) -> int:
-        return len(self._unsaved) + len(self._saving)
+        return len(self._deferred) + len(self._unsaved) + len(self._saving)
 
     @property
     def loading(self) -> bool:
@@ -193,12 +197,14 @@ class PrefixCache:
         ledger = self._ledger
         held = [entry for entry in entries if entry.key in self._ram]
         blocks = [entry for entry in held if entry.kind == "block"]
+        least = size - self._size(blocks)
+        if self._crowds_out_saves(least) and request.waited(Wait.CACHE, self._world.now) < _SAVE_SECONDS:
+            self.flush()
+            return Wait.CACHE
         if size <= ledger.free and ledger.usage().cache <= ledger.cache_limit:
             moved = []
-        elif ledger.make_room(size - self._size(blocks), Urgency.POLITE):
+        elif ledger.make_room(least, Urgency.POLITE):
             moved = blocks
-        elif self._could_save_first and request.waited(Wait.CACHE, self._world.now) < _SAVE_SECONDS:
-            return Wait.CACHE
         else:
             moved = held
             # Out of the index meanwhile, so that eviction cannot take them.
@@ -209,9 +215,13 @@ class PrefixCache:
                 self._ram.add(entry)
         return moved if ledger.is_freed(size - self._size(moved), self._runner) else Wait.FREED
 
-    @property
-    def _could_save_first(self) -> bool:
-        return bool(self._disk and self._disk.open) and any(key in self._ram for key in self._saving | self._unsaved)
+    def _crowds_out_saves(self, size: int) -> bool:
+        """Whether using that much more would evict entries unsaved, or leave no room to copy a checkpoint."""
+        if not (self._disk and self._disk.open):
+            return False
+        waiting = [entry for key in self._not_on_disk_yet if (entry := self._ram.get(key))]
+        copy = max((self._load_size(entry) for entry in waiting if entry.kind == "checkpoint"), default=0)
+        return bool(waiting) and size + copy > self._ledger.obtainable(Urgency.POLITE)
 
     # Keeping what sequences compute
 
@@ -225,13 +235,18 @@ class PrefixCache:
             elif not self._anywhere:
                 self._send(Forget(attempt=sequence.attempt, position=position))
             self._ram.add(entry)
-            self._save_later([entry])
+            self._save_if_worthwhile(sequence, position)
             self._prune(sequence)
+        self._defer(sequence.chain, sequence.computed, history_end(sequence.request.job))
 
     def release(self, sequence: Sequence) -> None:
         """Takes over the state of a halted sequence."""
         self.follow(sequence)
         self._release(sequence.attempt, sequence.chain, sequence.computed)
+        # The disk may have lost the system prompt's since it was taken.
+        self._save_if_worthwhile(sequence, min(sequence.request.job.system_end, sequence.computed))
+        self._save_if_worthwhile(sequence, sequence.computed)
+        self._defer(sequence.chain, sequence.computed, history_end(sequence.request.job))
         self._prune(sequence)
 
     def _release(self, attempt: int, chain: Chain, computed: int) -> None:
@@ -245,9 +260,30 @@ class PrefixCache:
         checkpoints = (entry for tier in self._tiers for entry in tier.checkpoints(chain, computed))
         path = {entry.key: entry for entry in (*entries, *checkpoints)}
         # From the root outwards, so that eviction takes nothing that a later entry needs.
-        used = sorted(path.values(), key=lambda entry: (entry.end, entry.kind == "checkpoint"))
-        self._touch(used)
-        self._save_later(used)
+        self._touch(sorted(path.values(), key=lambda entry: (entry.end, entry.kind == "checkpoint")))
+
+    def _save_if_worthwhile(self, sequence: Sequence, position: int) -> None:
+        """Has the checkpoint there written at once, if it is the system prompt's or saves enough work."""
+        chain = sequence.chain
+        if not (entry := self._ram.get(chain.checkpoint(position).key)):
+            return
+        on_disk = entry.start if self._anywhere else self._last_written(chain, position)
+        size, rate = self._footprint.entry(entry), self._rates.prefill
+        if position == sequence.request.job.system_end or worth_writing(entry, size, on_disk, rate):
+            self._save_later([entry])
+
+    def _last_written(self, chain: Chain, limit: int) -> int:
+        """The end of a chain's last checkpoint that is bound for the disk. One in transit may be in neither tier."""
+        held = [entry for tier in self._tiers for entry in tier.checkpoints(chain, limit)]
+        held += [chain.checkpoint(entry.end) for entry in self._saving.values() if entry.end <= limit]
+        return max((entry.end for entry in held if self._bound_for_disk(entry)), default=0)
+
+    def _defer(self, chain: Chain, computed: int, history: int) -> None:
+        """Has a conversation's last turn written if it goes no further for a while."""
+        held = list(self._ram.checkpoints(chain, computed)) if self._disk else []
+        if turn := last_turn(held, history):
+            unwritten = [entry for entry in turn if not self._bound_for_disk(entry)]
+            self._deferred.replace({entry.key for entry in held}, turn[0].key, unwritten, self._world.now)
 
     def _prune(self, sequence: Sequence) -> None:
         """Each tier is judged by what it holds, so the disk loses no checkpoint before it has the next."""
@@ -271,13 +307,15 @@ class PrefixCache:
         for entry in self._ram:
             if size <= 0:
                 break
-            if entry.key not in spared:
+            if entry.key in spared:
+                self._save_later(self._deferred.take([entry.key]))  # It is next to go.
+            else:
                 victims.append(entry)
                 size -= self._footprint.entry(entry)
         self._drop(victims)
 
     def _spared(self, urgency: Urgency) -> set[str]:
-        return set() if urgency is Urgency.FORCED else {*self._pinned, *self._unsaved, *self._saving}
+        return set() if urgency is Urgency.FORCED else self._pinned | self._not_on_disk_yet
 
     def _drop(self, entries: list[Entry]) -> None:
         self._remove(entries)
@@ -285,6 +323,7 @@ class PrefixCache:
             self._send(Drop(keys=tuple(entry.key for entry in entries)))
 
     def _remove(self, entries: list[Entry]) -> None:
+        self._deferred.take(entry.key for entry in entries)
         for entry in entries:
             self._ram.remove(entry.key)
             self._from_disk.discard(entry.key)
@@ -295,6 +334,9 @@ class PrefixCache:
 
     def transfer(self, start_new: bool) -> None:
         """Writes behind and warms, as far as the window and the ledger allow. Requests the loads that have room."""
+        self._save_later(self._deferred.take_due(self._world.now))
+        if self._deferred and self._crowds_out_saves(0):  # A sequence that grows does not wait for the disk.
+            self.flush()
         if not (self._disk and self._disk.open):
             return
         if start_new:
@@ -309,6 +351,10 @@ class PrefixCache:
         for load in waiting:
             load.requested = True
             self._disk.read(load.entry, self._runner)
+
+    def flush(self) -> None:
+        """Has the checkpoints that wait for a next turn written now."""
+        self._save_later(self._deferred.take_due())
 
     def expire(self, runner_is_slow: bool) -> None:
         """Gives up on a disk that has stopped answering. The cost is a miss."""
@@ -345,9 +391,17 @@ class PrefixCache:
         self._unsaved, self._saving, self._loading = self._saving | self._unsaved, {}, {}
 
     def _save_later(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            if self._disk and entry.key not in self._disk.tier and entry.key not in self._saving:
-                self._unsaved.setdefault(entry.key, entry)
+        if self._disk:
+            self._unsaved |= {entry.key: entry for entry in entries if not self._bound_for_disk(entry)}
+
+    def _bound_for_disk(self, entry: Entry) -> bool:
+        """Whether it is there already, or in line."""
+        key = entry.key
+        return bool(self._disk and key in self._disk.tier) or key in self._unsaved or key in self._saving
+
+    @property
+    def _not_on_disk_yet(self) -> set[str]:
+        return {*(entry.key for entry in self._deferred), *self._unsaved, *self._saving}
 
     def _save(self, disk: DiskTier) -> None:
         while entry := next(iter(self._unsaved.values()), None):

@@ -2,6 +2,7 @@
 
 from lungfish.memory.capacity import STANDARD_RUNNING
 from lungfish.memory.ledger import Usage
+from lungfish.messages.persistence import DiskUsage
 from lungfish.messages.status import (
     CacheStatus,
     Counters,
@@ -19,7 +20,7 @@ from lungfish.scheduling.sequence import Sequence
 from lungfish.settings import Settings
 
 
-def report(settings: Settings, models: Models, requests: Requests, disks: list[DiskTier], disk_bytes: int) -> Status:
+def report(settings: Settings, models: Models, requests: Requests, disks: list[DiskTier], disk: DiskUsage) -> Status:
     replicas = models.replicas
     running = [_running(replica, sequence) for replica in replicas for sequence in replica.sequences.values()]
     memory = _memory(models)
@@ -43,8 +44,9 @@ def report(settings: Settings, models: Models, requests: Requests, disks: list[D
             ram=tier(
                 memory.cache, ram_limit, sum(len(replica.cache.entries) for replica in replicas), totals["ram_tokens"]
             ),
-            disk=tier(disk_bytes, settings.disk_cache, sum(len(each.tier) for each in disks), totals["disk_tokens"]),
+            disk=tier(disk.bytes, settings.disk_cache, sum(len(each.tier) for each in disks), totals["disk_tokens"]),
             unsaved=sum(replica.cache.unsaved for replica in replicas),
+            written_bytes=disk.written,
         ),
         counters=Counters(**{name: totals[name] for name in Counters.model_fields}),
     )

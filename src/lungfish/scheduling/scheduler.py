@@ -36,7 +36,7 @@ class Scheduler:
         self._world = world
         self._settings = settings
         self._dispatcher = Dispatcher(world, settings, self.models, self.requests)
-        self._disk_bytes = 0
+        self._disk_usage = persistence.DiskUsage()
         self._starting_up = not running.restarted
         self.models.add(settings.model)
         for spec in running.models:
@@ -47,6 +47,11 @@ class Scheduler:
     @property
     def flushed(self) -> bool:
         return not any(model.working for model in self.models.values())
+
+    def flush(self) -> None:
+        """Has all that waits written now. `flushed` tells when it has been."""
+        for model in self.models.values():
+            model.flush()
 
     def schedule(self) -> None:
         """Also to be called a few times a second, since some decisions wait on time."""
@@ -119,7 +124,7 @@ class Scheduler:
                 self.requests[id].pause(paused)
             case front.Inspect():
                 self._world.to_front(
-                    report(self._settings, self.models, self.requests, list(self.disks.values()), self._disk_bytes)
+                    report(self._settings, self.models, self.requests, list(self.disks.values()), self._disk_usage)
                 )
 
     def _open(self, spec: ModelSpec) -> None:
@@ -210,7 +215,7 @@ class Scheduler:
     def from_disk(self, news: persistence.News) -> None:
         self.due = True
         if isinstance(news, persistence.DiskUsage):
-            self._disk_bytes = news.bytes
+            self._disk_usage = news
         elif disk := self.disks.get(news.setup):
             disk.hear(news)
             for replica in self.models.replicas:
