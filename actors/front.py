@@ -5,26 +5,37 @@ import trio
 from lungfish.api.server import HttpServer
 from lungfish.front.front import Front
 from lungfish.messages.admission import TO_ADMISSION
-from lungfish.messages.control import ActorList
+from lungfish.messages.control import Accept, ActorList, HandedOver, HandOver
 from lungfish.messages.scheduler import TO_SCHEDULER
 from lungfish.supervision.actor import Actor
 
 
 async def main(actor: Actor) -> None:
-    assert actor.listener is not None
+    assert actor.sockets is not None
+    inherited = actor.sockets.connections
     front = Front(actor.settings)
-    server = HttpServer(front, actor.listener, actor.worked)
+    server = HttpServer(front, actor.sockets.listener, actor.worked)
 
-    async def follow_actors() -> None:
+    async def hand_over() -> None:
+        await server.hand_over(actor.keep)
+        actor.tell(HandedOver())
+
+    async def hear_supervisor() -> None:
         async for notice in actor.notices:
-            if isinstance(notice, ActorList):
-                front.update_actors(notice)
+            match notice:
+                case ActorList():
+                    front.update_actors(notice)
+                case Accept(restarted=restarted):
+                    if restarted:
+                        front.catch_up()
+                    nursery.start_soon(server.run, inherited)
+                case HandOver():
+                    nursery.start_soon(hand_over)
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(actor.serve, TO_ADMISSION, front.admission.attach)
         nursery.start_soon(actor.serve, TO_SCHEDULER, front.scheduler.attach)
-        nursery.start_soon(follow_actors)
-        nursery.start_soon(server.run)
+        nursery.start_soon(hear_supervisor)
         nursery.start_soon(front.warm_up)
         actor.ready()
         await actor.draining.wait()

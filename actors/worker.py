@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import trio
 
-from lungfish.supervision.actor import STOP_SIGNALS
+from lungfish.supervision.handover import STOP_SIGNALS
 from lungfish.supervision.worker import Worker
 
 

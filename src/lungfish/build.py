@@ -1,18 +1,19 @@
 """Which code this is. The version number stays the same over many changes, so it cannot tell."""
 
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import xxhash
 
+PACKAGE = Path(__file__).parent
+
 _SOURCES = ("*.py", "*.c", "*.h", "*.cu", "*.cuh")
 
 
-@cache
-def build_id() -> str:
-    """A hash of the sources. It is the same in a checkout and in a wheel, on any machine."""
-    package = Path(__file__).parent
+def hash_sources(package: Path) -> str:
+    """It is the same in a checkout and in a wheel, on any machine."""
     # In a checkout `actors` is a link, which a recursive search does not follow.
     files = {
         *(file for pattern in _SOURCES for file in package.rglob(pattern)),
@@ -24,6 +25,40 @@ def build_id() -> str:
     return digest.hexdigest()
 
 
+@cache
+def build_id() -> str:
+    """Of the sources as they were at the first call."""
+    return hash_sources(PACKAGE)
+
+
 def versions() -> str:
-    """All that two processes must share to compute alike and to understand each other."""
-    return f"lungfish {version('lungfish')} (build {build_id()}), mlx {version('mlx')}, mlx-lm {version('mlx-lm')}"
+    """All that two processes must share to compute alike and to understand each other. Fixed at the first call."""
+    return _describe(build_id(), *_first_releases())
+
+
+def installed_versions() -> str:
+    """What `versions` would give in a new process."""
+    with suppress(OSError):
+        return _describe(hash_sources(PACKAGE), *_releases())
+    return "an install that is being changed"
+
+
+def libraries_changed() -> bool:
+    return _releases()[1:] != _first_releases()[1:]
+
+
+def _describe(build: str, lungfish: str, mlx: str, mlx_lm: str) -> str:
+    return f"lungfish {lungfish} (build {build}), mlx {mlx}, mlx-lm {mlx_lm}"
+
+
+def _releases() -> tuple[str, str, str]:
+    return _release("lungfish"), _release("mlx"), _release("mlx-lm")
+
+
+_first_releases = cache(_releases)
+
+
+def _release(name: str) -> str:
+    with suppress(PackageNotFoundError):
+        return version(name)
+    return "missing"  # As it is for a moment during an upgrade.

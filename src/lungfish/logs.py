@@ -41,13 +41,17 @@ def configure_logging(settings: LogSettings, role: str) -> None:
     )
 
 
-def send_output_to(path: Path) -> None:
-    """Appends all output of this process and its children to `path`, native libraries' too, and keeps it bounded."""
+def open_log(path: Path) -> int:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
     except OSError as error:
         raise StartupError(f"Cannot write to --log-file {path}: {error.strerror}.") from None
+
+
+def send_output_to(path: Path) -> None:
+    """Appends all output of this process and its children to `path`, native libraries' too, and keeps it bounded."""
+    file = open_log(path)
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
         os.dup2(file, stream.fileno())

@@ -1,6 +1,8 @@
 """A real `lungfish serve` in its own process group, on a free loopback port."""
 
+import compileall
 import contextlib
+import functools
 import json
 import os
 import re
@@ -12,6 +14,8 @@ from pathlib import Path
 
 import httpx
 import psutil
+
+from lungfish.build import PACKAGE
 
 PATIENCE = 120
 # Without -P, this folder's http.py would hide the standard library's.
@@ -25,6 +29,13 @@ def wait_until(condition, what="a condition", timeout=PATIENCE):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.02)
     return value
+
+
+@functools.cache
+def compile_sources():
+    """As pip would. Each server's children run from a copy of the package, and would otherwise compile it afresh."""
+    for folder in (PACKAGE, PACKAGE / "actors"):
+        compileall.compile_dir(folder, quiet=2)
 
 
 def environment(home, changes=None):
@@ -41,6 +52,7 @@ class Server:
     """Use it in a `with`. `env` changes its variables. Only one that is `gated` has a `gate`."""
 
     def __init__(self, model, *flags, home, env=None, api_key=None, gated=False):
+        compile_sources()
         self.home = Path(home)
         self.home.mkdir(parents=True, exist_ok=True)
         self._output = self.home.parent / f"{self.home.name}-{time.monotonic_ns()}.log"

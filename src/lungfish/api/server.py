@@ -1,12 +1,13 @@
-"""Hypercorn on the supervisor's socket: accepting connections, dropping stalled ones, and draining."""
+"""Hypercorn on the supervisor's socket: accepting connections, dropping stalled ones, draining and handing over."""
 
 import logging
-import resource
+import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, cast
 
+import h11
 import structlog
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
@@ -17,17 +18,17 @@ from hypercorn.trio.worker_context import WorkerContext
 from lungfish.api.routes import NURSERY, App
 from lungfish.front.front import Front
 from lungfish.front.waiters import Waiters
-from lungfish.supervision.listener import is_loopback
+from lungfish.supervision.listener import allow_connections, is_loopback
 
 log = structlog.get_logger()
 
-SPARE_CONNECTIONS = 1024  # Besides one for each place in the queue.
 STALL_TIMEOUT = 30.0  # A client that takes no bytes for this long is dropped.
 _SEND_BYTES = 1 << 14
 _LINGER_TIMEOUT = 2.0
 # Longer than clients keep an idle connection, so that the server never closes one as a request arrives.
 _IDLE_TIMEOUT = 95
 _STOP_TIMEOUT = 1.0  # Seconds for replies that are cut short to send their error.
+_POLL_SECONDS = 0.01
 
 
 class HttpServer:
@@ -37,24 +38,48 @@ class HttpServer:
         self._worked = worked  # Called after each answer.
         self._app = App(front, loopback=is_loopback(listener))
         self._config = _config()
-        self._context = WorkerContext(max_requests=None)
-        connections = front.settings.max_queued_requests + SPARE_CONNECTIONS
-        self._free_connections = trio.Semaphore(connections)
-        _allow_descriptors(connections + 64)
+        self._most_connections = allow_connections(front.settings)
+        self._connections: set[_Connection] = set()
+        self._closed = Waiters()
+        self._accepting = trio.CancelScope()
         self._answering = 0
         self._answered = Waiters()
 
-    async def run(self) -> None:
+    async def run(self, inherited: Iterable[socket.socket] = ()) -> None:
         """Connections past the limit wait in the socket's backlog."""
+
+        def serve(stream: trio.SocketStream) -> None:
+            connection = _Connection(stream, ASGIWrapper(self._answer), self._config)
+            self._connections.add(connection)
+            nursery.start_soon(self._serve, connection)
+
         async with trio.open_nursery() as nursery:
-            while True:
-                await self._free_connections.acquire()
-                try:
-                    nursery.start_soon(self._serve, await self._listener.accept())
-                except OSError as error:
-                    log.warning("cannot accept a connection", error=str(error))
-                    self._free_connections.release()
-                    await trio.sleep(0.1)
+            for each in inherited:
+                serve(trio.SocketStream(trio.socket.from_stdlib_socket(each)))
+            with self._accepting:
+                while True:
+                    await self._closed.until(lambda: len(self._connections) < self._most_connections)
+                    try:
+                        serve(await self._listener.accept())
+                    except OSError as error:
+                        log.warning("cannot accept a connection", error=str(error))
+                        await trio.sleep(0.1)
+
+    async def hand_over(self, keep: Callable[[socket.socket], None]) -> None:
+        """Gives up each connection between two requests. Closing one could lose a request that is on its way.
+
+        New requests are served until those now live have finished, so that one long reply does not hold them up.
+        """
+        for connection, begun in [(each, each.begun) for each in self._connections]:
+            while connection in self._connections and not connection.idle and connection.begun == begun:  # noqa: ASYNC110
+                await trio.sleep(_POLL_SECONDS)
+        log.info("new requests wait for the restart")
+        self._accepting.cancel()
+        await trio.sleep(_POLL_SECONDS)  # A connection may just have been accepted.
+        while self._connections:
+            for connection in list(self._connections):
+                await connection.hand_over(keep)
+            await trio.sleep(_POLL_SECONDS)
 
     async def drain(self) -> None:
         """Refuses new work, and returns once each reply has finished or, after the timeout, has sent an error."""
@@ -67,18 +92,16 @@ class HttpServer:
         with trio.move_on_after(seconds):
             await self._answered.until(lambda: not self._answering)
 
-    async def _serve(self, stream: trio.SocketStream) -> None:
-        connection = _Connection(stream)
+    async def _serve(self, connection: "_Connection") -> None:
         try:
-            with connection.scope:
-                await TCPServer(ASGIWrapper(self._answer), self._config, self._context, {}, cast(Any, connection)).run()
-            await connection.linger()
+            await connection.serve()
         except Exception as error:
             # Hypercorn raises when a client leaves just as the headers are written.
             (log.debug if connection.scope.cancel_called else log.warning)("connection failed", exc_info=error)
         finally:
-            stream.socket.close()
-            self._free_connections.release()
+            connection.socket.close()
+            self._connections.remove(connection)
+            self._closed.wake()
 
     async def _answer(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
@@ -105,15 +128,60 @@ class _Connection:
     its request for ever. It also holds a closed connection's descriptor until the idle timeout. This fixes both.
     """
 
-    def __init__(self, stream: trio.SocketStream) -> None:
+    def __init__(self, stream: trio.SocketStream, app: ASGIWrapper, config: Config) -> None:
         self.socket = stream.socket
         self.scope = trio.CancelScope()  # Around all that serves it. Cancelled when either side is done.
+        self.begun = 0  # Requests.
         self._stream = stream
+        self._context = WorkerContext(max_requests=None)
+        self._server = TCPServer(app, config, self._context, {}, cast(Any, self))
+        self._held = False  # It begins no further request.
+        self._handed_over = False
+
+    @property
+    def idle(self) -> bool:
+        """Every request that has been read, even in part, is answered."""
+        if parser := self._parser:
+            return parser.our_state is parser.their_state is h11.IDLE and not parser.trailing_data[0]
+        return self._protocol is None or getattr(self._protocol, "idle", True)
+
+    @property
+    def _protocol(self) -> object:
+        """None until Hypercorn has started on it."""
+        return self._server.protocol.protocol if hasattr(self._server, "protocol") else None
+
+    @property
+    def _parser(self) -> h11.Connection | None:
+        """Only HTTP/1 has one."""
+        parser = getattr(self._protocol, "connection", None)
+        return parser if isinstance(parser, h11.Connection) else None
+
+    async def serve(self) -> None:
+        with self.scope:
+            await self._server.run()
+        if not self._handed_over:
+            await self._linger()
+
+    async def hand_over(self, keep: Callable[[socket.socket], None]) -> None:
+        """Leaves the next request unread. To be called again until the present one is answered."""
+        self._held = True
+        if self._protocol and not self._parser:
+            await self._context.terminated.set()  # HTTP/2 has state that cannot move, so Hypercorn winds it down.
+        elif self._parser and self.idle and not self.scope.cancel_called:
+            keep(socket.socket(fileno=os.dup(self.socket.fileno())))
+            self._handed_over = True
+            self.scope.cancel()
 
     async def receive_some(self, max_bytes: int) -> bytes:
-        with suppress(trio.BrokenResourceError):
-            if data := await self._stream.receive_some(max_bytes):
-                return bytes(data)
+        with suppress(OSError):
+            if await self.socket.recv(1, socket.MSG_PEEK):
+                parser = self._parser
+                if self.idle or (parser and parser.their_state is h11.DONE):
+                    if self._held and parser:
+                        await trio.sleep_forever()
+                    self.begun += 1
+                # With no checkpoint from here to the parser, a byte is always either in the socket or known to `idle`.
+                return os.read(self.socket.fileno(), max_bytes)
         self.scope.cancel()
         await trio.lowlevel.checkpoint()
         return b""
@@ -134,7 +202,7 @@ class _Connection:
     async def aclose(self) -> None:
         self.scope.cancel()
 
-    async def linger(self) -> None:
+    async def _linger(self) -> None:
         """Closing on unread bytes would reset the connection, and lose the refusal of a body that is still coming."""
         with trio.move_on_after(_LINGER_TIMEOUT), suppress(trio.BrokenResourceError):
             await self._stream.send_eof()
@@ -176,11 +244,3 @@ def _config() -> Config:
     config.errorlog = logging.Logger("hypercorn", logging.WARNING)
     config.errorlog.addHandler(_ToStructlog())
     return config
-
-
-def _allow_descriptors(wanted: int) -> None:
-    """macOS starts a process with 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

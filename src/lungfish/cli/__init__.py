@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
@@ -12,10 +13,25 @@ if TYPE_CHECKING:
     import typer
 
 # Each is a module here, with a function of the same name or, for a group of commands, a typer `app`.
-COMMANDS = ("serve", "launch", "models", "pull", "status", "doctor", "service", "cache", "placement", "worker")
+COMMANDS = (
+    "serve",
+    "launch",
+    "models",
+    "pull",
+    "status",
+    "restart",
+    "doctor",
+    "service",
+    "cache",
+    "placement",
+    "worker",
+)
+_UNLISTED = ("serve-check",)
 
 
 def main() -> NoReturn:
+    if sys.argv[1:2] == ["serve"]:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])  # Until `serve` can tell what one means.
     import typer
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -47,12 +63,13 @@ def _application(named: list[str]) -> "typer.Typer":
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(root.lungfish)
-    for name in [name for name in named if name in COMMANDS] or COMMANDS:
-        module = import_module(f"lungfish.cli.{name}")
+    for name in [name for name in named if name in COMMANDS + _UNLISTED] or COMMANDS:
+        identifier = name.replace("-", "_")
+        module = import_module(f"lungfish.cli.{identifier}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            app.command(name)(getattr(module, name))
+            app.command(name)(getattr(module, identifier))
     return app
 
 

@@ -26,7 +26,8 @@ def publishing(home: Path, key_file: Path | None) -> Iterator[Callable[[str], No
     def publish(url: str) -> None:
         record = {"version": 1, "url": url, "pid": os.getpid(), "key_file": key_file and str(key_file)}
         with contextlib.suppress(OSError):  # A full disk is no reason not to serve.
-            (home / _SERVER_FILE).write_text(json.dumps(record))
+            if published(home) != record:  # After a restart, a command may be reading it.
+                (home / _SERVER_FILE).write_text(json.dumps(record))
 
     try:
         yield publish

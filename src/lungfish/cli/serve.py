@@ -2,7 +2,9 @@
 
 import inspect
 import json
+import os
 import shlex
+import signal
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,10 @@ from lungfish.cli import running
 from lungfish.cli.flags import Flags
 from lungfish.cli.progress import Bar
 from lungfish.errors import StartupError
+from lungfish.models.weights import HubUnreachableError
 from lungfish.settings import Settings
+from lungfish.supervision.handover import HANDOVER_VARIABLE, Handover
+from lungfish.supervision.terminal import Terminal
 
 
 def serve(**values: Any) -> None:
@@ -24,40 +29,58 @@ def serve(**values: Any) -> None:
 
     Example: lungfish serve --model Qwen3.5-9B --memory-budget 12GiB
     """
-    from lungfish.logs import send_output_to  # Imported here, like the supervisor, to keep --help quick.
+    inherited = Handover.take(HANDOVER_VARIABLE)
+    environment, terminal = dict(os.environ), Terminal(inherited)
+    signal.signal(signal.SIGHUP, lambda *_: terminal.hang_up())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+
+    from lungfish.build import versions  # Imported here, like the rest, to keep --help quick.
+
+    versions()  # Before the imports, so that an upgrade in the middle of them is noticed.
+
+    from lungfish.actors import supervisor
+    from lungfish.logs import configure_logging, send_output_to
+    from lungfish.supervision.code_copy import running_from_copy
 
     flags = Flags(**values)
     make_home(flags.home)
     if flags.log_file:
         send_output_to(flags.log_file)
-    settings = prepare(flags)
+    configure_logging(flags, "supervisor")
+    with running_from_copy(flags.home), running.publishing(flags.home, flags.api_key_file) as publish:
+        settings = prepare(flags, download=not inherited)
 
-    from lungfish.actors import supervisor
-
-    with running.publishing(settings.home, flags.api_key_file) as publish:
-
-        def on_ready(url: str) -> None:
+        def on_ready(url: str, restarted: bool) -> None:
             publish(url)
-            print(_greeting(url, settings), flush=True)
+            if not restarted:
+                print(_greeting(url, settings), flush=True)
 
-        raise typer.Exit(supervisor.run(settings, on_ready))
+        raise typer.Exit(supervisor.run(settings, environment, inherited, terminal, on_ready))
 
 
 # typer reads the flags from here.
 serve.__signature__ = inspect.signature(Flags)  # type: ignore[attr-defined]
 
 
-def prepare(flags: Flags) -> Settings:
+def prepare(flags: Flags, download: bool = True) -> Settings:
     """Checks all that can be checked without loading the model, and downloads it if need be."""
     import structlog
 
     from lungfish.logs import configure_logging
 
+    if not download:
+        os.environ["HF_HUB_OFFLINE"] = "1"
     flags.key()
     configure_logging(flags, "supervisor")
     resolver = flags.resolver(structlog.get_logger().warning)
-    with Bar() as bar:
-        return flags.settings(resolver.resolve(flags.model, flags.model_overrides, bar.show))
+    try:
+        with Bar() as bar:
+            return flags.settings(resolver.resolve(flags.model, flags.model_overrides, bar.show))
+    except HubUnreachableError:
+        if download:
+            raise
+        name = flags.model or "The model"
+        raise StartupError(f"{name} is not downloaded, and a restart downloads nothing. Run `lungfish pull`.") from None
 
 
 def make_home(home: Path) -> None:

@@ -49,6 +49,7 @@ def worker(
     from lungfish.cluster import secret
     from lungfish.cluster.nodes import this_node
     from lungfish.logs import configure_logging
+    from lungfish.supervision.code_copy import running_from_copy
     from lungfish.supervision.worker import Worker
 
     make_home(home)
@@ -57,7 +58,7 @@ def worker(
     secret_file = flags.secret_file or secret.own_secret_file(home)
     node, folders = this_node(flags.memory_budget, flags.rdma), tuple(model or ())
     this_worker = Worker(node, home, secret.read_secret(secret_file), folders, flags.memory_budget, trust_remote_code)
-    with listen(host, port) as listener:
+    with listen(host, port) as listener, running_from_copy(home):
         host, port = listener.getsockname()[:2]
         greeting = _greeting(host, port, secret_file)
         actor.run(this_worker, listener, lambda: print(greeting, flush=True))

@@ -12,10 +12,12 @@ from lungfish import models
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.errors import StartupError
 from lungfish.front.admission import AdmissionClient
+from lungfish.front.backlog import Backlog
 from lungfish.front.scheduler import SchedulerClient
 from lungfish.front.stream import GenerationRequest, RefusedError, Stopping, Stream
 from lungfish.messages.admission import Admit, Admitted, Count, Counted
 from lungfish.messages.control import ActorList, ActorStatus
+from lungfish.messages.footprint import Capacity
 from lungfish.messages.refusal import Broken
 from lungfish.metrics import Metrics
 from lungfish.settings import ModelSpec, Settings
@@ -29,6 +31,7 @@ class Front:
         self.metrics = Metrics()
         self.actors: tuple[ActorStatus, ...] = ()
         self._draining = False
+        self._backlog = Backlog()
         self._arrivals = itertools.count()
         self._vocabularies: dict[Path, Vocabulary] = {}
         self._loading = trio.Lock()
@@ -55,8 +58,10 @@ class Front:
         with closing(stream), self._in_progress(stream.stop):
             task_status.started(stream)
             try:
-                stream.start(request, await self._admit(id, spec, request), await self._vocabulary(spec))
-                await self.scheduler.serve(spec, stream)
+                capacity = await self.scheduler.capacity(spec)
+                async with self._backlog.turn(capacity.max_running + self.settings.max_queued_requests):
+                    stream.start(request, await self._admit(id, spec, capacity, request), await self._vocabulary(spec))
+                    await self.scheduler.serve(spec, stream)
             except Exception as error:
                 stream.fail(error)
 
@@ -64,6 +69,10 @@ class Front:
         """Loads the vocabulary ahead of the first request. If this fails, so does that request, with the reason."""
         with suppress(RefusedError):
             await self._vocabulary(self.settings.model)
+
+    def catch_up(self) -> None:
+        """The next requests have waited through a restart."""
+        self._backlog.open()
 
     def drain(self) -> None:
         """Refuses new requests, and lets the others go on."""
@@ -88,11 +97,11 @@ class Front:
             raise RefusedError(Stopping())
         return self.scheduler.as_opened(models.lookup(request.model, self.settings))
 
-    async def _admit(self, id: str, spec: ModelSpec, request: GenerationRequest) -> Admitted:
+    async def _admit(self, id: str, spec: ModelSpec, capacity: Capacity, request: GenerationRequest) -> Admitted:
         question = Admit(
             id=id,
             model=spec,
-            capacity=await self.scheduler.capacity(spec),
+            capacity=capacity,
             prompt=request.prompt,
             max_tokens=request.max_tokens,
             sampling=request.sampling,

@@ -56,6 +56,24 @@ class Drain(Message):
     """Finish the work in progress, then return."""
 
 
+class Accept(Message):
+    """Lets the front begin to read requests."""
+
+    restarted: bool  # Some have been waiting, perhaps more than the queue holds.
+
+
+class HandOver(Message):
+    """Has the front finish its replies and give up its connections, for a restart."""
+
+
+class Kept(Message):
+    """A client's connection for the next front, whose socket comes on the side channel."""
+
+
+class HandedOver(Message):
+    """The front has no connection left."""
+
+
 class Heartbeat(Message):
     worked: bool  # It did useful work since the last one.
 
@@ -97,6 +115,8 @@ class ResetBackoff(Message):
     runner: int
 
 
-Notice = Assign | ActorList | Running | ModelFailed
+Notice = Assign | ActorList | Running | ModelFailed | Accept | HandOver
 ToChild = Wire | Drain | Notice
-FromChild = Heartbeat | Wired | StandingBy | Ready | Stalled | Fatal | StartModel | StopModel | ResetBackoff
+FromChild = (
+    Heartbeat | Wired | StandingBy | Ready | Stalled | Fatal | StartModel | StopModel | ResetBackoff | Kept | HandedOver
+)

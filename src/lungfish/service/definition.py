@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lungfish.errors import StartupError
 
+PROGRAM = (sys.executable, "-P", "-m", "lungfish")  # -P keeps the working directory's files from being imported.
 KEY_FILE = "api-key"  # In the home folder.
 STOP_SECONDS = 120  # Well past the standard --drain-timeout.
 
@@ -56,9 +57,7 @@ def define(arguments: Sequence[str], variables: Mapping[str, str]) -> Service:
     relative = any(_is_relative_path(text.partition("=")[2] if text.startswith("--") else text) for text in texts)
     outputs = [*(_take(flag, arguments)[0] for flag in _OUTPUT_FLAGS), *map(environment.get, _OUTPUT_VARIABLES)]
     relative |= any(path and not path.startswith(("/", "~")) for path in outputs)
-    # -P keeps the working directory's files from being imported.
-    command = (sys.executable, "-P", "-m", "lungfish", "serve", *arguments)
-    return Service(command, home, environment, Path.cwd() if relative else None, key)
+    return Service((*PROGRAM, "serve", *arguments), home, environment, Path.cwd() if relative else None, key)
 
 
 def save_key(service: Service) -> None:

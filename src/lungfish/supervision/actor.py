@@ -17,6 +17,7 @@ from typing import NoReturn, get_args
 import structlog
 import trio
 
+from lungfish.build import build_id
 from lungfish.errors import StartupError, TooEarlyError, first_error
 from lungfish.link import Link, open_link
 from lungfish.logs import configure_logging
@@ -26,6 +27,7 @@ from lungfish.messages.control import (
     Fatal,
     FromChild,
     Heartbeat,
+    Kept,
     Notice,
     Ready,
     Stalled,
@@ -36,10 +38,10 @@ from lungfish.messages.control import (
 )
 from lungfish.messages.ends import ActorName, End, In, Out, Role
 from lungfish.settings import Settings
+from lungfish.supervision.handover import SIGNALS, adopt
+from lungfish.supervision.listener import Sockets
 
 log = structlog.get_logger()
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _TO_SUPERVISOR = End[FromChild, ToChild](peer="supervisor", receives=ToChild)
 _MAX_PENDING = 256  # Links and notices that an actor has yet to take up.
@@ -51,12 +53,20 @@ _NewLink = tuple[ActorName, socket.socket]
 class Actor:
     """What an actor's `main` is given. Its loop sends the heartbeats, so slow work belongs in a thread."""
 
-    def __init__(self, settings: Settings, control: Link[FromChild, ToChild], listener: socket.socket | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        control: Link[FromChild, ToChild],
+        side_channel: socket.socket,
+        sockets: Sockets | None,
+    ) -> None:
         self.settings = settings
-        self.listener = listener  # Only the front has one.
+        self.sockets = sockets  # Only the front has them.
         self.draining = trio.Event()
         self._notify, self.notices = trio.open_memory_channel[Notice](_MAX_PENDING)
         self._control = control
+        self._side_channel = side_channel
+        self._kept: list[socket.socket] = []
         self._new_links = {role: trio.open_memory_channel[_NewLink](_MAX_PENDING) for role in get_args(Role)}
         self._worked = False
         self._beats_left: float | None = None
@@ -66,6 +76,12 @@ class Actor:
 
     def ready(self) -> None:
         self.tell(Ready())
+
+    def keep(self, connection: socket.socket) -> None:
+        """Gives the supervisor a client's connection, for the front that follows a restart."""
+        socket.send_fds(self._side_channel, [b"."], [connection.fileno()])
+        self._kept.append(connection)  # macOS may discard a socket that is closed while in transit.
+        self.tell(Kept())
 
     async def assignment(self) -> Assign:
         """Waits as a spare, with the imports done, until the supervisor needs a runner."""
@@ -107,16 +123,15 @@ class Actor:
             async for peer, connection in new_links:
                 await nursery.start(handle, peer, connection)
 
-    async def _receive_control(self, side_channel: socket.socket) -> None:
+    async def _receive_control(self) -> None:
         async for message in self._control:
             match message:
                 case Wire(peer=peer):
                     # The socket was sent before the message, so this does not block.
-                    [descriptor] = socket.recv_fds(side_channel, 1, 1)[1]
-                    os.set_inheritable(descriptor, False)
+                    [descriptor] = socket.recv_fds(self._side_channel, 1, 1)[1]
                     self.tell(Wired())
                     new_links, _ = self._new_links[peer.role]
-                    new_links.send_nowait((peer, socket.socket(fileno=descriptor)))
+                    new_links.send_nowait((peer, adopt(descriptor)))
                 case Drain():
                     self.draining.set()
                 case _:
@@ -135,24 +150,27 @@ class Actor:
 
 
 def run_child(
+    build: str,
     role: Role,
     settings_json: str,
     control: socket.socket,
     side_channel: socket.socket,
-    listener: socket.socket | None,
+    sockets: Sockets | None,
     gpu: str | None,
 ) -> NoReturn:
     """The entry point of every child process."""
     # A terminal or a service manager signals the whole group. The supervisor alone decides the order of stopping.
-    for number in STOP_SIGNALS:
+    for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    if build != build_id():  # The supervisor has no copy of its code, or has lost it.
+        print(f"lungfish: This {role} is of another build than its supervisor.", file=sys.stderr)
+        _exit(1)
     if sys.platform == "linux":
         # The closed control link covers every case but a child that is frozen when the supervisor dies.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # A subprocess, such as a compiler, could otherwise hold these open after this process has died.
-    for inherited in (control, side_channel, listener):
-        if inherited:
-            inherited.set_inheritable(False)
+    for inherited in (control, side_channel, *([sockets.listener, *sockets.connections] if sockets else [])):
+        inherited.set_inheritable(False)
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     settings = Settings.model_validate_json(settings_json)
@@ -160,8 +178,8 @@ def run_child(
 
     async def run() -> None:
         async with open_link(control, ActorName(role="supervisor"), _TO_SUPERVISOR) as link, trio.open_nursery() as own:
-            actor = Actor(settings, link, listener)
-            own.start_soon(actor._receive_control, side_channel)
+            actor = Actor(settings, link, side_channel, sockets)
+            own.start_soon(actor._receive_control)
             own.start_soon(actor._send_heartbeats)
             try:
                 name = "lungfish.actors." + ("runner" if role == "spare" else role)

@@ -2,11 +2,45 @@
 
 import errno
 import ipaddress
+import resource
 import socket
+from collections.abc import Iterable
+from contextlib import suppress
 
 from lungfish.errors import StartupError, TooEarlyError
+from lungfish.settings import Settings
 
 BACKLOG = 1024
+SPARE_CONNECTIONS = 1024  # Besides one for each place in the queue.
+
+_OTHER_DESCRIPTORS = 512
+
+
+class Sockets:
+    """What a front starts with: the listener, and the connections that the front before a restart left open."""
+
+    def __init__(self, listener: socket.socket, connections: Iterable[socket.socket] = ()) -> None:
+        self.listener = listener
+        self.connections = list(connections)
+
+    def keep(self, connection: socket.socket) -> None:
+        self.connections.append(connection)
+
+    def release(self) -> None:
+        """Closes this process's copy of each connection, once a front has its own."""
+        while self.connections:
+            self.connections.pop().close()
+
+
+def allow_connections(settings: Settings) -> int:
+    """Gives how many may be open, and raises the limit on descriptors to suit. macOS starts a process with 256."""
+    connections = settings.max_queued_requests + SPARE_CONNECTIONS
+    wanted = connections + _OTHER_DESCRIPTORS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+    return connections
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -11,23 +11,29 @@ from multiprocessing.process import BaseProcess
 import psutil
 import trio
 
+from lungfish.build import build_id
 from lungfish.link import Link, open_link, socket_pair
-from lungfish.messages.control import FromChild, Heartbeat, Stalled, ToChild, Wire, Wired
+from lungfish.messages.control import FromChild, Heartbeat, Kept, Stalled, ToChild, Wire, Wired
 from lungfish.messages.ends import ActorName, End, Role
 from lungfish.settings import Settings
-from lungfish.supervision.actor import STOP_SIGNALS, run_child
+from lungfish.supervision.actor import run_child
 from lungfish.supervision.child import Child
+from lungfish.supervision.handover import SIGNALS, adopt
+from lungfish.supervision.listener import Sockets
 from lungfish.supervision.policy import HangDetector
 
 _EXIT_SECONDS = 2.0
 
 
 class LocalChild(Child):
-    def __init__(self, process: BaseProcess, link: Link[ToChild, FromChild], side_channel: socket.socket) -> None:
+    def __init__(
+        self, process: BaseProcess, link: Link[ToChild, FromChild], side_channel: socket.socket, sockets: Sockets | None
+    ) -> None:
         super().__init__(process.pid or 0)
         self._process = process
         self._link = link
         self._side_channel = side_channel
+        self._sockets = sockets
         # macOS may discard a socket that is closed while in transit, so each is kept until the child has it.
         self._in_transit: deque[socket.socket] = deque()
         self._cpu_seconds = 0.0
@@ -59,6 +65,9 @@ class LocalChild(Child):
                 match message:
                     case Wired():
                         self._in_transit.popleft().close()
+                    case Kept() if self._sockets:
+                        for descriptor in socket.recv_fds(self._side_channel, 1, 1)[1]:
+                            self._sockets.keep(adopt(descriptor))
                     case Stalled():
                         self.kill("a step made no progress")
                     case _:
@@ -106,8 +115,13 @@ def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else str(number)
 
 
+def stop_resource_tracker() -> None:
+    """`multiprocessing` starts it with the first child. After an exec, nobody would reap it."""
+    resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
+
+
 async def run_locally(
-    role: Role, settings: Settings, listener: socket.socket | None, gpu: str | None, task_status: trio.TaskStatus[Child]
+    role: Role, settings: Settings, sockets: Sockets | None, gpu: str | None, task_status: trio.TaskStatus[Child]
 ) -> None:
     """Spawns a child and watches it. It is dead when this returns."""
     control, their_control = socket_pair()
@@ -115,21 +129,21 @@ async def run_locally(
     side_channel.setblocking(False)
     process = multiprocessing.get_context("spawn").Process(
         target=run_child,
-        args=(role, settings.model_dump_json(), their_control, their_side_channel, listener, gpu),
+        args=(build_id(), role, settings.model_dump_json(), their_control, their_side_channel, sockets, gpu),
         name=f"lungfish {role}",
     )
     # The child inherits the blocked signals, so a Ctrl-C cannot catch it before it ignores them.
-    # The resource tracker is started first, since starting it unblocks them.
-    resource_tracker.ensure_running()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
+        resource_tracker.ensure_running()  # It keeps SIGHUP blocked. Starting it unblocks the others here.
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         with their_control, their_side_channel:
             process.start()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     with side_channel:
         async with open_link(control, ActorName(role=role), End[ToChild, FromChild](role, FromChild)) as link:
-            child = LocalChild(process, link, side_channel)
+            child = LocalChild(process, link, side_channel, sockets)
             try:
                 task_status.started(child)
                 await child.watch(settings.heartbeat)

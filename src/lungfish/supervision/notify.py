@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from contextlib import suppress
 
 import trio
@@ -21,7 +22,14 @@ class Notifier:
                 connection.setblocking(False)
                 connection.sendto(state.encode(), self._address)
 
-    async def feed_watchdog(self) -> None:
-        while self._watchdog_seconds:
+    def reloading(self) -> None:
+        self.send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+
+    def feed_watchdog(self) -> None:
+        if self._watchdog_seconds:
             self.send("WATCHDOG=1")
+
+    async def keep_feeding_watchdog(self) -> None:
+        while self._watchdog_seconds:
+            self.feed_watchdog()
             await trio.sleep(self._watchdog_seconds / 3)

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-import socket
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
@@ -21,6 +21,7 @@ from lungfish.messages.worker import Spawn
 from lungfish.settings import ModelSpec, Settings
 from lungfish.supervision.child import Child
 from lungfish.supervision.group import RestartGroup, Slot
+from lungfish.supervision.listener import Sockets
 from lungfish.supervision.local import run_locally
 from lungfish.supervision.remote import RemoteChild, run_on_worker
 
@@ -52,21 +53,27 @@ class Supervisor:
         self,
         settings: Settings,
         replicas: list[list[DeviceSlot]],
-        listener: socket.socket,
+        sockets: Sockets,
         secret: bytes,
         nursery: trio.Nursery,
+        on_spawn: Callable[[bool], None],
     ) -> None:
+        """`on_spawn` hears of each child that follows the start, and whether a death called for it."""
         self.ready = trio.Event()
         self._settings = settings
         self._replicas = replicas
-        self._listener = listener
+        self._sockets = sockets
         self._secret = secret
         self._nursery = nursery
+        self._on_spawn = on_spawn
+        self._holding = False  # Requests wait unread until all actors are ready.
+        self._handing_over = False
         self._slots: dict[ActorName, Slot] = {}
         self._runner_names = (ActorName(role="runner", index=index) for index in itertools.count())
         self._shard_groups = itertools.count()
 
-    def start(self) -> None:
+    def start(self, restarting: bool) -> None:
+        self._holding = restarting
         self._start_model(self._settings.model, on_demand=False)
         for role in ("admission", "scheduler", "front", "persistence"):
             if role != "persistence" or self._settings.disk_cache:
@@ -79,6 +86,17 @@ class Supervisor:
         """Lets the front finish its replies, then the scheduler flush the cache. Others are restarted meanwhile."""
         for slot in self._slots_of("front"):
             await slot.group.drain(self._settings.drain_timeout + GRACE_SECONDS)
+        await self._flush()
+
+    async def hand_over(self) -> None:
+        """Like `drain`, but no reply is cut short, and the clients' connections stay open among the sockets."""
+        self._handing_over = True
+        for slot in self._slots_of("front"):
+            slot.send(control.HandOver())
+            await slot.group.closed.wait()
+        await self._flush()
+
+    async def _flush(self) -> None:
         for slot in self._slots_of("scheduler"):
             await slot.group.drain(FLUSH_SECONDS)
 
@@ -123,6 +141,10 @@ class Supervisor:
         self._fill(slot, await self._spawn(slot.name.role))
         if slot.name.role == "scheduler":
             slot.send(control.Running(models=tuple(self._running().values()), restarted=self.ready.is_set()))
+        if slot.name.role == "front" and self._handing_over:
+            slot.group.close()  # The connections died with the last one.
+        elif slot.name.role == "front" and not self._holding:
+            slot.send(control.Accept(restarted=False))
         slot.link_to(self._slots_of(*PEERS[slot.name.role]))
 
     async def _launch_runners(self, group: RestartGroup, model: ModelSpec, plan: LaunchPlan) -> None:
@@ -149,8 +171,10 @@ class Supervisor:
         return ()
 
     async def _spawn(self, role: Role, gpu: str | None = None) -> Child:
-        listener = self._listener if role == "front" else None
-        return cast(Child, await self._nursery.start(run_locally, role, self._settings, listener, gpu))
+        if self.ready.is_set():
+            self._on_spawn(False)
+        sockets = self._sockets if role == "front" else None
+        return cast(Child, await self._nursery.start(run_locally, role, self._settings, sockets, gpu))
 
     async def _spawn_runner(self, slot: Slot, plan: LaunchPlan) -> Child:
         # The new runner may need the memory of those that are being stopped.
@@ -185,6 +209,8 @@ class Supervisor:
 
     def _on_death(self, group: RestartGroup, cause: str) -> float:
         """Gives the seconds until the restart, or raises if the server cannot go on."""
+        if self.ready.is_set():
+            self._on_spawn(True)
         delay, first = group.restarts.died(), group.slots[0]
         has_twin = any(slot.ready and slot.group.model == group.model for slot in self._slots_of(first.name.role))
         if group.model and group.on_demand and not has_twin and (group.fatal or group.restarts.looping):
@@ -209,6 +235,8 @@ class Supervisor:
                 self._on_ready(slot)
             case control.StandingBy() if slot.name == _SPARE:
                 self._on_ready(slot)
+            case control.HandedOver():
+                slot.group.close()
             case control.Fatal():
                 slot.on_fatal(message)
             case control.StartModel(model=model):
@@ -223,6 +251,11 @@ class Supervisor:
         self._publish()
         if all(each.ready for each in self._slots.values() if each.essential):
             self.ready.set()
+            if self._holding:
+                self._holding = False
+                self._sockets.release()
+                for front in self._slots_of("front"):
+                    front.send(control.Accept(restarted=True))
 
     def _publish(self) -> None:
         own = ActorStatus(role="supervisor", pid=os.getpid(), restarts=0, ready=True)
