@@ -37,7 +37,7 @@ def run(
     configure_logging(settings, "supervisor")
     allow_connections(settings)
     if inherited:
-        sockets = Sockets(adopt(inherited.listener), map(adopt, inherited.connections))
+        sockets = Sockets(adopt(inherited.listener), inherited.connections)
     else:
         sockets = Sockets(listen(settings.host, settings.port))
     if not is_loopback(sockets.listener) and not settings.api_key:

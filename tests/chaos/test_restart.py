@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import threading
+import time
 
 import psutil
 import pytest
@@ -123,10 +124,10 @@ def test_a_restart_onto_a_changed_install_fails_no_request_and_leaves_no_old_chi
             half_read.sendall(request[20:])
             assert answer(half_read)[0] == 200
             idle.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
-            # Through the exec and the start that follows it. The last child to start is the spare.
-            while not install.upgraded - {server.process.pid} & {each.pid for each in supervisor.children()}:
+            # Signals through the exec, until the new build has a child.
+            while not install.upgraded & {each.pid for each in supervisor.children()}:
                 os.killpg(server.process.pid, signal.SIGHUP)
-                threading.Event().wait(0.02)
+                time.sleep(0.02)
             assert command.result().returncode == 0, command.result().stderr
             assert answer(idle)[0] == 200
             served = len(statuses)
@@ -168,9 +169,9 @@ def test_a_crash_after_an_upgrade_leads_to_one_restart_once_the_install_is_whole
         assert len(server.logged("actor died")) == 3
 
 
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    """With the socket on which systemd would hear it. The last test stops it."""
+@pytest.fixture
+def under_systemd(tmp_path_factory):
+    """A server with a short queue, and a function that gives the next state that systemd would hear."""
     folder = tmp_path_factory.mktemp("r")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(str(folder / "notify"))
@@ -182,8 +183,8 @@ def shared(tmp_path_factory):
             yield server, lambda: manager.recv(100).split()[0].decode()
 
 
-def test_refused_restarts_a_backlog_and_a_stop_in_the_middle_of_a_restart(shared):
-    server, hear = shared
+def test_refused_restarts_a_backlog_and_a_stop_in_the_middle_of_a_restart(under_systemd):
+    server, hear = under_systemd
     supervisor, config = psutil.Process(server.process.pid), server.home / "models.toml"
 
     def descriptors():

@@ -65,7 +65,7 @@ class HttpServer:
                         log.warning("cannot accept a connection", error=str(error))
                         await trio.sleep(0.1)
 
-    async def hand_over(self, keep: Callable[[socket.socket], None]) -> None:
+    async def hand_over(self, keep: Callable[[int], None]) -> None:
         """Gives up each connection between two requests. Closing one could lose a request that is on its way.
 
         New requests are served until those now live have finished, so that one long reply does not hold them up.
@@ -162,13 +162,13 @@ class _Connection:
         if not self._handed_over:
             await self._linger()
 
-    async def hand_over(self, keep: Callable[[socket.socket], None]) -> None:
+    async def hand_over(self, keep: Callable[[int], None]) -> None:
         """Leaves the next request unread. To be called again until the present one is answered."""
         self._held = True
         if self._protocol and not self._parser:
             await self._context.terminated.set()  # HTTP/2 has state that cannot move, so Hypercorn winds it down.
         elif self._parser and self.idle and not self.scope.cancel_called:
-            keep(socket.socket(fileno=os.dup(self.socket.fileno())))
+            keep(self.socket.fileno())
             self._handed_over = True
             self.scope.cancel()
 

@@ -17,7 +17,7 @@ from typing import NoReturn, get_args
 import structlog
 import trio
 
-from lungfish.build import build_id
+from lungfish.build import build_id, versions
 from lungfish.errors import StartupError, TooEarlyError, first_error
 from lungfish.link import Link, open_link
 from lungfish.logs import configure_logging
@@ -66,7 +66,6 @@ class Actor:
         self._notify, self.notices = trio.open_memory_channel[Notice](_MAX_PENDING)
         self._control = control
         self._side_channel = side_channel
-        self._kept: list[socket.socket] = []
         self._new_links = {role: trio.open_memory_channel[_NewLink](_MAX_PENDING) for role in get_args(Role)}
         self._worked = False
         self._beats_left: float | None = None
@@ -77,10 +76,10 @@ class Actor:
     def ready(self) -> None:
         self.tell(Ready())
 
-    def keep(self, connection: socket.socket) -> None:
+    def keep(self, descriptor: int) -> None:
         """Gives the supervisor a client's connection, for the front that follows a restart."""
-        socket.send_fds(self._side_channel, [b"."], [connection.fileno()])
-        self._kept.append(connection)  # macOS may discard a socket that is closed while in transit.
+        # The duplicate stays open, since macOS may discard a socket that is closed while in transit.
+        socket.send_fds(self._side_channel, [b"."], [os.dup(descriptor)])
         self.tell(Kept())
 
     async def assignment(self) -> Assign:
@@ -165,6 +164,7 @@ def run_child(
     if build != build_id():  # The supervisor has no copy of its code, or has lost it.
         print(f"lungfish: This {role} is of another build than its supervisor.", file=sys.stderr)
         _exit(1)
+    versions()  # Now, since an upgrade may replace the libraries that this process is about to import.
     if sys.platform == "linux":
         # The closed control link covers every case but a child that is frozen when the supervisor dies.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

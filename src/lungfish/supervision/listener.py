@@ -2,6 +2,7 @@
 
 import errno
 import ipaddress
+import os
 import resource
 import socket
 from collections.abc import Iterable
@@ -19,12 +20,16 @@ _OTHER_DESCRIPTORS = 512
 class Sockets:
     """What a front starts with: the listener, and the connections that the front before a restart left open."""
 
-    def __init__(self, listener: socket.socket, connections: Iterable[socket.socket] = ()) -> None:
+    def __init__(self, listener: socket.socket, descriptors: Iterable[int] = ()) -> None:
         self.listener = listener
-        self.connections = list(connections)
+        self.connections: list[socket.socket] = []
+        for descriptor in descriptors:
+            self.keep(descriptor)
 
-    def keep(self, connection: socket.socket) -> None:
-        self.connections.append(connection)
+    def keep(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        # The family is given, since a connection that was reset may no longer tell it.
+        self.connections.append(socket.socket(self.listener.family, socket.SOCK_STREAM, 0, descriptor))
 
     def release(self) -> None:
         """Closes this process's copy of each connection, once a front has its own."""

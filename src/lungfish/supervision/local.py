@@ -18,7 +18,7 @@ from lungfish.messages.ends import ActorName, End, Role
 from lungfish.settings import Settings
 from lungfish.supervision.actor import run_child
 from lungfish.supervision.child import Child
-from lungfish.supervision.handover import SIGNALS, adopt
+from lungfish.supervision.handover import SIGNALS
 from lungfish.supervision.listener import Sockets
 from lungfish.supervision.policy import HangDetector
 
@@ -67,7 +67,7 @@ class LocalChild(Child):
                         self._in_transit.popleft().close()
                     case Kept() if self._sockets:
                         for descriptor in socket.recv_fds(self._side_channel, 1, 1)[1]:
-                            self._sockets.keep(adopt(descriptor))
+                            self._sockets.keep(descriptor)
                     case Stalled():
                         self.kill("a step made no progress")
                     case _:

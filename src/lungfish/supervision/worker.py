@@ -8,6 +8,7 @@ from typing import cast
 import structlog
 import trio
 
+from lungfish.build import libraries_changed
 from lungfish.cluster.copies import own_copy
 from lungfish.cluster.handshake import PeerRefusedError, answer, detach
 from lungfish.cluster.nodes import free_port
@@ -62,6 +63,8 @@ class Worker:
 
     async def _spawn(self, link: Link[FromWorker, ToWorker], request: Spawn) -> None:
         try:
+            if libraries_changed():
+                raise StartupError("has had mlx or mlx-lm replaced since it started. Stop it and start it again.")
             model = await trio.to_thread.run_sync(own_copy, request, self.home, self.folders, self.trust_remote_code)
         except StartupError as error:
             log.warning("runner refused", cause=f"This worker {error}")
