@@ -1,16 +1,14 @@
 """Admission: turns each request into tokens, or says why it can never run."""
 
-from collections import defaultdict
-
 import structlog
 import trio
 
 from lungfish.chat.admitter import Admitter
+from lungfish.chat.per_model import PerModel
 from lungfish.errors import StartupError
 from lungfish.link import Link
-from lungfish.messages.admission import TO_FRONT, Answer, Question, Refused
+from lungfish.messages.admission import TO_FRONT, Admit, Answer, Question, Refused
 from lungfish.messages.refusal import Broken
-from lungfish.settings import ModelSpec
 from lungfish.supervision.actor import Actor
 
 log = structlog.get_logger()
@@ -19,19 +17,14 @@ THREADS = 8  # Enough that a few huge prompts do not hold up the rest.
 
 
 async def main(actor: Actor) -> None:
-    admitters: dict[str, Admitter] = {}
-    loading: dict[str, trio.Lock] = defaultdict(trio.Lock)
+    admitters = PerModel(Admitter)
     threads = trio.CapacityLimiter(THREADS)
-
-    async def admitter_for(spec: ModelSpec) -> Admitter:
-        async with loading[key := spec.model_dump_json()]:
-            if key not in admitters:
-                admitters[key] = await trio.to_thread.run_sync(Admitter, spec)
-        return admitters[key]
 
     async def answer(question: Question) -> Answer:
         try:
-            admitter = await admitter_for(question.model)
+            admitter = await admitters.get(
+                question.model, question.capacity.stamp if isinstance(question, Admit) else None
+            )
             return await trio.to_thread.run_sync(admitter.answer, question, limiter=threads, abandon_on_cancel=True)
         except StartupError as error:
             return Refused(id=question.id, refusal=Broken(message=str(error)))
@@ -50,6 +43,6 @@ async def main(actor: Actor) -> None:
                 nursery.start_soon(reply, link, question)
             nursery.cancel_scope.cancel()
 
-    await admitter_for(actor.settings.model)
+    await admitters.get(actor.settings.model)
     actor.ready()
     await actor.serve(TO_FRONT, serve_front)

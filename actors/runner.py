@@ -17,6 +17,7 @@ from lungfish.link import Link
 from lungfish.messages.bulk import TO_PERSISTENCE, Packed
 from lungfish.messages.control import Assign
 from lungfish.messages.runner import TO_SCHEDULER, Command, Report
+from lungfish.model_files import stamped
 from lungfish.settings import Settings
 from lungfish.supervision.actor import Actor
 
@@ -75,10 +76,11 @@ def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Lockstep |
     from lungfish.engine.ranks.lockstep import Lockstep
 
     def start(order: Assign) -> tuple[Engine, Lockstep | None]:
-        if not order.shard:
-            loaded = prepare(order.model, settings, backend, order.restarted, order.setups)
-            return Engine(loaded, settings.speculation, order.node), None
-        loaded = prepare_rank(order.model, order.shard, settings, backend, order.restarted, order.setups)
+        with stamped(order.model) as model:
+            if not order.shard:
+                loaded = prepare(model, settings, backend, order.restarted, order.setups)
+                return Engine(loaded, settings.speculation, order.node), None
+            loaded = prepare_rank(model, order.shard, settings, backend, order.restarted, order.setups)
         engine = Engine(loaded, speculation=False, node=order.node)
         return engine, Lockstep(engine, loaded.ranks)
 

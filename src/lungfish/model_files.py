@@ -6,11 +6,13 @@ every change, but differs between large copies, and names what the prompt cache 
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from lungfish.errors import StartupError, TooEarlyError
 from lungfish.settings import ModelSpec
 
 WEIGHT_FILES = "model*.safetensors"  # What mlx-lm loads.
@@ -50,6 +52,27 @@ def fingerprint(folder: Path) -> str:
 def stamp(spec: ModelSpec) -> str:
     folders = [dict(_stamps(folder)) for folder in (spec.path, spec.adapter) if folder]
     return xxhash.xxh3_128_hexdigest(json.dumps(folders).encode())
+
+
+def last_writes(spec: ModelSpec) -> dict[Path, tuple[int, ...]]:
+    """Differs once a file is replaced, and reads none. Raises `StartupError` if a folder is gone."""
+    try:
+        found = {path: path.stat() for folder in (spec.path, spec.adapter) if folder for path in _sizes(folder)}
+    except OSError as error:
+        raise StartupError(
+            f"Cannot read {error.filename}, which {spec.name} needs: {error.strerror}. "
+            "Put it back, or serve another model."
+        ) from None
+    return {path: (status.st_size, status.st_mtime_ns) for path, status in found.items()}
+
+
+@contextmanager
+def stamped(spec: ModelSpec) -> Iterator[ModelSpec]:
+    """Surrounds the loading of a model, so that its stamp is that of the files which were read."""
+    before = last_writes(spec)
+    yield spec.model_copy(update={"stamp": spec.stamp or stamp(spec)})
+    if last_writes(spec) != before:
+        raise TooEarlyError(f"The files of {spec.name} changed while they were loaded. Try again once they are whole.")
 
 
 def _stamps(folder: Path) -> Iterator[tuple[str, str]]:

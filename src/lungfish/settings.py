@@ -45,7 +45,7 @@ class ModelSpec(Message):
     thinking: ThinkingSettings = ThinkingSettings()
     aliases: tuple[str, ...] = ()
     trust_remote_code: bool = False
-    stamp: str | None = None  # On a worker: that of the server's files, so that both use one prompt cache.
+    stamp: str | None = None  # Of the files, once loaded. A worker has the server's, so that both use one prompt cache.
 
 
 class Settings(Message):

@@ -37,7 +37,8 @@ class Live:
 class Runner:
     def __init__(self, world, index, model):
         self.world, self.index, self.model = world, index, model
-        self.footprint = world.footprint
+        self.footprint, self.stamp = world.footprint, world.stamp
+        self.setup = model + (self.stamp or "")
         self.commands, self.reports, self.arriving = deque(), deque(), deque()
         self.live, self.ram, self.admitted = {}, {}, set()
         self.leases = ()
@@ -57,7 +58,8 @@ class Runner:
         self.reports.append(
             runner.Hello(
                 model=self.model,
-                setup=self.model,
+                stamp=self.stamp,
+                setup=self.setup,
                 device="cpu",
                 compute_path="simulated",
                 steps="fast",
@@ -119,7 +121,7 @@ class Runner:
                     assert self.ram.pop(key, None) or self.world.faulted or key in self.admitted, "freed twice"
             case runner.Save(entry=entry):
                 if held := self.ram.get(entry.key) or (live and self.cut(live, entry)):
-                    self.world.disk_orders.append((self.model, *held))
+                    self.world.disk_orders.append((self.setup, *held))
                     self.world.written += 1
                 else:
                     assert self.world.faulted, "saved what it does not hold"

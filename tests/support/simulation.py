@@ -70,6 +70,7 @@ class Simulation:
         self.now = 0.0
         self.taken_by_others = self.prefilled = self.most_running = self.excused = 0
         self.written = 0
+        self.stamp, self.file_bytes = None, WEIGHTS  # Of the files on disk.
         self.faulted = self._restarted_among_several = False
         self.poison, self.damaged, self.opened = set(), set(), set()
         self.clients, self.runners, self.files, self.rates = {}, {}, {}, {}
@@ -132,7 +133,7 @@ class Simulation:
                 self.excused += 1
 
     def weights_on_disk(self, _model):
-        return WEIGHTS
+        return self.file_bytes
 
     def recall_rate(self, setup):
         return self.rates.get(setup, 0.0)

@@ -6,6 +6,8 @@ import pytest
 from lungfish.actors.scheduler import Links
 from lungfish.cluster.nodes import this_node
 from lungfish.device import device_kind
+from lungfish.errors import TooEarlyError
+from lungfish.model_files import stamped
 from lungfish.models.machine import Machine
 from lungfish.models.weights import read_metadata
 from lungfish.settings import ModelSpec, Settings
@@ -37,3 +39,9 @@ def test_plans_are_made_for_the_device_that_a_runner_will_use(tmp_path, monkeypa
     assert device_kind() == Machine(None).device == node.kind == "cuda"
     assert [device.gpu for device in node.devices] == ["0", "1"]
     assert Machine(None).ceiling.source.startswith("the GPU") == ("MiB" in memory)
+
+
+def test_files_that_change_while_they_load_are_not_taken_for_one_model(tmp_path):
+    spec = ModelSpec(name="m", path=model_folder(tmp_path / "model", 1000))
+    with pytest.raises(TooEarlyError, match="changed while they were loaded"), stamped(spec):
+        (spec.path / "model.safetensors").write_bytes(bytes(999))

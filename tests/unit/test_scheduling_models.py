@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from lungfish.messages import control
-from lungfish.messages.refusal import Broken, OverBudget
+from lungfish.messages.refusal import Broken, OverBudget, WeightsChanged
 from tests.support.simulation import KV, WEIGHTS, Simulation, spec, text
 
 ONE_FITS = WEIGHTS * 9 // 10
@@ -238,3 +238,31 @@ def test_a_busy_model_does_not_take_back_the_room_that_it_is_freeing_for_another
     for _ in range(200):
         keep_b_busy()
     assert large.served
+
+
+@pytest.mark.parametrize("scheduler_dies", [False, True])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_no_reply_goes_on_with_other_weights(replicas, scheduler_dies):
+    world = Simulation(replicas=replicas)
+    clients = [world.submit(text(50, seed), 5000) for seed in range(2)]
+    world.run_until(lambda: all(client.reply for client in clients))
+    world.stamp = "new"
+    world.kill_runner()
+    if scheduler_dies:
+        world.restart_scheduler()
+    world.settle()
+    assert [client.refusal for client in clients] == [WeightsChanged(model="a")] * 2
+    assert world.ask(text(50), stamp="new").cached == 0
+    assert [each.stamp for each in world.runners.values()] == ["new"] * replicas
+
+
+def test_a_default_model_that_failed_is_not_serving_and_is_tried_again_only_once_its_files_change():
+    world = Simulation()
+    world.damaged.add("a")
+    world.kill_runner()
+    world.run_for(10)
+    assert (world.status().serving, world.status().models[0].failure, world.launched) == (False, "damaged", ["a"])
+    world.damaged.clear()
+    world.file_bytes += 1
+    world.run_until(lambda: world.status().serving)
+    assert world.status().models[0].failure is None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lungfish.front.stream import Stopping
-from lungfish.messages.refusal import Broken, Invalid, OverBudget, QueueFull, Refusal, TooLong
+from lungfish.messages.refusal import Broken, Invalid, OverBudget, QueueFull, Refusal, TooLong, WeightsChanged
 from lungfish.sizes import format_size
 
 Json = dict[str, Any]
@@ -83,5 +83,11 @@ def from_refusal(refusal: Refusal | Stopping, names: Mapping[str, str]) -> ApiEr
         case Stopping():
             message = "The server is shutting down. Send the request again once it is back."
             return ApiError(503, "server_stopping", message, headers=_RETRY_SOON)
+        case WeightsChanged(model=model):
+            message = (
+                f"The weights of {model} changed on disk, and the old ones are no longer loaded, so this reply "
+                "cannot go on. Send the request again for a reply from the new ones."
+            )
+            return ApiError(503, "weights_changed", message, headers=_RETRY_SOON)
         case Broken(message=message):
             return ApiError(500, "server_error", message, headers=_NO_RETRY)

@@ -110,9 +110,14 @@ async def _model(name: str) -> Response:
 
 @_routes.get("/health")
 async def _health() -> Response:
-    if await _app.front.healthy():
-        return _json({"status": "ok"})
     message = "The server is starting, recovering or stopping. Try again shortly; /status has the details."
+    try:
+        if await _app.front.healthy():
+            return _json({"status": "ok"})
+    except RefusedError as error:
+        # This route needs no key, and a cause names files.
+        cause = "Its log has the cause." if _app.front.settings.api_key else from_refusal(error.refusal, {}).message
+        message = f"The server cannot serve its model. {cause}"
     return _json({"status": "unavailable", **ApiError(503, "unavailable", message).openai()}, 503)
 
 

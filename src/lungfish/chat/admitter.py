@@ -114,6 +114,7 @@ class Admitter:
         return Job(
             id=admit.id,
             model=admit.model.name,
+            stamp=admit.capacity.stamp,
             prompt=tokens.tobytes(),
             max_tokens=min(admit.max_tokens or room, room),
             stop_tokens=self._stop_tokens,

@@ -34,6 +34,7 @@ def status(
 
 def _sections(url: str, report: Json) -> Iterator[str]:
     yield f"Lungfish at {url} is {'serving' if report.get('serving') else 'not serving just now'}."
+    yield from {each["failure"] for each in (*report.get("models", ()), *report["actors"]) if each.get("failure")}
     if "models" in report:  # The scheduler's part is missing while it restarts.
         yield _listed(report["models"], "name", "state", "context", "device", "steps", "compute_path", first="MODEL")
         yield table(list(_figures(report)))

@@ -1,6 +1,7 @@
 """What is settled, and may be refused, before any runner starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import structlog
 import trio
@@ -11,7 +12,7 @@ from lungfish.cluster.secret import secret_for
 from lungfish.cluster.split_choice import probe_splits, require_split
 from lungfish.errors import StartupError, unreadable
 from lungfish.messages.shard import Split
-from lungfish.model_files import fingerprint, stamp
+from lungfish.model_files import fingerprint, last_writes, stamp
 from lungfish.models.weights import read_metadata
 from lungfish.settings import ModelSpec, Settings
 
@@ -22,9 +23,10 @@ _SUGGESTED_SHARDS = range(2, 9)
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """What must be known of a model before its runners are spawned. A lone, local runner needs none of it."""
+    """What must be known of a model before its runners are spawned."""
 
     model: ModelSpec
+    files: dict[Path, tuple[int, ...]]
     split: Split | None = None
     weights: str = ""  # Fingerprints, for workers to check their copies against.
     adapter: str | None = None
@@ -42,20 +44,28 @@ async def place_replicas(settings: Settings, secret: bytes) -> list[list[DeviceS
     return replicas
 
 
-async def plan_launch(model: ModelSpec, settings: Settings) -> LaunchPlan:
+async def plan_launch(model: ModelSpec, settings: Settings, last: LaunchPlan | None = None) -> LaunchPlan:
+    """The `last` plan stands while the model's files do."""
+    files = await trio.to_thread.run_sync(last_writes, model, abandon_on_cancel=True)
+    if last and last.files == files:
+        return last
     split = None
     if settings.shards > 1:
         counts = [settings.shards, *_SUGGESTED_SHARDS]
         verdicts = await probe_splits(read_metadata(model.path).config, counts, adapted=bool(model.adapter))
         split = require_split(model.name, verdicts, settings.shards, settings.split)
-    return await trio.to_thread.run_sync(_for_workers, model, split) if settings.workers else LaunchPlan(model, split)
+    plan = LaunchPlan(model, files, split)
+    return await trio.to_thread.run_sync(_for_workers, plan) if settings.workers else plan
 
 
-def _for_workers(model: ModelSpec, split: Split | None) -> LaunchPlan:
+def _for_workers(plan: LaunchPlan) -> LaunchPlan:
+    model = plan.model
     try:
-        stamped = model.model_copy(update={"stamp": stamp(model)})
-        return LaunchPlan(
-            stamped, split, fingerprint(model.path), fingerprint(model.adapter) if model.adapter else None
+        return replace(
+            plan,
+            model=model.model_copy(update={"stamp": stamp(model)}),
+            weights=fingerprint(model.path),
+            adapter=fingerprint(model.adapter) if model.adapter else None,
         )
     except OSError as error:
         raise unreadable(error.filename, error) from None

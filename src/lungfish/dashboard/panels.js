@@ -37,7 +37,7 @@ function showLatency(node, { p50 }, words) {
 }
 
 function modelLine(model) {
-  const facts = model.state === "ready" ? [model.device, `${count(model.context)} tokens of context`] : [model.state];
+  const facts = model.state === "ready" ? [model.device, `${count(model.context)} tokens of context`] : [model.failure ?? model.state];
   const line = element("li", element("b", model.name), element("span.note", facts.join(" · ")));
   line.title = model.compute_path ?? "";
   return line;

@@ -60,6 +60,7 @@ class Engine:
         )
         hello = Hello(
             model=loaded.spec.name,
+            stamp=loaded.spec.stamp,
             setup=loaded.setup,
             device=self._node + loaded.backend.device,
             compute_path=loaded.backend.compute_path,

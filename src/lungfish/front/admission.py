@@ -35,6 +35,7 @@ class AdmissionClient:
     def __init__(self) -> None:
         self._link: Link[Question, Answer] | None = None
         self._started = False
+        self.failure: str | None = None  # Why admission cannot start.
         self._waiting: dict[str, _Pending] = {}  # Unanswered, in order of arrival.
         self._asked: dict[str, _Pending] = {}  # Sent on this link. Its client may have left since.
 
@@ -44,7 +45,8 @@ class AdmissionClient:
 
     def follow(self, listed: ActorList) -> None:
         """Questions wait while admission starts, so that a death before it could read them is not blamed on them."""
-        self._started = any(actor.role == "admission" and actor.ready for actor in listed.actors)
+        actor = next((actor for actor in listed.actors if actor.role == "admission"), None)
+        self._started, self.failure = (actor.ready, actor.failure) if actor else (False, None)
         self._send()
 
     async def ask(self, question: Question, expected: type[_Expected]) -> _Expected:
@@ -79,6 +81,9 @@ class AdmissionClient:
         pending.answered.set()
 
     def _send(self) -> None:
+        if self.failure:
+            for id, pending in list(self._waiting.items()):
+                self._settle(pending, Refused(id=id, refusal=Broken(message=self.failure)))
         if self._link is None or not self._started:
             return
         for id, pending in self._waiting.items():

@@ -4,11 +4,11 @@ import itertools
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 
 import trio
 
 from lungfish import models
+from lungfish.chat.per_model import PerModel
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.errors import StartupError
 from lungfish.front.admission import AdmissionClient
@@ -33,8 +33,7 @@ class Front:
         self._draining = False
         self._backlog = Backlog()
         self._arrivals = itertools.count()
-        self._vocabularies: dict[Path, Vocabulary] = {}
-        self._loading = trio.Lock()
+        self._vocabularies = PerModel(Vocabulary.load)
         self._on_stop: set[Callable[[], None]] = set()  # One for each request in progress.
 
     def update_actors(self, listed: ActorList) -> None:
@@ -42,8 +41,15 @@ class Front:
         self.admission.follow(listed)
 
     async def healthy(self) -> bool:
+        """Raises `RefusedError` with the cause, where waiting alone will not help."""
         status = await self.scheduler.status()
-        return status is not None and status.serving and self.admission.ready and not self._draining
+        if status is not None and status.serving and self.admission.ready and not self._draining:
+            await self._vocabulary(self.settings.model)
+            return True
+        default = (model for model in (status.models if status else ()) if model.name == self.settings.model.name)
+        if cause := self.admission.failure or next((model.failure for model in default), None):
+            raise RefusedError(Broken(message=cause))
+        return False
 
     async def count(self, id: str, request: GenerationRequest) -> int:
         with trio.CancelScope() as scope, self._in_progress(scope.cancel):
@@ -58,10 +64,12 @@ class Front:
         with closing(stream), self._in_progress(stream.stop):
             task_status.started(stream)
             try:
-                capacity = await self.scheduler.capacity(spec)
-                async with self._backlog.turn(capacity.max_running + self.settings.max_queued_requests):
-                    stream.start(request, await self._admit(id, spec, capacity, request), await self._vocabulary(spec))
-                    await self.scheduler.serve(spec, stream)
+                while True:  # Again, if the model is loaded from other files before the first token.
+                    capacity = await self.scheduler.capacity(spec)
+                    async with self._backlog.turn(capacity.max_running + self.settings.max_queued_requests):
+                        admitted = await self._admit(id, spec, capacity, request)
+                        stream.start(request, admitted, await self._vocabulary(spec, capacity.stamp))
+                        await self.scheduler.serve(spec, stream)
             except Exception as error:
                 stream.fail(error)
 
@@ -110,12 +118,8 @@ class Front:
         )
         return await self.admission.ask(question, Admitted)
 
-    async def _vocabulary(self, spec: ModelSpec) -> Vocabulary:
-        if spec.path not in self._vocabularies:  # A loaded one does not wait for another model's.
-            async with self._loading:
-                if spec.path not in self._vocabularies:
-                    try:
-                        self._vocabularies[spec.path] = await trio.to_thread.run_sync(Vocabulary.load, spec)
-                    except StartupError as error:
-                        raise RefusedError(Broken(message=str(error))) from None
-        return self._vocabularies[spec.path]
+    async def _vocabulary(self, spec: ModelSpec, stamp: str | None = None) -> Vocabulary:
+        try:
+            return await self._vocabularies.get(spec, stamp)
+        except StartupError as error:
+            raise RefusedError(Broken(message=str(error))) from None

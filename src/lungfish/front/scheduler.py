@@ -61,12 +61,12 @@ class SchedulerClient:
         return self._status
 
     async def serve(self, spec: ModelSpec, stream: Stream) -> None:
-        """Submits a stream, and passes it the scheduler's messages until this is cancelled."""
+        """Submits a stream, and passes it the scheduler's messages until its job is outdated or this is cancelled."""
         self._open(spec)
         self._streams[stream.id] = stream
         try:
             stream.submit()
-            await trio.sleep_forever()
+            await stream.outdated()
         finally:
             del self._streams[stream.id]
 

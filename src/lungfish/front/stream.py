@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import structlog
+import trio
 
 from lungfish import tokens
 from lungfish.chat.events import Ended, Event, Thought
@@ -16,7 +17,7 @@ from lungfish.front.waiters import Waiters
 from lungfish.messages.admission import Admitted
 from lungfish.messages.conversation import Prompt
 from lungfish.messages.job import Logprobs
-from lungfish.messages.refusal import Broken, Refusal, TooLong
+from lungfish.messages.refusal import Broken, Refusal, TooLong, WeightsChanged
 from lungfish.messages.retries import Retries
 from lungfish.messages.scheduler import (
     Accepted,
@@ -109,6 +110,7 @@ class Stream:
         # The scheduler's side.
         self._scheduled = False
         self._accepted = False
+        self._outdated = trio.Event()
         self._paused = False
         self._retries = Retries()
         self._cached: int | None = None  # None until it first runs.
@@ -174,6 +176,9 @@ class Stream:
                 self._append(message)
             case Interrupted(retries=retries):
                 self._retries = retries
+            case Failed(refusal=WeightsChanged()) if not self._reply:
+                self._scheduled, self._retries, self._cached, self._computed = False, Retries(), None, 0
+                self._outdated.set()
             case Failed(refusal=refusal):
                 self._scheduled = False
                 self.fail(RefusedError(refusal))
@@ -184,6 +189,11 @@ class Stream:
         await self._waiters.until(lambda: self._accepted or self._error or self._stopping)
         if not self._accepted:
             self._raise_if_failed()
+
+    async def outdated(self) -> None:
+        """Returns if its job was made for weights that are gone, and has no token yet. `start` then takes another."""
+        await self._outdated.wait()
+        self._outdated = trio.Event()
 
     async def wait(self) -> None:
         """Returns once `take` has something to give, or to raise."""

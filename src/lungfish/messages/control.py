@@ -28,6 +28,7 @@ class ActorStatus(Message):
     pid: int | None  # None between a death and the restart.
     restarts: int
     ready: bool
+    failure: str | None = None  # Why it could not start, until it has.
     model: str | None = None
     worker: str | None = None  # Where `pid` is, if not on this machine.
 

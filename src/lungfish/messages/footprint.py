@@ -92,6 +92,7 @@ class Capacity(Message):
     max_running: int  # On one runner.
     budget: int
     footprint: Footprint
+    stamp: str | None = None  # Of the files that are loaded.
 
 
 def _interpolate(curve: tuple[tuple[int, int], ...], chunk: int) -> int:

@@ -29,6 +29,7 @@ class Job(Message):
 
     id: str
     model: str
+    stamp: str | None = None  # Of the model's files. A runner that loaded others never gets this job.
     prompt: bytes
     max_tokens: int  # At least 1, and clamped to the context.
     stop_tokens: frozenset[int]

@@ -33,6 +33,13 @@ class QueueFull(Message):
     limit: int
 
 
+class WeightsChanged(Message):
+    """Its model was loaded again, from other files."""
+
+    kind: Literal["weights_changed"] = "weights_changed"
+    model: str
+
+
 class Broken(Message):
     """The server's own failure. Sending the same request again would not help."""
 
@@ -40,4 +47,4 @@ class Broken(Message):
     message: str
 
 
-Refusal = Annotated[Invalid | TooLong | OverBudget | QueueFull | Broken, Field(discriminator="kind")]
+Refusal = Annotated[Invalid | TooLong | OverBudget | QueueFull | WeightsChanged | Broken, Field(discriminator="kind")]

@@ -104,6 +104,7 @@ class Hello(Message):
     """Opens every link, once the model is loaded and measured."""
 
     model: str
+    stamp: str | None = None  # Of the files that it loaded.
     setup: str  # Names all that cached state depends on. Safe as a folder name.
     device: str  # The same for all runners that share memory.
     compute_path: str

@@ -10,6 +10,7 @@ Steps = Literal["fast", "batched", "one at a time"]
 class ModelStatus(Message):
     name: str
     state: Literal["loading", "ready", "stopped"]
+    failure: str | None = None  # Why it could not be loaded.
     device: str | None = None
     compute_path: str | None = None
     steps: Steps | None = None

@@ -82,7 +82,7 @@ class Dispatcher:
 
     def _candidates(self, model: Model, request: Request) -> list[Replica]:
         """The runners with a free slot: the longest cached prefix first, then the least load."""
-        if not (alive := len(model.replicas)):
+        if not (alive := sum(replica.hello.stamp == request.job.stamp for replica in model.replicas.values())):
             return []
         # A runner takes over the share of one that is down, as far as its memory allows.
         limit = min(ceil(self._slots / alive), model.max_running * len(model.devices) // alive)

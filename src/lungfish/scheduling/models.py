@@ -20,6 +20,7 @@ from lungfish.settings import ModelSpec, Settings
 # A model that was just opened is not idle: its first request is still being tokenised.
 FRESH_SECONDS = 5.0
 _REPLAN_GROWTH = 1.05
+_LOOK_SECONDS = 1.0  # Between two looks at the files of a model that failed.
 
 
 @dataclass(eq=False)
@@ -32,6 +33,7 @@ class Model:
     inherited: bool = False  # An earlier scheduler started it.
     wanted_behind: int | None = None  # The front waits for its capacity, since the request with this arrival.
     capacity: Capacity | None = None
+    failure: str | None = None  # Why it could not be loaded, until it is.
     hello: Hello | None = None
     replicas: dict[int, Replica] = field(default_factory=dict)
     devices: dict[int, str] = field(default_factory=dict)  # Of each runner seen, alive or not.
@@ -96,6 +98,8 @@ class Models(dict[str, Model]):
         super().__init__()
         self.ledgers: dict[str, Ledger] = {}
         self._retired: set[int] = set()  # Runners told to stop, whose Hello may still arrive.
+        self._failed_bytes: dict[str, int] = {}  # The size of each model's files when it last failed.
+        self._next_look = 0.0
         self._world = world
         self._settings = settings
 
@@ -123,11 +127,25 @@ class Models(dict[str, Model]):
         for model in self.values():
             model.wanted_behind = None
 
-    def fail(self, name: str) -> None:
+    def fail(self, name: str, cause: str) -> None:
         if model := self.get(name):
             # The supervisor may have started it again by now, on an order that crossed this news.
-            self.stop(model)
-            model.capacity = model.wanted_behind = None
+            self.unload(model)
+            model.wanted_behind = None
+            model.failure, self._failed_bytes[name] = cause, self._file_bytes(model.spec)
+
+    def unload(self, model: Model) -> None:
+        """Stops a model whose next runners may load other files, so that its capacity no longer holds."""
+        self.stop(model)
+        model.capacity = None
+
+    def retry_default(self) -> None:
+        """Wants the default model once its files are mended, since no request may come while `/health` fails."""
+        model = self[self._settings.model.name]
+        if model.failure and not model.started and self._world.now >= self._next_look:
+            self._next_look = self._world.now + _LOOK_SECONDS
+            if self._file_bytes(model.spec) != self._failed_bytes[model.name]:
+                self.want(model, behind=-1)
 
     def ledger(self, device: str) -> Ledger:
         if device not in self.ledgers:
@@ -141,6 +159,8 @@ class Models(dict[str, Model]):
 
     def join(self, model: Model, replica: Replica) -> None:
         hello, ledger = replica.hello, replica.ledger
+        if model.capacity and model.capacity.stamp != hello.stamp:
+            model.capacity = None
         model.hello, model.weights = hello, hello.footprint.weights
         model.replicas[replica.index], model.devices[replica.index] = replica, hello.device
         model.busy_until = max(model.busy_until, self._world.now)
@@ -178,7 +198,7 @@ class Models(dict[str, Model]):
             raise TooEarlyError(str(error)) from None
         if model.wanted:
             model.busy_until = self._world.now + FRESH_SECONDS
-        model.capacity, model.wanted_behind = capacity, None
+        model.capacity, model.wanted_behind, model.failure = capacity, None, None
         for warning in warnings:
             self._world.log(warning, warning=True, model=model.name)
         self._world.to_front(Opened(model=model.name, capacity=capacity))
@@ -271,7 +291,8 @@ class Models(dict[str, Model]):
         )
         checkpoints = replica.cache.needs_checkpoints
         limit, positions = replica.hello.context_limit, replica.hello.positions
-        return plan_capacity(replica.footprint, budget, limit, model.spec, share, checkpoints, positions)
+        capacity, warnings = plan_capacity(replica.footprint, budget, limit, model.spec, share, checkpoints, positions)
+        return capacity.model_copy(update={"stamp": replica.hello.stamp}), warnings
 
     def _fits_ceiling(self, model: Model) -> bool:
         """Whether only other programs are in its way, so that it is worth waiting."""

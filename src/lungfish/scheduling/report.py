@@ -34,7 +34,7 @@ def report(settings: Settings, models: Models, requests: Requests, disks: list[D
     ram_limit = sum(ledger.cache_limit for ledger in models.ledgers.values())
     return Status(
         # A model that was stopped for being idle comes back on demand.
-        serving=not default.started or bool(default.replicas and default.capacity),
+        serving=bool(default.replicas and default.capacity) if default.started else not default.failure,
         running=len(running),
         queued=len(requests.queue),
         models=tuple(_model(settings, model) for model in models.values()),
@@ -74,6 +74,7 @@ def _model(settings: Settings, model: Model) -> ModelStatus:
     return ModelStatus(
         name=model.name,
         state="stopped" if not model.started else "ready" if model.replicas else "loading",
+        failure=model.failure,
         device=hello.device if hello else None,
         compute_path=hello.compute_path if hello else None,
         steps=hello.steps if hello else None,

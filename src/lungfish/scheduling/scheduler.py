@@ -5,7 +5,7 @@ from lungfish.memory.ledger import Ledger, Urgency
 from lungfish.messages import persistence, runner
 from lungfish.messages import scheduler as front
 from lungfish.messages.control import Ready, ResetBackoff, Running
-from lungfish.messages.refusal import Broken, QueueFull, Refusal
+from lungfish.messages.refusal import Broken, QueueFull, Refusal, WeightsChanged
 from lungfish.messages.retries import MAX_FAILURES
 from lungfish.scheduling.disk import DiskTier
 from lungfish.scheduling.dispatch import Dispatcher
@@ -58,6 +58,8 @@ class Scheduler:
         self.due = False
         for model in list(self.models.values()):
             self._size_up(model)
+        self._end_outdated()
+        self.models.retry_default()
         self.models.stop_idle(spared={request.job.model for request in self.requests.queue})
         for replica in self.models.replicas:
             replica.tidy()
@@ -83,6 +85,13 @@ class Scheduler:
             self._starting_up = False
             self._world.to_supervisor(Ready())
 
+    def _end_outdated(self) -> None:
+        """Waits for the new capacity, with which the front admits again each request that has no reply yet."""
+        for request in list(self.requests.queue):
+            model = self.models[request.job.model]
+            if model.capacity and model.capacity.stamp != request.job.stamp:
+                self.requests.end(request, WeightsChanged(model=model.name))
+
     def _sustain(self, ledger: Ledger) -> bool:
         """Keeps a device's running sequences going, and tells whether there may be room for more."""
         replicas = [replica for replica in self.models.replicas if replica.ledger is ledger]
@@ -104,7 +113,7 @@ class Scheduler:
 
     def model_failed(self, name: str, message: str) -> None:
         self.due = True
-        self.models.fail(name)
+        self.models.fail(name, message)
         self._world.to_front(front.NotOpened(model=name, message=message))
         for request in [request for request in self.requests.values() if request.job.model == name]:
             self.requests.end(request, Broken(message=message))
@@ -176,6 +185,9 @@ class Scheduler:
     def _welcome(self, index: int, hello: runner.Hello) -> None:
         if not (model := self.models.expecting(hello.model, index)):
             return
+        if any(replica.hello.stamp != hello.stamp for replica in model.replicas.values()):
+            self._unload_mixed(model)
+            return
         if self._settings.disk_cache and hello.reuse != "never" and hello.setup not in self.disks:
             self.disks[hello.setup] = DiskTier(self._world, hello.setup, hello.model)
         caching = self._settings.prompt_cache != 0 or self._settings.disk_cache != 0
@@ -185,6 +197,13 @@ class Scheduler:
             self._dispatcher.number_after(parked.attempt)
         if disk:
             disk.ask_inventory()
+
+    def _unload_mixed(self, model: Model) -> None:
+        """Its runners have loaded different files. All load those that are there now, at the next request."""
+        for replica in model.replicas.values():
+            for sequence in replica.sequences.values():
+                self.requests.end(sequence.request, WeightsChanged(model=model.name))
+        self.models.unload(model)
 
     def _faulted(self, replica: Replica, fault: runner.Faulted) -> None:
         for attempt in fault.attempts:

@@ -26,6 +26,7 @@ class RestartGroup:
         self.restarts = Restarts()
         self.was_ready = False
         self.fatal: StartupError | None = None  # Why the latest start failed, if a restart would not help.
+        self.failure: str | None = None  # The same, kept through the next attempt. Not one that time may mend.
         self.closing = False  # Its children are not to be replaced.
         self.closed = trio.Event()
         self._attempt = trio.CancelScope()
@@ -44,6 +45,7 @@ class RestartGroup:
                     await _wait_for_any(child.gone for child in self.children)
                 except StartupError as error:
                     self.fatal = error
+            self.failure = None if not self.fatal or isinstance(self.fatal, TooEarlyError) else str(self.fatal)
             cause = next((child.cause for child in self.children if child.gone.is_set()), "")
             if all(slot.ready_for > STEADY_SECONDS for slot in self.slots):
                 self.restarts.worked()
@@ -110,7 +112,7 @@ class Slot:
 
     def on_ready(self) -> None:
         self._ready_since = trio.current_time()
-        self.group.was_ready = True
+        self.group.was_ready, self.group.failure = True, None
 
     def on_fatal(self, report: Fatal) -> None:
         kind = TooEarlyError if report.temporary else StartupError
@@ -132,6 +134,7 @@ class Slot:
             pid=self.child.pid if self.child else None,
             restarts=self.group.restarts.total,
             ready=self.ready,
+            failure=self.group.failure,
             model=self.group.model.name if self.group.model else None,
             worker=self.worker,
         )

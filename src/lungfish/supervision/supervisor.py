@@ -127,7 +127,7 @@ class Supervisor:
         async def launch() -> None:
             nonlocal plan
             if group.model:
-                plan = plan or await plan_launch(group.model, self._settings)
+                plan = await plan_launch(group.model, self._settings, plan)
                 await self._launch_runners(group, group.model, plan)
             else:
                 await self._launch_actor(group.slots[0])
@@ -213,7 +213,8 @@ class Supervisor:
             self._on_spawn(True)
         delay, first = group.restarts.died(), group.slots[0]
         has_twin = any(slot.ready and slot.group.model == group.model for slot in self._slots_of(first.name.role))
-        if group.model and group.on_demand and not has_twin and (group.fatal or group.restarts.looping):
+        gives_up = group.on_demand and not has_twin and (group.fatal or group.restarts.looping)
+        if group.model and (gives_up or self._cannot_load(group.model)):
             log.error("model cannot be run", model=group.model.name, cause=cause)
             self._stop_model(group.model.name)
             for scheduler in self._slots_of("scheduler"):
@@ -226,6 +227,11 @@ class Supervisor:
         log.warning("actor died", actor=str(first.name), cause=cause, restart_in=delay)
         self._publish()
         return delay
+
+    def _cannot_load(self, model: ModelSpec) -> bool:
+        """Whether no restart would help any of its replicas. At the server's start, that ends the server instead."""
+        groups = (slot.group for slot in self._slots.values() if slot.group.model == model and not slot.group.closing)
+        return self.ready.is_set() and all(group.failure for group in groups)
 
     def _on_message(self, slot: Slot, message: FromChild) -> None:
         match message:
