@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from lungfish.build import build_id
 from lungfish.engine.backends import select_backend
 from lungfish.engine.thread import EngineThread
 from lungfish.link import Link
@@ -56,7 +55,7 @@ async def main(actor: Actor) -> None:
 
     async with trio.open_nursery() as whole:
         whole.start_soon(thread.run)
-        start = await thread.call(_stand_by, actor.settings)
+        start = await thread.call(stand_by, actor.settings)
         order = await actor.assignment()
         engine, lockstep = await thread.call(start, order)
         inbox = lockstep or engine
@@ -66,8 +65,8 @@ async def main(actor: Actor) -> None:
         actor.ready()
 
 
-def _stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Lockstep | None]]:
-    build_id()  # Now, since an upgrade may change the files while this process stands by.
+def stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Lockstep | None]]:
+    """Does a runner's imports, and gives the function that loads its model."""
     backend = select_backend(settings)
     # Only now may MLX be imported: it binds the libraries that the back end has just loaded.
     from lungfish.engine.commands import Engine

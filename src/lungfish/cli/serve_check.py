@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from lungfish import actors
-from lungfish.actors.runner import _stand_by
+from lungfish.actors.runner import stand_by
 from lungfish.chat.admitter import Admitter
 from lungfish.cli.flags import Flags
 from lungfish.cli.serve import prepare
@@ -39,7 +39,7 @@ def serve_check(**values: Any) -> None:
     for actor in pkgutil.iter_modules(actors.__path__):
         importlib.import_module(f"{actors.__name__}.{actor.name}")
     Admitter(settings.model)
-    _stand_by(settings)
+    stand_by(settings)
 
 
 # typer reads the flags from here.

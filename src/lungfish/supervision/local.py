@@ -115,11 +115,6 @@ def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else str(number)
 
 
-def stop_resource_tracker() -> None:
-    """`multiprocessing` starts it with the first child. After an exec, nobody would reap it."""
-    resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
-
-
 async def run_locally(
     role: Role, settings: Settings, sockets: Sockets | None, gpu: str | None, task_status: trio.TaskStatus[Child]
 ) -> None:

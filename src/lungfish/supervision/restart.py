@@ -38,6 +38,8 @@ class Restarter:
         self._problem: str | None = None  # What that check found.
         self._commands = [adopt(each) for each in inherited.commands] if inherited else []
         self._listener: socket.socket | None = None
+        if inherited:
+            _reap_children()
         if inherited and inherited.command_listener is not None:
             self._listener = adopt(inherited.command_listener)
         else:
@@ -148,6 +150,13 @@ class Restarter:
                 return last_line.removeprefix("lungfish: ")
             return f"The installed code fails with {last_line or f'status {done.returncode}'}. Install it again."
         return f"The installed code did not finish its check in {CHECK_SECONDS:g} s."
+
+
+def _reap_children() -> None:
+    """The resource tracker of `multiprocessing` ends at the exec, and only this process can reap it."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def _command_line(command: str) -> list[str]:
