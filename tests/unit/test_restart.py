@@ -46,10 +46,10 @@ def test_a_handover_is_read_as_the_first_build_wrote_it_and_as_a_later_one_may(m
     ("table", "expected"),
     [("port = 9", "cannot move to 127.0.0.1 port 9"), ('model = "org/absent"', "a restart downloads nothing")],
 )
-def test_the_check_refuses_another_address_and_a_download(tmp_path, table, expected):
+def test_the_check_refuses_another_address_and_a_download_even_under_launchd(tmp_path, table, expected):
     (tmp_path / "home").mkdir()
     (tmp_path / "home/models.toml").write_text(f"[serve]\n{table}")
-    current = {CURRENT_VARIABLE: Current("127.0.0.1", 8686, "/m", None, 1, 1).encode()}
+    current = {CURRENT_VARIABLE: Current("127.0.0.1", 8686, "/m", None, 1, 1).encode(), "LUNGFISH_SERVICE": "launchd"}
     with socket.create_server(("127.0.0.1", 0)) as hub:
         online = {"HF_HUB_OFFLINE": None, "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
         assert expected in complaint(lungfish(tmp_path, CHECK_COMMAND, **current, **online))

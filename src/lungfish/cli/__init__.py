@@ -76,4 +76,6 @@ def _application(named: list[str]) -> "typer.Typer":
 def _fail(message: str, status: int = EXIT_CONFIGURATION) -> NoReturn:
     print("lungfish:", " ".join(line.strip() for line in message.splitlines()), file=sys.stderr)
     # launchd restarts whatever exits with a status other than 0, so its agent asks for 0 after a mistake.
-    sys.exit(0 if status == EXIT_CONFIGURATION and os.environ.get("LUNGFISH_SERVICE") == "launchd" else status)
+    # The check before a restart has the agent's variables too, and must still be seen to fail.
+    as_agent = sys.argv[1:2] == ["serve"] and os.environ.get("LUNGFISH_SERVICE") == "launchd"
+    sys.exit(0 if status == EXIT_CONFIGURATION and as_agent else status)
