@@ -42,6 +42,7 @@ class HttpServer:
         self._connections: set[_Connection] = set()
         self._closed = Waiters()
         self._accepting = trio.CancelScope()
+        self._stopped_accepting = trio.Event()
         self._answering = 0
         self._answered = Waiters()
 
@@ -64,18 +65,20 @@ class HttpServer:
                     except OSError as error:
                         log.warning("cannot accept a connection", error=str(error))
                         await trio.sleep(0.1)
+            self._stopped_accepting.set()
 
     async def hand_over(self, keep: Callable[[int], None]) -> None:
         """Gives up each connection between two requests. Closing one could lose a request that is on its way.
 
         New requests are served until those now live have finished, so that one long reply does not hold them up.
+        `keep` becomes the owner of each descriptor.
         """
         for connection, begun in [(each, each.begun) for each in self._connections]:
             while connection in self._connections and not connection.idle and connection.begun == begun:  # noqa: ASYNC110
                 await trio.sleep(_POLL_SECONDS)
         log.info("new requests wait for the restart")
         self._accepting.cancel()
-        await trio.sleep(_POLL_SECONDS)  # A connection may just have been accepted.
+        await self._stopped_accepting.wait()  # A connection may just have been accepted.
         while self._connections:
             for connection in list(self._connections):
                 await connection.hand_over(keep)
@@ -136,7 +139,7 @@ class _Connection:
         self._context = WorkerContext(max_requests=None)
         self._server = TCPServer(app, config, self._context, {}, cast(Any, self))
         self._held = False  # It begins no further request.
-        self._handed_over = False
+        self._keep: Callable[[int], None] | None = None  # Takes the descriptor, once Hypercorn has let go.
 
     @property
     def idle(self) -> bool:
@@ -159,7 +162,9 @@ class _Connection:
     async def serve(self) -> None:
         with self.scope:
             await self._server.run()
-        if not self._handed_over:
+        if self._keep:
+            self._keep(self.socket.detach())
+        else:
             await self._linger()
 
     async def hand_over(self, keep: Callable[[int], None]) -> None:
@@ -168,8 +173,7 @@ class _Connection:
         if self._protocol and not self._parser:
             await self._context.terminated.set()  # HTTP/2 has state that cannot move, so Hypercorn winds it down.
         elif self._parser and self.idle and not self.scope.cancel_called:
-            keep(self.socket.fileno())
-            self._handed_over = True
+            self._keep = keep
             self.scope.cancel()
 
     async def receive_some(self, max_bytes: int) -> bytes:

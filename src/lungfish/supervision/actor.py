@@ -78,8 +78,8 @@ class Actor:
 
     def keep(self, descriptor: int) -> None:
         """Gives the supervisor a client's connection, for the front that follows a restart."""
-        # The duplicate stays open, since macOS may discard a socket that is closed while in transit.
-        socket.send_fds(self._side_channel, [b"."], [os.dup(descriptor)])
+        # It stays open here, since macOS may discard a socket that is closed while in transit.
+        socket.send_fds(self._side_channel, [b"."], [descriptor])
         self.tell(Kept())
 
     async def assignment(self) -> Assign:
