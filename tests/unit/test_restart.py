@@ -1,17 +1,22 @@
 """The parts of a restart that need no model loaded. `tests/chaos/test_restart.py` has the whole."""
 
+import contextlib
 import http.server
 import json
 import os
 import pty
+import resource
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 import trio
+from structlog.testing import capture_logs
 
 from lungfish import build
 from lungfish.api import server
@@ -20,6 +25,7 @@ from lungfish.cli.running import publishing
 from lungfish.errors import StartupError
 from lungfish.settings import ModelSpec, Settings
 from lungfish.supervision import restart as restarting
+from lungfish.supervision.code_copy import running_from_copy
 from lungfish.supervision.handover import (
     CHECK_COMMAND,
     CURRENT_VARIABLE,
@@ -107,6 +113,60 @@ def test_the_command_leaves_alone_an_older_server_and_one_that_was_not_named(tmp
             restart(url=other_server, home=tmp_path)
 
 
+@pytest.mark.parametrize("long", [False, True])
+def test_the_command_reaches_a_home_with_a_long_path_or_from_a_folder_that_is_gone(tmp_path, monkeypatch, long):
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:  # macOS's own is too long already.
+        home = Path(short, "h" * (200 if long else 1))
+        folder_of(home, 1).mkdir(parents=True)
+        monkeypatch.chdir(tmp_path)
+        if not long:
+            tmp_path.rmdir()
+        with command_socket(home, 1, listen=True) as listener, command_socket(home, 1) as command:
+            with listener.accept()[0] as accepted:
+                accepted.send(b"heard")
+            assert command.recv(10) == b"heard"
+
+
+@pytest.fixture
+def copying(tmp_path, monkeypatch):
+    """Runs from a copy, and gives that copy."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+
+    @contextlib.contextmanager
+    def copying():
+        with running_from_copy(tmp_path):
+            yield Path(sys.path[0], "lungfish")
+
+    return copying
+
+
+def test_servers_with_one_process_id_keep_their_own_copies_and_clear_those_left_behind(tmp_path, copying):
+    left = [folder_of(tmp_path, pid) / "copy" for pid in (os.getpid(), 2**30)]
+    for folder in left:
+        folder.mkdir(parents=True)
+    with copying() as first:
+        assert not any(folder.exists() for folder in left)
+        with copying() as second:  # As in another container.
+            assert build.hash_sources(second) == build.build_id()
+        assert not second.exists()
+        assert build.hash_sources(first) == build.build_id()
+    assert not list((tmp_path / "running").iterdir())
+
+
+def test_a_copy_that_fails_is_removed_and_the_server_goes_on(tmp_path, copying):
+    before, limits = list(sys.path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with contextlib.ExitStack() as stack, capture_logs() as logged:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            stack.enter_context(copying())
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert sys.path == before
+        assert not list(folder_of(tmp_path, os.getpid()).iterdir())
+    assert logged[0]["event"].startswith("no copy of the code")
+
+
 IN_A_TERMINAL = """
 import os, signal, sys
 from lungfish.supervision.terminal import Terminal
@@ -145,7 +205,7 @@ async def test_a_request_sent_behind_a_live_reply_is_handed_over_unread(rig):
         id, kept = await accept(link), []
         for connection in rig.server._connections:
             await connection.hand_over(kept.append)
-        nursery.start_soon(rig.server.hand_over, lambda descriptor: kept.append(os.dup(descriptor)))
+        nursery.start_soon(rig.server.hand_over, kept.append)
         await client.send_all(b"GET /next")
         await trio.sleep(0.05)
         assert not kept

@@ -10,7 +10,7 @@ import json
 import os
 import signal
 import socket
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Self
@@ -23,6 +23,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)  # Blocked across the exec, until the new build can handle them.
 
 _SOCKET_NAME = "restart.sock"
+_LONGEST_ADDRESS = 103  # In bytes, on macOS. Linux allows 107.
 
 
 @dataclass(frozen=True)
@@ -80,15 +81,18 @@ def folder_of(home: Path, pid: int) -> Path:
 
 def command_socket(home: Path, pid: int, *, listen: bool = False) -> socket.socket:
     """Connects to that server's, or listens as that server."""
-    end = socket.socket(socket.AF_UNIX)
+    end, path = socket.socket(socket.AF_UNIX), folder_of(home, pid) / _SOCKET_NAME
+    fits = len(bytes(path)) <= _LONGEST_ADDRESS
+    address = str(path) if fits else _SOCKET_NAME
     try:
-        with chdir(folder_of(home, pid)):  # A socket's path may be only about 100 bytes long.
+        # Only if need be, since there may be no way back: `sudo -u` often starts in a folder that is not the user's.
+        with nullcontext() if fits else chdir(path.parent):
             if listen:
-                Path(_SOCKET_NAME).unlink(missing_ok=True)
-                end.bind(_SOCKET_NAME)
+                path.unlink(missing_ok=True)
+                end.bind(address)
                 end.listen()
             else:
-                end.connect(_SOCKET_NAME)
+                end.connect(address)
     except OSError:
         end.close()
         raise
