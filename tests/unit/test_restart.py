@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 import trio
+import trio.testing
 from structlog.testing import capture_logs
 
 from lungfish import build
@@ -23,6 +24,7 @@ from lungfish.api import server
 from lungfish.cli.restart import restart
 from lungfish.cli.running import publishing
 from lungfish.errors import StartupError
+from lungfish.front.backlog import Backlog
 from lungfish.settings import ModelSpec, Settings
 from lungfish.supervision import restart as restarting
 from lungfish.supervision.code_copy import running_from_copy
@@ -229,3 +231,28 @@ async def test_a_client_that_never_reads_does_not_hold_a_restart(rig):
         kept = []
         await rig.server.hand_over(kept.append)
         assert not kept
+
+
+def test_a_backlog_is_paced_however_late_it_is_read_and_later_requests_are_not():
+    async def most_at_once(backlog):
+        inside, counts = set(), []
+
+        async def request(number):
+            async with backlog.turn(places=2):
+                inside.add(number)
+                counts.append(len(inside))
+                await trio.sleep(10)
+                inside.remove(number)
+
+        async with trio.open_nursery() as nursery:
+            for number in range(5):
+                nursery.start_soon(request, number)
+        return max(counts)
+
+    async def main():
+        backlog = Backlog()
+        backlog.open()
+        await trio.sleep(60)
+        return await most_at_once(backlog), await most_at_once(backlog)
+
+    assert trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0)) == (2, 5)

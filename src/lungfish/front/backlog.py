@@ -8,7 +8,7 @@ import trio
 
 from lungfish.front.waiters import Waiters
 
-_READING_SECONDS = 1.0  # A request that is read this soon after a restart is taken to have waited through it.
+_READING_SECONDS = 1.0  # A request this soon after the first is taken to have waited through the restart too.
 
 
 class Backlog:
@@ -19,11 +19,12 @@ class Backlog:
         self._finished = Waiters()
 
     def open(self) -> None:
-        self._until = trio.current_time() + _READING_SECONDS
+        self._until = math.inf  # The time runs from the first request, which a new front may be slow to read.
 
     @asynccontextmanager
     async def turn(self, places: int) -> AsyncIterator[None]:
         """`places` counts the slots and the queue. Once the backlog is gone, nobody waits here."""
+        self._until = min(self._until, trio.current_time() + _READING_SECONDS)
         if not self._waiting and trio.current_time() > self._until:
             yield
             return
