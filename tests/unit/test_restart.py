@@ -6,6 +6,7 @@ import json
 import os
 import pty
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -39,6 +40,7 @@ from lungfish.supervision.handover import (
 )
 from tests.support.cli import complaint, lungfish
 from tests.support.http import COMPLETIONS
+from tests.support.models import tiny_model
 from tests.unit.test_front import accept, say, with_rig
 
 
@@ -64,6 +66,14 @@ def test_the_check_refuses_another_address_and_a_download_even_under_launchd(tmp
         hub.setblocking(False)
         with pytest.raises(BlockingIOError):
             hub.accept()
+
+
+def test_the_check_refuses_a_model_that_a_runner_could_not_open(tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    current = {CURRENT_VARIABLE: Current("127.0.0.1", 8686, "/m", None, 1, 1).encode()}
+    assert "Cannot load the model" in complaint(lungfish(tmp_path, CHECK_COMMAND, "--model", model, **current))
 
 
 @pytest.fixture

@@ -40,6 +40,9 @@ def serve_check(**values: Any) -> None:
         importlib.import_module(f"{actors.__name__}.{actor.name}")
     Admitter(settings.model)
     stand_by(settings)
+    from lungfish.engine.loading import open_model  # Only now may MLX be imported.
+
+    open_model(settings.model)
 
 
 # typer reads the flags from here.
