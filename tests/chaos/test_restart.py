@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from lungfish.build import PACKAGE
+from lungfish.supervision.handover import command_socket, folder_of
 from tests.support.cli import complaint, lungfish
 from tests.support.http import COMPLETIONS, connect, raw_request
 from tests.support.models import tiny_model
@@ -54,6 +55,23 @@ class Install:
         file.write_text(whole + "def (")
         yield
         file.write_text(whole)
+
+
+class Systemd:
+    def __init__(self, listener):
+        self._listener = listener
+        self.env = {"NOTIFY_SOCKET": listener.getsockname()}
+
+    def hear(self, count):
+        return [self._listener.recv(100).split()[0].decode() for _ in range(count)]
+
+
+@pytest.fixture
+def systemd(tmp_path_factory):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind(str(tmp_path_factory.mktemp("r") / "notify"))
+        listener.settimeout(PATIENCE)
+        yield Systemd(listener)
 
 
 def restart(server):
@@ -102,9 +120,10 @@ def steady_requests(server):
         client.result()
 
 
-def test_a_restart_onto_a_changed_install_fails_no_request_and_leaves_no_old_child(tmp_path):
+def test_a_restart_onto_a_changed_install_fails_no_request_and_leaves_no_old_child(tmp_path, systemd):
     install = Install(tmp_path)
-    with Server(tiny_model(), "--drain-timeout", 0, home=tmp_path / "home", env=install.env, gated=True) as server:
+    variables = install.env | systemd.env
+    with Server(tiny_model(), "--drain-timeout", 0, home=tmp_path / "home", env=variables, gated=True) as server:
         supervisor, old = psutil.Process(server.process.pid), server.children()
         install.upgrade()
         (server.home / "models.toml").write_text('[serve]\ndisk_cache = "1GB"')
@@ -137,6 +156,9 @@ def test_a_restart_onto_a_changed_install_fails_no_request_and_leaves_no_old_chi
         assert server.process.pid in pids(server)
         assert {actor["pid"] for actor in status["actors"]} <= install.upgraded
         assert not any(each.is_running() for each in old)  # Nor a zombie.
+        assert [each.status for each in supervisor.net_connections()] == [psutil.CONN_LISTEN]
+        assert len(list(folder_of(server.home, supervisor.pid).glob("*/lungfish"))) == 1
+        assert systemd.hear(3) == ["READY=1", "RELOADING=1", "READY=1"]
         assert status["cache"]["disk"]["limit"] == 10**9
         usage = server.http.post(COMPLETIONS, json=LONG).json()["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] >= 512
@@ -170,33 +192,20 @@ def test_a_crash_after_an_upgrade_leads_to_one_restart_once_the_install_is_whole
 
 
 @pytest.fixture
-def under_systemd(tmp_path_factory):
-    """A server with a short queue, and a function that gives the next state that systemd would hear."""
-    folder = tmp_path_factory.mktemp("r")
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-        manager.bind(str(folder / "notify"))
-        manager.settimeout(PATIENCE)
-        flags = ("--max-running-requests", 1, "--max-queued-requests", 1, "--drain-timeout", PATIENCE)
-        variables = {"NOTIFY_SOCKET": str(folder / "notify")}
-        with Server(tiny_model(), *flags, home=folder / "home", env=variables, gated=True) as server:
-            assert manager.recv(100) == b"READY=1"
-            yield server, lambda: manager.recv(100).split()[0].decode()
+def short_queue(tmp_path, systemd):
+    flags = ("--max-running-requests", 1, "--max-queued-requests", 1, "--drain-timeout", PATIENCE)
+    with Server(tiny_model(), *flags, home=tmp_path / "home", env=systemd.env, gated=True) as server:
+        assert systemd.hear(1) == ["READY=1"]
+        yield server
 
 
-def test_refused_restarts_a_backlog_and_a_stop_in_the_middle_of_a_restart(under_systemd):
-    server, hear = under_systemd
-    supervisor, config = psutil.Process(server.process.pid), server.home / "models.toml"
-
-    def descriptors():
-        server.wait_for(
-            lambda status: [each["ready"] for each in status["actors"] if each["role"] == "spare"] == [True]
-        )
-        return supervisor.num_fds()
-
-    before, children = descriptors(), pids(server)
+def test_refused_restarts_a_backlog_and_a_stop_in_the_middle_of_a_restart(short_queue, systemd):
+    server, config = short_queue, short_queue.home / "models.toml"
+    children = pids(server)
     config.write_text('[serve]\nmemory_budget = "20MiB"')
     assert "goes on as it was. By an estimate" in complaint(restart(server))
-    assert (hear(), hear(), pids(server)) == ("RELOADING=1", "READY=1", children)
+    assert systemd.hear(2) == ["RELOADING=1", "READY=1"]
+    assert children <= pids(server)  # A spare may have joined them.
 
     # A mistake that is made after the check, while more requests gather than the queue holds.
     config.unlink()
@@ -210,23 +219,21 @@ def test_refused_restarts_a_backlog_and_a_stop_in_the_middle_of_a_restart(under_
     backlog = in_background(server, [SHORT] * 12)
     assert "serve.prot is not a key" in complaint(command.result())
     assert [each.result()[2] for each in (long, *backlog)] == [100] + [2] * 12
-    assert (hear(), hear()) == ("RELOADING=1", "READY=1")
+    assert systemd.hear(2) == ["RELOADING=1", "READY=1"]
 
     config.unlink()
-    server.process.send_signal(signal.SIGHUP)
-    assert (hear(), hear()) == ("RELOADING=1", "READY=1")
-    assert descriptors() == before
-    assert len(supervisor.children()) == len(children)  # The resource tracker counts for the supervisor.
-
     with server.gate(reply=10):
         [long] = in_background(server, [LONG])
         server.wait_for(replied(10))
-        command = background(restart, server)
-        wait_for_log(server, "restarting once the live replies have finished", 3)
+        server.process.send_signal(signal.SIGHUP)
+        assert systemd.hear(1) == ["RELOADING=1"]
+        command = command_socket(server.home, server.process.pid)
+        wait_for_log(server, "restarting once the live replies have finished", 2)
         server.process.terminate()
-        assert (hear(), hear()) == ("RELOADING=1", "STOPPING=1")
+        assert systemd.hear(1) == ["STOPPING=1"]
     assert long.result()[2] == 100
     assert server.process.wait(PATIENCE) == 0
-    assert "was stopped" in complaint(command.result())
+    with command:
+        assert b"was stopped" in command.recv(100)
     assert not list((server.home / "running").iterdir())
     assert "Traceback" not in server.output
