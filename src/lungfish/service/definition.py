@@ -9,7 +9,6 @@ from pathlib import Path
 
 from lungfish.errors import StartupError
 
-PROGRAM = (sys.executable, "-P", "-m", "lungfish")  # -P keeps the working directory's files from being imported.
 KEY_FILE = "api-key"  # In the home folder.
 STOP_SECONDS = 120  # Well past the standard --drain-timeout.
 
@@ -37,6 +36,10 @@ class Service:
     directory: Path | None = None  # Set only where something is named relative to it.
     key: str | None = field(default=None, repr=False)  # For the key file alone.
 
+    @property
+    def restart_command(self) -> tuple[str, ...]:
+        return (*self.command[: self.command.index("serve")], "restart")
+
 
 def define(arguments: Sequence[str], variables: Mapping[str, str]) -> Service:
     """The service that does what `lungfish serve ARGUMENTS` would do here and now."""
@@ -57,7 +60,9 @@ def define(arguments: Sequence[str], variables: Mapping[str, str]) -> Service:
     relative = any(_is_relative_path(text.partition("=")[2] if text.startswith("--") else text) for text in texts)
     outputs = [*(_take(flag, arguments)[0] for flag in _OUTPUT_FLAGS), *map(environment.get, _OUTPUT_VARIABLES)]
     relative |= any(path and not path.startswith(("/", "~")) for path in outputs)
-    return Service((*PROGRAM, "serve", *arguments), home, environment, Path.cwd() if relative else None, key)
+    # -P keeps the working directory's files from being imported.
+    command = (sys.executable, "-P", "-m", "lungfish", "serve", *arguments)
+    return Service(command, home, environment, Path.cwd() if relative else None, key)
 
 
 def save_key(service: Service) -> None:

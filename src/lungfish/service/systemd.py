@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lungfish.errors import EXIT_CONFIGURATION, StartupError
-from lungfish.service.definition import PROGRAM, STOP_SECONDS, Service
+from lungfish.service.definition import STOP_SECONDS, Service
 from lungfish.service.manager import run_checked
 
 UNIT = "lungfish.service"
@@ -62,7 +62,7 @@ class Systemd:
 
     def render(self, service: Service) -> str:
         lines = [f"ExecStart={_command_line(service.command)}"]
-        lines += [f"ExecReload={_command_line((*PROGRAM, 'restart'))}"]
+        lines += [f"ExecReload={_command_line(service.restart_command)}"]
         lines += [f"Environment={_quote(f'{name}={value}')}" for name, value in service.environment.items()]
         lines += [f"WorkingDirectory=-{_bare(service.directory)}"] if service.directory else []
         lines += [f"User={_bare(self.account)}"] if self.account else []
