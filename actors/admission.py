@@ -7,24 +7,35 @@ from lungfish.chat.admitter import Admitter
 from lungfish.chat.per_model import PerModel
 from lungfish.errors import StartupError
 from lungfish.link import Link
-from lungfish.messages.admission import TO_FRONT, Admit, Answer, Question, Refused
+from lungfish.messages.admission import (
+    TO_FRONT,
+    Admit,
+    Answer,
+    Question,
+    Refused,
+    ToAdmission,
+    Withdraw,
+    Withdrawn,
+    compiles,
+)
 from lungfish.messages.refusal import Broken
 from lungfish.supervision.actor import Actor
 
 log = structlog.get_logger()
 
 THREADS = 8  # Enough that a few huge prompts do not hold up the rest.
+COMPILING_THREADS = 16  # These mostly wait for the compiler, and one whose schemas are remembered should not.
 
 
 async def main(actor: Actor) -> None:
     admitters = PerModel(Admitter)
-    threads = trio.CapacityLimiter(THREADS)
+    plain, compiling = trio.CapacityLimiter(THREADS), trio.CapacityLimiter(COMPILING_THREADS)
 
     async def answer(question: Question) -> Answer:
         try:
-            admitter = await admitters.get(
-                question.model, question.capacity.stamp if isinstance(question, Admit) else None
-            )
+            stamp = question.capacity.stamp if isinstance(question, Admit) else None
+            admitter = await admitters.get(question.model, stamp)
+            threads = compiling if compiles(question) else plain
             return await trio.to_thread.run_sync(admitter.answer, question, limiter=threads, abandon_on_cancel=True)
         except StartupError as error:
             return Refused(id=question.id, refusal=Broken(message=str(error)))
@@ -33,14 +44,24 @@ async def main(actor: Actor) -> None:
             message = f"The server could not prepare this prompt ({type(error).__name__}). Its log has the details."
             return Refused(id=question.id, refusal=Broken(message=message))
 
-    async def reply(link: Link[Answer, Question], question: Question) -> None:
-        link.send(await answer(question))
-        actor.worked()
+    async def serve_front(link: Link[Answer, ToAdmission]) -> None:
+        unanswered: dict[str, trio.CancelScope] = {}
 
-    async def serve_front(link: Link[Answer, Question]) -> None:
+        async def reply(question: Question) -> None:
+            result: Answer = Withdrawn(id=question.id)
+            with unanswered[question.id]:
+                result = await answer(question)
+            del unanswered[question.id]
+            link.send(result)
+            actor.worked()
+
         async with trio.open_nursery() as nursery:
-            async for question in link:
-                nursery.start_soon(reply, link, question)
+            async for message in link:
+                if not isinstance(message, Withdraw):
+                    unanswered[message.id] = trio.CancelScope()
+                    nursery.start_soon(reply, message)
+                elif message.id in unanswered:
+                    unanswered[message.id].cancel()
             nursery.cancel_scope.cancel()
 
     await admitters.get(actor.settings.model)

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -13,7 +14,7 @@ from lungfish.api.anthropic.request import MessagesBody
 from lungfish.api.body import MAX_ITEMS
 from lungfish.api.errors import ApiError
 from lungfish.api.openai.request import ChatBody, CompletionBody
-from lungfish.api.responses.request import ResponsesBody
+from lungfish.api.responses.request import MAX_METADATA, ResponsesBody
 from lungfish.api.responses.tools import CustomInput
 from lungfish.api.responses.writer import seal
 from lungfish.messages.conversation import (
@@ -72,6 +73,51 @@ def test_values_are_counted_outside_strings_only():
     text = '\\",[{' * body.MAX_VALUES + "\\"
     assert body.decode(json.dumps({"a": text}).encode()) == {"a": text}
     assert refusal(body.decode, b'{"a":[' + b"[]," * body.MAX_VALUES + b"0]}").status == 413
+
+
+@pytest.mark.parametrize(
+    ("document", "what"),
+    [
+        (b"[" + b"{}," * body.MAX_CONTAINERS + b"0]", "objects and arrays"),
+        (b"[" + b"0," * body.MAX_VALUES + b"0]", "keys and values"),
+        (b"{" + b'"":0,' * (body.MAX_VALUES // 2) + b'"":0}', "keys and values"),
+    ],
+    ids=["containers", "values", "keys"],
+)
+def test_too_many_values_are_refused_in_a_body_and_in_the_arguments_of_its_calls(document, what):
+    most = document[: len(document) * 2 // 3].decode()
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": most}}]}
+    item = {"type": "function_call", "call_id": "c", "name": "f", "arguments": most}
+    assert prompt(ChatBody, messages=[message]).turns[0].calls[0].arguments == most
+    for error in (
+        refusal(body.decode, b'{"a":%s}' % document),
+        refusal(prompt, ChatBody, messages=[message] * 2),
+        refusal(prompt, ResponsesBody, input=[item] * 2),
+    ):
+        assert (error.status, what in error.message) == (413, True)
+
+
+@given(st.lists(st.text('\\",[a', max_size=6), min_size=1, max_size=6), st.integers(1, 7))
+def test_strings_are_skipped_wherever_a_slice_ends(texts, size):
+    with mock.patch.object(body, "_SLICE", size):
+        outside = b"".join(body._outside_strings(json.dumps(texts).encode()))
+    assert outside == b"[" + b", " * (len(texts) - 1) + b"]"
+
+
+def test_an_integer_may_be_as_large_as_any_double_but_not_endless():
+    assert body.decode(b'{"a": %d}' % -(2**1024)) == {"a": -(2**1024)}
+    assert "digits" in refusal(body.decode, b'{"a": %d}' % 10**body.MAX_DIGITS).message
+
+
+def test_a_million_tokens_of_very_short_tool_calls_are_inside_every_limit():
+    call = {"type": "tool_use", "id": "c", "name": "read", "input": {"path": "a", "lines": [1, 2]}}
+    said = [{"type": "thinking", "thinking": "So.", "signature": "s"}, {"type": "text", "text": "Next."}, call]
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "ok"}]}
+    exchanges = [{"role": "assistant", "content": said}, {"role": "user", "content": [result]}] * 10_000
+    schema = {"type": "object", "properties": {f"p{number}": SCHEMA for number in range(5)}}
+    tools = [{"name": f"mcp__server__{number}", "input_schema": schema} for number in range(1000)]
+    conversation = prompt(MessagesBody, **body.decode(json.dumps({"messages": exchanges, "tools": tools}).encode()))
+    assert (len(conversation.turns), len(conversation.tools)) == (20_000, 1000)
 
 
 def test_the_three_dialects_say_one_tool_loop_in_the_same_way():
@@ -278,6 +324,10 @@ def user(*content):
         (ChatBody, {"logit_bias": {"word": 1}}, "logit_bias"),
         (ChatBody, {"logit_bias": {"1": 101}}, "logit_bias"),
         (ChatBody, {"messages": HI * (MAX_ITEMS + 1)}, "messages"),
+        (MessagesBody, {"messages": [None] * (MAX_ITEMS + 1)}, "messages"),
+        (MessagesBody, {"tools": [{"name": f"f{number}"} for number in range(body.MAX_TOOLS + 1)]}, "tools"),
+        (ResponsesBody, {"tools": [{"type": "namespace", "name": "n" * (body.MAX_NAME_LENGTH + 1)}]}, "tools.0.name"),
+        (ResponsesBody, {"metadata": {"a": "a" * MAX_METADATA}}, "metadata"),
         (ChatBody, {"n": 2}, "n"),
         (ChatBody, {"functions": [{"name": "f"}]}, "functions"),
         (CompletionBody, {"prompt": ["a", "b"]}, "prompt"),

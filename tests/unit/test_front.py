@@ -105,6 +105,8 @@ class Rig:
         async def admit():
             async with self.admission() as link:
                 async for asked in link:
+                    if isinstance(asked, admission.Withdraw):
+                        continue
                     job = Job(
                         id=asked.id,
                         model="m",
@@ -283,6 +285,18 @@ async def test_a_request_that_keeps_killing_admission_fails_alone(rig):
     async with rig.admission() as link:
         link.send(admission.Counted(id=(await anext(link)).id, tokens=7))
         assert (await innocent.result()).json() == {"input_tokens": 7}
+
+
+@with_rig
+async def test_a_question_whose_client_has_left_is_withdrawn_and_not_asked_again(rig):
+    async with rig.admission() as link:
+        client = await rig.post_without_reading(COUNT, text="gone")
+        asked = await anext(link)
+        await client.aclose()
+        assert await anext(link) == admission.Withdraw(id=asked.id)
+    async with rig.admission() as link:
+        rig.post(COUNT, text="here")
+        assert (await anext(link)).prompt.turns[0].text == "here"
 
 
 @with_rig

@@ -5,7 +5,7 @@ Each dialect declares its body from the parts here.
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast, get_args
 
 from pydantic import (
@@ -29,25 +29,28 @@ T = TypeVar("T")
 
 MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 128
-# The parser holds the interpreter's lock throughout, so even in a thread its work must be bounded.
-MAX_VALUES = 1_000_000
-MAX_ITEMS = 100_000
+# The parser holds the interpreter's lock, so even in a thread its work must be bounded.
+MAX_VALUES = 1_000_000  # With the keys.
+MAX_CONTAINERS = 200_000  # The objects and arrays among the values, which cost the most.
+MAX_ITEMS = 50_000
+MAX_TOOLS = 10_000
+MAX_NAME_LENGTH = 256
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_DIGITS = 400  # The largest double has 309. Reading and writing an integer take quadratic time.
 _MAX_INT = 2**31 - 1
+_SLICE = 1 << 18
 
 
 def decode(body: bytes) -> Json:
-    _check_values(body)
+    check_values([body], "The body holds")
     try:
-        value = json.loads(body.decode("utf-8-sig"))
+        value = json.loads(body.decode("utf-8-sig"), parse_int=_integer, parse_float=_float)
     except UnicodeDecodeError as error:
         raise invalid("body", f"byte {error.start} is not UTF-8. Send uncompressed JSON in UTF-8.") from None
     except json.JSONDecodeError as error:
         raise invalid("body", f"not valid JSON ({error}). Send one JSON object.") from None
-    except ValueError:
-        raise invalid("body", "a number has thousands of digits. Send a shorter one.") from None
     except RecursionError:
         raise _too_deep() from None
     if not isinstance(value, dict):
@@ -55,20 +58,45 @@ def decode(body: bytes) -> Json:
     return cast(Json, _clean(value, []))
 
 
+def _integer(digits: str) -> int:
+    if len(digits) > MAX_DIGITS:
+        raise invalid("body", f"an integer has more than {MAX_DIGITS} digits. Send a shorter one.")
+    return int(digits)
+
+
+def _float(digits: str) -> float:
+    """In Python, so that the parser lets the event loop run between two numbers."""
+    return float(digits)
+
+
 def _dotted(path: Iterable[str | int]) -> str:
     return ".".join(str(part)[:64] for part in path) or "body"
 
 
-def _check_values(body: bytes) -> None:
-    if len(body) <= MAX_VALUES:
+def check_values(documents: Sequence[bytes], holder: str) -> None:
+    """Counts the values of JSON texts without parsing them."""
+    if sum(map(len, documents)) <= MAX_CONTAINERS:
         return
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    # Counts the separators outside strings. Too many quotes settle it sooner: a member has at most four.
-    if unescaped.count(b'"') <= 4 * MAX_VALUES:
-        between_strings = b"".join(unescaped.split(b'"')[::2])
-        if sum(map(between_strings.count, (b",", b"[", b"{"))) <= MAX_VALUES:
-            return
-    raise too_large(f"The body holds more than {MAX_VALUES} JSON values. Send a shorter request.")
+    containers = separators = 0
+    for document in documents:
+        for part in _outside_strings(document):
+            containers += part.count(b"[") + part.count(b"{")
+            separators += part.count(b",") + part.count(b":")
+            if containers > MAX_CONTAINERS:
+                raise too_large(f"{holder} more than {MAX_CONTAINERS} JSON objects and arrays. Send a shorter request.")
+            if containers + separators > MAX_VALUES:
+                raise too_large(f"{holder} more than {MAX_VALUES} JSON keys and values. Send a shorter request.")
+
+
+def _outside_strings(document: bytes) -> Iterator[bytes]:
+    """In slices, between which the event loop can run."""
+    inside, escape = 0, b""
+    for start in range(0, len(document), _SLICE):
+        unescaped = (escape + document[start : start + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if unescaped.endswith(b"\\") else b""
+        pieces = unescaped.split(b'"')
+        yield b"".join(pieces[inside::2])
+        inside = (inside + len(pieces) - 1) % 2
 
 
 def _too_deep() -> ApiError:
@@ -160,6 +188,13 @@ def _integral(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _few_enough(value: Any) -> Any:
+    """Pydantic's own check would first validate as many items as it allows."""
+    if isinstance(value, list) and len(value) > MAX_ITEMS:
+        raise ValueError(f"must be no longer than {MAX_ITEMS}.")
+    return value
+
+
 def string_as(wrap: Callable[[str], Any]) -> BeforeValidator:
     """For a field whose short form is a string."""
     return BeforeValidator(lambda value: wrap(value) if isinstance(value, str) else value)
@@ -219,8 +254,8 @@ class SchemaFormat(JsonObject):
 
 BY_TYPE = GetPydanticSchema(_by_type)  # For a union of objects with a `type`. Any that it lacks is read as `Other`.
 AS_TEXT = string_as(lambda text: [{"type": "text", "text": text}])
-Items = Annotated[list[T], Field(fail_fast=True, max_length=MAX_ITEMS)]
-Name = Annotated[str, Field(min_length=1)]
+Items = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_few_enough)]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 Integer = Annotated[int, BeforeValidator(_integral)]
 _clamped = AfterValidator(lambda number: min(number, _MAX_INT))
 NonNegative = Annotated[int, Field(ge=0), BeforeValidator(_integral), _clamped]

@@ -34,6 +34,7 @@ NURSERY = "lungfish.nursery"
 
 _BODY_TIMEOUT = 120
 _PARSE_IN_PLACE = 16 * 1024  # Up to this many bytes, parsing is quicker than handing it to a thread.
+_LONG_BODY = 2**20  # Longer ones queue apart, since each may take seconds.
 _INTERNAL = Broken(message="The server failed on this request. Please report it, with the server's log.")
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
@@ -60,7 +61,8 @@ class App(QuartTrio):
         self.front = front
         self.loopback = loopback
         self.started = int(time.time())
-        self.parsers = trio.CapacityLimiter(2)  # Each takes the interpreter's lock from the event loop.
+        # One thread for each, since a thread takes the interpreter's lock from the event loop.
+        self.short_bodies, self.long_bodies = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
         self.config.update(MAX_CONTENT_LENGTH=body.MAX_BYTES, BODY_TIMEOUT=_BODY_TIMEOUT, RESPONSE_TIMEOUT=None)
         self.url_map.strict_slashes = False
         self.url_map.merge_slashes = False
@@ -181,7 +183,11 @@ async def _read(kind: type[_Body]) -> tuple[_Body, GenerationRequest]:
 
     g.names = kind.names
     raw = await request.get_data(cache=False, as_text=False, parse_form_data=False)
-    return parse() if len(raw) <= _PARSE_IN_PLACE else await trio.to_thread.run_sync(parse, limiter=_app.parsers)
+    if len(raw) <= _PARSE_IN_PLACE:
+        return parse()
+    return await trio.to_thread.run_sync(
+        parse, limiter=_app.long_bodies if len(raw) > _LONG_BODY else _app.short_bodies
+    )
 
 
 def _explain(id: str, names: Mapping[str, str], metrics: Metrics, error: Exception) -> ApiError:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Protocol
 
-from lungfish.api.body import EffortName, Other, ThinkingParam
+from lungfish.api.body import MAX_TOOLS, EffortName, Other, ThinkingParam, check_values
 from lungfish.api.errors import ApiError, Json, invalid
 from lungfish.messages.conversation import (
     AssistantTurn,
@@ -75,6 +75,8 @@ def distinct(tools: Iterable[Tool]) -> tuple[Tool, ...]:
     by_name: dict[str, Tool] = {}
     for each in tools:
         by_name.setdefault(each.name, each)
+        if len(by_name) > MAX_TOOLS:
+            raise invalid("tools", f"there are more than {MAX_TOOLS}. Offer fewer.")
     return tuple(by_name.values())
 
 
@@ -84,6 +86,12 @@ def checked_choice(choice: ToolChoice, tools: Sequence[Tool]) -> ToolChoice:
     if choice == "required" and not tools:
         raise invalid("tool_choice", "a call is required, but no tool that this server can offer is given in `tools`.")
     return choice
+
+
+def check_arguments(turns: Iterable[Turn]) -> None:
+    """For a dialect that sends them as JSON inside a string, which the limits of the body do not see into."""
+    calls = (call for turn in turns if isinstance(turn, AssistantTurn) for call in turn.calls)
+    check_values([call.arguments.encode() for call in calls], "The arguments of the calls hold")
 
 
 def merged(turns: Iterable[Turn]) -> tuple[Turn, ...]:

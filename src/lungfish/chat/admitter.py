@@ -1,14 +1,14 @@
 """From a request to a job, for one model. Any number of threads may use it."""
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from lungfish.chat.constraints import constrain
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.files import ModelDefaults, special_tokens
 from lungfish.chat.prefixes import Prefixes, shared_length
 from lungfish.chat.rendering import Renderer
-from lungfish.chat.schema import Json
+from lungfish.chat.schema import Json, to_json
 from lungfish.chat.template import ChatFormat, discover, load_template, reserved_markers
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.memory.capacity import refusal_for
@@ -23,7 +23,7 @@ from lungfish.messages.admission import (
     Refused,
     invalid,
 )
-from lungfish.messages.conversation import Conversation, TextPrompt, TokenPrompt
+from lungfish.messages.conversation import AssistantTurn, Conversation, TextPrompt, TokenPrompt
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.refusal import TooLong
 from lungfish.messages.reply_format import ReplyFormat
@@ -31,6 +31,8 @@ from lungfish.settings import ModelSpec
 
 LONG_TEXT = 1 << 20  # Characters. A longer text is measured in slices before it is tokenised.
 MANY_TURNS = 2048  # So is a conversation of more turns, before it is rendered: some templates take quadratic time.
+# Characters. A template may shorten or drop what is not a turn's text, so up to this much is rendered, then measured.
+LONG_EXTRAS = 1 << 23
 LONGEST_COUNTED = 1 << 21  # Tokens. No model reads more, so a higher count is an estimate.
 
 _SLICE = 1 << 16
@@ -85,10 +87,11 @@ class Admitter:
         renderer = self._renderer(conversation, admit.capacity.context)
         text, stage = renderer.prompt()
         assert self._chat
-        constraints, reply_format = constrain(conversation, self._chat, stage, self._encoder, self._spec.thinking)
         tokens = self._encode(text, admit.capacity.context)
         forbids_calls = conversation.tools and conversation.tool_choice == "none"
         job = self._job(admit, "messages", tokens, barred=self._ids(self._chat.syntax.open) if forbids_calls else ())
+        # Only now, so that a prompt that is too long compiles nothing.
+        constraints, reply_format = constrain(conversation, self._chat, stage, self._encoder, self._spec.thinking)
         history_end = shared_length(tokens, self._encoder.encode(renderer.history()))
         self._prefixes.follow(admit.id, conversation, renderer.arguments, tokens, history_end)
         fields = {
@@ -129,8 +132,10 @@ class Admitter:
                 "Use /v1/completions, or serve an instruction-tuned model.",
             )
         texts = [turn.text for turn in conversation.turns]
-        if len(texts) > MANY_TURNS or sum(map(len, texts)) > LONG_TEXT:
-            self._refuse_far_past(context, self._encoder.guard, "".join(texts), besides=2 * len(texts))
+        if sum(map(len, extras := list(_extras(conversation)))) > LONG_EXTRAS:
+            texts += extras
+        if (turns := len(conversation.turns)) > MANY_TURNS or sum(map(len, texts)) > LONG_TEXT:
+            self._refuse_far_past(context, self._encoder.guard, "".join(texts), besides=2 * turns)
         return Renderer(conversation, self._chat, self._encoder, self._spec.thinking)
 
     def _plain(self, prompt: TextPrompt | TokenPrompt, context: int) -> "array[int]":
@@ -164,3 +169,16 @@ class Admitter:
         """A converted model's configuration may not list them."""
         closers = [it for it in self._encoder.control if chat.style.after_answer.lstrip().startswith(it)]
         return self._ids(*closers, *chat.syntax.stop_tokens)
+
+
+def _extras(conversation: Conversation) -> Iterator[str]:
+    """All that a template is given, besides the text of each turn."""
+    yield to_json(conversation.template_arguments)
+    for tool in conversation.tools:
+        if not tool.deferred:
+            yield from (tool.name, tool.description, to_json(tool.parameters))
+    for turn in conversation.turns:
+        if isinstance(turn, AssistantTurn):
+            yield turn.thinking
+            for call in turn.calls:
+                yield from (call.name, call.arguments)

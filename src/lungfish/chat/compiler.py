@@ -1,87 +1,176 @@
-"""Tries grammars in a child process, whose program is this file.
+"""Tries grammars in a child process, and remembers the verdicts.
 
 On some schemas llguidance overflows its stack or never returns. Here that costs one refusal, and no actor.
 """
 
 import atexit
+import hashlib
 import json
-import resource
 import signal
+import socket
 import subprocess
 import sys
 import threading
+from collections import OrderedDict
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import suppress
-from itertools import chain
+from pathlib import Path
+
+import psutil
+import structlog
+
+from lungfish.chat.cancellation import check_cancelled
+from lungfish.messages.admission import AdmissionError
+from lungfish.messages.refusal import Broken
+from lungfish.messages.retries import MAX_FAILURES
+
+log = structlog.get_logger()
 
 CPU_SECONDS = 5.0  # For one grammar. Those of real schemas take milliseconds.
+IDLE_TICKS = 30  # A child that uses no CPU time for this many is hung. Ticks stop while a laptop sleeps.
+REMEMBERED = 1 << 15  # Verdicts, each of at most a few hundred bytes.
 
-_STACK = 4 << 20  # Less than a runner's, so that what compiles here compiles there.
-_MEMORY = 1 << 30
-_TRIAL_BYTES = 64
+_TICK = 0.1
+_PROGRAM = Path(__file__).with_name("compiler_child.py")
+# How a stack overflow or a failed allocation ends a process.
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT)
+# Plain words for those of llguidance's errors that describe its internals.
+_MEANINGS = {
+    "NoExtension": "no value satisfies it, as when a reference leads only back to itself",
+    "Current row has": "it has too many optional properties or alternatives in one place",
+    "coerce_one_of": "a value might match several alternatives of a oneOf, so use anyOf",
+}
+_LOST = Broken(
+    message=f"The process that compiles schemas was killed or hung {MAX_FAILURES} times on this request. "
+    "Check that the machine has memory to spare, or simplify the schemas."
+)
 
 
-class _Compiler:
-    """The child is started on first use, and leaves when its input is closed, as by this process's death."""
+class _Child:
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(_TICK)
+        with theirs:
+            program = [sys.executable, "-P", str(_PROGRAM)]
+            self._process = psutil.Popen(program, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL)
+
+    def ask(self, line: bytes, abandoned: threading.Event) -> bytes | None:
+        """None if it dies or hangs. Its own timer ends it if it computes for too long."""
+        unsent, answer, idle, used = memoryview(line), bytearray(), 0, 0.0
+        while not answer.endswith(b"\n"):
+            try:
+                if unsent:
+                    unsent = unsent[self._socket.send(unsent) :]
+                elif received := self._socket.recv(1 << 16):
+                    answer += received
+                else:
+                    return None
+            except TimeoutError:
+                if abandoned.is_set():
+                    raise CancelledError from None
+                before, used = used, self._cpu_seconds()
+                idle = 0 if used > before else idle + 1
+                if idle >= IDLE_TICKS:
+                    return None
+            except OSError:
+                return None
+        return bytes(answer)
+
+    def end(self) -> int:
+        """Returns its exit status."""
+        with suppress(psutil.NoSuchProcess):
+            self._process.kill()
+        self._socket.close()
+        return int(self._process.wait() or 0)
+
+    def _cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            times = self._process.cpu_times()
+            return times.user + times.system
+        return 0.0
+
+
+class Compiler:
+    """Any number of threads may use it. They take turns a grammar at a time, and a remembered one waits for none."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._child: subprocess.Popen[bytes] | None = None
-        atexit.register(self._discard)
+        self._verdicts: OrderedDict[bytes, str] = OrderedDict()
+        self._turns = ThreadPoolExecutor(max_workers=1)  # Only its thread uses the child.
+        self._child: _Child | None = None  # Started on first use.
 
-    def fault(self, grammar: str) -> str | None:
-        """Why a reply cannot be held to the grammar, if it cannot."""
+    def fault(self, grammar: str) -> str:
+        """Why a reply cannot be held to the grammar. Empty if it can."""
+        check_cancelled()
+        line = json.dumps([grammar, CPU_SECONDS]).encode() + b"\n"
+        key = hashlib.sha256(line).digest()
+        if (verdict := self._recall(key)) is not None:
+            return verdict
+        abandoned = threading.Event()
+        turn = self._turns.submit(self._judge, key, line, abandoned)
+        try:
+            while wait([turn], _TICK).not_done:
+                check_cancelled()
+            return turn.result()
+        finally:
+            turn.cancel()
+            abandoned.set()
+
+    def close(self) -> None:
+        self._turns.shutdown()
+        self._end_child()
+
+    def _recall(self, key: bytes) -> str | None:
         with self._lock:
-            if self._child is None or self._child.poll() is not None:
-                self._discard()
-                pipe, program = subprocess.PIPE, [sys.executable, "-P", __file__]
-                self._child = subprocess.Popen(program, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-            child = self._child
-            assert child.stdin and child.stdout  # noqa: PT018
-            with suppress(BrokenPipeError):
-                child.stdin.write(json.dumps([grammar, CPU_SECONDS]).encode() + b"\n")
-                child.stdin.flush()
-            if answer := child.stdout.readline():
-                return str(json.loads(answer)) or None
-            if (status := child.wait()) >= 0:
-                raise RuntimeError(f"the process that compiles grammars ended with status {status}")
-            return "it takes too long" if status == -signal.SIGPROF else "it is too large, or its references too deep"
+            if key in self._verdicts:
+                self._verdicts.move_to_end(key)
+            return self._verdicts.get(key)
 
-    def _discard(self) -> None:
-        if self._child:
-            self._child.kill()
-            self._child.communicate()
-            self._child = None
+    def _judge(self, key: bytes, line: bytes, abandoned: threading.Event) -> str:
+        if (verdict := self._recall(key)) is None:  # Another request may have brought the same grammar meanwhile.
+            verdict = self._try(line, abandoned)
+            with self._lock:
+                self._verdicts[key] = verdict
+                if len(self._verdicts) > REMEMBERED:
+                    self._verdicts.popitem(last=False)
+        return verdict
 
+    def _try(self, line: bytes, abandoned: threading.Event) -> str:
+        """A grammar is blamed only for running out of time, or for crashing a second child too."""
+        crashed = False
+        for _ in range(MAX_FAILURES):
+            self._child = self._child or _Child()
+            try:
+                if answer := self._child.ask(line, abandoned):
+                    return _cause(json.loads(answer))
+            except CancelledError:
+                self._end_child()
+                raise
+            status = self._end_child()
+            if -status == signal.SIGPROF:
+                return "it takes too long"
+            if -status in _CRASHES and crashed:
+                return "it is too large, or its references too deep"
+            crashed |= -status in _CRASHES
+            log.warning("the grammar compiler died or hung", status=status)
+        raise AdmissionError(_LOST)
 
-fault = _Compiler().fault
-
-
-def _try(grammar: str) -> str:
-    """Also writes the start of a reply, since llguidance meets some of its limits only then."""
-    from llguidance import LLMatcher, LLTokenizer
-
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
-    for _ in range(_TRIAL_BYTES):
-        allowed = matcher.compute_logit_bias()
-        if matcher.is_stopped():
-            break
-        preferred = b'"' if allowed[ord("\\")] else b'{["'  # Out of strings, and into objects.
-        matcher.consume_token(next(byte for byte in chain(preferred, range(len(allowed))) if allowed[byte]))
-    return matcher.get_error()
-
-
-def _serve() -> None:
-    for line in sys.stdin:
-        grammar, seconds = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        print(json.dumps(_try(grammar)), flush=True)
+    def _end_child(self) -> int:
+        child, self._child = self._child, None
+        return child.end() if child else 0
 
 
-if __name__ == "__main__":
-    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MEMORY)):
-        with suppress(ValueError, OSError):
-            resource.setrlimit(limit, (most, most))
-    threading.stack_size(_STACK)
-    server = threading.Thread(target=_serve)
-    server.start()
-    server.join()
+def _cause(error: str) -> str:
+    """The first line, less its place in the grammar. What is wrong with a pattern stands in a later one."""
+    if not error:
+        return ""
+    first, *rest = error.splitlines()
+    if known := next((meaning for words, meaning in _MEANINGS.items() if words in first), None):
+        return known
+    details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+    return " ".join([first.rpartition("): ")[2] or first, *details])[:300] or "llguidance gives no reason"
+
+
+_shared = Compiler()
+atexit.register(_shared.close)
+fault = _shared.fault

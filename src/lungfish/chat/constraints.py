@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lungfish.chat import compiler
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.grammar import Lark, ReplyGrammar, SchemaError, either
 from lungfish.chat.schema import Json, Schema, endless_reference, tidied
@@ -26,7 +27,7 @@ def constrain(
     # Where no marker opens a call, there is no token to bar, and only a grammar can forbid one.
     forbids_calls = conversation.tool_choice == "none" and conversation.tools and not syntax.open
     grammar, markers, budget = None, frozenset[str](), None
-    if structured or forced or forbids_calls or any(tool.strict for tool in tools):
+    if conversation.constrained or forbids_calls:
         tools = [it.model_copy(update={"parameters": tidied(it.parameters, lenient=not it.strict)}) for it in tools]
         grammar = _grammar(conversation, tools, forced, chat, stage)
         thought = (style.thought.open, style.thought.close) if style.thought else ()
@@ -84,15 +85,23 @@ def _grammar(conversation: Conversation, tools: list[Tool], forced: bool, chat: 
         calls = [syntax.call_rule(lark, tool, enforced=forced or tool.strict) for tool in tools]
         call = lark.rule(either(calls)) if calls else None
         reply = ReplyGrammar(lark, chat.style.thought, stage, call, output, forced, MOST_CALLS if several else 1)
-        return lark.finish(syntax.reply_rule(reply))
+        grammar = lark.finish(syntax.reply_rule(reply))
+        if conversation.constrained:  # Otherwise no part of it is the client's.
+            _compile(grammar)
+        return grammar
 
 
 def _check_schema(field: str, what: str, schema: Json, lenient: bool) -> None:
     with _blaming(field, what):
         lark = Lark()
-        lark.finish(lark.json(Schema.of(schema), lenient))
+        _compile(lark.finish(lark.json(Schema.of(schema), lenient)))
         if reference := endless_reference(Schema.of(schema)):
             raise SchemaError(f"no finite value satisfies the reference {reference[:64]!r}")
+
+
+def _compile(grammar: str) -> None:
+    if fault := compiler.fault(grammar):
+        raise SchemaError(fault)
 
 
 @contextmanager

@@ -10,14 +10,17 @@ import secrets
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from lungfish.chat.cancellation import check_cancelled
+
 CACHED_CHARACTERS = 1 << 23
 
+_SLICE = 1 << 16
 _TAG = re.compile(r"\s*[<\[].*[>\]]\s*", re.DOTALL)
 _BAR = re.compile("[|\N{FULLWIDTH VERTICAL LINE}]")
 # Half a tag at either end of a text, which a template's own bracket could complete, as in `<KEY>` or `<tag=KEY>`.
@@ -50,6 +53,7 @@ class Encoder:
         self._nonce = f"{secrets.randbits(96):029d}"
         self._spelling = re.compile(_any_of(self.control))
         self._inside = re.compile(f"(?={_any_of({*self.control, *markers})}).", re.DOTALL)
+        self._longest = max(map(len, {*self.control, *markers}), default=0)
         self._alias = {it.content: f"\ue000{self._nonce[::-1]}:{token}\ue001" for token, it in control.items()}
         self._splits = {it.content for it in control.values() if not it.lstrip and not it.single_word}
         tokenizer.add_special_tokens([_like(it, it.content, special=True) for it in control.values()])
@@ -68,8 +72,9 @@ class Encoder:
         """Puts the nonce into every control token and marker that a string of this JSON value spells."""
         match value:
             case str():
-                with_nonce = rf"\g<0>{self._nonce}"
-                text = _UNCLOSED.sub(with_nonce, self._inside.sub(with_nonce, value))
+                text = self._nonce.join(self._cut_inside_markers(value))
+                if unclosed := _UNCLOSED.match(text, max(text.rfind("<"), text.rfind("["), 0)):
+                    text = text[: unclosed.end()] + self._nonce + text[unclosed.end() :]
                 return self._nonce + text if _UNOPENED.match(text) else text
             case list() | tuple():
                 return [self.guard(item) for item in value]
@@ -77,8 +82,21 @@ class Encoder:
                 return {self.guard(key): self.guard(item) for key, item in value.items()}
         return value
 
+    def _cut_inside_markers(self, text: str) -> Iterator[str]:
+        """Searches in slices, since a search holds the interpreter's lock, which other requests need."""
+        cut = 0
+        for start in range(0, len(text), _SLICE):
+            if start:
+                check_cancelled()
+            for found in self._inside.finditer(text, start, start + _SLICE + self._longest):
+                if found.start() < start + _SLICE:
+                    yield text[cut : found.end()]
+                    cut = found.end()
+        yield text[cut:]
+
     def encode(self, text: str) -> "array[int]":
         """An agent sends its history again with every turn, so the segments between control tokens are cached."""
+        check_cancelled()
         segments = self._segments(text)
         with self._lock:
             known = {segment: self._cache[segment] for segment in segments if segment in self._cache}

@@ -7,7 +7,6 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from lungfish.chat import compiler
 from lungfish.chat.schema import Json, PlainString, Schema, to_json
 from lungfish.messages.conversation import Tool
 from lungfish.messages.reply_format import Stage, ThoughtMarkers
@@ -19,12 +18,6 @@ OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 
 # Space is bounded, or a weak model would write it for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# Plain words for those of llguidance's errors that describe its internals.
-_MEANINGS = {
-    "NoExtension": "no value satisfies it, as when a reference leads only back to itself",
-    "Current row has": "it has too many optional properties or alternatives in one place",
-    "coerce_one_of": "a value might match several alternatives of a oneOf, so use anyOf",
-}
 
 
 class SchemaError(Exception):
@@ -73,19 +66,7 @@ class Lark:
 
     def finish(self, start: str) -> str:
         # Forcing would allow only the tokenizer's own cut of a fixed text, and the model may prefer another.
-        grammar = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
-        if fault := compiler.fault(grammar):
-            raise SchemaError(_cause(fault))
-        return grammar
-
-
-def _cause(message: str) -> str:
-    """The first line, less its place in the grammar. What is wrong with a pattern stands in a later one."""
-    first, *rest = message.splitlines()
-    if known := next((meaning for words, meaning in _MEANINGS.items() if words in first), None):
-        return known
-    details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
-    return " ".join([first.rpartition("): ")[2], *details])[:300]
+        return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
 
 
 class CallGrammar:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,12 +15,15 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from lungfish.chat.cancellation import check_cancelled
 from lungfish.chat.files import damaged, read_object, special_tokens
 from lungfish.chat.formats import SYNTAXES, Syntax
 from lungfish.chat.mlx_lm_modules import mlx_lm_module
 from lungfish.chat.schema import Json
 from lungfish.chat.style import PROBE_TOOLS, Style
 from lungfish.messages.reply_format import ThoughtMarkers
+
+_PIECES_AT_ONCE = 64  # Of a template's output, between two checks that it is still wanted.
 
 # The markers of thoughts that belong to no one syntax.
 _THOUGHTS = (
@@ -86,7 +90,17 @@ def _compile(source: str) -> Callable[..., str]:
     )
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return environment.from_string(source).render
+    template = environment.from_string(source)
+
+    def render(**variables: Any) -> str:
+        pieces, text = template.generate(**variables), []
+        while True:
+            check_cancelled()
+            if not (batch := list(islice(pieces, _PIECES_AT_ONCE))):
+                return "".join(text)
+            text += batch
+
+    return render
 
 
 class _Generation(Extension):

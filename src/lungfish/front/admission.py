@@ -1,5 +1,6 @@
 """Questions for admission, which are asked again until some process has answered them."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -7,14 +8,14 @@ import trio
 
 from lungfish.front.stream import RefusedError
 from lungfish.link import Link
-from lungfish.messages.admission import Answer, Question, Refused
+from lungfish.messages.admission import Answer, Question, Refused, ToAdmission, Withdraw, compiles
 from lungfish.messages.control import ActorList
 from lungfish.messages.refusal import Broken
 from lungfish.messages.retries import MAX_FAILURES, Retries
 
 _Expected = TypeVar("_Expected", bound=Answer)
 
-# Bounds what the link holds, and how many requests a death can be blamed on.
+# Of the questions that compile, and of the others. Bounds what the link holds, and what a death can be blamed on.
 _MAX_ASKED = 16
 
 _FATAL = Broken(
@@ -26,6 +27,7 @@ _FATAL = Broken(
 @dataclass
 class _Pending:
     question: Question
+    compiles: bool
     retries: Retries = field(default_factory=Retries)
     answer: Answer | None = None
     answered: trio.Event = field(default_factory=trio.Event)
@@ -33,7 +35,7 @@ class _Pending:
 
 class AdmissionClient:
     def __init__(self) -> None:
-        self._link: Link[Question, Answer] | None = None
+        self._link: Link[ToAdmission, Answer] | None = None
         self._started = False
         self.failure: str | None = None  # Why admission cannot start.
         self._waiting: dict[str, _Pending] = {}  # Unanswered, in order of arrival.
@@ -50,19 +52,21 @@ class AdmissionClient:
         self._send()
 
     async def ask(self, question: Question, expected: type[_Expected]) -> _Expected:
-        pending = self._waiting[question.id] = _Pending(question)
+        pending = self._waiting[question.id] = _Pending(question, compiles(question))
         try:
             self._send()
             await pending.answered.wait()
         finally:
             self._waiting.pop(question.id, None)
+            if self._link is not None and question.id in self._asked:
+                self._link.send(Withdraw(id=question.id))
             self._send()
         if isinstance(pending.answer, Refused):
             raise RefusedError(pending.answer.refusal)
         assert isinstance(pending.answer, expected)
         return pending.answer
 
-    async def attach(self, link: Link[Question, Answer]) -> None:
+    async def attach(self, link: Link[ToAdmission, Answer]) -> None:
         self._link = link
         self._send()
         async for answer in link:
@@ -86,11 +90,13 @@ class AdmissionClient:
                 self._settle(pending, Refused(id=id, refusal=Broken(message=self.failure)))
         if self._link is None or not self._started:
             return
+        asked = Counter(pending.compiles for pending in self._asked.values())
         for id, pending in self._waiting.items():
-            if id in self._asked:
+            if id in self._asked or asked[pending.compiles] >= _MAX_ASKED:
                 continue
             alone = pending.retries.alone or any(other.retries.alone for other in self._asked.values())
-            if len(self._asked) >= (1 if alone else _MAX_ASKED):
+            if alone and self._asked:
                 return
+            asked[pending.compiles] += 1
             self._asked[id] = pending
             self._link.send(pending.question)

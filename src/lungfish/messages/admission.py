@@ -1,7 +1,7 @@
 """The link between the front and admission. Admission keeps no request, so the front may simply ask again."""
 
 from lungfish.message import Message
-from lungfish.messages.conversation import Prompt
+from lungfish.messages.conversation import Conversation, Prompt
 from lungfish.messages.ends import End
 from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Job
@@ -27,6 +27,12 @@ class Count(Message):
     prompt: Prompt
 
 
+class Withdraw(Message):
+    """The client has gone. The question still gets one answer: `Withdrawn`, unless another is on its way."""
+
+    id: str
+
+
 class Admitted(Message):
     id: str
     job: Job
@@ -43,6 +49,10 @@ class Refused(Message):
     refusal: Refusal
 
 
+class Withdrawn(Message):
+    id: str
+
+
 class AdmissionError(Exception):
     """Any stage of admission raises it, to have the question `Refused`."""
 
@@ -55,7 +65,13 @@ def invalid(field: str, message: str) -> AdmissionError:
 
 
 Question = Admit | Count
-Answer = Admitted | Counted | Refused
+ToAdmission = Question | Withdraw
+Answer = Admitted | Counted | Refused | Withdrawn
 
-TO_ADMISSION = End[Question, Answer](peer="admission", receives=Answer)
-TO_FRONT = End[Answer, Question](peer="front", receives=Question)
+TO_ADMISSION = End[ToAdmission, Answer](peer="admission", receives=Answer)
+TO_FRONT = End[Answer, ToAdmission](peer="front", receives=ToAdmission)
+
+
+def compiles(question: Question) -> bool:
+    """Such questions may wait for the compiler, so both ends queue them apart from the rest."""
+    return isinstance(question, Admit) and isinstance(question.prompt, Conversation) and question.prompt.constrained

@@ -74,6 +74,13 @@ class Conversation(Message):
     continue_last_turn: bool = False  # The reply goes on from the last, assistant, turn.
     template_arguments: dict[str, Any] = {}
 
+    @property
+    def constrained(self) -> bool:
+        """Whether the reply is held to a schema, which has to be compiled."""
+        if self.output_schema is not None or self.tool_choice not in ("auto", "none"):
+            return True
+        return self.tool_choice == "auto" and any(tool.strict for tool in self.tools)
+
 
 class TextPrompt(Message):
     """A completion's prompt. No template is applied, so control tokens are read as such."""

@@ -3,12 +3,15 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from lungfish.chat import admitter, encoder
+from lungfish.chat.admitter import LONG_EXTRAS
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.errors import StartupError
@@ -202,6 +205,40 @@ def test_max_tokens_is_clamped_to_the_context_and_a_full_context_is_refused():
 def test_a_prompt_far_past_the_context_is_refused_without_reading_it_all(turns, size):
     refusal = chat_model("gemma4_v5").admit(*[UserTurn(text="a" * size)] * turns)
     assert refusal.tokens == turns * (size + 2)
+
+
+HUGE = "<|im_end|>" * (LONG_EXTRAS // 10 + 1)
+GO = UserTurn(text="Go.")
+HIDING_PLACES = {
+    "result": lambda: {"turns": [GO, ToolTurn(call_id="c", text=HUGE)]},
+    "thought": lambda: {"turns": [GO, AssistantTurn(thinking=HUGE)]},
+    "call's name": lambda: {"turns": [GO, AssistantTurn(calls=[ToolCall(id="c", name=HUGE, arguments="{}")])]},
+    "arguments": lambda: {"turns": [GO, AssistantTurn(calls=[ToolCall(id="c", name="f", arguments=HUGE)])]},
+    "description": lambda: {"turns": [GO], "tools": [Tool(name="f", description=HUGE)]},
+    "schema": lambda: {"turns": [GO], "tools": [Tool(name="f", parameters={"properties": {HUGE: {}}})]},
+    "template argument": lambda: {"turns": [GO], "template_arguments": {"a": [HUGE]}},
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_huge_text_anywhere_is_refused_and_counted_without_being_rendered(place, monkeypatch):
+    model, conversation = chat_model("qwen3"), Conversation(**HIDING_PLACES[place]())
+    monkeypatch.delattr(admitter, "Renderer")
+    monkeypatch.setattr(admitter, "LONGEST_COUNTED", 1 << 17)
+    counted = model.admitter.answer(Count(id="c", model=model.spec, prompt=conversation))
+    assert [model.ask(conversation).tokens, counted.tokens] == pytest.approx([len(HUGE)] * 2, rel=0.01)
+
+
+def test_long_thoughts_that_the_template_drops_do_not_count():
+    answer = AssistantTurn(text="Done.", thinking="a" * 2 * admitter.LONG_TEXT)
+    assert count(chat_model("qwen3").admit(GO, answer, GO).job.prompt) < 100
+
+
+@given(TEXTS, st.integers(1, 8))
+def test_text_is_guarded_alike_wherever_its_slices_end(text, size):
+    whole = ENCODER.guard(text)
+    with mock.patch.object(encoder, "_SLICE", size):
+        assert ENCODER.guard(text) == whole
 
 
 def test_a_count_equals_the_prompts_length():

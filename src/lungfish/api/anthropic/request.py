@@ -75,7 +75,7 @@ class ToolResult(JsonObject):
 class ToolUse(JsonObject):
     type: Literal["tool_use"]
     id: str
-    name: Name
+    name: Annotated[str, Field(min_length=1)]  # Of any length, since a model wrote it.
     input: Json = {}
 
 

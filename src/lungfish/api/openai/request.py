@@ -172,6 +172,7 @@ class ChatBody(_ChoiceBody):
         functions = (each.function for each in self.tools)
         tools = turns.distinct(turns.tool(f.name, f.description, f.parameters, f.strict) for f in functions)
         history = tuple(_turn(message, f"messages.{index}.content") for index, message in enumerate(self.messages))
+        turns.check_arguments(history)
         if self.continue_final_message and history[-1].role != "assistant":
             raise invalid("continue_final_message", "the last message must be the assistant's.")
         conversation = Conversation(

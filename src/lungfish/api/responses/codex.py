@@ -17,6 +17,7 @@ from lungfish.front.stream import GenerationRequest, Stream
 
 # Codex drops its oldest items until its request for a summary is accepted, which could leave no room to write one.
 SUMMARY_ROOM = 2048
+_LONGEST_METADATA = 1 << 20  # It is JSON inside a string, which the limits of the body do not see into.
 
 
 class CodexBody(ResponsesBody):
@@ -36,7 +37,8 @@ class CodexBody(ResponsesBody):
     @property
     def _purpose(self) -> object:
         try:
-            return json.loads(self.client_metadata["x-codex-turn-metadata"])["request_kind"]
+            metadata = self.client_metadata["x-codex-turn-metadata"]
+            return json.loads(metadata)["request_kind"] if len(metadata) <= _LONGEST_METADATA else None
         except (KeyError, TypeError, ValueError, RecursionError):
             return None
 

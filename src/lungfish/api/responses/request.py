@@ -1,10 +1,10 @@
 """The body of `/v1/responses`, and its translation."""
 
+import json
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from lungfish.api import turns
 from lungfish.api.body import (
@@ -40,10 +40,18 @@ from lungfish.messages.conversation import (
     Turn,
 )
 
+MAX_METADATA = 1 << 16  # Each keep-alive repeats it.
+
 _STATELESS = "this server stores no responses. Send the whole conversation in `input` on each turn."
 _Stored = Annotated[object, unsupported(_STATELESS, "")]
 # Records of what OpenAI's own servers did, in a conversation that began there.
 _SKIPPED_ENDINGS = ("_call", "_call_output", "_output", "_tools", "_request", "_response", "compaction")
+
+
+def _short(metadata: Json) -> Json:
+    if len(json.dumps(metadata, ensure_ascii=False)) > MAX_METADATA:
+        raise ValueError(f"must be no longer than {MAX_METADATA} characters as JSON.")
+    return metadata
 
 
 class ItemText(JsonObject):
@@ -129,14 +137,27 @@ class ResponsesBody(GenerationBody):
     reasoning: ReasoningOptions = ReasoningOptions()
     include: Items[str] = []
     top_logprobs: TopLogprobs = 0
-    metadata: Json = {}
+    metadata: Annotated[Json, AfterValidator(_short)] = {}
     chat_template_kwargs: Json = {}
+
+    # Tools that come after this item are deferred: a cached prefix already holds the list without them.
+    _first_reply: int
+    _tools: list[tuple[Origin, Tool]]
+
+    def model_post_init(self, _: object, /) -> None:
+        """Not in a `cached_property`, whose one lock for all instances would make the event loop wait for a thread."""
+        self._first_reply = next((index for index, item in enumerate(self.input) if is_reply(item)), len(self.input))
+        self._tools = flatten(self.tools)
+        for index, item in enumerate(self.input):
+            if isinstance(item, AdditionalTools):
+                self._tools += flatten(item.tools, deferred=index > self._first_reply)
 
     def request(self) -> GenerationRequest:
         tools = turns.distinct(tool for _, tool in self._tools)
         history = turns.merged(self._turns())
         if not history:
             raise invalid("input", "holds no message.")
+        turns.check_arguments(history)
         conversation = Conversation(
             turns=history,
             tools=tools,
@@ -155,20 +176,6 @@ class ResponsesBody(GenerationBody):
     def _origins(self) -> dict[str, Origin]:
         """As in `turns.distinct`, the first tool of each name wins."""
         return {tool.name: origin for origin, tool in reversed(self._tools)}
-
-    @cached_property
-    def _first_reply(self) -> int:
-        """Tools that come after this item are deferred: a cached prefix already holds the list without them."""
-        replies = (index for index, item in enumerate(self.input) if is_reply(item))
-        return next(replies, len(self.input))
-
-    @cached_property
-    def _tools(self) -> list[tuple[Origin, Tool]]:
-        found = flatten(self.tools)
-        for index, item in enumerate(self.input):
-            if isinstance(item, AdditionalTools):
-                found += flatten(item.tools, deferred=index > self._first_reply)
-        return found
 
     def _turns(self) -> Iterator[Turn]:
         if self.instructions:
