@@ -1,6 +1,10 @@
 """The base of every value that crosses a link."""
 
+from typing import Any
+
 from pydantic import BaseModel, ConfigDict, Field
+
+Json = dict[str, Any]  # A JSON object.
 
 
 class Message(BaseModel):

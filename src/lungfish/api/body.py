@@ -20,8 +20,9 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from lungfish.api.errors import ApiError, Json, invalid, too_large
+from lungfish.api.errors import ApiError, invalid, too_large
 from lungfish.front.stream import GenerationRequest
+from lungfish.message import Json
 from lungfish.messages.conversation import Prompt
 from lungfish.settings import Penalty, SamplingWishes, Share
 

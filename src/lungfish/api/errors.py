@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from lungfish.front.stream import Stopping
+from lungfish.message import Json
 from lungfish.messages.refusal import Broken, Invalid, OverBudget, QueueFull, Refusal, TooLong, WeightsChanged
 from lungfish.sizes import format_size
-
-Json = dict[str, Any]
 
 # Short, since Claude Code gives up on a long one.
 _RETRY_SOON = {"retry-after": "2", "x-should-retry": "true"}

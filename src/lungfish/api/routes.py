@@ -16,13 +16,14 @@ from werkzeug.routing import PathConverter
 from lungfish import dashboard, models
 from lungfish.api import body, guards
 from lungfish.api.anthropic.request import CountBody, MessagesBody
-from lungfish.api.errors import ApiError, Json, from_refusal, too_large
+from lungfish.api.errors import ApiError, from_refusal, too_large
 from lungfish.api.openai.request import ChatBody, CompletionBody
 from lungfish.api.responses.codex import CodexBody
 from lungfish.api.responses.request import ResponsesBody
 from lungfish.api.writer import dumps, streamed_answer, whole_answer
 from lungfish.front.front import Front
 from lungfish.front.stream import GenerationRequest, RefusedError
+from lungfish.message import Json
 from lungfish.messages.refusal import Broken
 from lungfish.metrics import CONTENT_TYPE, Metrics
 from lungfish.sizes import format_size

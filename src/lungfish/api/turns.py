@@ -6,7 +6,8 @@ from itertools import groupby
 from typing import Protocol
 
 from lungfish.api.body import MAX_TOOLS, EffortName, Other, ThinkingParam, check_values
-from lungfish.api.errors import ApiError, Json, invalid
+from lungfish.api.errors import ApiError, invalid
+from lungfish.message import Json
 from lungfish.messages.conversation import (
     AssistantTurn,
     NamedTool,

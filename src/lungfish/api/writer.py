@@ -8,9 +8,10 @@ from typing import ClassVar, Literal
 
 import trio
 
-from lungfish.api.errors import ApiError, Json
+from lungfish.api.errors import ApiError
 from lungfish.chat.events import CallArguments, CallEnded, CallStarted, Ended, Event, Text, Thought
 from lungfish.front.stream import Progress, RefusedError, Score, Stream, Update
+from lungfish.message import Json
 from lungfish.messages.refusal import TooLong
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.

@@ -8,10 +8,11 @@ from lungfish.chat.encoder import Encoder
 from lungfish.chat.files import ModelDefaults, special_tokens
 from lungfish.chat.prefixes import Prefixes, shared_length
 from lungfish.chat.rendering import Renderer
-from lungfish.chat.schema import Json, to_json
+from lungfish.chat.schema import to_json
 from lungfish.chat.template import ChatFormat, discover, load_template, reserved_markers
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.memory.capacity import refusal_for
+from lungfish.message import Json
 from lungfish.messages.admission import (
     AdmissionError,
     Admit,
@@ -88,8 +89,8 @@ class Admitter:
         text, stage = renderer.prompt()
         assert self._chat
         tokens = self._encode(text, admit.capacity.context)
-        forbids_calls = conversation.tools and conversation.tool_choice == "none"
-        job = self._job(admit, "messages", tokens, barred=self._ids(self._chat.syntax.open) if forbids_calls else ())
+        barred = self._ids(self._chat.syntax.open) if conversation.forbids_calls else ()
+        job = self._job(admit, "messages", tokens, barred)
         # Only now, so that a prompt that is too long compiles nothing.
         constraints, reply_format = constrain(conversation, self._chat, stage, self._encoder, self._spec.thinking)
         history_end = shared_length(tokens, self._encoder.encode(renderer.history()))

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from lungfish.chat import compiler
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.grammar import Lark, ReplyGrammar, SchemaError, either
-from lungfish.chat.schema import Json, Schema, endless_reference, tidied
+from lungfish.chat.schema import Schema, endless_reference, tidied
 from lungfish.chat.template import ChatFormat
+from lungfish.message import Json
 from lungfish.messages.admission import invalid
 from lungfish.messages.constraints import Constraints, ThinkingBudget
 from lungfish.messages.conversation import AssistantTurn, Conversation, NamedTool, Tool, ToolTurn
@@ -22,12 +23,11 @@ def constrain(
     conversation: Conversation, chat: ChatFormat, stage: Stage, encoder: Encoder, settings: ThinkingSettings
 ) -> tuple[Constraints, ReplyFormat]:
     _, syntax, style = chat
-    tools, forced = _callable_tools(conversation), conversation.tool_choice not in ("auto", "none")
+    tools, forced = _callable_tools(conversation), conversation.forces_call
     structured = conversation.output_schema is not None
-    # Where no marker opens a call, there is no token to bar, and only a grammar can forbid one.
-    forbids_calls = conversation.tool_choice == "none" and conversation.tools and not syntax.open
     grammar, markers, budget = None, frozenset[str](), None
-    if conversation.constrained or forbids_calls:
+    # Where no marker opens a call, there is no token to bar, and only a grammar can forbid one.
+    if conversation.constrained or (conversation.forbids_calls and not syntax.open):
         tools = [it.model_copy(update={"parameters": tidied(it.parameters, lenient=not it.strict)}) for it in tools]
         grammar = _grammar(conversation, tools, forced, chat, stage)
         thought = (style.thought.open, style.thought.close) if style.thought else ()

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from lungfish.chat.schema import Json
 from lungfish.errors import StartupError
+from lungfish.message import Json
 from lungfish.model_files import text_config
 from lungfish.settings import SamplingWishes
 

@@ -7,7 +7,8 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from lungfish.chat.schema import Json, PlainString, Schema, to_json
+from lungfish.chat.schema import PlainString, Schema, to_json
+from lungfish.message import Json
 from lungfish.messages.conversation import Tool
 from lungfish.messages.reply_format import Stage, ThoughtMarkers
 

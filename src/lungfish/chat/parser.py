@@ -10,7 +10,8 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, Self, TypeAlias, TypeVar
 
 from lungfish.chat.events import CallArguments, CallEnded, CallStarted, Event, Text, Thought
-from lungfish.chat.schema import ALL_TYPES, PYTHON_WORDS, Json, Schema, to_json, typed
+from lungfish.chat.schema import ALL_TYPES, PYTHON_WORDS, Schema, to_json, typed
+from lungfish.message import Json
 from lungfish.messages.reply_format import ReplyFormat, Signature
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import structlog
 
-from lungfish.chat.schema import Json
+from lungfish.message import Json
 from lungfish.messages.conversation import Conversation, SystemTurn
 
 log = structlog.get_logger()

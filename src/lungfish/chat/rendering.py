@@ -10,9 +10,10 @@ from itertools import count, takewhile
 
 from lungfish.chat.cancellation import check_cancelled
 from lungfish.chat.encoder import Encoder
-from lungfish.chat.schema import Json, Schema, to_json, typed
+from lungfish.chat.schema import Schema, to_json, typed
 from lungfish.chat.style import ChatMessage, Style, leading_system
 from lungfish.chat.template import ChatFormat, RenderError, call_id
+from lungfish.message import Json
 from lungfish.messages.admission import invalid
 from lungfish.messages.conversation import AssistantTurn, Conversation, SystemTurn, ToolCall, ToolTurn, Turn, UserTurn
 from lungfish.messages.reply_format import Stage

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-Json = dict[str, Any]
+from lungfish.message import Json
 
 _TYPE_NAMES = {
     str: "string",

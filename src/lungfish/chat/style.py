@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lungfish.chat.schema import Json
+from lungfish.message import Json
 from lungfish.messages.reply_format import ThoughtMarkers
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "K1"}}, "required": ["key"]}

@@ -19,8 +19,8 @@ from lungfish.chat.cancellation import check_cancelled
 from lungfish.chat.files import damaged, read_object, special_tokens
 from lungfish.chat.formats import SYNTAXES, Syntax
 from lungfish.chat.mlx_lm_modules import mlx_lm_module
-from lungfish.chat.schema import Json
 from lungfish.chat.style import PROBE_TOOLS, Style
+from lungfish.message import Json
 from lungfish.messages.reply_format import ThoughtMarkers
 
 _PIECES_AT_ONCE = 64  # Of a template's output, between two checks that it is still wanted.

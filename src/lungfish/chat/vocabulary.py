@@ -6,8 +6,8 @@ from typing import Self
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from lungfish.chat.files import damaged, read_object
-from lungfish.chat.schema import Json
 from lungfish.errors import StartupError
+from lungfish.message import Json
 from lungfish.settings import ModelSpec
 
 # Byte-level BPE spells a printable byte as itself, and the others, in order, as the characters from U+0100 on.

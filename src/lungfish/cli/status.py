@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -10,9 +10,8 @@ from lungfish.cli.flags import DEFAULT_HOME, ApiKey, Home
 from lungfish.cli.running import ServerClient, Url
 from lungfish.cli.table import table
 from lungfish.errors import StartupError
+from lungfish.message import Json
 from lungfish.sizes import format_size
-
-Json = dict[str, Any]
 
 
 def status(

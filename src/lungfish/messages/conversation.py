@@ -75,9 +75,18 @@ class Conversation(Message):
     template_arguments: dict[str, Any] = {}
 
     @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def forbids_calls(self) -> bool:
+        """Whether the model is shown tools that it must not call."""
+        return bool(self.tools) and self.tool_choice == "none"
+
+    @property
     def constrained(self) -> bool:
         """Whether the reply is held to a schema, which has to be compiled."""
-        if self.output_schema is not None or self.tool_choice not in ("auto", "none"):
+        if self.output_schema is not None or self.forces_call:
             return True
         return self.tool_choice == "auto" and any(tool.strict for tool in self.tools)
 

@@ -143,4 +143,4 @@ def test_a_prompt_that_is_too_long_compiles_nothing(monkeypatch):
 def test_forbidding_calls_by_a_grammar_needs_no_compiler(monkeypatch):
     monkeypatch.delattr(compiler, "fault")
     strict = WRITE.model_copy(update={"strict": True})
-    assert chat_model("llama3_1").admit(tools=[strict], tool_choice="none").job.constraints.grammar
+    assert chat_model("gptoss").admit(tools=[strict], tool_choice="none").job.constraints.grammar

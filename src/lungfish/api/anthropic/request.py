@@ -26,8 +26,9 @@ from lungfish.api.body import (
     ThinkingParam,
     default_type,
 )
-from lungfish.api.errors import Json, invalid
+from lungfish.api.errors import invalid
 from lungfish.front.stream import GenerationRequest, Stream
+from lungfish.message import Json
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,

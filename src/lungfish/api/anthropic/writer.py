@@ -4,9 +4,10 @@ import json
 import sys
 from collections.abc import Iterator
 
-from lungfish.api.errors import ApiError, Json
+from lungfish.api.errors import ApiError
 from lungfish.api.writer import Change, PartClosed, PartGrew, PartOpened, ReplyPart, Writer
 from lungfish.chat.events import Ended
+from lungfish.message import Json
 
 # Claude Code counts only deltas as signs of life, and a delta needs a block. A block opened before the model has
 # written anything may stay empty, so pings alone cover a wait shorter than this.

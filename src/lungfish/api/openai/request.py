@@ -26,9 +26,10 @@ from lungfish.api.body import (
     string_as,
     unsupported,
 )
-from lungfish.api.errors import Json, invalid
+from lungfish.api.errors import invalid
 from lungfish.api.openai.writer import ChatWriter, CompletionWriter
 from lungfish.front.stream import GenerationRequest, Stream
+from lungfish.message import Json
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import ClassVar
 
-from lungfish.api.errors import ApiError, Json
+from lungfish.api.errors import ApiError
 from lungfish.api.writer import Change, PartGrew, PartOpened, ReplyPart, Writer, logprob, scored_tokens, token_text
 from lungfish.chat.events import Ended
 from lungfish.front.stream import Score
+from lungfish.message import Json
 
 _FINISH_REASONS = {"end_turn": "stop", "tool_use": "tool_calls", "stop_string": "stop", "length": "length"}
 

@@ -9,11 +9,12 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lungfish.api.errors import TOO_LONG, ApiError, Json
+from lungfish.api.errors import TOO_LONG, ApiError
 from lungfish.api.responses.request import ReasoningItem, ResponsesBody, is_reply
 from lungfish.api.responses.writer import ResponseWriter, seal
 from lungfish.chat.events import Ended
 from lungfish.front.stream import GenerationRequest, Stream
+from lungfish.message import Json
 
 # Codex drops its oldest items until its request for a summary is accepted, which could leave no room to write one.
 SUMMARY_ROOM = 2048

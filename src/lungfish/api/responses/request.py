@@ -24,11 +24,12 @@ from lungfish.api.body import (
     string_as,
     unsupported,
 )
-from lungfish.api.errors import Json, invalid
+from lungfish.api.errors import invalid
 from lungfish.api.openai.request import AS_MODE, AUTO, ChoiceMode, PlainFormat, RefusalPart
 from lungfish.api.responses.tools import AnyTool, Origin, custom_arguments, flatten
 from lungfish.api.responses.writer import ResponseWriter, unseal
 from lungfish.front.stream import GenerationRequest, Stream
+from lungfish.message import Json
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,

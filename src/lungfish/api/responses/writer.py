@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from lungfish.api.errors import ApiError, Json
+from lungfish.api.errors import ApiError
 from lungfish.api.responses.tools import CustomInput, Origin
 from lungfish.api.writer import Change, PartClosed, PartGrew, PartOpened, ReplyPart, Writer, scored_tokens
 from lungfish.chat.events import Ended
+from lungfish.message import Json
 
 _ItemEvents = Iterator[tuple[str, Json]]  # Types and fields. The writer adds the number and the item's id.
 _SEAL_VERSION = "lungfish1."

@@ -13,8 +13,8 @@ from typing import Self
 
 from lungfish.chat.grammar import ANY, GAP, CallGrammar, Lark, ReplyGrammar, literal
 from lungfish.chat.parser import Parser, Waiting
-from lungfish.chat.schema import Json
 from lungfish.chat.style import ChatMessage, Style
+from lungfish.message import Json
 from lungfish.messages.conversation import Tool
 from lungfish.messages.reply_format import ThoughtMarkers
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from lungfish.chat.formats import Syntax
 from lungfish.chat.grammar import ANY, CallGrammar, ReplyGrammar, either, literal
 from lungfish.chat.parser import Parser, Waiting
-from lungfish.chat.schema import Json
 from lungfish.chat.style import ChatMessage, Style
+from lungfish.message import Json
 from lungfish.messages.reply_format import ThoughtMarkers
 
 _ANALYSIS, _END, _NEXT = "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"

@@ -1,8 +1,9 @@
 """For a template with no syntax that can be read: the system prompt asks for one, and tools go into plain turns."""
 
 from lungfish.chat.formats.hermes import Hermes
-from lungfish.chat.schema import Json, to_json
+from lungfish.chat.schema import to_json
 from lungfish.chat.style import ChatMessage, leading_system
+from lungfish.message import Json
 
 _NOTE = (
     "You can call the tools listed below. To call one, write\n"
