@@ -29,7 +29,7 @@ def test_slow_schemas_hold_up_no_plain_request_and_are_dropped_with_their_client
             waiting = [clients.enter_context(connect(server.url, request)) for request in requests]
             wait_until(admission.children, "the compiler")
             assert server.http.post(CHAT, json=body_for(CHAT)).status_code == 200
-            assert len(select.select(waiting, [], [], 0)[0]) < 3
+            assert len(select.select(waiting, [], [], 0)[0]) < CLIENTS / 4
         assert server.http.post(CHAT, json=held_to({"type": "null"})).status_code == 200
-        assert admission.cpu_times().children_user < 3 * CPU_SECONDS
+        assert admission.cpu_times().children_user < CLIENTS / 4 * CPU_SECONDS
         assert server.actor("admission")["restarts"] == 0

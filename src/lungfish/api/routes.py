@@ -62,8 +62,8 @@ class App(QuartTrio):
         self.front = front
         self.loopback = loopback
         self.started = int(time.time())
-        # One thread for each, since a thread takes the interpreter's lock from the event loop.
-        self.short_bodies, self.long_bodies = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
+        # Two threads, so that no body waits for one other. Each takes the interpreter's lock from the event loop.
+        self.short_bodies, self.long_bodies = trio.CapacityLimiter(2), trio.CapacityLimiter(2)
         self.config.update(MAX_CONTENT_LENGTH=body.MAX_BYTES, BODY_TIMEOUT=_BODY_TIMEOUT, RESPONSE_TIMEOUT=None)
         self.url_map.strict_slashes = False
         self.url_map.merge_slashes = False

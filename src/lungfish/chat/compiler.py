@@ -1,4 +1,4 @@
-"""Tries grammars in a child process, and remembers the verdicts.
+"""Tries grammars in child processes, and remembers the verdicts.
 
 On some schemas llguidance overflows its stack or never returns. Here that costs one refusal, and no actor.
 """
@@ -26,6 +26,7 @@ from lungfish.messages.retries import MAX_FAILURES
 
 log = structlog.get_logger()
 
+CHILDREN = 2  # A request uses one at a time, so its slow schema leaves the other to the rest.
 CPU_SECONDS = 5.0  # For one grammar. Those of real schemas take milliseconds.
 IDLE_TICKS = 30  # A child that uses no CPU time for this many is hung. Ticks stop while a laptop sleeps.
 REMEMBERED = 1 << 15  # Verdicts, each of at most a few hundred bytes.
@@ -55,7 +56,7 @@ class _Child:
             self._process = psutil.Popen(program, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL)
 
     def ask(self, line: bytes, abandoned: threading.Event) -> bytes | None:
-        """None if it dies or hangs. Its own timer ends it if it computes for too long."""
+        """None if it dies or hangs, or the answer is no longer wanted. Its own timer ends it if it computes for too long."""
         unsent, answer, idle, used = memoryview(line), bytearray(), 0, 0.0
         while not answer.endswith(b"\n"):
             try:
@@ -66,11 +67,9 @@ class _Child:
                 else:
                     return None
             except TimeoutError:
-                if abandoned.is_set():
-                    raise CancelledError from None
                 before, used = used, self._cpu_seconds()
                 idle = 0 if used > before else idle + 1
-                if idle >= IDLE_TICKS:
+                if idle >= IDLE_TICKS or abandoned.is_set():
                     return None
             except OSError:
                 return None
@@ -96,8 +95,8 @@ class Compiler:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._verdicts: OrderedDict[bytes, str] = OrderedDict()
-        self._turns = ThreadPoolExecutor(max_workers=1)  # Only its thread uses the child.
-        self._child: _Child | None = None  # Started on first use.
+        self._turns = ThreadPoolExecutor(CHILDREN)
+        self._idle: list[_Child] = []  # One is started only when none is idle.
 
     def fault(self, grammar: str) -> str:
         """Why a reply cannot be held to the grammar. Empty if it can."""
@@ -118,7 +117,8 @@ class Compiler:
 
     def close(self) -> None:
         self._turns.shutdown()
-        self._end_child()
+        while self._idle:
+            self._idle.pop().end()
 
     def _recall(self, key: bytes) -> str | None:
         with self._lock:
@@ -137,16 +137,18 @@ class Compiler:
 
     def _try(self, line: bytes, abandoned: threading.Event) -> str:
         """A grammar is blamed only for running out of time, or for crashing a second child too."""
+        with self._lock:
+            child = self._idle.pop() if self._idle else None
         crashed = False
         for _ in range(MAX_FAILURES):
-            self._child = self._child or _Child()
-            try:
-                if answer := self._child.ask(line, abandoned):
-                    return _cause(json.loads(answer))
-            except CancelledError:
-                self._end_child()
-                raise
-            status = self._end_child()
+            child = child or _Child()
+            if answer := child.ask(line, abandoned):
+                with self._lock:
+                    self._idle.append(child)
+                return _cause(json.loads(answer))
+            status, child = child.end(), None
+            if abandoned.is_set():
+                raise CancelledError
             if -status == signal.SIGPROF:
                 return "it takes too long"
             if -status in _CRASHES and crashed:
@@ -154,10 +156,6 @@ class Compiler:
             crashed |= -status in _CRASHES
             log.warning("the grammar compiler died or hung", status=status)
         raise AdmissionError(_LOST)
-
-    def _end_child(self) -> int:
-        child, self._child = self._child, None
-        return child.end() if child else 0
 
 
 def _cause(error: str) -> str:

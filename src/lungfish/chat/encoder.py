@@ -86,8 +86,7 @@ class Encoder:
         """Searches in slices, since a search holds the interpreter's lock, which other requests need."""
         cut = 0
         for start in range(0, len(text), _SLICE):
-            if start:
-                check_cancelled()
+            check_cancelled()
             for found in self._inside.finditer(text, start, start + _SLICE + self._longest):
                 if found.start() < start + _SLICE:
                     yield text[cut : found.end()]

@@ -8,7 +8,6 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count, takewhile
 
-from lungfish.chat.cancellation import check_cancelled
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.schema import Schema, to_json, typed
 from lungfish.chat.style import ChatMessage, Style, leading_system
@@ -104,7 +103,6 @@ class Renderer:
         messages, numbers = [], count()
         unanswered: dict[str, list[int]] = {}  # By id, the places of the latest answer's calls.
         for turn in turns:
-            check_cancelled()
             if isinstance(turn, AssistantTurn):
                 thinking, text = self._guard(self._thought_and_text(turn))
                 calls = [self._call(call, next(numbers)) for call in turn.calls]

@@ -86,15 +86,16 @@ def test_three_kills_are_the_servers_failure_and_are_not_remembered(fault, child
     assert fault(word("a")) == ""
 
 
-def test_a_cancelled_grammar_stops_its_child_and_a_remembered_one_never_waited(fault, children, monkeypatch):
+def test_a_slow_grammar_holds_up_no_other_and_its_child_ends_when_it_is_cancelled(fault, children, monkeypatch):
     monkeypatch.setattr(compiler, "CPU_SECONDS", 60)
     fault(word("a"))
-    [child], remembered = children, []
+    [child] = children
 
     def meanwhile():
         before = child.cpu_times().user
         wait_until(lambda: child.cpu_times().user > before + 0.05, "the child to compute")
-        remembered.append(fault(word("a")))
+        assert (fault(word("a")), len(children)) == ("", 1)
+        assert (fault(word("b")), len(children)) == ("", 2)
 
     async def leave():
         async with trio.open_nursery() as nursery:
@@ -103,7 +104,7 @@ def test_a_cancelled_grammar_stops_its_child_and_a_remembered_one_never_waited(f
             nursery.cancel_scope.cancel()
 
     trio.run(leave)
-    assert (remembered, fault(word("b")), child.returncode) == ([""], "", -signal.SIGKILL)
+    assert wait_until(lambda: child.returncode, "the child to end") == -signal.SIGKILL
 
 
 def test_a_cancelled_prompt_is_not_rendered_to_its_end():
