@@ -56,7 +56,7 @@ class _Child:
             self._process = psutil.Popen(program, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL)
 
     def ask(self, line: bytes, abandoned: threading.Event) -> bytes | None:
-        """None if it dies or hangs, or the answer is no longer wanted. Its own timer ends it if it computes for too long."""
+        """None if it dies, hangs or is abandoned. Its own timer ends it if it computes for too long."""
         unsent, answer, idle, used = memoryview(line), bytearray(), 0, 0.0
         while not answer.endswith(b"\n"):
             try:
