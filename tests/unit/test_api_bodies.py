@@ -109,7 +109,7 @@ def test_an_integer_may_be_as_large_as_any_double_but_not_endless():
     assert "digits" in refusal(body.decode, b'{"a": %d}' % 10**body.MAX_DIGITS).message
 
 
-def test_a_million_tokens_of_very_short_tool_calls_are_inside_every_limit():
+def test_a_very_long_tool_loop_is_inside_every_limit():
     call = {"type": "tool_use", "id": "c", "name": "read", "input": {"path": "a", "lines": [1, 2]}}
     said = [{"type": "thinking", "thinking": "So.", "signature": "s"}, {"type": "text", "text": "Next."}, call]
     result = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "ok"}]}
