@@ -52,8 +52,8 @@ class _Child:
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_TICK)
         with theirs:
-            program = [sys.executable, "-P", str(_PROGRAM)]
-            self._process = psutil.Popen(program, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL)
+            program, end = [sys.executable, "-P", str(_PROGRAM)], theirs.fileno()
+            self._process = psutil.Popen(program, stdin=end, stdout=end, stderr=subprocess.DEVNULL)
 
     def ask(self, line: bytes, abandoned: threading.Event) -> bytes | None:
         """None if it dies, hangs or is abandoned. Its own timer ends it if it computes for too long."""

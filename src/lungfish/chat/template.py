@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -93,12 +92,12 @@ def _compile(source: str) -> Callable[..., str]:
     template = environment.from_string(source)
 
     def render(**variables: Any) -> str:
-        pieces, text = template.generate(**variables), []
-        while True:
-            check_cancelled()
-            if not (batch := list(islice(pieces, _PIECES_AT_ONCE))):
-                return "".join(text)
-            text += batch
+        pieces: list[str] = []
+        for piece in template.generate(**variables):
+            if len(pieces) % _PIECES_AT_ONCE == 0:
+                check_cancelled()
+            pieces.append(piece)
+        return "".join(pieces)
 
     return render
 
