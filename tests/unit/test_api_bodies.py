@@ -2,6 +2,8 @@
 
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -118,6 +120,24 @@ def test_a_very_long_tool_loop_is_inside_every_limit():
     tools = [{"name": f"mcp__server__{number}", "input_schema": schema} for number in range(1000)]
     conversation = prompt(MessagesBody, **body.decode(json.dumps({"messages": exchanges, "tools": tools}).encode()))
     assert (len(conversation.turns), len(conversation.tools)) == (20_000, 1000)
+
+
+def test_one_body_is_read_while_a_thread_is_inside_another(monkeypatch):
+    inside, overtaken = threading.Event(), threading.Event()
+
+    def flatten(tools):
+        if tools:
+            inside.set()
+            assert overtaken.wait(30)
+        return []
+
+    monkeypatch.setattr("lungfish.api.responses.request.flatten", flatten)
+    with ThreadPoolExecutor() as threads:
+        slow = threads.submit(prompt, ResponsesBody, tools=[{"type": "function", "name": "f"}])
+        inside.wait()
+        quick = prompt(ResponsesBody)
+        overtaken.set()
+        assert slow.result() == quick
 
 
 def test_the_three_dialects_say_one_tool_loop_in_the_same_way():
