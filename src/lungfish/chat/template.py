@@ -22,8 +22,6 @@ from lungfish.chat.style import PROBE_TOOLS, Style
 from lungfish.message import Json
 from lungfish.messages.reply_format import ThoughtMarkers
 
-_PIECES_AT_ONCE = 64  # Of a template's output, between two checks that it is still wanted.
-
 # The markers of thoughts that belong to no one syntax.
 _THOUGHTS = (
     ThoughtMarkers(open="<think>", close="</think>"),
@@ -94,8 +92,7 @@ def _compile(source: str) -> Callable[..., str]:
     def render(**variables: Any) -> str:
         pieces: list[str] = []
         for piece in template.generate(**variables):
-            if len(pieces) % _PIECES_AT_ONCE == 0:
-                check_cancelled()
+            check_cancelled()
             pieces.append(piece)
         return "".join(pieces)
 
