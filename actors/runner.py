@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from lungfish.engine.backends import select_backend
+from lungfish.engine.spellings import record_spellings
 from lungfish.engine.thread import EngineThread
 from lungfish.link import Link
 from lungfish.messages.bulk import TO_PERSISTENCE, Packed
@@ -76,10 +77,11 @@ def stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Lockstep | 
 
     def start(order: Assign) -> tuple[Engine, Lockstep | None]:
         with stamped(order.model) as model:
+            record_spellings(model, settings.home)
             if not order.shard:
-                loaded = prepare(model, settings, backend, order.restarted, order.setups)
+                loaded = prepare(model, settings, backend, order.restarted, order.setups, order.share)
                 return Engine(loaded, settings.speculation, order.node), None
-            loaded = prepare_rank(model, order.shard, settings, backend, order.restarted, order.setups)
+            loaded = prepare_rank(model, order.shard, settings, backend, order.restarted, order.setups, order.share)
         engine = Engine(loaded, speculation=False, node=order.node)
         return engine, Lockstep(engine, loaded.ranks)
 

@@ -5,10 +5,14 @@ from contextlib import suppress
 import structlog
 import trio
 
+from lungfish.device import device_kind
+from lungfish.errors import StartupError
 from lungfish.link import Link
+from lungfish.memory.geometry import Config, StartNeeds, start_needs
 from lungfish.messages import persistence, runner, scheduler
 from lungfish.messages.control import FromChild, ModelFailed, Running
 from lungfish.model_files import weights_size
+from lungfish.models.weights import read_metadata
 from lungfish.scheduling.scheduler import Scheduler
 from lungfish.scheduling.shards import Shards
 from lungfish.settings import ModelSpec
@@ -51,6 +55,12 @@ class Links:
         with suppress(OSError):
             return weights_size(model.path, model.adapter)
         return 0
+
+    def rough_start(self, model: ModelSpec) -> StartNeeds:
+        config: Config = {}
+        with suppress(StartupError):  # Its runner will say what is wrong.
+            config = read_metadata(model.path).config
+        return start_needs(config, self.weights_on_disk(model), model.kv_bits, device_kind())
 
     def recall_rate(self, setup: str) -> float:
         with suppress(OSError, ValueError):

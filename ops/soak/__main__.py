@@ -13,7 +13,7 @@ from tests.support.models import KINDS
 parser = argparse.ArgumentParser(
     prog="python -m ops.soak", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
 )
-parser.add_argument("--model", choices=KINDS, default="qwen3_5", help="the architecture of the tiny random model")
+parser.add_argument("--model", choices=KINDS, default="qwen3_5", help="the architecture of the first tiny random model")
 parser.add_argument("--seed", type=int, default=0, help="fixes the conversations and the order of the faults")
 parser.add_argument("--faults", type=int, default=500, help="stop after this many")
 parser.add_argument("--seconds", type=float, default=1800, help="or after this long; checking the replies comes on top")

@@ -10,6 +10,15 @@ from dataclasses import dataclass, field
 import httpx
 
 PATIENCE = 180
+MODELS = ("first", "second")
+_SCHEMA = {
+    "type": "object",
+    "properties": {"note": {"type": "string", "minLength": 20, "maxLength": 90}, "done": {"type": "boolean"}},
+    "required": ["note", "done"],
+    "additionalProperties": False,
+}
+STRUCTURED = {"response_format": {"type": "json_schema", "json_schema": {"name": "note", "schema": _SCHEMA}}}
+_OPTIONS = (STRUCTURED, {"logprobs": True, "top_logprobs": 5}, {"presence_penalty": 0.5})  # Each a time in four.
 
 
 @dataclass
@@ -18,6 +27,7 @@ class Exchange:
     started: float = field(default_factory=time.monotonic)
     ended: float = 0.0
     text: str = ""
+    scored: str = ""  # The tokens that came with log-probabilities.
     outcome: str = "cut"  # Or "whole", "left" when the client hung up, or "error".
     detail: str = ""
     cached: int = 0
@@ -57,6 +67,8 @@ def _follow(response, exchange, leave):
                 exchange.outcome, exchange.detail = "error", event["error"]["message"]
                 return
             exchange.text += "".join(choice["delta"].get("content") or "" for choice in event["choices"])
+            for choice in event["choices"]:
+                exchange.scored += "".join(it["token"] for it in (choice.get("logprobs") or {}).get("content") or ())
             if event.get("usage"):
                 exchange.cached = event["usage"]["prompt_tokens_details"]["cached_tokens"]
         if leave and leave.is_set():
@@ -73,18 +85,21 @@ class Client:
         self._dice = random.Random(seed)
         self._system_prompts = system_prompts
         self._messages = []
+        self._model = MODELS[0]
 
     def converse(self, stop):
         while True:
             self._move()
             dice = self._dice
             body = {
-                "model": "soak",
+                "model": self._model,
                 "messages": list(self._messages),
                 "max_tokens": dice.choice((8, 60, 150, 300)),
                 "temperature": dice.choice((0, 0.8)),
                 "seed": dice.getrandbits(31),
             }
+            for option in _OPTIONS:
+                body |= option if dice.random() < 0.25 else {}
             self.exchanges.append(Exchange(body))
             reply = stream(self._url, self.exchanges[-1], self.leave).text
             self._messages.append({"role": "assistant", "content": reply or "..."})
@@ -96,6 +111,7 @@ class Client:
         move = dice.choice(("turn", "turn", "turn", "retry", "edit", "new chat"))
         if move == "new chat" or not 0 < len(self._messages) < 8:
             self._messages = [{"role": "system", "content": dice.choice(self._system_prompts)}]
+            [self._model] = dice.choices(MODELS, weights=(3, 1))
         elif move == "retry":
             self._messages.pop()
             return

@@ -50,10 +50,12 @@ class Saboteur:
         role, luck = dice.choice([role for role in ROLES if role != spared]), dice.random()
         match kind:
             case "kill" | "freeze":
-                pid = self._server.signal(role, signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
+                if not (pid := self._signal(role, luck, signal.SIGKILL if kind == "kill" else signal.SIGSTOP)):
+                    return
                 wait_until(lambda: self._replaced(role, pid), f"a new {role}")
             case "pause":
-                pid = self._server.signal(role, signal.SIGSTOP)
+                if not (pid := self._signal(role, luck, signal.SIGSTOP)):
+                    return
                 time.sleep(0.3 * luck)
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGCONT)
@@ -66,13 +68,24 @@ class Saboteur:
                     return
         self.faults.append(Fault(kind, role, started, time.monotonic()))
 
+    def _actors(self, role):
+        return [actor for actor in self._server.status()["actors"] if actor["role"] == role]
+
+    def _signal(self, role, luck, number):
+        """Runners come and go, as one model makes way for the other."""
+        with suppress(IndexError, ProcessLookupError):
+            pids = [actor["pid"] for actor in self._actors(role) if actor["pid"]]
+            os.kill(pid := pids[int(luck * len(pids))], number)
+            return pid
+        return None
+
     def _replaced(self, role, pid):
         with suppress(ProcessLookupError):
             os.kill(pid, 0)
             return False
         with suppress(httpx.TransportError):  # The connection was to the old front.
-            actor = self._server.actor(role)
-            return actor["ready"] and actor["pid"] not in (pid, None)
+            actors = self._actors(role)
+            return actors and all(actor["ready"] and actor["pid"] not in (pid, None) for actor in actors)
         return False
 
     def _damage(self, kind, luck):

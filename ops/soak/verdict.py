@@ -1,11 +1,12 @@
 """Judges a soak: every reply against an undisturbed server's, and what each process holds against its start."""
 
+import json
 from dataclasses import dataclass
 
 import psutil
 
 from lungfish.sizes import format_size
-from ops.soak.clients import Exchange, stream
+from ops.soak.clients import MODELS, STRUCTURED, Exchange, stream
 from ops.soak.faults import ROLES
 from tests.support.server import wait_until
 
@@ -24,6 +25,10 @@ class Census:
     @staticmethod
     def take(server):
         """Once the server is idle and whole. One that never gives back its slots or memory times out here."""
+        # So that both models are loaded, each with the tables of its grammars.
+        for model in MODELS:
+            body = {"model": model, "messages": [{"role": "user", "content": "?"}], "max_tokens": 1} | STRUCTURED
+            assert (exchange := stream(server.url, Exchange(body))).outcome == "whole", exchange.detail
 
         def settled():
             status = server.status()
@@ -32,7 +37,11 @@ class Census:
             return not busy and ready >= {*ROLES, "spare"} and status
 
         actors = wait_until(settled, "an idle server")["actors"]
-        processes = {it["role"]: psutil.Process(it["pid"]) for it in actors if it["role"] in ROLES}
+        processes = {
+            f"{it['role']} {it['model'] or ''}".strip(): psutil.Process(it["pid"])
+            for it in actors
+            if it["role"] in ROLES
+        }
         processes["supervisor"] = psutil.Process(server.process.pid)
         return Census(
             len(server.children()),
@@ -56,13 +65,29 @@ def unexcused_ending(exchange, faults):
     during = [fault for fault in faults if fault.started <= exchange.ended and exchange.started <= fault.ended]
     hit = [fault.role for fault in during if fault.kind in ("kill", "freeze")]
     match exchange.outcome:
-        case "whole" if len(exchange.text) != exchange.body["max_tokens"]:
-            return f"a reply has {len(exchange.text)} of {exchange.body['max_tokens']} tokens"
+        case "whole":
+            return _flaw(exchange)
         case "cut" if "front" not in hit:
             return f"a stream was cut while the front lived: {exchange.detail}"
         case "error" if hit.count("runner") < FAILURES_TO_GIVE_UP:
             return f"a request failed: {exchange.detail}"
     return None
+
+
+def _flaw(exchange):
+    body, text = exchange.body, exchange.text
+    if len(text) != body["max_tokens"] and not ("response_format" in body and _is_a_note(text)):
+        return f"a reply has {len(text)} of {body['max_tokens']} tokens"
+    if body.get("logprobs") and exchange.scored != text:
+        return f"a reply of {len(text)} tokens has log-probabilities for {len(exchange.scored)}"
+    return None
+
+
+def _is_a_note(text):
+    try:
+        return json.loads(text).keys() == {"note", "done"}
+    except ValueError:
+        return False
 
 
 def compare(exchange, url):

@@ -2,13 +2,20 @@
 
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.http import COMPLETIONS, REPLYING, body_for, error_of, frames
 from tests.support.models import tiny_model
-from tests.support.pressure import MIB, OtherPrograms, completion, heavy_model, refusing_memory, resident_sizes
+from tests.support.pressure import (
+    MIB,
+    OtherPrograms,
+    completion,
+    heavy_model,
+    high_water_mark,
+    refusing_memory,
+    resident_sizes,
+)
 from tests.support.server import Server, wait_until
 from tests.support.streams import in_background, replied, stream
 
@@ -155,8 +162,10 @@ def test_an_idle_server_gives_up_its_cache_and_recovers_when_memory_returns(serv
     wait_until(lambda: server.status()["memory"]["cache"], "a cached prompt")
     squeeze(server, programs, room=-MIB)
     wait_until(lambda: not server.status()["memory"]["cache"], "the cache to be given up")
+    wait_until(lambda: "Other programs" in server.http.get("/health").text, "the cause")
     programs.leave(None)
     wait_until(lambda: server.status()["memory"]["ceiling"] == BUDGET, "memory to return")
+    server.wait_healthy()
     assert stream(server, body) == expected
 
 
@@ -166,9 +175,7 @@ def test_without_a_context_flag_the_context_is_what_memory_holds(tmp_path):
         assert 1000 < context < 4000
         assert server.http.post(COMPLETIONS, json=completion(context, seed=0)).status_code == 400
         assert stream(server, completion(context - 10, seed=0, reply=500))[1:] == (context - 10, 10)
-        # The kernel's high-water mark covers loading and the warm-up too.
-        status = Path(f"/proc/{server.actor('runner')['pid']}/status").read_text()
-        assert 190 * MIB < 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) <= 220 * MIB
+        assert 190 * MIB < high_water_mark(server.actor("runner")["pid"]) <= 220 * MIB
 
 
 def test_weights_that_cannot_fit_are_refused_with_the_numbers(tmp_path):

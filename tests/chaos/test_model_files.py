@@ -62,6 +62,8 @@ def test_a_folder_that_is_gone_is_named_at_once_and_the_server_mends_when_it_is_
     with Server(model, home=tmp_path / "home", gated=True) as server:
         whole = stream(server, BODY)
         model.rename(tmp_path / "away")
+        first_schema = server.http.post("/v1/chat/completions", json=CHAT | {"response_format": SCHEMA})
+        assert first_schema.json()["choices"][0]["message"]["content"] in ('"yes"', '"no"')
         with server.gate(reply=10):
             [cut] = in_background(server, [BODY])
             server.wait_for(replied(10))

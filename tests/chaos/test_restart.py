@@ -207,6 +207,10 @@ def test_refused_restarts_a_backlog_and_a_stop_in_the_middle_of_a_restart(short_
     assert systemd.hear(2) == ["RELOADING=1", "READY=1"]
     assert children <= pids(server)  # A spare may have joined them.
 
+    config.write_text('[serve]\nmemory_budget = "1GiB"\nreplicas = 16')
+    assert "goes on as it was. --replicas 16 puts" in complaint(restart(server))
+    assert pids(server) == children
+
     # A mistake that is made after the check, while more requests gather than the queue holds.
     config.unlink()
     with server.gate(reply=10):

@@ -2,8 +2,10 @@ from ops.soak.run import soak
 
 
 def test_a_short_soak_loses_no_token_and_leaks_nothing(tmp_path):
-    report = soak("qwen3_5", seed=1, faults=15, seconds=150, folder=tmp_path)
+    report = soak("qwen3_5", seed=1, faults=15, seconds=150, folder=tmp_path, wordy=False)
     assert report["problems"] == []
     assert report["faults"] >= 5
     assert report["replies"]["same"] > 10
+    assert min(report["requests_with"].values()) > 0
+    assert report["runners_peak_mib"] > 0
     assert report["cached_tokens"] > 0

@@ -1,16 +1,20 @@
 """A runner's constraints for a model that has only its text side."""
 
 import functools
+import tempfile
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
 from lungfish.engine.constraints import Constrainers
 
+_HOME = tempfile.TemporaryDirectory()
+
 
 @functools.cache
 def constrainers(model):
-    return Constrainers(model.spec)
+    return Constrainers(model.spec, Path(_HOME.name))
 
 
 def allowed(model, constrainer):

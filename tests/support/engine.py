@@ -24,6 +24,8 @@ from lungfish.settings import ModelSpec, Settings
 from lungfish.tokens import pack, unpack
 from tests.support.models import EOS
 
+_HOMES = tempfile.TemporaryDirectory()
+
 
 class PlainBackend(Backend):
     """MLX as it comes, which is what a Mac runs."""
@@ -60,8 +62,7 @@ def fastest_kernels():
 @cache
 def prepared(path, backend=PlainBackend, **spec):
     spec = ModelSpec(name="tiny", path=path, **spec)
-    with tempfile.TemporaryDirectory() as home:
-        return prepare(spec, Settings(model=spec, home=Path(home)), backend())
+    return prepare(spec, Settings(model=spec, home=Path(tempfile.mkdtemp(dir=_HOMES.name))), backend())
 
 
 def text(length, seed=0):

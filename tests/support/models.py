@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import json
 import os
+import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ from pathlib import Path
 CONTROL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 EOS = 256 + CONTROL.index("<|im_end|>")
 VOCABULARY = 320  # Real heads too are wider than their tokenizers.
+WORDY_VOCABULARY = 151_936
 PRINTABLE = range(32, 127)
 WINDOW = 24
 
@@ -109,6 +111,12 @@ def quantised_model(kind="llama", *, bits=4, group_size=32, **config):
     )
 
 
+def wordy_model(kind="llama", **config):
+    """A model with as many tokens as Qwen. The extra ones are words in Cyrillic, so ASCII is still a token a byte."""
+    source = tiny_model(kind, vocab_size=WORDY_VOCABULARY, **config)
+    return _cached(f"{kind}-wordy", [source.name], lambda folder: _add_words(folder, source))
+
+
 def tiny_adapter(model, *, seed=0):
     """The folder of a LoRA adapter for the folder `model`, strong enough to change every reply."""
     return _cached("adapter", [str(model), seed], lambda folder: _build_adapter(folder, model, seed))
@@ -156,9 +164,9 @@ def _build_model(folder, config, seed):
     model_class, arguments_class = model_classes(config)
     model = model_class(arguments_class.from_dict(dict(config)))
     model.eval()
-    random = np.random.default_rng(seed)
+    dice = np.random.default_rng(seed)
     weights = {
-        name: mx.array(_random_weight(name, np.array(value), random, config).astype(np.float32))
+        name: mx.array(_random_weight(name, np.array(value), dice, config).astype(np.float32))
         for name, value in tree_flatten(model.parameters())
     }
     for name in [name for name in weights if name.endswith("lm_head.weight")]:
@@ -169,10 +177,10 @@ def _build_model(folder, config, seed):
     write_tokenizer(folder)
 
 
-def _random_weight(name, default, random, config):
+def _random_weight(name, default, dice, config):
     """Channel 0 of the residual stream is 1 in every embedding and no layer writes to it, so the head has a bias."""
     owner, _, kind = name.rpartition(".")
-    noise = random.standard_normal(default.shape)
+    noise = dice.standard_normal(default.shape)
     if kind == "A_log":
         return noise * 0.5 - 2  # Slow decay, so that recurrent state remembers.
     if owner.endswith(("embed_tokens", "embeddings")):
@@ -213,6 +221,28 @@ def _quantise(folder, source, bits, group_size):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def _add_words(folder, source):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tokenizer = json.loads((source / "tokenizer.json").read_text())
+    vocabulary, merges, dice = tokenizer["model"]["vocab"], tokenizer["model"]["merges"], random.Random(0)
+    spellings = list(vocabulary)
+    vocabulary |= {token: 256 + number for number, token in enumerate(CONTROL)}
+
+    def merged(left, right):
+        if left + right not in vocabulary:
+            vocabulary[left + right] = len(vocabulary)
+            merges.append([left, right])
+        return left + right
+
+    letters = [merged(*(spellings[byte] for byte in chr(code).encode())) for code in range(0x430, 0x450)]
+    while len(vocabulary) < WORDY_VOCABULARY:
+        word = dice.choice(letters)
+        for _ in range(3):
+            if len(vocabulary) < WORDY_VOCABULARY:
+                word = merged(word, dice.choice(letters))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer, ensure_ascii=False, indent=2))
+
+
 def _build_adapter(folder, source, seed):
     import mlx.core as mx
     import numpy as np
@@ -225,9 +255,9 @@ def _build_adapter(folder, source, seed):
     keys = sorted({key for layer in model.layers for key, _ in layer.named_modules() if key.endswith(targets)})
     lora = {"rank": 4, "scale": 1.0, "dropout": 0.0, "keys": keys}
     linear_to_lora_layers(model, len(model.layers), lora)
-    random = np.random.default_rng(seed)
+    dice = np.random.default_rng(seed)
     weights = {
-        name: mx.array(random.standard_normal(value.shape, dtype=np.float32) * 0.2)
+        name: mx.array(dice.standard_normal(value.shape, dtype=np.float32) * 0.2)
         for name, value in tree_flatten(model.parameters())
         if "lora_" in name
     }

@@ -1,14 +1,19 @@
 """Watches a runner's memory from outside, and stands in for other programs that take the machine's."""
 
 import contextlib
+import os
 import random
+import re
 import threading
+from pathlib import Path
 
+import httpx
 import psutil
 
 from tests.support.models import tiny_model
 
 MIB = 2**20
+HEAVY = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
 
 # Python imports this in every process of a server. No real memory is taken, since tests share their machine.
 _SITECUSTOMIZE = """
@@ -29,7 +34,7 @@ psutil.virtual_memory = virtual_memory
 
 def heavy_model():
     """A model with 32 KiB of KV for each token, and little else."""
-    return tiny_model("llama", num_hidden_layers=8, num_attention_heads=8, num_key_value_heads=8, head_dim=64)
+    return tiny_model("llama", **HEAVY)
 
 
 def completion(length, seed, reply=16):
@@ -43,7 +48,7 @@ class OtherPrograms:
 
     def __init__(self, folder):
         self._folder = folder
-        self.env = {"PYTHONPATH": str(folder)}
+        self.env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
         (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
         self.leave(None)
 
@@ -82,3 +87,48 @@ def resident_sizes(pid):
     finally:
         done.set()
         thread.join()
+
+
+class RunnersMemory:
+    """In a `with`, samples the resident size of all of a server's runners together, as they come and go."""
+
+    def __init__(self, server):
+        self.peak = 0
+        self._server = server
+        self._runners = {}
+        self._done = threading.Event()
+        self._threads = [threading.Thread(target=self._find), threading.Thread(target=self._sample)]
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        for thread in self._threads:
+            thread.join()
+
+    def _find(self):
+        """From outside, only the server can tell a runner from its spare."""
+        while not self._done.is_set():
+            with contextlib.suppress(httpx.HTTPError, psutil.NoSuchProcess):
+                for actor in self._server.status()["actors"]:
+                    if actor["role"] == "runner" and actor["pid"] not in (None, *self._runners):
+                        self._runners[actor["pid"]] = psutil.Process(actor["pid"])
+            self._done.wait(0.1)
+
+    def _sample(self):
+        while not self._done.wait(0.003):
+            total = 0
+            for pid, process in list(self._runners.items()):
+                try:
+                    total += process.memory_info().rss
+                except psutil.NoSuchProcess:
+                    del self._runners[pid]
+            self.peak = max(self.peak, total)
+
+
+def high_water_mark(pid):
+    """The kernel's record of a process's largest resident size, which covers its start too."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])

@@ -44,7 +44,7 @@ class Runner:
         self.leases = ()
         self.up_at = world.now + world.load_seconds  # None once it has said hello.
         self.busy_until = 0.0  # In one long step.
-        self.unplanned = 0
+        self.unplanned, self.tables = 0, False
         self.ordered, self.asked_after = 0, {}
 
     def hello(self):
@@ -69,6 +69,7 @@ class Runner:
                 reading=self.reading(),
                 footprint=self.footprint,
                 held=tuple(entry for entry, _ in self.ram.values()),
+                tables=self.tables,
                 parked=tuple(
                     runner.Parked(attempt=n, tokens=pack(s.tokens[: s.computed])) for n, s in self.live.items()
                 ),
@@ -86,6 +87,7 @@ class Runner:
         """An entry takes its room as soon as its bytes come, however long the step in hand."""
         entries = {entry.key: entry for entry, _ in (*self.ram.values(), *self.arriving)}
         size = self.footprint.weights + sum(map(self.footprint.entry, entries.values()))
+        size += self.tables * self.footprint.tables + sum(self.footprint.extras(s.job) for s in self.live.values())
         return size + sum(
             self.footprint.state(s.reserved) + len(s.snapshots) * self.footprint.snapshot for s in self.live.values()
         )
@@ -119,6 +121,9 @@ class Runner:
             case runner.Drop(keys=keys):
                 for key in keys:
                     assert self.ram.pop(key, None) or self.world.faulted or key in self.admitted, "freed twice"
+            case runner.DropTables():
+                assert not any(each.job.constraints.grammar and not each.halted for each in self.live.values())
+                self.tables = False
             case runner.Save(entry=entry):
                 if held := self.ram.get(entry.key) or (live and self.cut(live, entry)):
                     self.world.disk_orders.append((self.setup, *held))
@@ -133,6 +138,7 @@ class Runner:
     def start(self, start):
         tokens = unpack(start.job.prompt + start.reply)
         computed = 0
+        self.tables |= bool(start.job.constraints.grammar)
         if all(key in self.ram for key in start.restore):
             for entry, state in (self.ram[key] for key in start.restore):
                 assert (entry.start, state) == (computed, tokens[: entry.end])

@@ -6,7 +6,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lungfish.memory.geometry import StartNeeds
 from lungfish.messages import control, persistence, scheduler
+from lungfish.messages.constraints import Constraints
 from lungfish.messages.entry import ROOT
 from lungfish.messages.footprint import Footprint
 from lungfish.messages.job import Job, Sampling
@@ -19,7 +21,9 @@ from tests.support.simulated_runner import Runner, undisturbed
 
 KV = 1000
 WEIGHTS = 10_000_000
+TABLES = 500 * KV
 PLENTY = 10**9
+GRAMMAR = Constraints(grammar="start: /.+/")
 
 
 def text(length, seed=0):
@@ -65,6 +69,8 @@ class Simulation:
             snapshot=100 * KV * (reuse == "checkpoints"),
             scratch_per_token=KV,
             scores_per_pair=1,
+            tables=TABLES,
+            matcher=10 * KV,
         )
         self.random = random.Random(seed)
         self.now = 0.0
@@ -74,8 +80,9 @@ class Simulation:
         self.faulted = self._restarted_among_several = False
         self.poison, self.damaged, self.opened = set(), set(), set()
         self.clients, self.runners, self.files, self.rates = {}, {}, {}, {}
-        self.launched = []
+        self.launched, self.shares = [], {}
         self.prefill_rate = 500
+        self.start_needs = None  # Unless it is set, a start takes only the weights.
         self.disk_orders, self.disk_news = deque(), deque()
         self.disk_works, self.disk_full = True, False
         self._runner_indexes = itertools.count()
@@ -123,8 +130,9 @@ class Simulation:
 
     def to_supervisor(self, message):
         match message:
-            case control.StartModel(model=model) if model.name not in self.models:
+            case control.StartModel(model=model, share=share) if model.name not in self.models:
                 self.launched.append(model.name)
+                self.shares[model.name] = share
                 for _ in range(self.settings.replicas):
                     self._spawn(next(self._runner_indexes), model.name)
             case control.StopModel(model=name):
@@ -134,6 +142,9 @@ class Simulation:
 
     def weights_on_disk(self, _model):
         return self.file_bytes
+
+    def rough_start(self, model):
+        return self.start_needs or StartNeeds(self.weights_on_disk(model), self.weights_on_disk(model))
 
     def recall_rate(self, setup):
         return self.rates.get(setup, 0.0)

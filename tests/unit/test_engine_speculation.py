@@ -1,7 +1,9 @@
+import mlx.core as mx
 import pytest
 
 from lungfish.cache.chain import Chain
 from lungfish.engine.speculation import WIDTHS, Drafter, Payoff
+from lungfish.memory.capacity import working_memory
 from lungfish.messages.runner import Keep, Missed
 from lungfish.tokens import pack
 from tests.support.engine import Driver, PlainBackend, TunedBackend, text
@@ -44,6 +46,19 @@ def test_speculation_saves_steps_and_changes_nothing(kind, batch, backend):
         chosen = [logprobs.chosen for logprobs in expected.logprobs]
         assert [logprobs.chosen for logprobs in reply.logprobs] == pytest.approx(chosen, abs=1e-3)
         assert reply.steps < expected.steps
+
+
+@pytest.mark.parametrize("options", [{"presence_penalty": 0.1, "repetition_penalty": 1.1}, {"logprobs": 5}])
+def test_the_widest_drafts_of_a_large_vocabulary_stay_within_the_footprint(options, monkeypatch):
+    monkeypatch.setattr(Payoff, "best_width", lambda self, confidences, widths: max(widths, default=1))
+    driver = Driver(tiny_model(vocab_size=32768), backend=TunedBackend, pipelined=False, speculation=True, lease=40)
+    replies = [driver.start([65] * 20, 40, logit_bias={65: 100}, **options) for _ in range(2)]
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    driver.finish()
+    footprint = driver.loaded.footprint
+    assert all(reply.steps < 20 for reply in replies)
+    assert mx.get_peak_memory() - before <= working_memory(footprint, 60, sequences=2) + 2 * footprint.adjuster
 
 
 @pytest.mark.usefixtures("always_worthwhile")

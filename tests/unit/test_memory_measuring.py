@@ -17,7 +17,9 @@ from lungfish.engine.forward.batch import Batch
 from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.measure import Gauge, is_out_of_memory
 from lungfish.engine.state import Layout
+from lungfish.errors import StartupError
 from lungfish.memory.geometry import UnknownGeometryError, context_limit, context_within, rough_footprint
+from lungfish.messages.control import Share
 from lungfish.settings import Settings
 from tests.support.engine import TunedBackend, prepared, text
 from tests.support.models import KINDS, tiny_model
@@ -127,7 +129,7 @@ def test_a_warm_up_is_remembered_unless_its_record_is_damaged_or_from_other_code
 
     def measures(path="plain"):
         warm_ups.clear()
-        assert measure_footprint(gauge, warm_up, loaded.setup, path).scores_per_pair
+        assert measure_footprint(gauge, warm_up, loaded.setup, path, loaded.vocabulary).scores_per_pair
         return bool(warm_ups)
 
     assert [measures(), measures()] == [True, False]
@@ -170,6 +172,17 @@ def test_lasting_growth_outside_mlx_is_reported_and_a_passing_copy_is_not(tmp_pa
     assert (first, last) == (0, pytest.approx(32 * MIB, abs=4 * MIB))
     del tables
     assert gauge.reading().unplanned == 0
+
+
+def test_a_starting_runner_keeps_to_its_share_and_names_the_flag_that_set_it(tmp_path):
+    spec = prepared(tiny_model("llama")).spec
+    settings = Settings(model=spec, home=tmp_path)
+    resident = Gauge(settings).resident()
+    gauge = Gauge(settings, Share(size=resident + 20 * MIB))
+    assert 0 < gauge.make_room(spec) < 24 * MIB
+    assert 0 < gauge.room() < 24 * MIB
+    with pytest.raises(StartupError, match=r"For its weights, .* share under --replicas. Lower --replicas"):
+        Gauge(settings, Share(size=resident // 2, flag="--replicas")).make_room(spec)
 
 
 def test_a_decode_step_with_large_layers_limits_its_run_ahead_and_gives_the_same_logits():

@@ -7,10 +7,12 @@ import pytest
 from lungfish.cache.chain import Chain
 from lungfish.engine.commands import Engine
 from lungfish.engine.state import State
+from lungfish.messages.constraints import Constraints
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.runner import (
     Command,
     Drop,
+    DropTables,
     Faulted,
     Forget,
     Freed,
@@ -32,7 +34,7 @@ from lungfish.messages.runner import (
 )
 from lungfish.tokens import pack, unpack
 from tests.support.engine import prepared, text
-from tests.support.models import tiny_model
+from tests.support.models import EOS, tiny_model
 from tests.support.simulated_runner import Runner
 from tests.support.simulation import Simulation
 
@@ -110,10 +112,11 @@ class Script:
             reply += unpack(advance.tokens)
             self.computed[advance.attempt] = advance.computed
 
-    def start(self, attempt, reply=(), restore=(), take=()):
+    def start(self, attempt, reply=(), restore=(), take=(), grammar=None):
         self.replies[attempt], self.prefilled = list(reply), 0
         sampling = Sampling(seed=0, temperature=0)
-        job = Job(id="r", model="a", prompt=pack(PROMPT), max_tokens=LENGTH, stop_tokens=(), sampling=sampling)
+        job = Job(id="r", model="a", prompt=pack(PROMPT), max_tokens=LENGTH, stop_tokens=(EOS,), sampling=sampling)
+        job = job.model_copy(update={"constraints": Constraints(grammar=grammar)})
         return self.send(Start(attempt=attempt, job=job, reply=pack(reply), restore=keys(restore), take=keys(take)))
 
     def lease(self, attempt, until, snapshots=(), then=None):
@@ -193,6 +196,12 @@ def test_a_runner_keeps_to_the_protocol(kind, reuse):
     crossed = Halt(attempt=4), Forget(attempt=4, position=290), Keep(attempt=4, entries=(late,))
     assert script.send(*crossed) == [Missed(keys=keys([late]))]
     assert script.holds() == ({block, early}, {})
+
+    # The tables of grammars outlive their sequence and its scheduler, until they are dropped.
+    assert script.start(5, grammar="start: /.+/") == []
+    assert script.send(Halt(attempt=5), Release(attempt=5, keep=())) == [Halted(attempt=5, computed=0)]
+    assert [hello.tables for hello in script.send(then=runner.connect)] == [True]
+    assert [hello.tables for hello in script.send(DropTables(), then=runner.connect)] == [False]
 
     assert isinstance(runner.reading(), Reading)
     assert script.seen | {Reading} == {*get_args(Command), *get_args(Report)}, "a new message needs a part here"

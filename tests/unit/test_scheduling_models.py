@@ -126,9 +126,9 @@ def test_the_late_hello_of_a_stopped_runner_holds_no_memory():
 def test_a_request_is_refused_rather_than_stuck_when_both_replicas_have_grown():
     world = Simulation(room=3000 * KV, replicas=2)
     for each in world.runners.values():
-        each.unplanned = 1000 * KV
+        each.unplanned = 700 * KV
     world.run_for(1)
-    client = world.submit(text(1500))
+    client = world.submit(text(2000))
     world.settle()
     assert isinstance(client.refusal, OverBudget)
 
@@ -266,3 +266,13 @@ def test_a_default_model_that_failed_is_not_serving_and_is_tried_again_only_once
     world.file_bytes += 1
     world.run_until(lambda: world.status().serving)
     assert world.status().models[0].failure is None
+
+
+def test_a_stopped_model_whose_files_have_grown_is_given_room_for_the_new_ones():
+    world = Simulation(room=WEIGHTS * 3 // 2)
+    world.ask(text(10), model="b")
+    assert world.models == ["a", "b"]
+    world.core.models.stop(world.core.models["b"])
+    world.file_bytes *= 2
+    world.ask(text(10), model="b")
+    assert world.models == ["b"]

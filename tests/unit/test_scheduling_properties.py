@@ -6,10 +6,11 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lungfish.messages.constraints import Constraints
 from lungfish.messages.refusal import Broken, OverBudget
 from lungfish.tokens import unpack
 from tests.support.simulated_runner import undisturbed
-from tests.support.simulation import KV, WEIGHTS, Simulation
+from tests.support.simulation import GRAMMAR, KV, WEIGHTS, Simulation
 
 LONGEST = 1200 + 700 + 700
 
@@ -56,7 +57,9 @@ def act(world, action):
     match action:
         case ("submit", model, family, shared, own, reply):
             prompt = random.Random(family).choices(range(1000), k=shared) + random.Random(own).choices(range(9), k=own)
-            world.submit(prompt, reply, model, system_end=shared)
+            world.submit(
+                prompt, reply, model, system_end=shared, constraints=GRAMMAR if own % 4 == 0 else Constraints()
+            )
         case ("cancel",) if world.waiting:
             world.cancel(pick(world.waiting))
         case ("pause",) if submitted := [client for client in world.waiting if client.submitted]:

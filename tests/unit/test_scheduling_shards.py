@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from lungfish.cache.chain import Chain
+from lungfish.memory.geometry import StartNeeds
 from lungfish.messages import control, runner, scheduler
 from lungfish.messages import persistence as disk
 from lungfish.messages.entry import BLOCK
@@ -45,6 +46,9 @@ class Ranks:
         return 0
 
     to_supervisor = weights_on_disk = recall_rate = remember_rate = log = _nothing
+
+    def rough_start(self, _model):
+        return StartNeeds(0, 0)
 
     def says(self, index, report):
         self.shards.from_runner(index, report)

@@ -119,7 +119,7 @@ async def _health() -> Response:
             return _json({"status": "ok"})
     except RefusedError as error:
         # This route needs no key, and a cause names files.
-        cause = "Its log has the cause." if _app.front.settings.api_key else from_refusal(error.refusal, {}).message
+        cause = "A request gets the cause." if _app.front.settings.api_key else from_refusal(error.refusal, {}).message
         message = f"The server cannot serve its model. {cause}"
     return _json({"status": "unavailable", **ApiError(503, "unavailable", message).openai()}, 503)
 

@@ -34,8 +34,8 @@ def serve_check(**values: Any) -> None:
     if flags.log_file:
         open_log(flags.log_file)
     settings = prepare(flags, download=False)
-    _require_fit(flags, settings.model, current)
     trio.run(check_launch, settings)
+    _require_fit(flags, settings.model, current)
     for actor in pkgutil.iter_modules(actors.__path__):
         importlib.import_module(f"{actors.__name__}.{actor.name}")
     Admitter(settings.model)

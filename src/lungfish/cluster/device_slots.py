@@ -1,9 +1,11 @@
 """Which device each runner gets, and how the ranks of one replica reach each other. Pure."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lungfish.messages.control import Share
 from lungfish.messages.shard import Shard, Split, Transport
 from lungfish.messages.worker import Device, Node
 
@@ -32,6 +34,20 @@ def arrange(nodes: Sequence[Node], replicas: int, shards: int) -> list[list[Devi
     groups = max(1, len(slots) // shards)
     starts = [replica % groups * shards for replica in range(replicas)]
     return [[slots[(start + rank) % len(slots)] for rank in range(shards)] for start in starts]
+
+
+def runners_on(replicas: Sequence[Sequence[DeviceSlot]]) -> Counter[DeviceSlot]:
+    return Counter(slot for ranks in replicas for slot in ranks)
+
+
+def share_of(slot: DeviceSlot, replicas: Sequence[Sequence[DeviceSlot]], granted: int | None) -> Share | None:
+    """What a runner may take while it starts: what the ledger has `granted` it, or an even part."""
+    if granted:
+        return Share(size=granted)
+    if (runners := runners_on(replicas)[slot]) == 1:
+        return None
+    shared = sum(slot in ranks for ranks in replicas) > 1
+    return Share(size=slot.device.ceiling // runners, flag="--replicas" if shared else "--shards")
 
 
 def sharding_problem(replicas: Sequence[Sequence[DeviceSlot]]) -> str | None:

@@ -6,15 +6,17 @@ from pathlib import Path
 import structlog
 import trio
 
-from lungfish.cluster.device_slots import DeviceSlot, arrange, sharding_problem, transport_of
+from lungfish.cluster.device_slots import DeviceSlot, arrange, runners_on, sharding_problem, transport_of
 from lungfish.cluster.nodes import survey
+from lungfish.cluster.placement import context_on
 from lungfish.cluster.secret import secret_for
 from lungfish.cluster.split_choice import probe_splits, require_split
 from lungfish.errors import StartupError, unreadable
 from lungfish.messages.shard import Split
-from lungfish.model_files import fingerprint, last_writes, stamp
+from lungfish.model_files import fingerprint, last_writes, stamp, weights_size
 from lungfish.models.weights import read_metadata
 from lungfish.settings import ModelSpec, Settings
+from lungfish.sizes import format_size
 
 log = structlog.get_logger()
 
@@ -37,11 +39,27 @@ async def place_replicas(settings: Settings, secret: bytes) -> list[list[DeviceS
     replicas = arrange(nodes, settings.replicas, settings.shards)
     if problem := sharding_problem(replicas):
         raise StartupError(f"--shards {settings.shards} cannot be used: {problem}. --replicas would work.")
+    _require_room(settings, replicas)
     for idle in set(nodes[1:]) - {slot.node for ranks in replicas for slot in ranks}:
         log.warning("a worker is given nothing to run; raise --shards or --replicas", worker=idle.worker)
     if settings.shards > 1 and any(node.rdma for node in nodes) and "ring" in map(transport_of, replicas):
         log.warning("using the ring and not RDMA, which needs --rdma on each Mac to name a device towards every other")
     return replicas
+
+
+def _require_room(settings: Settings, replicas: list[list[DeviceSlot]]) -> None:
+    """By the estimate of `lungfish placement`. Where that is too hopeful, each runner still keeps within its share."""
+    model, shards = settings.model, settings.shards
+    for slot, runners in runners_on(replicas).items():
+        if settings.replicas == 1 or runners <= shards:
+            continue
+        metadata, size = read_metadata(model.path), weights_size(model.path, model.adapter) // shards
+        if context_on(slot, runners, shards, metadata, size, model.kv_bits, state=1 / shards) == 0:
+            raise StartupError(
+                f"--replicas {settings.replicas} puts {runners} runners of {model.name} on {slot.name}, which allows "
+                f"{format_size(slot.device.ceiling)}. With {format_size(size)} of weights each, they would leave no "
+                "room for a request. Lower --replicas, raise --memory-budget, or choose a smaller --model."
+            )
 
 
 async def plan_launch(model: ModelSpec, settings: Settings, last: LaunchPlan | None = None) -> LaunchPlan:
@@ -72,6 +90,6 @@ def _for_workers(plan: LaunchPlan) -> LaunchPlan:
 
 
 async def check_launch(settings: Settings) -> None:
-    """Raises what a start would raise about workers and shards, without spawning a runner."""
+    """Raises what a start would raise about workers, replicas and shards, without spawning a runner."""
     await place_replicas(settings, secret_for(settings.workers, settings.secret_file, settings.home))
     await plan_launch(settings.model, settings)

@@ -1,12 +1,11 @@
 """Every way to put a model on some machines, judged from its metadata. Pure."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import ceil
 
-from lungfish.cluster.device_slots import DeviceSlot, arrange, device_slots, sharding_problem, transport_of
+from lungfish.cluster.device_slots import DeviceSlot, arrange, device_slots, runners_on, sharding_problem, transport_of
 from lungfish.cluster.split_choice import best_split
 from lungfish.memory.geometry import UnknownGeometryError, context_within, rough_footprint
 from lungfish.messages.shard import Split, Transport, Unworkable, Verdict
@@ -99,10 +98,10 @@ def _sized(
     state: float,
 ) -> Placement:
     size = ceil(model.size * weights)
-    runners = Counter(slot for group in groups for slot in group)
+    runners = runners_on(groups)
     loads = tuple(DeviceLoad(slot.name, size * count, slot.device.ceiling) for slot, count in runners.items())
     contexts = [
-        _context(slot, count, placement.shards, model, size, table.kv_bits, state) for slot, count in runners.items()
+        context_on(slot, count, placement.shards, model, size, table.kv_bits, state) for slot, count in runners.items()
     ]
     for load, context in zip(loads, contexts, strict=True):
         if context == 0:
@@ -112,9 +111,10 @@ def _sized(
     return replace(placement, loads=loads, context=table.context or min(filter(None, contexts), default=None))
 
 
-def _context(
+def context_on(
     slot: DeviceSlot, runners: int, shards: int, model: Metadata, size: int, kv_bits: int, state: float
 ) -> int | None:
+    """What a device leaves a request when each runner has `size` of weights. 0: nothing. None: it cannot be told."""
     kind, ceiling = slot.node.kind, slot.device.ceiling
     try:
         whole = rough_footprint(model.config, size, kv_bits, kind)

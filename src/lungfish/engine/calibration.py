@@ -16,18 +16,13 @@ from lungfish.engine.arrays import nbytes
 from lungfish.engine.forward.batch import Batch, Forward
 from lungfish.engine.measure import Gauge
 from lungfish.engine.state import Layout, State
-from lungfish.errors import StartupError
 from lungfish.memory.ceiling import interpreter_growth
 from lungfish.memory.chunks import MIN_CHUNK, SAFETY
-from lungfish.memory.fitting import Sample, fit_decode, fit_prefill
+from lungfish.memory.fitting import PROBE_CHUNKS, PROBE_SPAN, Sample, fit_decode, fit_prefill
 from lungfish.messages.entry import BLOCK
 from lungfish.messages.footprint import Footprint, WindowLayers
 from lungfish.sizes import format_size
 
-# Odd sizes, so that buffers of unlike kinds never happen to be of one size and share a place in the pool.
-# Past 64 tokens a GPU's own ops change method, and their scratch jumps.
-_CHUNKS = {"cpu": (36, 100, 250, 506), "gpu": (36, 250, 66, 506, 1018, 2042)}
-_SPAN = {"cpu": 2003, "gpu": 30011}  # Between the near context and the far one.
 _LEAST_SPAN = 131
 _TRIES = 3
 _QUICK_SECONDS = 0.05  # Of processor time, which other programs do not stretch.
@@ -43,8 +38,17 @@ _DRAFT_COPIES = {"cpu": 1, "gpu": 5}  # The CPU samples one row at a time.
 _WORST_PER_CONTEXT = 64 * 1024
 _WORST_PER_PAIR = 1024
 
+# Bytes for each token of the vocabulary. Measuring these would cost every start what only some requests need.
+_ADJUSTER = 9  # A bias, a count, and whether the prompt has it.
+_SPELLINGS = 20
+_TABLES = 480  # llguidance's tries while they are built. SmolLM2's take 437.
+# A matcher grows as it meets new states. Its fixed part is the room for that, until a reading tells of it.
+_HOST_COSTS = {"host_per_token": 16, "host_per_bias": 128, "matcher": 2 * 2**20, "matcher_per_character": 100}
 
-def measure_footprint(gauge: Gauge, warm_up: Callable[[], "WarmUp"], setup: str, path: str) -> Footprint:
+
+def measure_footprint(
+    gauge: Gauge, warm_up: Callable[[], "WarmUp"], setup: str, path: str, vocabulary: int
+) -> Footprint:
     """Measures once for each setup and way of computing, and remembers: a restarted runner has streams waiting."""
     file = gauge.settings.home / "footprints" / f"{setup}.json"
     conditions = f"{path}; {gauge.limit} {gauge.settings.speculation} {os.environ.get('MLX_DISABLE_COMPILE')}"
@@ -59,8 +63,12 @@ def measure_footprint(gauge: Gauge, warm_up: Callable[[], "WarmUp"], setup: str,
         record["added"] = max(0, gauge.resident() - cold)
         startup_cache.store(file, conditions, record)
     idle = cold + record["added"] + gauge.pool + interpreter_growth(gauge.device)
+    figures = {"pool": gauge.pool, "adjuster": _ADJUSTER * vocabulary}
+    if gauge.device == "cpu":
+        idle += _SPELLINGS * vocabulary
+        figures |= _HOST_COSTS | {"tables": _TABLES * vocabulary}
     gauge.plan_for(idle)
-    return Footprint.model_validate(record["footprint"] | {"weights": idle, "pool": gauge.pool})
+    return Footprint.model_validate(record["footprint"] | figures | {"weights": idle})
 
 
 @dataclass
@@ -83,19 +91,18 @@ class WarmUp:
 
     def footprint(self) -> Footprint:
         shapes = self._state_footprint()
-        small, large, *others = _CHUNKS[self._device]
+        small, large, *others = PROBE_CHUNKS[self._device]
         small, large = min(small, self.limit // 8), min(large, self.limit // 4)
         near = min(_NEAR + self.layout.widest_window, self.limit // 2)
         left = self._room - shapes.state(near + large) - shapes.snapshot_at(near + large)
         if left < 0:
-            raise StartupError(
-                f"Memory backs no running request, whatever --max-running-requests is: {format_size(self._room)} is "
-                f"left beside the weights, and one sequence needs {format_size(self._room - left)}. Raise "
-                "--memory-budget, close other programs, lower --kv-bits, or choose a smaller --model."
+            raise self.gauge.shortage(
+                "Memory backs no running request, whatever --max-running-requests is: one sequence needs "
+                f"{format_size(self._room - left)} beside the weights"
             )
         affordable = left // (shapes.kv_per_token + _WORST_PER_CONTEXT + large * _WORST_PER_PAIR)
         # Opaque state cannot be made up, so its far context has to be computed.
-        far = near + max(_LEAST_SPAN, min(affordable, 3 * BLOCK if self.layout.opaque else _SPAN[self._device]))
+        far = near + max(_LEAST_SPAN, min(affordable, 3 * BLOCK if self.layout.opaque else PROBE_SPAN[self._device]))
         far = min(far, self.limit - large)
         self.prefills = [
             self._prefill(small, near),
@@ -186,7 +193,7 @@ class WarmUp:
             state.invent(context)
             if self.forward.steps == "fast":
                 state.buffers()  # The first use copies the state, which later steps do not.
-        while missing := min(_CHUNKS["cpu"][0], context - state.computed):
+        while missing := min(PROBE_CHUNKS["cpu"][0], context - state.computed):
             mx.eval(self.forward(Batch.of([(state, self._tokens(missing))], wants_logits=False)).state)
             state.commit(missing)
         return state

@@ -17,6 +17,7 @@ from lungfish.messages.entry import Entry
 from lungfish.messages.runner import (
     Command,
     Drop,
+    DropTables,
     Faulted,
     Forget,
     Freed,
@@ -49,7 +50,8 @@ class Engine:
         self._loaded = loaded
         self._node = node
         self._tier = RamTier(loaded.layout, loaded.setup)
-        self._constrainers = Constrainers(loaded.spec)
+        self._constrainers = Constrainers(loaded.spec, loaded.gauge.settings.home)
+        self._tables = False
 
     def connect(self, to_scheduler: Callable[[Report], None]) -> None:
         loaded = self._loaded
@@ -73,6 +75,7 @@ class Engine:
             footprint=loaded.footprint,
             shard=loaded.shard,
             held=self._tier.held(),
+            tables=self._tables,
             parked=tuple(parked),
         )
         self._report(hello)
@@ -111,6 +114,10 @@ class Engine:
             case Drop(keys=keys):
                 self._tier.drop(keys)
                 self._loaded.gauge.release()
+            case DropTables():
+                self._constrainers.drop_tables()
+                self._loaded.gauge.release()
+                self._expect_tables(False)
             case Save(entry=entry, attempt=attempt):
                 self._store(self._save, self._state(attempt), (entry,))
             case Sync():
@@ -131,7 +138,13 @@ class Engine:
         sequence = None if attempt is None else self.loop.sequences.get(attempt)
         return sequence.state if sequence else None
 
+    def _expect_tables(self, expected: bool) -> None:
+        self._tables = expected
+        self._loaded.gauge.expect(self._loaded.footprint.tables if expected else 0)
+
     def _start(self, start: Start) -> None:
+        if start.job.constraints.grammar:
+            self._expect_tables(True)
         try:
             state = self._restore(start)
         except Exception as error:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from lungfish.chat.budget import UNLIMITED, Budget
-from lungfish.chat.vocabulary import Vocabulary
+from lungfish.engine.spellings import Spellings, SpellingSource
 from lungfish.messages.job import Job
 from lungfish.settings import ModelSpec
 
@@ -65,38 +66,44 @@ class Constrainer:
 
 
 class Constrainers:
-    """Makes the constrainers of one model. It reads the tokenizer only when a job first needs it."""
+    """Makes the constrainers of one model. What they share is built only when a job first needs it."""
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self._spec = spec
-        self._tokenizers: dict[tuple[frozenset[int], frozenset[str]], LLTokenizer] = {}
+    def __init__(self, spec: ModelSpec, home: Path) -> None:
+        self._source = SpellingSource(spec, home)
+        # The jobs of one model all have the same key.
+        self._tables: dict[tuple[frozenset[int], frozenset[str]], LLTokenizer] = {}
 
     def start(self, job: Job, reply: Iterable[int] = ()) -> Constrainer:
         constraints, matcher, budget = job.constraints, None, None
         if constraints.grammar:
-            matcher = LLMatcher(self._tokenizer(job), constraints.grammar, log_level=0)
+            matcher = LLMatcher(self._tables_for(job), constraints.grammar, log_level=0)
         if constraints.budget:
-            budget = Budget(constraints.budget, self._vocabulary.token_bytes, lambda text: self._line_ends.get(text))
+            budget = Budget(constraints.budget, self._spellings.spell, lambda text: self._line_ends.get(text))
         constrainer = Constrainer(matcher, budget)
         constrainer.replay(reply)
         return constrainer
 
+    def drop_tables(self) -> None:
+        self._tables.clear()
+
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary.load(self._spec)
+    def _spellings(self) -> Spellings:
+        return self._source.load()
 
     @cached_property
     def _line_ends(self) -> dict[bytes, int]:
         # Where two tokens spell the same, the later wins: SentencePiece lists its fallback bytes first.
-        spellings = map(self._vocabulary.spell, range(self._vocabulary.size))
+        spellings = map(self._spellings.spell, range(self._spellings.size))
         return {text: token for token, text in enumerate(spellings) if text.endswith(b"\n")}
 
-    def _tokenizer(self, job: Job) -> LLTokenizer:
+    def _tables_for(self, job: Job) -> LLTokenizer:
         key = job.stop_tokens, job.constraints.markers
-        if key not in self._tokenizers:
-            tokens = _GrammarTokens(self._vocabulary, *key)
-            self._tokenizers[key] = LLTokenizer(TokenizerWrapper(tokens), eos_token=sorted(job.stop_tokens))
-        return self._tokenizers[key]
+        if key not in self._tables:
+            self.drop_tables()
+            tokens = _GrammarTokens(self._spellings, *key)
+            self._tables[key] = LLTokenizer(TokenizerWrapper(tokens), eos_token=sorted(job.stop_tokens))
+            tokens.forget()
+        return self._tables[key]
 
 
 class _GrammarTokens:
@@ -104,15 +111,18 @@ class _GrammarTokens:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary, stop_tokens: frozenset[int], markers: frozenset[str]) -> None:
-        added = vocabulary.tokenizer.get_added_tokens_decoder()
-        special = stop_tokens | {token for token, it in added.items() if it.special and it.content not in markers}
+    def __init__(self, spellings: Spellings, stop_tokens: frozenset[int], markers: frozenset[str]) -> None:
+        special = stop_tokens | {token for text, token in spellings.special.items() if text not in markers}
         self.eos_token_id = min(stop_tokens)
         self.tokens = [
-            _SPECIAL + b"<[%d]>" % token if token in special else vocabulary.spell(token)
-            for token in range(max(vocabulary.size, max(stop_tokens) + 1))
+            _SPECIAL + b"<[%d]>" % token if token in special else spellings.spell(token)
+            for token in range(max(spellings.size, max(stop_tokens) + 1))
         ]
-        self._tokenizer = vocabulary.tokenizer
 
-    def __call__(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+    def forget(self) -> None:
+        """llguidance has its own copy, and keeps this object alive."""
+        self.tokens.clear()
+
+    def __call__(self, _text: bytes) -> list[int]:
+        """Asked which tokens a grammar's fixed text must be cut into. None are forced: the model chooses its cut."""
+        return []

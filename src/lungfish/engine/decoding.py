@@ -81,7 +81,7 @@ def _adjusted(parts: list[SequenceStep], logits: mx.array, inputs: mx.array, cou
 
     The first `counted` of each sequence's inputs are in its tokens, and so already count towards its penalties.
     """
-    if all(part.sequence.constrainer.free_tokens() and not part.sequence.adjuster.active for part in parts):
+    if all(part.sequence.constrainer.free_tokens() and not part.sequence.job.sampling.adjusts for part in parts):
         return logits
     logits = logits.astype(mx.float32).reshape(*inputs.shape, -1)
     return mx.stack(

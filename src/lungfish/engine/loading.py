@@ -26,7 +26,8 @@ from lungfish.engine.measure import Gauge
 from lungfish.engine.sampling import warm_up
 from lungfish.engine.state import Layout, setup_of
 from lungfish.errors import StartupError
-from lungfish.memory.geometry import context_limit
+from lungfish.memory.geometry import context_limit, logits_at_start
+from lungfish.messages.control import Share
 from lungfish.messages.footprint import Footprint
 from lungfish.messages.shard import Shard
 from lungfish.model_files import ADAPTER_FILES
@@ -56,10 +57,15 @@ class LoadedModel:
 
 
 def prepare(
-    spec: ModelSpec, settings: Settings, backend: Backend, restarted: bool = False, setups: Sequence[str] = ()
+    spec: ModelSpec,
+    settings: Settings,
+    backend: Backend,
+    restarted: bool = False,
+    setups: Sequence[str] = (),
+    share: Share | None = None,
 ) -> LoadedModel:
     """`setups` are those that the disk tier has."""
-    gauge = Gauge(settings)
+    gauge = Gauge(settings, share)
     model, config = load_model(spec, backend, gauge.make_room(spec, wait=restarted))
     return examine(spec, model, config, backend, gauge, setups)
 
@@ -85,6 +91,7 @@ def examine(
         raise StartupError(f"{spec.name} does not run as a text model ({_cause(error)}). Choose another.") from error
     setup = setup_of(spec, layout, dtype, shard, setups)
     longest_probe = layout.positions or max(limit, _SHORTEST_PROBE)
+    gauge.require(logits_at_start(vocabulary), f"To be checked beside its weights, {spec.name}")
     checker = Checker(model, layout, vocabulary, dtype, longest_probe, gauge.room())
     forward = adapt(choose_forward(model, layout, backend, checker, gauge.settings.home / "checked" / setup))
     del checker
@@ -94,6 +101,7 @@ def examine(
         lambda: WarmUp(gauge, model, forward, layout, vocabulary, longest_probe),
         setup,
         f"{backend.conditions()}; {forward.steps}",
+        vocabulary,
     )
     forward.separate()
     log.info("model loaded", model=spec.name, device=backend.device, path=backend.compute_path, steps=forward.steps)

@@ -25,6 +25,8 @@ from lungfish.messages.runner import Advance, Chunk, Faulted, Halted, Plan, Step
 
 log = structlog.get_logger()
 
+_LOGIT_COPIES = 4  # That penalties, a bias or log-probabilities make of each row.
+
 
 class Loop:
     """Owns the sequences. Their state is true to their tokens only after `land`."""
@@ -132,7 +134,9 @@ class Loop:
         if not (self._widths and any(confidences)):
             return 1
         # The ledger always holds the smallest chunk, and a draft takes its place.
-        room = min(MIN_CHUNK // len(batch), *(sequence.draft_room for sequence in batch))
+        plain = all(it.job.sampling.logprobs is None and not it.job.sampling.adjusts for it in batch)
+        rows = MIN_CHUNK if plain else MIN_CHUNK // _LOGIT_COPIES
+        room = min(rows // len(batch), *(sequence.draft_room for sequence in batch))
         return self._payoff.best_width(confidences, [width for width in self._widths if width <= room])
 
     def _land(self, flight: Flight) -> None:
@@ -171,7 +175,7 @@ class Loop:
         for sequence, _ in pieces:
             sequence.reserve()
         started = time.perf_counter()
-        tokens = [(it.state, it.tokens[it.state.computed : it.state.computed + size]) for it, size in pieces]
+        tokens = [(it.state, it.tokens[it.state.computed : it.state.computed + size].tolist()) for it, size in pieces]
         batch = Batch.of(tokens, wants_logits=False)
         size, context = len(batch.inputs), max(row.state.computed + row.length for row in batch.rows)
         states = [row.state for row in batch.rows]

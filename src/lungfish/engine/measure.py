@@ -1,5 +1,6 @@
 """Measures a runner's memory, and limits what MLX keeps beyond the arrays in use."""
 
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -15,9 +16,11 @@ from lungfish.device import device_kind
 from lungfish.engine.arrays import on_cpu, require_memory
 from lungfish.engine.run_ahead import held_by_mlx, limit_run_ahead
 from lungfish.engine.state import State
+from lungfish.errors import StartupError
 from lungfish.memory import malloc
 from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, require_room
 from lungfish.memory.pool import gpu_pool, host_pools
+from lungfish.messages.control import Share
 from lungfish.messages.footprint import Footprint
 from lungfish.messages.runner import Reading
 from lungfish.model_files import weights_size
@@ -56,13 +59,14 @@ class Cost:
 class Gauge:
     """On CPU it counts the whole process. On a GPU it counts MLX's buffers, in use or pooled."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, share: Share | None = None) -> None:
         self.settings = settings
+        self._share = share
         self.device = "cpu" if on_cpu() else device_kind()
         self._process = psutil.Process()
         self._half_slack = 0
         self._in_chunk = False
-        self._planned_overhead = 0
+        self._planned_overhead = self._expected = 0
         # What the process holds outside MLX. The least of a few readings leaves out passing copies for the disk.
         self._overheads = deque([0], maxlen=_OVERHEAD_READINGS)
         self.limit = self.ceiling().limit
@@ -100,29 +104,55 @@ class Gauge:
         """Readings will tell how far the process has grown past the `idle` size that the ledger holds for it."""
         self._planned_overhead = idle - self.pool - mx.get_active_memory()
 
+    def expect(self, size: int) -> None:
+        """The ledger now holds that much more for the process itself."""
+        self._expected = size
+
     def _note_overhead(self, resident: int) -> None:
         if self.device == "cpu":
-            self._overheads.append(resident - held_by_mlx())
+            self._overheads.append(resident - held_by_mlx() - self._expected)
 
     def room(self) -> int:
-        """What this runner could still take, were it the only one."""
+        """What this runner may still take while it starts."""
+        return min(self._device_room(), self._share_left())
+
+    def _device_room(self) -> int:
         resident = self.resident()
         return self.ceiling().now(resident) - resident
 
-    def make_room(self, spec: ModelSpec, wait: bool = False, share: float = 1) -> int:
+    def _share_left(self) -> int:
+        return self._share.size - self.resident() if self._share else sys.maxsize
+
+    def make_room(self, spec: ModelSpec, wait: bool = False, part: float = 1) -> int:
         """Refuses weights that cannot fit, and returns what tuning may add to them.
 
         With `wait` it waits out a shortage that other programs cause, as a restarted runner should.
-        One rank of a sharded model loads only its `share`.
+        One rank of a sharded model loads only its `part`.
         """
-        weights = int(share * weights_size(spec.path, spec.adapter))
-        if wait and self.room() < weights <= self.limit - self.resident():
+        weights = int(part * weights_size(spec.path, spec.adapter))
+        if wait and self._device_room() < weights <= self.limit - self.resident():
             log.warning(f"waiting for {format_size(weights)} of memory to load the weights")
-            while self.room() < weights <= self.limit - self.resident():
+            while self._device_room() < weights <= self.limit - self.resident():
                 time.sleep(_WAIT_INTERVAL)
         require_room(spec.name, weights, self.resident(), self.ceiling())
+        self.require(weights, f"For its weights, {spec.name}")
         # Requests keep the other half.
-        return max(0, self.room() - weights) // 2
+        return max(0, min((self._device_room() - weights) // 2, self._share_left() - weights))
+
+    def require(self, size: int, what: str) -> None:
+        """Refuses to go on starting if that much more would not fit, even with no other program in the way."""
+        if size > min(self.limit - self.resident(), self._share_left()):
+            raise self.shortage(f"{what} needs {format_size(size)}")
+
+    def shortage(self, need: str) -> StartupError:
+        """The error for a start that needs more than `room`."""
+        left, flag = format_size(max(0, self.room())), self._share and self._share.flag
+        whose = f" in each runner's share under {flag}" if flag else ""
+        first = f"Lower {flag}, raise" if flag else "Raise"
+        return StartupError(
+            f"{need}, and {left} is left{whose}. {first} --memory-budget, close other programs, lower --kv-bits, or "
+            "choose a smaller --model."
+        )
 
     def allow(self, slack: int) -> None:
         """Lets a GPU spend memory that nothing else needs on speed: half on its pool, half on running ahead."""

@@ -44,10 +44,6 @@ class Adjuster:
         if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
             self._counts = _tally(reply, vocabulary)
 
-    @property
-    def active(self) -> bool:
-        return self._bias is not None or self._counts is not None
-
     def count(self, token: int) -> None:
         if self._counts is not None:
             self._counts = self._counts.at[token].add(1)

@@ -1,11 +1,13 @@
 """One attempt at a request, as a runner holds it."""
 
+from array import array
+
 from lungfish.engine.constraints import Constrainers
 from lungfish.engine.sampling import Adjuster
 from lungfish.engine.speculation import Drafter
 from lungfish.engine.state import State
 from lungfish.messages.runner import Lease, Start
-from lungfish.tokens import count, unpack
+from lungfish.tokens import count
 
 
 class Sequence:
@@ -15,7 +17,7 @@ class Sequence:
         self.attempt = start.attempt
         self.job = job = start.job
         self.state = state
-        self.tokens = unpack(job.prompt + start.reply)
+        self.tokens = array("I", job.prompt + start.reply)  # A list would take ten times the memory.
         self.prompt_length = count(job.prompt)
         # MLX does not check an index, and would read outside the embeddings.
         if (largest := max(self.tokens)) >= vocabulary:

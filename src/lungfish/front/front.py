@@ -46,8 +46,10 @@ class Front:
         if status is not None and status.serving and self.admission.ready and not self._draining:
             await self._vocabulary(self.settings.model)
             return True
-        default = (model for model in (status.models if status else ()) if model.name == self.settings.model.name)
-        if cause := self.admission.failure or next((model.failure for model in default), None):
+        causes = [self.admission.failure]
+        if status:
+            causes += [status.shortage, *(it.failure for it in status.models if it.name == self.settings.model.name)]
+        if cause := next(filter(None, causes), None):
             raise RefusedError(Broken(message=cause))
         return False
 

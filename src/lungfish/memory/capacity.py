@@ -71,7 +71,7 @@ def plan_capacity(
         asked or STANDARD_RUNNING, room, lambda count: working_memory(footprint, short, count, keeps_checkpoints)
     )
     if not running:
-        raise _nothing_runs(footprint, budget, short, spec, keeps_checkpoints)
+        raise _nothing_runs(footprint, budget, short, spec, keeps_checkpoints, settings.replicas)
 
     held = longest_context(footprint, budget, spec.context or context_limit, keeps_checkpoints)
     context = spec.context or held
@@ -94,9 +94,13 @@ def _most(limit: int, room: int, cost: Callable[[int], int]) -> int:
     return bisect_right(range(1, limit + 1), room, key=cost)
 
 
-def _nothing_runs(footprint: Footprint, budget: int, tokens: int, spec: ModelSpec, checkpoints: bool) -> StartupError:
+def _nothing_runs(
+    footprint: Footprint, budget: int, tokens: int, spec: ModelSpec, checkpoints: bool, replicas: int
+) -> StartupError:
     needed = working_memory(footprint, tokens, checkpoints=checkpoints)
     steps = ["Raise --memory-budget", "close other programs"]
+    if replicas > 1:
+        steps.append("lower --replicas")
     if footprint.kv_per_token and spec.kv_bits > 4:
         steps.append(f"use --kv-bits {spec.kv_bits // 2}")
     if checkpoints and footprint.snapshot_at(tokens):

@@ -11,6 +11,11 @@ from lungfish.messages.footprint import Footprint
 # Above the predictor's margin, so that a chunk which costs what was measured does not raise the prediction.
 MARGIN = SAFETY + 0.03
 
+# Odd sizes, so that buffers of unlike kinds never happen to be of one size and share a place in the pool.
+# Past 64 tokens a GPU's own ops change method, and their scratch jumps.
+PROBE_CHUNKS = {"cpu": (36, 100, 250, 506), "gpu": (36, 250, 66, 506, 1018, 2042)}
+PROBE_SPAN = {"cpu": 2003, "gpu": 30011}  # Between the near context and the far one.
+
 
 class Sample(NamedTuple):
     tokens: int

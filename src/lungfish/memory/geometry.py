@@ -6,10 +6,12 @@ It errs high, and assumes that attention scores are materialised. A runner measu
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from lungfish.memory.capacity import longest_context
 from lungfish.memory.ceiling import buffer_pool, interpreter_growth
+from lungfish.memory.fitting import PROBE_CHUNKS, PROBE_SPAN
+from lungfish.messages.entry import BLOCK
 from lungfish.messages.footprint import Footprint, WindowLayers
 from lungfish.model_files import text_config
 
@@ -19,6 +21,7 @@ _LayerType = Literal["full", "window", "recurrent", "stateless"]
 _UNSTATED_LIMIT = 32768  # Purely recurrent models state none.
 _CPU_RUNNER = 128 * 2**20  # Python, MLX and their libraries.
 _FLOAT32 = 4
+_CHECKED_ROWS = 32
 _LIMIT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "seq_length", "n_ctx")
 _LAYER_LIST_KEYS = ("hybrid_override_pattern", "layers_block_type", "layer_types")
 _LAYER_TYPES: dict[str, _LayerType] = {
@@ -54,6 +57,10 @@ class _Sizes:
     @property
     def heads(self) -> int:
         return self.get("num_attention_heads", "n_head", "n_heads", default=1)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.get("vocab_size", default=2**18)
 
     def layers(self) -> Counter[_LayerType]:
         """The layers that hold state of their own. One of an unknown type counts as full attention."""
@@ -139,7 +146,7 @@ def rough_footprint(config: Config, weights: int, kv_bits: int = 16, device: str
         windows.append(WindowLayers(size=size, per_token=layers["window"] * sizes.kv_values("window") * width))
     recurrent = sizes.recurrent_bytes(width) if layers["recurrent"] else 0
     return Footprint(
-        weights=weights + (_CPU_RUNNER if device == "cpu" else 0) + interpreter_growth(device),
+        weights=weights + _runner(device),
         kv_per_token=layers["full"] * layer_kv,
         windows=tuple(windows),
         snapshot=layers["recurrent"] * recurrent,
@@ -148,9 +155,44 @@ def rough_footprint(config: Config, weights: int, kv_bits: int = 16, device: str
         scratch_per_context=sizes.expanded_values() * width,
         scores_per_pair=2 * sizes.heads * width,
         move_per_token=layer_kv,
-        decode_per_sequence=40 * sizes.get("vocab_size", default=2**18) + layers["recurrent"] * recurrent,
+        decode_per_sequence=40 * sizes.vocabulary + layers["recurrent"] * recurrent,
         layer_per_context=sizes.kv_values("full") * width if quantised else 0,
     )
+
+
+def logits_at_start(vocabulary: int) -> int:
+    """What the start-up check holds of logits at once."""
+    return _CHECKED_ROWS * _FLOAT32 * vocabulary
+
+
+class StartNeeds(NamedTuple):
+    """What a runner holds while it loads, tunes, checks and measures a model."""
+
+    least: int
+    most: int  # With room for longer probes, which give a better fit.
+
+
+def start_needs(config: Config, weights: int, kv_bits: int, device: str) -> StartNeeds:
+    widened = weights // 4 if device == "cpu" else 0  # Quantised weights' scales become float32.
+    loaded = weights + widened + _runner(device) + logits_at_start(_Sizes(text_config(config)).vocabulary)
+    try:
+        footprint = rough_footprint(config, weights, kv_bits, device)
+    except UnknownGeometryError:
+        return StartNeeds(loaded + weights // 2, loaded + 2 * weights)
+    near = max((window.size for window in footprint.windows), default=0) + BLOCK
+
+    def probe(chunk: int, context: int) -> int:
+        context = min(context, context_limit(config))
+        return footprint.state(context) + footprint.snapshot_at(context) + footprint.prefill(chunk, context)
+
+    kind = "cpu" if device == "cpu" else "gpu"
+    chunk, longest = PROBE_CHUNKS[kind][1], max(PROBE_CHUNKS[kind])
+    least = loaded + probe(chunk, near + 2 * BLOCK)
+    return StartNeeds(least, least + max(probe(chunk, near + PROBE_SPAN[kind]), probe(longest, near + longest)))
+
+
+def _runner(device: str) -> int:
+    return (_CPU_RUNNER if device == "cpu" else 0) + interpreter_growth(device)
 
 
 def context_within(config: Config, footprint: Footprint, ceiling: int, device: str = "metal") -> int:

@@ -12,6 +12,13 @@ class Wire(Message):
     peer: ActorName
 
 
+class Share(Message):
+    """The most that a runner may hold until it has greeted the scheduler, on a device that has other runners."""
+
+    size: int
+    flag: str | None = None  # The one that divides the device's memory, if any does.
+
+
 class Assign(Message):
     """Turns a spare into a runner."""
 
@@ -21,6 +28,7 @@ class Assign(Message):
     shard: Shard | None = None
     restarted: bool = False  # The model has fitted before, so the runner waits for memory instead of failing.
     setups: tuple[str, ...] = ()  # The cache setups that are on disk, newest first.
+    share: Share | None = None
 
 
 class ActorStatus(Message):
@@ -104,6 +112,7 @@ class Fatal(Message):
 
 class StartModel(Message):
     model: ModelSpec
+    share: int | None = None  # What the ledger holds for each of its runners, if other models have the rest.
 
 
 class StopModel(Message):

@@ -8,6 +8,7 @@ from math import ceil
 
 from lungfish.message import Message
 from lungfish.messages.entry import Entry, whole_blocks
+from lungfish.messages.job import Job
 
 _RUN_AHEAD = 128 * 2**20  # The most that a decode step's queued layers may hold, unless one alone needs more.
 
@@ -41,10 +42,25 @@ class Footprint(Message):
     layers_ahead: int = 1  # How many of those MLX queues at once when nothing limits it.
     drafts: int = 0  # The logits of a step that checks drafted tokens, whatever its batch.
 
+    # What some jobs need. A figure is 0 where the ceiling does not count the host's memory, and that is what it takes.
+    adjuster: int = 0  # For a sequence with penalties or a bias.
+    tables: int = 0  # Once, for all the sequences with a grammar.
+    matcher: int = 0  # For each of them.
+    matcher_per_character: int = 0  # Of its grammar.
+    host_per_bias: int = 0  # Each entry of its logit_bias.
+    host_per_token: int = 0  # A sequence's lists of tokens.
+
+    def extras(self, job: Job) -> int:
+        """What a job's sequence holds beside its state."""
+        grammar = job.constraints.grammar
+        matcher = self.matcher + len(grammar) * self.matcher_per_character if grammar else 0
+        adjuster = self.adjuster + len(job.sampling.logit_bias) * self.host_per_bias if job.sampling.adjusts else 0
+        return matcher + adjuster
+
     def state(self, tokens: int) -> int:
         """A live sequence with that many tokens computed, spare capacity included."""
         capacity = whole_blocks(tokens)
-        return self.kv_per_token * capacity + self.snapshot_at(capacity) + self.padding
+        return (self.kv_per_token + self.host_per_token) * capacity + self.snapshot_at(capacity) + self.padding
 
     def snapshot_at(self, position: int) -> int:
         """A copy of the state that cannot be cut back."""
@@ -95,12 +111,16 @@ class Capacity(Message):
     stamp: str | None = None  # Of the files that are loaded.
 
 
+def padding_step(chunk: int) -> int:
+    """A back end may pad a chunk to a multiple of this, which leaves four sizes in each doubling."""
+    return 1 << max(0, chunk.bit_length() - 3)  # A quarter of the largest power of two that fits.
+
+
 def _interpolate(curve: tuple[tuple[int, int], ...], chunk: int) -> int:
     """Interpolates between the measured points. Past them it assumes the worst: that all growth is quadratic."""
     if not curve:
         return 0
-    # A back end may pad a chunk to one of four sizes in each doubling.
-    step = 1 << max(0, chunk.bit_length() - 3)  # A quarter of the largest power of two that fits.
+    step = padding_step(chunk)
     chunk = step * ceil(chunk / step)
     if chunk <= curve[0][0]:
         return curve[0][1]

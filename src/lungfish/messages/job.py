@@ -18,6 +18,11 @@ class Sampling(Message):
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None  # How many alternatives to report with each token's log-probability.
 
+    @property
+    def adjusts(self) -> bool:
+        """Whether it has a bias or a penalty."""
+        return bool(self.logit_bias or self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
 
 class Logprobs(Message):
     chosen: float

@@ -74,6 +74,10 @@ class Drop(Message):
     keys: tuple[str, ...]
 
 
+class DropTables(Message):
+    """Frees the tables that grammars share. The next `Start` with a grammar builds them again."""
+
+
 class Save(Message):
     """Sends an entry to persistence, from the RAM tier or else from the sequence."""
 
@@ -97,7 +101,7 @@ class Reading(Message):
 
     resident: int  # What this runner holds on its device.
     spare: int  # What the device can still give. Negative when other programs have eaten into the floor.
-    unplanned: int = 0  # What it holds beyond its arrays and what its footprint allows for, such as grammar tables.
+    unplanned: int = 0  # What it holds beyond its arrays and what its footprint allows for, such as a leak.
 
 
 class Hello(Message):
@@ -117,6 +121,7 @@ class Hello(Message):
     footprint: Footprint
     shard: Shard | None = None
     held: tuple[Entry, ...] = ()
+    tables: bool = False  # It has been sent a grammar since the last `DropTables`.
     parked: tuple[Parked, ...] = ()
 
 
@@ -176,7 +181,7 @@ class Freed(Message):
     """Answers `Sync`: the memory that earlier commands gave up is free."""
 
 
-Command = Start | Plan | Halt | Keep | Forget | Release | Drop | Save | Sync
+Command = Start | Plan | Halt | Keep | Forget | Release | Drop | DropTables | Save | Sync
 Report = Hello | Stepped | Halted | Faulted | Loaded | Missed | Freed | Reading
 
 TO_RUNNER = End[Command, Report](peer="runner", receives=Report)

@@ -67,6 +67,7 @@ class Counters(Message):
 
 class Status(Message):
     serving: bool
+    shortage: str | None = None  # Why memory backs no request of the default model at the moment.
     running: int
     queued: int
     models: tuple[ModelStatus, ...]

@@ -67,12 +67,13 @@ class Machine:
         """Goes by the ceiling's fixed limit, so that other programs do not change the choice of weights."""
         from lungfish.memory import geometry  # Slow to import.
 
-        config, held = metadata.config, metadata.size * self.copies
+        config = metadata.config
         context: int | None
         try:
-            footprint = geometry.rough_footprint(config, held, table.kv_bits, self.device)
-            context = geometry.context_within(config, footprint, self.limit, self.device)
+            footprint = geometry.rough_footprint(config, metadata.size, table.kv_bits, self.device)
+            left = self.limit - (self.copies - 1) * footprint.weights
+            context = geometry.context_within(config, footprint, left, self.device)
         except geometry.UnknownGeometryError:
-            context = None if held < self.limit else 0
+            context = None if metadata.size * self.copies < self.limit else 0
         wanted = min(table.context or table.min_context, geometry.context_limit(config))
         return Fit(weights, metadata.size, context, wanted)

@@ -93,10 +93,11 @@ class Dispatcher:
         return free
 
     def _give_up(self, model: Model, request: Request, awaited: Collection[str]) -> bool:
-        """Ends a request if nothing of ours holds the memory that it waits for. Otherwise it stops an idle model."""
-        if not (refusal := model.over_budget(request.known)):
+        """Ends a request if nothing of ours holds the memory that it waits for. Otherwise it frees what is idle."""
+        if not (refusal := model.over_budget(request.known, request.job)):
             request.stop_waiting(Wait.MEMORY)
-            self._models.stop_idlest(spared=awaited)
+            if not any(replica.drop_tables() for replica in self._models.replicas):
+                self._models.stop_idlest(spared=awaited)
             return False
         if not model.could_hold(refusal.estimated) or request.waited(Wait.MEMORY, self._world.now) > SQUEEZE_SECONDS:
             self._requests.end(request, refusal)

@@ -1,14 +1,17 @@
 """Which models have runners: started on demand, stopped when idle, all under the same ledgers."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import ceil
 
 from lungfish.errors import StartupError, TooEarlyError
 from lungfish.memory.capacity import MODEST_REPLY, plan_capacity, working_memory
+from lungfish.memory.geometry import StartNeeds
 from lungfish.memory.ledger import Ledger
 from lungfish.messages.control import StartModel, StopModel
 from lungfish.messages.footprint import Capacity
+from lungfish.messages.job import Job
 from lungfish.messages.refusal import OverBudget
 from lungfish.messages.runner import Hello
 from lungfish.messages.scheduler import Opened
@@ -21,14 +24,19 @@ from lungfish.settings import ModelSpec, Settings
 FRESH_SECONDS = 5.0
 _REPLAN_GROWTH = 1.05
 _LOOK_SECONDS = 1.0  # Between two looks at the files of a model that failed.
+_GREETING_SECONDS = 10.0  # How long a restarted scheduler waits to hear what every runner holds.
+_GROWN_SECONDS = 3.0  # Of idleness, after which readings no longer show what the last request held.
 
 
 @dataclass(eq=False)
 class Model:
     spec: ModelSpec
-    weights: int  # Of one runner: guessed from the files, then measured.
     busy_until: float
+    file_bytes: int = -1  # One runner's part of its files, when they were last looked at.
+    weights: int = 0  # Of one runner: guessed from the files, then measured.
+    needs: StartNeeds = field(init=False)
     started: bool = False  # The ledgers hold its weights, whether or not its runners are up.
+    share: int | None = None  # What they hold instead for each runner that is starting beside other models.
     launched: bool = False  # Its runners have been asked for.
     inherited: bool = False  # An earlier scheduler started it.
     wanted_behind: int | None = None  # The front waits for its capacity, since the request with this arrival.
@@ -72,14 +80,28 @@ class Model:
         """What a limit leaves to one of its runners, once its others on that device have their weights."""
         return limit - self.weights * (list(self.devices.values()).count(device) - 1)
 
-    def over_budget(self, tokens: int) -> OverBudget | None:
+    def over_budget(self, tokens: int, job: Job | None = None) -> OverBudget | None:
         """Why a sequence of that length cannot take a step right now, even alone and with the caches emptied."""
         if not (replica := max(self.replicas.values(), key=self._available, default=None)):
             return None
         estimated, available = working_memory(replica.footprint, tokens), self._available(replica)
+        if job:
+            estimated += replica.footprint.extras(job) + (replica.footprint.tables if job.constraints.grammar else 0)
         if estimated <= available:
             return None
         return OverBudget(estimated=estimated, available=max(0, available), limit=available + replica.weights)
+
+    @property
+    def grown(self) -> bool:
+        """Whether its runners have taken on so much, unplanned, that requests would be far better off with new ones."""
+        if not (self.capacity and self.replicas):
+            return False
+        footprint = self.capacity.footprint
+        room = self.capacity.budget - footprint.weights
+        unplanned: Counter[str] = Counter()
+        for replica in self.replicas.values():
+            unplanned[replica.hello.device] += replica.weights - replica.footprint.weights
+        return room - max(unplanned.values()) < max(room // 2, min(room, working_memory(footprint, MODEST_REPLY)))
 
     def could_hold(self, size: int) -> bool:
         """Whether that much would fit beside the weights, were no other program in the way."""
@@ -98,26 +120,42 @@ class Models(dict[str, Model]):
         super().__init__()
         self.ledgers: dict[str, Ledger] = {}
         self._retired: set[int] = set()  # Runners told to stop, whose Hello may still arrive.
-        self._failed_bytes: dict[str, int] = {}  # The size of each model's files when it last failed.
         self._next_look = 0.0
         self._world = world
         self._settings = settings
+        self._since = world.now
 
     @property
     def replicas(self) -> list[Replica]:
         return [replica for model in self.values() for replica in model.replicas.values()]
 
+    @property
+    def accounted_for(self) -> bool:
+        """False while a runner of an earlier scheduler, which may hold any amount, has yet to tell this one."""
+        unheard = any(model.inherited and len(model.devices) < self._settings.replicas for model in self.values())
+        return not (unheard and self.replicas) or self._world.now > self._since + _GREETING_SECONDS
+
     def add(self, spec: ModelSpec) -> Model:
         """A running model keeps the settings that it started with."""
         known = self.get(spec.name)
         if not known or (known.spec != spec and not known.started):
-            self[spec.name] = Model(spec, self._file_bytes(spec), self._world.now)
+            self[spec.name] = Model(spec, self._world.now)
+            self._look_at_files(self[spec.name])
         return self[spec.name]
 
-    def adopt(self, spec: ModelSpec, inherited: bool) -> None:
-        """Takes on a model whose runners the supervisor has started already."""
-        model = self.add(spec)
-        model.started, model.launched, model.inherited = True, True, inherited
+    def _look_at_files(self, model: Model) -> bool:
+        """Tells whether their size has changed. What was guessed or measured then no longer holds."""
+        size = self._world.weights_on_disk(model.spec) // self._settings.shards
+        if changed := size != model.file_bytes:
+            model.file_bytes = model.weights = size
+            model.needs, model.hello = self._world.rough_start(model.spec), None
+        return changed
+
+    def adopt(self, specs: Collection[ModelSpec], inherited: bool) -> None:
+        """Takes on the models whose runners the supervisor has started already. One of several may be loading still."""
+        for model in map(self.add, specs):
+            model.started, model.launched, model.inherited = True, True, inherited
+            model.share = model.needs.least if len(specs) > 1 else None
 
     def want(self, model: Model, behind: int) -> None:
         if not model.wanted:
@@ -131,8 +169,8 @@ class Models(dict[str, Model]):
         if model := self.get(name):
             # The supervisor may have started it again by now, on an order that crossed this news.
             self.unload(model)
-            model.wanted_behind = None
-            model.failure, self._failed_bytes[name] = cause, self._file_bytes(model.spec)
+            model.wanted_behind, model.failure = None, cause
+            self._look_at_files(model)
 
     def unload(self, model: Model) -> None:
         """Stops a model whose next runners may load other files, so that its capacity no longer holds."""
@@ -144,7 +182,7 @@ class Models(dict[str, Model]):
         model = self[self._settings.model.name]
         if model.failure and not model.started and self._world.now >= self._next_look:
             self._next_look = self._world.now + _LOOK_SECONDS
-            if self._file_bytes(model.spec) != self._failed_bytes[model.name]:
+            if self._look_at_files(model):
                 self.want(model, behind=-1)
 
     def ledger(self, device: str) -> Ledger:
@@ -207,11 +245,13 @@ class Models(dict[str, Model]):
         """Starts a model, stopping idle ones to make room. False while busy or `spared` ones hold the room."""
         if self._started and not self.ledgers:
             return False  # Until one of their runners tells how much memory there is.
-        size = self._room_to_start(model)
-        ledgers = self.ledgers.values()
-        while self._started and any(ledger.free + ledger.usage().cache < size for ledger in ledgers):
-            if not self.stop_idlest(spared):
+        self._look_at_files(model)
+        least, most = self._room_to_start(model)
+        while self._started and self._obtainable() < least:
+            if not (any(replica.drop_tables() for replica in self.replicas) or self.stop_idlest(spared)):
                 return False
+        # The other models keep half of what is not strictly needed.
+        model.share = min(most, (least + self._obtainable()) // 2) if self._started else None
         model.started = True
         self._promise()
         return True
@@ -221,7 +261,7 @@ class Models(dict[str, Model]):
         for model in self._started:
             if not model.launched and all(ledger.promise_kept for ledger in self.ledgers.values()):
                 model.launched = True
-                self._world.to_supervisor(StartModel(model=model.spec))
+                self._world.to_supervisor(StartModel(model=model.spec, share=model.share))
 
     def stop_idlest(self, spared: Collection[str]) -> bool:
         idlest = min(self._idle(spared), key=lambda model: model.busy_until, default=None)
@@ -235,6 +275,12 @@ class Models(dict[str, Model]):
         if timeout := self._settings.idle_timeout:
             for model in self._idle(spared, seconds=timeout):
                 self._stop_once_saved(model)
+
+    def stop_grown(self) -> None:
+        """The next request then starts such a model afresh."""
+        for model in self._idle(spared=(), seconds=_GROWN_SECONDS):
+            if model.grown and self._stop_once_saved(model):
+                self._world.log("its runners had grown far past their footprint", warning=True, model=model.name)
 
     def _stop_once_saved(self, model: Model) -> bool:
         model.flush()
@@ -261,27 +307,29 @@ class Models(dict[str, Model]):
         loaded = (model for model in self.values() if model.replicas and model.name not in spared)
         return [model for model in loaded if not model.computing and model.busy_until <= since]
 
-    def _file_bytes(self, spec: ModelSpec) -> int:
-        return self._world.weights_on_disk(spec) // self._settings.shards
-
     def _per_device(self, runners: int) -> int:
         return ceil(runners / max(1, len(self.ledgers)))
 
-    def _room_to_start(self, model: Model) -> int:
+    def _obtainable(self) -> int:
+        """What each runner of a new model could have, with the caches emptied."""
+        room = min(ledger.free + ledger.usage().cache for ledger in self.ledgers.values())
+        return room // self._per_device(self._settings.replicas)
+
+    def _room_to_start(self, model: Model) -> tuple[int, int]:
+        """The least that one runner can start in, and the most that it has use for."""
+        least, most = model.needs
         if model.hello:
-            beside = working_memory(model.hello.footprint, 2 * MODEST_REPLY)
-        else:
-            # Beside its weights, a runner holds about what the others do beside theirs.
-            beside = max([0, *(other.weights - self._file_bytes(other.spec) for other in self._started)])
-        return (model.weights + beside) * self._per_device(self._settings.replicas)
+            least = max(least, model.weights + working_memory(model.hello.footprint, 2 * MODEST_REPLY))
+        return least, max(least, most)
 
     def _promise(self) -> None:
         """Holds the weights of runners that are on their way. One never seen may come up on any device."""
         for device, ledger in self.ledgers.items():
-            ledger.promise(sum(model.weights * self._expected_on(device, model) for model in self._started))
+            ledger.promise(sum(self._expected_on(device, model) for model in self._started))
 
     def _expected_on(self, device: str, model: Model) -> int:
-        return model.away_from(device) + self._per_device(self._settings.replicas - len(model.devices))
+        unseen = self._per_device(self._settings.replicas - len(model.devices))
+        return model.weights * model.away_from(device) + (model.share or model.weights) * unseen
 
     def _plan(self, model: Model, budget: int) -> tuple[Capacity, list[str]]:
         replica = next(iter(model.replicas.values()))

@@ -1,13 +1,15 @@
 """A runner as the scheduler knows it: its sequences, their leases, and its account in the ledger."""
 
 from bisect import bisect_right
+from functools import partial
 
 from lungfish.cache.index import end_of
 from lungfish.memory.capacity import MODEST_REPLY, step_peak
 from lungfish.memory.chunks import MIN_CHUNK, ChunkPredictor
 from lungfish.memory.ledger import Ledger, Urgency, Usage
 from lungfish.messages.entry import whole_blocks
-from lungfish.messages.runner import Chunk, Command, Halt, Hello, Plan, Reading, Start, Stepped, Sync
+from lungfish.messages.job import Job
+from lungfish.messages.runner import Chunk, Command, DropTables, Halt, Hello, Plan, Reading, Start, Stepped, Sync
 from lungfish.scheduling.disk import DiskTier
 from lungfish.scheduling.prefix_cache import PrefixCache
 from lungfish.scheduling.rates import MAX_CHUNK, Rates
@@ -41,6 +43,7 @@ class Replica:
         self._requests = requests
         self._rates = rates
         self._reading = hello.reading
+        self._tables = hello.footprint.tables if hello.tables else 0
         self._predictor = ChunkPredictor(hello.footprint)
         self._plan = Plan(leases=())
         self._chunk_room = 0  # What the planned chunk needs beyond the smallest.
@@ -56,17 +59,32 @@ class Replica:
 
     @property
     def weights(self) -> int:
-        """All that it holds when idle."""
+        """What it holds when idle, and cannot give up."""
         return self.footprint.weights + self._reading.unplanned
 
     @property
     def held(self) -> int:
-        return self.usage().total - self.weights - self.cache.transit_bytes
+        return self._tables + self._live + self.cache.bytes + self._step_room
 
     def usage(self) -> Usage:
-        live = sum(sequence.bytes for sequence in self.sequences.values())
-        transient = self._step_peak() + self._chunk_room + self.cache.transit_bytes
-        return Usage(self.weights, live, self.cache.bytes, transient)
+        transient = self._step_room + self.cache.transit_bytes
+        return Usage(self.weights + self._tables, self._live, self.cache.bytes, transient)
+
+    @property
+    def _live(self) -> int:
+        return sum(sequence.bytes for sequence in self.sequences.values())
+
+    @property
+    def _step_room(self) -> int:
+        return self._step_peak() + self._chunk_room
+
+    def drop_tables(self) -> bool:
+        """Frees the tables that grammars share, unless a sequence is using them. Tells whether it did."""
+        if not self._tables or any(each.request.job.constraints.grammar for each in self.sequences.values()):
+            return False
+        self._tables = 0
+        self._send(DropTables())
+        return True
 
     def evictable(self, urgency: Urgency) -> int:
         return self.cache.evictable(urgency)
@@ -91,6 +109,10 @@ class Replica:
             return 0
         return step_peak(self.footprint, len(lengths), max(lengths), self._predictor.peak(chunk, context))
 
+    def _cost_to_start(self, job: Job, reserved: int) -> int:
+        tables = self.footprint.tables - self._tables if job.constraints.grammar else 0
+        return self._cost(reserved) + self.footprint.extras(job) + tables
+
     def _cost(self, reserved: int, growing: Sequence | None = None) -> int:
         """The extra bytes to reserve that many tokens for a sequence, which is new unless it is `growing`."""
         others = [sequence.reserved for sequence in self.sequences.values() if sequence is not growing]
@@ -106,11 +128,13 @@ class Replica:
         if not (reserved := self._reservation(request)):
             # Entries on their way in hold more memory than they will once they have arrived.
             return Wait.CACHE if self.cache.loading else Wait.MEMORY
-        if isinstance(hit := self.cache.claim(request, entries, self._cost(reserved)), Wait):
+        if isinstance(hit := self.cache.claim(request, entries, self._cost_to_start(request.job, reserved)), Wait):
             return hit
         computed, keys = end_of(hit.entries), tuple(entry.key for entry in hit.entries)
         wanted, periodic = self.cache.checkpoints_for(request), self.cache.needs_checkpoints
         self.sequences[attempt] = Sequence(request, attempt, self.footprint, computed, reserved, wanted, periodic)
+        if request.job.constraints.grammar:
+            self._tables = self.footprint.tables
         self._send(
             Start(
                 attempt=attempt, job=request.job, reply=request.reply, restore=keys, take=hit.moved, reserved=reserved
@@ -122,13 +146,13 @@ class Replica:
     def _reservation(self, request: Request) -> int | None:
         """The prompt and a modest reply, if that fits with the caches emptied. Alone, a request may do with less."""
         modest = min(request.last_position, whole_blocks(request.known + MODEST_REPLY))
-        room = self.ledger.obtainable(Urgency.FORCED)
-        if self._cost(modest) <= room:
+        room, cost = self.ledger.obtainable(Urgency.FORCED), partial(self._cost_to_start, request.job)
+        if cost(modest) <= room:
             return modest
         if self.ledger.usage().live:
             return None
         shorter = range(request.known, modest)
-        return max(shorter[: bisect_right(shorter, room, key=self._cost)], default=None)
+        return max(shorter[: bisect_right(shorter, room, key=cost)], default=None)
 
     def stepped(self, step: Stepped) -> bool:
         """Tells whether the step calls for a decision. Most steps of decoding do not."""

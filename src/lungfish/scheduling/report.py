@@ -18,6 +18,7 @@ from lungfish.scheduling.replica import Replica
 from lungfish.scheduling.requests import Request, Requests
 from lungfish.scheduling.sequence import Sequence
 from lungfish.settings import Settings
+from lungfish.sizes import format_size
 
 
 def report(settings: Settings, models: Models, requests: Requests, disks: list[DiskTier], disk: DiskUsage) -> Status:
@@ -25,6 +26,7 @@ def report(settings: Settings, models: Models, requests: Requests, disks: list[D
     running = [_running(replica, sequence) for replica in replicas for sequence in replica.sequences.values()]
     memory = _memory(models)
     default = models[settings.model.name]
+    shortage = _shortage(default)
     totals = requests.totals
 
     def tier(size: int, limit: int, entries: int, hits: int) -> TierStatus:
@@ -34,7 +36,10 @@ def report(settings: Settings, models: Models, requests: Requests, disks: list[D
     ram_limit = sum(ledger.cache_limit for ledger in models.ledgers.values())
     return Status(
         # A model that was stopped for being idle comes back on demand.
-        serving=bool(default.replicas and default.capacity) if default.started else not default.failure,
+        serving=bool(default.replicas and default.capacity and not shortage)
+        if default.started
+        else not default.failure,
+        shortage=shortage,
         running=len(running),
         queued=len(requests.queue),
         models=tuple(_model(settings, model) for model in models.values()),
@@ -49,6 +54,16 @@ def report(settings: Settings, models: Models, requests: Requests, disks: list[D
             written_bytes=disk.written,
         ),
         counters=Counters(**{name: totals[name] for name in Counters.model_fields}),
+    )
+
+
+def _shortage(model: Model) -> str | None:
+    if not (refusal := model.over_budget(1)):
+        return None
+    cause = "Its runner has grown, and is about to be replaced" if model.grown else "Other programs hold the rest"
+    return (
+        f"The shortest request to {model.name} needs {format_size(refusal.estimated)} of memory, and "
+        f"{format_size(refusal.available)} is left. {cause}."
     )
 
 

@@ -39,8 +39,7 @@ class Scheduler:
         self._disk_usage = persistence.DiskUsage()
         self._starting_up = not running.restarted
         self.models.add(settings.model)
-        for spec in running.models:
-            self.models.adopt(spec, inherited=running.restarted)
+        self.models.adopt(running.models, inherited=running.restarted)
         if running.restarted:
             world.to_supervisor(Ready())
 
@@ -61,12 +60,14 @@ class Scheduler:
         self._end_outdated()
         self.models.retry_default()
         self.models.stop_idle(spared={request.job.model for request in self.requests.queue})
+        self.models.stop_grown()
         for replica in self.models.replicas:
             replica.tidy()
         strained = [ledger for ledger in self.models.ledgers.values() if not self._sustain(ledger)]
-        self._start_waiting(strained)
+        if known := self.models.accounted_for:
+            self._start_waiting(strained)
         for replica in self.models.replicas:
-            replica.cache.transfer(start_new=replica.ledger not in strained)
+            replica.cache.transfer(start_new=known and replica.ledger not in strained)
         for ledger in self.models.ledgers.values():
             ledger.shed(max(ledger.usage().cache - ledger.cache_limit, -ledger.free), Urgency.POLITE)
         for replica in self.models.replicas:
@@ -145,7 +146,7 @@ class Scheduler:
 
     def _submit(self, request: Request) -> None:
         model = self.models[request.job.model]
-        refusal: Refusal | None = model.over_budget(request.known)
+        refusal: Refusal | None = model.over_budget(request.known, request.job)
         if not refusal and self._dispatcher.queue_is_full(model):
             refusal = QueueFull(limit=self._settings.max_queued_requests)
         self.requests.enqueue(request)

@@ -33,6 +33,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.leased = self.computed
+        self._extras = self.footprint.extras(self.request.job)
 
     @property
     def chain(self) -> Chain:
@@ -52,7 +53,7 @@ class Sequence:
 
     @property
     def bytes(self) -> int:
-        return self.footprint.state(self.reserved) + sum(self._checkpoints.values())
+        return self.footprint.state(self.reserved) + self._extras + sum(self._checkpoints.values())
 
     @property
     def next_reservation(self) -> int:

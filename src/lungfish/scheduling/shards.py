@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from lungfish.memory.geometry import StartNeeds
 from lungfish.messages import persistence as disk
 from lungfish.messages import runner
 from lungfish.messages.control import FromChild, Running
@@ -211,6 +212,9 @@ class Shards:
 
     def weights_on_disk(self, model: ModelSpec) -> int:
         return self._world.weights_on_disk(model)
+
+    def rough_start(self, model: ModelSpec) -> StartNeeds:
+        return self._world.rough_start(model)  # Only a rank can tell how much less than the whole it holds.
 
     def recall_rate(self, setup: str) -> float:
         return self._world.recall_rate(setup.partition(_JOIN)[0])

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from lungfish.memory.geometry import StartNeeds
 from lungfish.messages.control import FromChild
 from lungfish.messages.persistence import Order
 from lungfish.messages.runner import Command
@@ -22,6 +23,9 @@ class World(Protocol):
     def to_supervisor(self, message: FromChild) -> None: ...
 
     def weights_on_disk(self, model: ModelSpec) -> int: ...
+
+    def rough_start(self, model: ModelSpec) -> StartNeeds:
+        """By an estimate from its files."""
 
     def recall_rate(self, setup: str) -> float:
         """The prefill rate that was last remembered for a setup, or 0."""

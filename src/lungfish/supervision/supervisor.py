@@ -10,7 +10,7 @@ import structlog
 import trio
 
 from lungfish.cache.files import cache_root, newest_setups
-from lungfish.cluster.device_slots import DeviceSlot, shards_of
+from lungfish.cluster.device_slots import DeviceSlot, shards_of, share_of
 from lungfish.cluster.launch import LaunchPlan, plan_launch
 from lungfish.cluster.nodes import free_port
 from lungfish.messages import control
@@ -70,6 +70,7 @@ class Supervisor:
         self._handing_over = False
         self._slots: dict[ActorName, Slot] = {}
         self._runner_names = (ActorName(role="runner", index=index) for index in itertools.count())
+        self._granted: dict[str, int | None] = {}  # By model: the memory in which each of its runners starts.
         self._shard_groups = itertools.count()
 
     def start(self, restarting: bool) -> None:
@@ -107,8 +108,9 @@ class Supervisor:
         groups = (slot.group for slot in self._slots.values())
         return {group.model.name: group.model for group in groups if group.model and not group.closing}
 
-    def _start_model(self, model: ModelSpec, on_demand: bool) -> None:
+    def _start_model(self, model: ModelSpec, on_demand: bool, granted: int | None = None) -> None:
         if model.name not in self._running():
+            self._granted[model.name] = granted
             for devices in self._replicas:
                 self._add(RestartGroup({next(self._runner_names): device for device in devices}, model, on_demand))
 
@@ -161,7 +163,9 @@ class Supervisor:
             shards = shards_of(devices, ports, plan.split, next(self._shard_groups))
         for slot, shard in zip(group.slots, shards, strict=True):
             node, restarted = f"{slot.worker}/" if slot.worker else "", group.was_ready
-            slot.send(Assign(name=slot.name, model=model, node=node, shard=shard, restarted=restarted, setups=setups))
+            share = share_of(slot.device, self._replicas, self._granted[model.name]) if slot.device else None
+            order = Assign(name=slot.name, model=model, node=node, shard=shard, restarted=restarted, setups=setups)
+            slot.send(order.model_copy(update={"share": share}))
             slot.link_to(self._slots_of(*PEERS["runner"]))
 
     async def _cached_setups(self) -> tuple[str, ...]:
@@ -245,8 +249,8 @@ class Supervisor:
                 slot.group.close()
             case control.Fatal():
                 slot.on_fatal(message)
-            case control.StartModel(model=model):
-                self._start_model(model, on_demand=True)
+            case control.StartModel(model=model, share=granted):
+                self._start_model(model, on_demand=True, granted=granted)
             case control.StopModel(model=name):
                 self._stop_model(name)
             case control.ResetBackoff(runner=index) if runner := self._slots.get(ActorName(role="runner", index=index)):

@@ -28,6 +28,7 @@ _CHUNKS = ((13, 1), (1, 20), (1, 70))
 _LONG = 64  # A chunk past this is judged in halves.
 _BEFORE_BLOCK_END = 245  # The steps from here cross a block boundary.
 _BEFORE_WRAP = 11  # The steps from this far short of a window's size wrap it, in the midst of single tokens.
+_COLUMNS = 2048
 _LOGITS = -1  # In place of a layer's number.
 
 # Of what a layer adds to the residual stream, or of the spread of the logits.
@@ -123,7 +124,8 @@ class Checker:
                 mx.eval(output.state)
                 state.commit(len(tokens))
                 if output.logits is not None:
-                    results[_LOGITS] = output.logits
+                    results[_LOGITS] = _thinned(output.logits)
+                del output
         results = {layer: joined(parts) for layer, parts in seen.items()} | results
         mx.eval(results)
         return results
@@ -148,11 +150,12 @@ class Checker:
             batch = Batch.of(tokens, wants_logits=lengths in _DECODING)
             output = forward(batch, partial(swap, batch))
             mx.eval(output.state, [] if output.logits is None else output.logits)
+            logits = None if output.logits is None else _thinned(output.logits)
             for number, (row, span) in enumerate(batch.spans()):
                 row.state.commit(row.length)
                 done[number] += row.length
-                if output.logits is not None:
-                    found[number][_LOGITS].append(output.logits[span])
+                if logits is not None:
+                    found[number][_LOGITS].append(logits[span])
         return [{layer: joined(parts) for layer, parts in each.items()} for each in found]
 
     def _state(self, script: _Script) -> State:
@@ -184,6 +187,16 @@ class Checker:
                 error = np.quantile(group, 1 - self._excused) if group else 0
                 if np.isnan(error) or error >= _TOLERANCE[self._dtype.size]:
                     yield f"{place} off by {error:.0%} on {name}"
+
+
+def _thinned(logits: mx.array) -> mx.array:
+    """Both ends of the vocabulary and some of its middle. All the check's logits would take more than any step does."""
+    size = logits.shape[-1]
+    columns = np.arange(size)
+    kept = (columns < _COLUMNS) | (columns >= size - _COLUMNS) | (columns % (size // _COLUMNS | 1) == 0)
+    thinned = mx.take(logits, mx.array(columns[kept]), axis=-1)
+    mx.eval(thinned)
+    return thinned
 
 
 def _late_start(layout: Layout, room: int) -> int:

@@ -18,6 +18,7 @@ from lungfish.engine.loading import LoadedModel, examine, open_model
 from lungfish.engine.measure import Gauge
 from lungfish.engine.ranks.sharding import SplitError, split_model, trunk_of
 from lungfish.errors import StartupError
+from lungfish.messages.control import Share
 from lungfish.messages.job import Sampling
 from lungfish.messages.shard import Shard
 from lungfish.settings import ModelSpec, Settings
@@ -66,18 +67,24 @@ class _RankForward(Forward):
 
 
 def prepare_rank(
-    spec: ModelSpec, shard: Shard, settings: Settings, backend: Backend, restarted: bool, setups: Sequence[str] = ()
+    spec: ModelSpec,
+    shard: Shard,
+    settings: Settings,
+    backend: Backend,
+    restarted: bool,
+    setups: Sequence[str] = (),
+    share: Share | None = None,
 ) -> LoadedModel:
     ranks = RankGroup(shard)
-    gauge = Gauge(settings.model_copy(update={"speculation": False}))
+    gauge = Gauge(settings.model_copy(update={"speculation": False}), share)
     model, config = open_model(spec)
     try:
-        share = split_model(model, config, shard.split, ranks.group)
+        part = split_model(model, config, shard.split, ranks.group)
     except SplitError as error:
         raise StartupError(
             f"{spec.name} cannot be split by {shard.split}: {error}. `lungfish placement` shows what would work."
         ) from error
-    room = gauge.make_room(spec, wait=restarted, share=share)
+    room = gauge.make_room(spec, wait=restarted, part=part)
     _read_weights(model, gauge)
     backend.tune(model, room)
     with patches.offline(shard.ranks):

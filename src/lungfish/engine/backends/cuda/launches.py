@@ -7,6 +7,7 @@ from typing import Self
 import mlx.core as mx
 
 from lungfish.engine.backends.cuda.compiler import Kernel
+from lungfish.messages.footprint import padding_step
 
 FEW_TOKENS = 64  # Up to here project.cu beats cuBLAS, which needs more launches around it.
 MOST_ROWS = 32  # A warp searches the table in one step.
@@ -88,7 +89,7 @@ def padded_tokens(tokens: int) -> int:
     """Long chunks come in few sizes, so that MLX reuses their buffers and cuBLAS its kernels."""
     if tokens <= FEW_TOKENS:
         return tokens
-    step = max(FEW_TOKENS, 1 << (tokens.bit_length() - 3))  # Four sizes in each doubling.
+    step = max(FEW_TOKENS, padding_step(tokens))
     return step * ceil_div(tokens, step)
 
 
