@@ -209,7 +209,7 @@ def test_refused_restarts_a_backlog_and_a_stop_in_the_middle_of_a_restart(short_
 
     config.write_text('[serve]\nmemory_budget = "1GiB"\nreplicas = 16')
     assert "goes on as it was. --replicas 16 puts" in complaint(restart(server))
-    assert pids(server) == children
+    assert systemd.hear(2) == ["RELOADING=1", "READY=1"]
 
     # A mistake that is made after the check, while more requests gather than the queue holds.
     config.unlink()
