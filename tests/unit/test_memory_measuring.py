@@ -49,7 +49,8 @@ def test_the_estimate_covers_a_longer_chunk_and_context_than_were_measured(kind,
     footprint = loaded.footprint
     assert cost.peak <= footprint.prefill(448, state.computed) <= 1.3 * cost.peak
     # The process's own count, which a view of a larger buffer cannot fool.
-    assert footprint.state(state.computed) == pytest.approx(mx.get_active_memory() - before, abs=footprint.padding * 2)
+    arrays = footprint.model_copy(update={"host_per_token": 0}).state(state.computed)
+    assert arrays == pytest.approx(mx.get_active_memory() - before, abs=footprint.padding * 2)
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_5", "qwen3_5_moe"])
