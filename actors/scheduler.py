@@ -10,7 +10,7 @@ from lungfish.errors import StartupError
 from lungfish.link import Link
 from lungfish.memory.geometry import Config, StartNeeds, start_needs
 from lungfish.messages import persistence, runner, scheduler
-from lungfish.messages.control import FromChild, ModelFailed, Running
+from lungfish.messages.control import FromChild, ModelFailed, ModelResized, Running
 from lungfish.model_files import weights_size
 from lungfish.models.weights import read_metadata
 from lungfish.scheduling.scheduler import Scheduler
@@ -120,9 +120,12 @@ async def main(actor: Actor) -> None:
 
     async def hear_supervisor() -> None:
         async for notice in actor.notices:
-            if isinstance(notice, ModelFailed):
-                core.model_failed(notice.model, notice.message)
-                settle()
+            match notice:
+                case ModelFailed():
+                    core.model_failed(notice.model, notice.message)
+                case ModelResized():
+                    core.reload(notice.model)
+            settle()
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(actor.serve, scheduler.TO_FRONT, serve_front)

@@ -54,8 +54,8 @@ def stamp(spec: ModelSpec) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(folders).encode())
 
 
-def last_writes(spec: ModelSpec) -> dict[Path, tuple[int, ...]]:
-    """Differs once a file is replaced, and reads none. Raises `StartupError` if a folder is gone."""
+def last_writes(spec: ModelSpec) -> dict[Path, tuple[int, int]]:
+    """Each file's size and time, with none read. Raises `StartupError` if a folder is gone."""
     try:
         found = {path: path.stat() for folder in (spec.path, spec.adapter) if folder for path in _sizes(folder)}
     except OSError as error:

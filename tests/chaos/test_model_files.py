@@ -54,6 +54,12 @@ def test_a_reply_comes_from_one_model(model, tmp_path):
             server.signal("runner")
         assert carried.result() == new
 
+        # Larger weights wait for the scheduler to make room.
+        shutil.copytree(tiny_model(intermediate_size=512), model, dirs_exist_ok=True)
+        server.signal("runner")
+        assert stream(server, BODY) != new
+        assert len(server.logged("stopping model")) == 1
+
 
 def test_a_folder_that_is_gone_is_named_at_once_and_the_server_mends_when_it_is_back(model, tmp_path):
     def health():
@@ -73,6 +79,9 @@ def test_a_folder_that_is_gone_is_named_at_once_and_the_server_mends_when_it_is_
         assert (health().status_code, f"Cannot read {model}" in health().text) == (503, True)
         assert f"Cannot read {model}" in server.http.post("/v1/completions", json=BODY).text
         assert len(server.logged("actor died")) == 1
+        pid = server.signal("scheduler")
+        wait_until(lambda: (now := server.actor("scheduler"))["pid"] != pid and now["ready"], "another")
+        wait_until(lambda: f"Cannot read {model}" in health().text, "the new scheduler to know")
 
         (tmp_path / "away").rename(model)
         server.wait_healthy()

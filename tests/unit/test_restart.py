@@ -266,3 +266,11 @@ def test_a_backlog_is_paced_however_late_it_is_read_and_later_requests_are_not()
         return await most_at_once(backlog), await most_at_once(backlog)
 
     assert trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0)) == (2, 5)
+
+
+def test_the_check_refuses_larger_weights_in_the_same_folder(tmp_path):
+    running = Current("127.0.0.1", 8686, str(tiny_model()), 20 << 20, 1, 1, weights=1)
+    flags = ("--model", tiny_model(), "--memory-budget", "20MiB")
+    assert "would not fit" in complaint(
+        lungfish(tmp_path, CHECK_COMMAND, *flags, **{CURRENT_VARIABLE: running.encode()})
+    )

@@ -140,3 +140,15 @@ def test_nothing_waits_for_an_idle_conversation_and_nothing_is_lost(cause):
         world.run_until(lambda: "a" not in world.models)
     assert world.now - began < 10
     assert len(conversation.tokens) - 1 in world.checkpoints
+
+
+def test_a_new_scheduler_writes_the_last_turn_that_the_old_one_had_put_off():
+    world = simulation()
+    conversation = Conversation(world)
+    conversation.turn()
+    world.run_for(1)
+    assert world.checkpoints == [SYSTEM]
+    world.restart_scheduler()
+    world.run_for(8)
+    world.restart_everything()
+    assert len(conversation.tokens) - 1 == conversation.turn().cached

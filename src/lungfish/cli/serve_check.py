@@ -16,6 +16,7 @@ from lungfish.cli.serve import prepare
 from lungfish.cluster.launch import check_launch
 from lungfish.errors import StartupError
 from lungfish.logs import open_log
+from lungfish.model_files import weights_size
 from lungfish.models.weights import Folder, read_metadata
 from lungfish.settings import ModelSpec
 from lungfish.sizes import format_size
@@ -52,6 +53,7 @@ serve_check.__signature__ = inspect.signature(Flags)  # type: ignore[attr-define
 def _require_fit(flags: Flags, model: ModelSpec, current: Current) -> None:
     """A start leaves a close case to the runner, which measures. Here that would be too late, so the estimate rules."""
     same = (str(model.path), flags.replicas, flags.shards) == (current.model, current.replicas, current.shards)
+    same &= weights_size(model.path, model.adapter) <= current.weights
     if same and (flags.memory_budget or math.inf) >= (current.memory_budget or math.inf):
         return  # It is running in no more memory, whatever the estimate says.
     machine, table = flags.machine(), flags.resolver().find(flags.model).override(flags.model_overrides).table

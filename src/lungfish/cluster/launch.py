@@ -28,10 +28,14 @@ class LaunchPlan:
     """What must be known of a model before its runners are spawned."""
 
     model: ModelSpec
-    files: dict[Path, tuple[int, ...]]
+    files: dict[Path, tuple[int, int]]
     split: Split | None = None
     weights: str = ""  # Fingerprints, for workers to check their copies against.
     adapter: str | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(size for size, _ in self.files.values())
 
 
 async def place_replicas(settings: Settings, secret: bytes) -> list[list[DeviceSlot]]:

@@ -61,6 +61,12 @@ class ModelFailed(Message):
     message: str
 
 
+class ModelResized(Message):
+    """Tells the scheduler that a model was stopped, since its files are no longer those that it had room for."""
+
+    model: str
+
+
 class Drain(Message):
     """Finish the work in progress, then return."""
 
@@ -125,7 +131,7 @@ class ResetBackoff(Message):
     runner: int
 
 
-Notice = Assign | ActorList | Running | ModelFailed | Accept | HandOver
+Notice = Assign | ActorList | Running | ModelFailed | ModelResized | Accept | HandOver
 ToChild = Wire | Drain | Notice
 FromChild = (
     Heartbeat | Wired | StandingBy | Ready | Stalled | Fatal | StartModel | StopModel | ResetBackoff | Kept | HandedOver

@@ -23,6 +23,7 @@ from lungfish.settings import ModelSpec, Settings
 # A model that was just opened is not idle: its first request is still being tokenised.
 FRESH_SECONDS = 5.0
 _REPLAN_GROWTH = 1.05
+_NOTHING = StartNeeds(0, 0)
 _LOOK_SECONDS = 1.0  # Between two looks at the files of a model that failed.
 _GREETING_SECONDS = 10.0  # How long a restarted scheduler waits to hear what every runner holds.
 _GROWN_SECONDS = 3.0  # Of idleness, after which readings no longer show what the last request held.
@@ -32,9 +33,9 @@ _GROWN_SECONDS = 3.0  # Of idleness, after which readings no longer show what th
 class Model:
     spec: ModelSpec
     busy_until: float
-    file_bytes: int = -1  # One runner's part of its files, when they were last looked at.
+    file_bytes: int = 0  # One runner's part of its files, when they were last looked at.
     weights: int = 0  # Of one runner: guessed from the files, then measured.
-    needs: StartNeeds = field(init=False)
+    needs: StartNeeds = _NOTHING
     started: bool = False  # The ledgers hold its weights, whether or not its runners are up.
     share: int | None = None  # What they hold instead for each runner that is starting beside other models.
     launched: bool = False  # Its runners have been asked for.
@@ -144,11 +145,11 @@ class Models(dict[str, Model]):
         return self[spec.name]
 
     def _look_at_files(self, model: Model) -> bool:
-        """Tells whether their size has changed. What was guessed or measured then no longer holds."""
+        """Tells whether their size or config has changed. What was guessed or measured then no longer holds."""
         size = self._world.weights_on_disk(model.spec) // self._settings.shards
-        if changed := size != model.file_bytes:
-            model.file_bytes = model.weights = size
-            model.needs, model.hello = self._world.rough_start(model.spec), None
+        needs = self._world.rough_start(model.spec)
+        if changed := (size, needs) != (model.file_bytes, model.needs):
+            model.file_bytes, model.weights, model.needs, model.hello = size, size, needs, None
         return changed
 
     def adopt(self, specs: Collection[ModelSpec], inherited: bool) -> None:
@@ -334,12 +335,12 @@ class Models(dict[str, Model]):
     def _plan(self, model: Model, budget: int) -> tuple[Capacity, list[str]]:
         replica = next(iter(model.replicas.values()))
         asked = self._settings.max_running_requests
-        share = self._settings.model_copy(
+        each = self._settings.model_copy(
             update={"max_running_requests": asked and ceil(asked / self._settings.replicas)}
         )
         checkpoints = replica.cache.needs_checkpoints
         limit, positions = replica.hello.context_limit, replica.hello.positions
-        capacity, warnings = plan_capacity(replica.footprint, budget, limit, model.spec, share, checkpoints, positions)
+        capacity, warnings = plan_capacity(replica.footprint, budget, limit, model.spec, each, checkpoints, positions)
         return capacity.model_copy(update={"stamp": replica.hello.stamp}), warnings
 
     def _fits_ceiling(self, model: Model) -> bool:

@@ -76,6 +76,7 @@ class PrefixCache:
         self._silent_since: float | None = None
         self._load_began = world.now  # Reads overlap, so each is timed from the end of the one before.
 
+        self._inherited = [entry for entry in hello.held if entry.kind == "checkpoint"]
         for entry in sorted(hello.held, key=lambda entry: -entry.end):
             self._ram.add(entry)
         for parked in hello.parked:
@@ -285,6 +286,13 @@ class PrefixCache:
             unwritten = [entry for entry in turn if not self._bound_for_disk(entry)]
             self._deferred.replace({entry.key for entry in held}, turn[0].key, unwritten, self._world.now)
 
+    def _defer_inherited(self, disk: DiskTier) -> None:
+        """Any checkpoint that an earlier scheduler left in RAM alone may be that of a last turn."""
+        held = [entry for entry in self._inherited if entry.key in self._ram and not self._bound_for_disk(entry)]
+        rooted = [entry for entry in held if not entry.start or entry.parent in disk.tier]
+        self._deferred.replace((), "", rooted, self._world.now)
+        self._inherited = []
+
     def _prune(self, sequence: Sequence) -> None:
         """Each tier is judged by what it holds, so the disk loses no checkpoint before it has the next."""
 
@@ -381,6 +389,7 @@ class PrefixCache:
                 for key in keys:
                     self._loading.pop(key, None)
             case Inventory(entries=entries) if self._disk:
+                self._defer_inherited(self._disk)
                 for sequence in self._sequences.values():
                     self.follow(sequence)
                 if not self._ram and not self._sequences:

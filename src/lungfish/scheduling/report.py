@@ -27,6 +27,7 @@ def report(settings: Settings, models: Models, requests: Requests, disks: list[D
     memory = _memory(models)
     default = models[settings.model.name]
     shortage = _shortage(default)
+    running_well = bool(default.replicas and default.capacity and not shortage)
     totals = requests.totals
 
     def tier(size: int, limit: int, entries: int, hits: int) -> TierStatus:
@@ -35,10 +36,7 @@ def report(settings: Settings, models: Models, requests: Requests, disks: list[D
 
     ram_limit = sum(ledger.cache_limit for ledger in models.ledgers.values())
     return Status(
-        # A model that was stopped for being idle comes back on demand.
-        serving=bool(default.replicas and default.capacity and not shortage)
-        if default.started
-        else not default.failure,
+        serving=running_well if default.started else not default.failure,  # An idle one comes back on demand.
         shortage=shortage,
         running=len(running),
         queued=len(requests.queue),

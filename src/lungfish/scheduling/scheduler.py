@@ -119,6 +119,15 @@ class Scheduler:
         for request in [request for request in self.requests.values() if request.job.model == name]:
             self.requests.end(request, Broken(message=message))
 
+    def reload(self, name: str) -> None:
+        """Stops a model whose files have changed. Its requests are requeued, and so start it on the new ones."""
+        self.due = True
+        if model := self.models.get(name):
+            for replica in model.replicas.values():
+                for sequence in replica.sequences.values():
+                    self.requests.preempted(sequence.request)
+            self.models.unload(model)
+
     def from_front(self, message: front.FromFront) -> None:
         self.due = True
         match message:
@@ -187,7 +196,7 @@ class Scheduler:
         if not (model := self.models.expecting(hello.model, index)):
             return
         if any(replica.hello.stamp != hello.stamp for replica in model.replicas.values()):
-            self._unload_mixed(model)
+            self.reload(model.name)
             return
         if self._settings.disk_cache and hello.reuse != "never" and hello.setup not in self.disks:
             self.disks[hello.setup] = DiskTier(self._world, hello.setup, hello.model)
@@ -198,13 +207,6 @@ class Scheduler:
             self._dispatcher.number_after(parked.attempt)
         if disk:
             disk.ask_inventory()
-
-    def _unload_mixed(self, model: Model) -> None:
-        """Its runners have loaded different files. All load those that are there now, at the next request."""
-        for replica in model.replicas.values():
-            for sequence in replica.sequences.values():
-                self.requests.end(sequence.request, WeightsChanged(model=model.name))
-        self.models.unload(model)
 
     def _faulted(self, replica: Replica, fault: runner.Faulted) -> None:
         for attempt in fault.attempts:

@@ -50,6 +50,7 @@ class Current(_Record):
     memory_budget: int | None
     replicas: int
     shards: int
+    weights: int = 0  # Their size.
 
 
 @dataclass(frozen=True)

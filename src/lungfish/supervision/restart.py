@@ -14,6 +14,7 @@ import trio
 
 from lungfish import build
 from lungfish.errors import StartupError
+from lungfish.model_files import weights_size
 from lungfish.models.config import FILE_NAME
 from lungfish.settings import Settings
 from lungfish.supervision import handover
@@ -33,6 +34,7 @@ class Restarter:
         """`environment` is the one that the server was started with."""
         self._settings = settings
         self._environment = environment
+        self._weights = weights_size(settings.model.path, settings.model.adapter)
         self._asked = trio.Event()
         self._checked: _Inputs | None = None
         self._problem: str | None = None  # What that check found.
@@ -129,7 +131,9 @@ class Restarter:
                 os.killpg(process.pid, signal.SIGKILL)
 
         now = self._settings
-        current = Current(now.host, now.port, str(now.model.path), now.memory_budget, now.replicas, now.shards)
+        current = Current(
+            now.host, now.port, str(now.model.path), now.memory_budget, now.replicas, now.shards, self._weights
+        )
         with trio.move_on_after(CHECK_SECONDS):
             try:
                 done = await trio.run_process(

@@ -71,6 +71,7 @@ class Supervisor:
         self._slots: dict[ActorName, Slot] = {}
         self._runner_names = (ActorName(role="runner", index=index) for index in itertools.count())
         self._granted: dict[str, int | None] = {}  # By model: the memory in which each of its runners starts.
+        self._given_back: dict[str, control.Notice] = {}  # By model, until it starts again.
         self._shard_groups = itertools.count()
 
     def start(self, restarting: bool) -> None:
@@ -111,6 +112,7 @@ class Supervisor:
     def _start_model(self, model: ModelSpec, on_demand: bool, granted: int | None = None) -> None:
         if model.name not in self._running():
             self._granted[model.name] = granted
+            self._given_back.pop(model.name, None)
             for devices in self._replicas:
                 self._add(RestartGroup({next(self._runner_names): device for device in devices}, model, on_demand))
 
@@ -118,6 +120,13 @@ class Supervisor:
         for slot in self._slots.values():
             if slot.group.model and slot.group.model.name == name:
                 slot.group.close()
+
+    def _give_back(self, notice: control.ModelFailed | control.ModelResized) -> None:
+        """Stops a model, and leaves its next start to the scheduler."""
+        self._stop_model(notice.model)
+        self._given_back[notice.model] = notice
+        for scheduler in self._slots_of("scheduler"):
+            scheduler.send(notice)
 
     def _add(self, group: RestartGroup) -> None:
         self._slots |= {slot.name: slot for slot in group.slots}
@@ -128,11 +137,14 @@ class Supervisor:
 
         async def launch() -> None:
             nonlocal plan
-            if group.model:
-                plan = await plan_launch(group.model, self._settings, plan)
-                await self._launch_runners(group, group.model, plan)
-            else:
+            if not group.model:
                 await self._launch_actor(group.slots[0])
+                return
+            last, plan = plan, await plan_launch(group.model, self._settings, plan)
+            if last and last.size != plan.size and self.ready.is_set():
+                self._give_back(control.ModelResized(model=group.model.name))
+            else:
+                await self._launch_runners(group, group.model, plan)
 
         await group.run(launch, partial(self._on_death, group))
         for slot in group.slots:
@@ -143,6 +155,8 @@ class Supervisor:
         self._fill(slot, await self._spawn(slot.name.role))
         if slot.name.role == "scheduler":
             slot.send(control.Running(models=tuple(self._running().values()), restarted=self.ready.is_set()))
+            if notice := self._given_back.get(self._settings.model.name):  # Its health depends on that.
+                slot.send(notice)
         if slot.name.role == "front" and self._handing_over:
             slot.group.close()  # The connections died with the last one.
         elif slot.name.role == "front" and not self._holding:
@@ -220,9 +234,7 @@ class Supervisor:
         gives_up = group.on_demand and not has_twin and (group.fatal or group.restarts.looping)
         if group.model and (gives_up or self._cannot_load(group.model)):
             log.error("model cannot be run", model=group.model.name, cause=cause)
-            self._stop_model(group.model.name)
-            for scheduler in self._slots_of("scheduler"):
-                scheduler.send(control.ModelFailed(model=group.model.name, message=cause))
+            self._give_back(control.ModelFailed(model=group.model.name, message=cause))
             return 0.0
         if first.essential and group.fatal and not self.ready.is_set():
             raise group.fatal
