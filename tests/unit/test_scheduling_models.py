@@ -276,3 +276,11 @@ def test_a_stopped_model_whose_files_have_grown_is_given_room_for_the_new_ones()
     world.file_bytes *= 2
     world.ask(text(10), model="b")
     assert world.models == ["b"]
+
+
+def test_a_model_whose_files_changed_is_tried_without_a_request():
+    world = Simulation()
+    world.damaged.add("a")
+    world.core.reload("a")
+    world.run_until(lambda: world.status().models[0].failure)
+    assert not world.status().serving

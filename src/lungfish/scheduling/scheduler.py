@@ -120,13 +120,14 @@ class Scheduler:
             self.requests.end(request, Broken(message=message))
 
     def reload(self, name: str) -> None:
-        """Stops a model whose files have changed. Its requests are requeued, and so start it on the new ones."""
+        """Starts afresh a model whose files have changed, and requeues its requests."""
         self.due = True
         if model := self.models.get(name):
             for replica in model.replicas.values():
                 for sequence in replica.sequences.values():
                     self.requests.preempted(sequence.request)
             self.models.unload(model)
+            self.models.want(model, behind=-1)
 
     def from_front(self, message: front.FromFront) -> None:
         self.due = True
