@@ -60,8 +60,7 @@ def last_writes(spec: ModelSpec) -> dict[Path, tuple[int, int]]:
         found = {path: path.stat() for folder in (spec.path, spec.adapter) if folder for path in _sizes(folder)}
     except OSError as error:
         raise StartupError(
-            f"Cannot read {error.filename}, which {spec.name} needs: {error.strerror}. "
-            "Put it back, or serve another model."
+            f"Cannot read {error.filename}: {error.strerror}. Put the model's files back, or serve another model."
         ) from None
     return {path: (status.st_size, status.st_mtime_ns) for path, status in found.items()}
 
