@@ -55,7 +55,7 @@ def _require_room(settings: Settings, replicas: list[list[DeviceSlot]]) -> None:
     """By the estimate of `lungfish placement`. Where that is too hopeful, each runner still keeps within its share."""
     model, shards = settings.model, settings.shards
     for slot, runners in runners_on(replicas).items():
-        if settings.replicas == 1 or runners <= shards:
+        if runners <= shards:
             continue
         metadata, size = read_metadata(model.path), weights_size(model.path, model.adapter) // shards
         if context_on(slot, runners, shards, metadata, size, model.kv_bits, state=1 / shards) == 0:

@@ -8,7 +8,7 @@ from math import ceil
 from lungfish.errors import StartupError, TooEarlyError
 from lungfish.memory.capacity import MODEST_REPLY, plan_capacity, working_memory
 from lungfish.memory.geometry import StartNeeds
-from lungfish.memory.ledger import Ledger
+from lungfish.memory.ledger import Ledger, Urgency
 from lungfish.messages.control import StartModel, StopModel
 from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Job
@@ -313,7 +313,7 @@ class Models(dict[str, Model]):
 
     def _obtainable(self) -> int:
         """What each runner of a new model could have, with the caches emptied."""
-        room = min(ledger.free + ledger.usage().cache for ledger in self.ledgers.values())
+        room = min(ledger.obtainable(Urgency.FORCED) for ledger in self.ledgers.values())
         return room // self._per_device(self._settings.replicas)
 
     def _room_to_start(self, model: Model) -> tuple[int, int]:

@@ -18,11 +18,16 @@ class RestartGroup:
     """The ranks of one replica, or else a single actor. When one of them dies, all are replaced."""
 
     def __init__(
-        self, actors: dict[ActorName, DeviceSlot | None], model: ModelSpec | None = None, on_demand: bool = False
+        self,
+        actors: dict[ActorName, DeviceSlot | None],
+        model: ModelSpec | None = None,
+        on_demand: bool = False,
+        granted: int | None = None,
     ) -> None:
         self.slots = [Slot(name, self, device) for name, device in actors.items()]
         self.model = model
         self.on_demand = on_demand  # A request asked for its model, so the server can go on without it.
+        self.granted = granted  # The memory that the ledger holds for each of its runners to start in.
         self.restarts = Restarts()
         self.was_ready = False
         self.fatal: StartupError | None = None  # Why the latest start failed, if a restart would not help.

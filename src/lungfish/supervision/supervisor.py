@@ -70,7 +70,6 @@ class Supervisor:
         self._handing_over = False
         self._slots: dict[ActorName, Slot] = {}
         self._runner_names = (ActorName(role="runner", index=index) for index in itertools.count())
-        self._granted: dict[str, int | None] = {}  # By model: the memory in which each of its runners starts.
         self._given_back: dict[str, control.Notice] = {}  # By model, until it starts again.
         self._shard_groups = itertools.count()
 
@@ -111,10 +110,10 @@ class Supervisor:
 
     def _start_model(self, model: ModelSpec, on_demand: bool, granted: int | None = None) -> None:
         if model.name not in self._running():
-            self._granted[model.name] = granted
             self._given_back.pop(model.name, None)
             for devices in self._replicas:
-                self._add(RestartGroup({next(self._runner_names): device for device in devices}, model, on_demand))
+                runners: dict[ActorName, DeviceSlot | None] = {next(self._runner_names): device for device in devices}
+                self._add(RestartGroup(runners, model, on_demand, granted))
 
     def _stop_model(self, name: str) -> None:
         for slot in self._slots.values():
@@ -177,9 +176,12 @@ class Supervisor:
             shards = shards_of(devices, ports, plan.split, next(self._shard_groups))
         for slot, shard in zip(group.slots, shards, strict=True):
             node, restarted = f"{slot.worker}/" if slot.worker else "", group.was_ready
-            share = share_of(slot.device, self._replicas, self._granted[model.name]) if slot.device else None
-            order = Assign(name=slot.name, model=model, node=node, shard=shard, restarted=restarted, setups=setups)
-            slot.send(order.model_copy(update={"share": share}))
+            share = share_of(slot.device, self._replicas, group.granted) if slot.device else None
+            slot.send(
+                Assign(
+                    name=slot.name, model=model, node=node, shard=shard, restarted=restarted, setups=setups, share=share
+                )
+            )
             slot.link_to(self._slots_of(*PEERS["runner"]))
 
     async def _cached_setups(self) -> tuple[str, ...]:
