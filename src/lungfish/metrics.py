@@ -32,14 +32,19 @@ class Metrics:
         )
         self._inter_token = _Latency("inter_token", "From one token of a reply to the next.", _INTER_TOKEN_BUCKETS)
         self._requests = Counter("lungfish_requests", "Requests for a reply.", ["model"], registry=None)
+        self._mended = Counter("lungfish_mended_calls", "Tool calls read despite a slip.", ["model"], registry=None)
+        self._malformed = Counter(
+            "lungfish_malformed_calls", "Tool calls that were malformed or cut off.", ["model"], registry=None
+        )
         self._refusals: Tally[str] = Tally()
         self._rate = _Rate()
         self._restarts = _Restarts()
 
-    def timer(self, model: str) -> "ReplyTimer":
+    def meter(self, model: str) -> "ReplyMeter":
         """Call it when a request for a reply arrives."""
         self._requests.labels(model).inc()
-        return ReplyTimer(model, self._clock, self._first_token, self._inter_token, self._rate)
+        calls = self._mended.labels(model), self._malformed.labels(model)
+        return ReplyMeter(model, self._clock, self._first_token, self._inter_token, self._rate, *calls)
 
     def refused(self, reason: str) -> None:
         self._refusals[reason] += 1
@@ -52,6 +57,8 @@ class Metrics:
     def render(self, status: Status | None, actors: Sequence[ActorStatus]) -> bytes:
         families = [
             *self._requests.collect(),
+            *self._mended.collect(),
+            *self._malformed.collect(),
             *self._first_token.histogram.collect(),
             *self._inter_token.histogram.collect(),
             _family("refusals_total", "Requests turned away or ended early.", self._refusals, "reason"),
@@ -114,12 +121,14 @@ class _Restarts:
 
 
 @dataclass
-class ReplyTimer:
+class ReplyMeter:
     _model: str
     _clock: Callable[[], float]
     _first_token: _Latency
     _inter_token: _Latency
     _rate: _Rate
+    _mended: Counter
+    _malformed: Counter
 
     def __post_init__(self) -> None:
         self.first_token: float | None = None  # Seconds from its arrival.
@@ -127,6 +136,10 @@ class ReplyTimer:
 
     def elapsed(self) -> float:
         return self._clock() - self._arrived
+
+    def call_ended(self, complete: bool, mended: bool) -> None:
+        self._mended.inc(mended)
+        self._malformed.inc(not complete)
 
     def tokens(self, count: int) -> None:
         """Call it as new tokens arrive. Those that arrive together share the wait."""

@@ -1,7 +1,6 @@
 """Admission and reply reading without a server, and one reply written in each model family's syntax."""
 
 import functools
-import json
 import tempfile
 from itertools import pairwise
 from pathlib import Path
@@ -17,6 +16,7 @@ from lungfish.messages.footprint import Capacity, Footprint
 from lungfish.settings import ModelSpec, SamplingWishes
 from lungfish.tokens import unpack
 from tests.support.scripted import write_tokenizer
+from tests.support.syntaxes import FAMILIES
 
 WRITE = Tool(
     name="write",
@@ -35,33 +35,10 @@ WRITE = Tool(
 ARGUMENTS = {"content": '  say("héllo 🐟")\n\n\\n</b>\n', "lines": 2, "path": "2024", "tags": ["a", "1"]}
 THOUGHT = "A file is wanted.\n\nI will write it."
 
-_JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
-_PLAIN = {key: value if isinstance(value, str) else json.dumps(value) for key, value in ARGUMENTS.items()}
-_XML = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in _PLAIN.items())
-_GLM = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in _PLAIN.items())
-_GEMMA = f"content:~{ARGUMENTS['content']}~,lines:2,path:~2024~,tags:[~a~,~1~]".replace("~", '<|"|>')
 # By template: how a model writes THOUGHT, and how it calls WRITE with ARGUMENTS.
-THOUGHTS = {
-    "qwen3": f"<think>\n{THOUGHT}\n</think>\n\n",
-    "qwen3_8": f"{THOUGHT}\n</think>\n\n",
-    "qwen3_coder": "",
-    "glm4_7": f"{THOUGHT}</think>",
-    "gemma4_v5": f"<|channel>thought\n{THOUGHT}\n<channel|>",
-    "gptoss": f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant",
-    "llama3_1": "",
-    "smollm2": "",
-    "mistral_medium_3_5": f"[THINK]{THOUGHT}[/THINK]",
-}
-CALLS = {
-    **dict.fromkeys(("qwen3", "smollm2"), f'<tool_call>\n{{"name": "write", "arguments": {_JSON}}}\n</tool_call>'),
-    **dict.fromkeys(("qwen3_8", "qwen3_coder"), f"<tool_call>\n<function=write>\n{_XML}</function>\n</tool_call>"),
-    "glm4_7": f"<tool_call>write{_GLM}</tool_call>",
-    "gemma4_v5": f"<|tool_call>call:write{{{_GEMMA}}}<tool_call|>",
-    "gptoss": f" to=functions.write<|channel|>commentary json<|message|>{_JSON}",
-    "llama3_1": f'{{"name": "write", "parameters": {_JSON}}}',
-    "mistral_medium_3_5": f"[TOOL_CALLS]write[ARGS]{_JSON}",
-}
-STREAMED = [template for template in CALLS if not template.startswith("mistral")]
+THOUGHTS = {template: family.thought.format(THOUGHT) for template, family in FAMILIES.items()}
+CALLS = {template: family.write(("write", ARGUMENTS)) for template, family in FAMILIES.items()}
+STREAMED = [template for template, family in FAMILIES.items() if not family.whole]
 
 _FOLDERS = tempfile.TemporaryDirectory(prefix="lungfish-chat-")
 

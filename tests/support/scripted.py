@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from tests.support.models import _cached, tiny_model
+from tests.support.syntaxes import BAR, DSML, FAMILIES, M3, deepseek
 
 _CHATML = {"special": ["<|im_end|>", "<|im_start|>", "<|endoftext|>"]}
 _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
@@ -36,6 +37,15 @@ _FAMILIES = {
     },
     "llama": {"special": ["<|eot_id|>", "<|eom_id|>", "<|start_header_id|>", "<|end_header_id|>", "<bos>"]},
     "mistral": {"special": ["</s>", "<bos>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[TOOL_RESULTS]"]},
+    "deepseek": {
+        "special": [deepseek("end of sentence"), f"<{BAR}User{BAR}>", f"<{BAR}Assistant{BAR}>"],
+        "added": [DSML, *_TAGS[:2], *map(deepseek, ("tool calls begin", "tool call begin", "tool sep"))],
+    },
+    "minimax": {"special": ["[e~[", M3], "added": ["<minimax:tool_call>", "<mm:think>", "</mm:think>"]},
+    "kimi": {"special": ["<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>", "<|tool_call_begin|>"]},
+    "lfm": {"special": [*_CHATML["special"], "<|tool_call_start|>", "<|tool_call_end|>"]},
+    "muse": {"special": ["<|eot|>", "<|eom|>", "<|start|>", "<|message|>"]},
+    "": _CHATML,
 }
 _HEAD = 32  # The size of the one attention head, and so a bound on the number of cues.
 
@@ -89,7 +99,8 @@ def write_tokenizer(folder, template, *, pieces=(), words=()):
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": family["special"][0]}
     config |= {"bos_token": "<bos>"} if "<bos>" in family["special"] else {}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    (folder / "chat_template.jinja").write_text(real_template(template))
+    is_ours = template in FAMILIES and FAMILIES[template].prompt is not None
+    (folder / "chat_template.jinja").write_text(FAMILIES[template].template() if is_ours else real_template(template))
     return tokenizer
 
 

@@ -18,9 +18,9 @@ def samples(metrics, actors=()):
 
 def test_tokens_that_arrive_together_share_their_wait():
     metrics = Metrics(clock := Clock())
-    timer = metrics.timer(name := 'a "model"\n')
+    meter = metrics.meter(name := 'a "model"\n')
     for clock.now, count in ((101, 0), (102, 1), (103, 4)):
-        timer.tokens(count)
+        meter.tokens(count)
 
     seen = samples(metrics)
     assert (seen["lungfish_first_token_seconds_sum", name], seen["lungfish_first_token_seconds_count", name]) == (2, 1)
@@ -30,9 +30,9 @@ def test_tokens_that_arrive_together_share_their_wait():
 
 def test_throughput_covers_the_last_seconds_only():
     metrics = Metrics(clock := Clock())
-    timer = metrics.timer("m")
+    meter = metrics.meter("m")
     for clock.now in range(101, 120):
-        timer.tokens(30)
+        meter.tokens(30)
     assert metrics.summary()["tokens_per_second"] == 30
     clock.now += 10
     assert metrics.summary()["tokens_per_second"] == 0

@@ -89,7 +89,7 @@ class Admitter:
         text, stage = renderer.prompt()
         assert self._chat
         tokens = self._encode(text, admit.capacity.context)
-        barred = self._ids(self._chat.syntax.open) if conversation.forbids_calls else ()
+        barred = self._ids(*self._chat.syntax.call_tokens) if conversation.forbids_calls else ()
         job = self._job(admit, "messages", tokens, barred)
         # Only now, so that a prompt that is too long compiles nothing.
         constraints, reply_format = constrain(conversation, self._chat, stage, self._encoder, self._spec.thinking)

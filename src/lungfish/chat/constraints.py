@@ -26,12 +26,11 @@ def constrain(
     tools, forced = _callable_tools(conversation), conversation.forces_call
     structured = conversation.output_schema is not None
     grammar, markers, budget = None, frozenset[str](), None
-    # Where no marker opens a call, there is no token to bar, and only a grammar can forbid one.
-    if conversation.constrained or (conversation.forbids_calls and not syntax.open):
+    if conversation.constrained or (conversation.forbids_calls and not syntax.call_tokens):
         tools = [it.model_copy(update={"parameters": tidied(it.parameters, lenient=not it.strict)}) for it in tools]
         grammar = _grammar(conversation, tools, forced, chat, stage)
         thought = (style.thought.open, style.thought.close) if style.thought else ()
-        spelled = "".join([syntax.open, syntax.close, *thought, *syntax.inner_markers])
+        spelled = "".join([syntax.open, syntax.close, *thought, *syntax.inner_markers, *syntax.frames])
         markers = frozenset(it for it in encoder.control if it in spelled)
     tokens = _budget_tokens(conversation, settings)
     if tokens is not None and style.thought and stage in ("optional", "opened"):
@@ -79,12 +78,13 @@ def _grammar(conversation: Conversation, tools: list[Tool], forced: bool, chat: 
         _check_schema("output_schema", "The schema", schema, lenient=False)
 
     lark = Lark()
-    several = conversation.parallel_calls and syntax.close and not isinstance(conversation.tool_choice, NamedTool)
+    several = conversation.parallel_calls and not isinstance(conversation.tool_choice, NamedTool)
     with _blaming("tools" if tools else "output_schema", "The schemas together"):
         output = None if forced or schema is None else lark.json(Schema.of(schema))
         calls = [syntax.call_rule(lark, tool, enforced=forced or tool.strict) for tool in tools]
-        call = lark.rule(either(calls)) if calls else None
-        reply = ReplyGrammar(lark, chat.style.thought, stage, call, output, forced, MOST_CALLS if several else 1)
+        most = 1 if not several else MOST_CALLS if forced or output else None
+        call, most = syntax.section_rule(lark, lark.rule(either(calls)), most) if calls else (None, most)
+        reply = ReplyGrammar(lark, chat.style.thought, stage, call, output, forced, most)
         grammar = lark.finish(syntax.reply_rule(reply))
         if conversation.constrained:  # Otherwise no part of it is the client's.
             _compile(grammar)

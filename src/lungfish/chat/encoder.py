@@ -40,10 +40,8 @@ class Encoder:
             token: it
             for token, it in tokenizer.get_added_tokens_decoder().items()
             if it.special
-            or (
-                _TAG.fullmatch(it.content)
-                and (_BAR.search(it.content) or it.content in markers or it.content in source)
-            )
+            or it.content in markers
+            or (_TAG.fullmatch(it.content) and (_BAR.search(it.content) or it.content in source))
         }
         self.control: dict[str, int] = {it.content: token for token, it in control.items()}
         plain, framed = (tokenizer.encode("a", add_special_tokens=frame).ids for frame in (False, True))

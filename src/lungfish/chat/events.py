@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+# What a model got wrong in a call that still had only one reading.
+Slip = Literal["tag", "quote", "bracket", "separator", "missing separator", "escape", "notation", "repeated argument"]
+
 
 @dataclass(frozen=True)
 class Text:
@@ -29,6 +32,7 @@ class CallArguments:
 @dataclass(frozen=True)
 class CallEnded:
     complete: bool  # False for a call that is malformed or cut off.
+    mended: tuple[Slip, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from lungfish.chat.parsing.marks import Head
 from lungfish.chat.schema import PlainString, Schema, to_json
 from lungfish.message import Json
 from lungfish.messages.conversation import Tool
@@ -32,6 +33,11 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
+def head_rule(head: Head, name: str) -> str:
+    attribute = f"{literal(''.join(head.attribute))} /({head.attribute_rule})/" if head.attribute else ""
+    return f"{literal(''.join(head.open) + name)} {attribute} {literal(''.join(head.close)) if head.close else ''}"
+
+
 class Lark:
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -47,6 +53,20 @@ class Lark:
     def shortest(self, body: str) -> str:
         """A lexeme that ends as soon as it can."""
         return self._add("r", f"[lazy]: {self.terminal(body)}")
+
+    def repeated(self, item: str, separator: str, most: int | None) -> str:
+        """At least one."""
+        further = f"({separator and literal(separator)} {item})" + (f"{{0,{most - 1}}}" if most else "*")
+        return item if most == 1 else f"{item} {further}"
+
+    def separated(self, members: list[tuple[str, bool]], separator: str, closer: str) -> str:
+        """Each in order, unless it may be left out. Built from the last, for the separators between optional ones."""
+        first = rest = self.rule(literal(closer))
+        for body, optional in reversed(members):
+            member = self.rule(body)
+            first = self.rule(f"{member} {rest}" + f" | {first}" * optional)
+            rest = self.rule(f"({literal(separator)} {member}){'?' * optional} {rest}")
+        return first
 
     def _add(self, prefix: str, definition: str) -> str:
         self._size += len(definition)
@@ -86,18 +106,24 @@ class CallGrammar:
     def json(self, schema: Schema) -> str:
         return self.lark.json(schema, self._lenient)
 
-    def tagged(self, before: Callable[[str], str], closer: str, newline: str = "") -> str:
-        """Each argument between tags, and a string without quotes. `before` gives the expression for a key's tag."""
+    def check_plain_object(self) -> None:
         if (others := self.schema.rules.keys() - OBJECT_KEYWORDS) and not self._lenient:
             raise SchemaError(f"this model's tool syntax cannot enforce {', '.join(sorted(others))} at the top level")
-        arguments = []
-        for key, schema, optional in members(self.schema):
-            if plain := schema.plain_string:
-                value = self.string(plain, "", closer, null=f"null{newline}{closer}", newline=newline)
-            else:
-                value = f"{self.json(schema)} {literal(newline + closer)}"
-            arguments.append(self.lark.rule(f"{before(key)} {value} {newline and literal(newline)}") + "?" * optional)
-        return " ".join(arguments)
+
+    def tagged(self, before: Callable[[str], str], closer: str, pad: str = "", gap: str = "") -> str:
+        """Each argument between tags. `before` gives the expression for a key's tag."""
+        self.check_plain_object()
+        lark, after = self.lark, gap and literal(gap)
+        return " ".join(
+            lark.rule(f"{lark.terminal(before(key))} {self.tagged_value(schema, closer, pad)} {after}") + "?" * optional
+            for key, schema, optional in members(self.schema)
+        )
+
+    def tagged_value(self, schema: Schema, closer: str, pad: str = "") -> str:
+        """Through its closer. A string has no quotes."""
+        if plain := schema.plain_string:
+            return self.string(plain, "", closer, null=f"null{pad}{closer}", newline=pad)
+        return f"{self.json(schema)} {literal(pad + closer)}"
 
     def string(self, plain: PlainString, opener: str, closer: str, null: str, newline: str = "") -> str:
         """A string in which nothing is escaped."""
@@ -136,10 +162,10 @@ class ReplyGrammar:
     lark: Lark
     thought_markers: ThoughtMarkers | None
     stage: Stage
-    call: str | None  # A call of any tool, from just after its opening marker.
+    call: str | None  # A call of any tool, or a section of them, from just after its opening mark.
     output: str | None  # The structured answer.
     forced: bool  # The reply must be calls.
-    most_calls: int
+    most_calls: int | None  # How often `call` may stand.
 
     @property
     def mixed(self) -> bool:
@@ -164,5 +190,5 @@ class ReplyGrammar:
             lead = self.lark.shortest(f"({ANY} {literal(opener)}){self.not_a_thought}")
             return f"({lead} {self.call})* {self.lark.terminal(ANY + self.not_a_thought)}"
         lead = self.lark.terminal(f"{GAP} {literal(opener)}")
-        options = [f"({lead} {self.call}){{1,{self.most_calls}}}"] if self.call else []
+        options = [f"({lead} {self.call}){{1,{self.most_calls or 1}}}"] if self.call else []
         return either([*options, f"{GAP} {self.output}"] if self.output else options)

@@ -2,10 +2,13 @@
 
 import codecs
 from collections.abc import Sequence
+from contextlib import suppress
 
-from lungfish.chat.events import CallArguments, CallEnded, Ended, Event, Text, Thought
+from lungfish.chat.events import CallArguments, Ended, Event, Text, Thought
 from lungfish.chat.formats import SYNTAXES
-from lungfish.chat.parser import Parser, Scanner, Waiting, undecided
+from lungfish.chat.parsing.parser import NoMoreCallsError, Parser
+from lungfish.chat.parsing.prose import Outline, Prose
+from lungfish.chat.parsing.scanner import Scanner, Waiting, undecided
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.messages.job import Job
 from lungfish.messages.reply_format import ReplyFormat
@@ -23,10 +26,10 @@ class ReplyReader:
         self._stop_strings = [stop for stop in stop_strings if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._scanner = Scanner()
-        self._reading = self._read(Parser(self._scanner, reply_format, self._take))
+        self._parser = Parser(self._scanner, reply_format, self._take)
+        self._reading = self._read(reply_format)
         self._events: list[Event] = []
         self._held = ""  # Text that may be the start of a stop string.
-        self._calls_complete: set[bool] = set()
         self._ended = False
 
     def feed(self, token: int) -> list[Event]:
@@ -40,18 +43,17 @@ class ReplyReader:
         try:
             next(self._reading)
         except StopIteration:
-            called = self._calls_complete == {True}  # "tool_use" tells a client that every call may be run.
-            self._take(Ended("length" if self._scanner.cut_off else "tool_use" if called else "end_turn"))
+            called = self._parser.all_calls_complete  # "tool_use" tells a client that every call may be run.
+            self._take(Ended("length" if last and not stopped else "tool_use" if called else "end_turn"))
         events, self._events = self._events, []
         return events
 
-    def _read(self, parser: Parser) -> Waiting[None]:
-        if parser.format.syntax is None:
-            yield from parser.answer({})
-            return
-        if self._vocabulary.drops_first_space and parser.format.stage != "answering":
+    def _read(self, reply: ReplyFormat) -> Waiting[None]:
+        if reply.syntax and self._vocabulary.drops_first_space and reply.stage != "answering":
             yield from self._scanner.take(" ")  # SentencePiece starts a turn with a space that is no part of it.
-        yield from SYNTAXES[parser.format.syntax](parser.format.variant).read_reply(parser)
+        outline = SYNTAXES[reply.syntax](reply.variant).outline(reply) if reply.syntax else Outline()
+        with suppress(NoMoreCallsError):
+            yield from Prose(self._parser, outline).read()
 
     def _take(self, event: Event) -> None:
         if self._ended:
@@ -85,6 +87,4 @@ class ReplyReader:
                 self._events[-1] = CallArguments(before + text)
             case _:
                 self._events.append(event)
-        if isinstance(event, CallEnded):
-            self._calls_complete.add(event.complete)
         self._ended = isinstance(event, Ended)

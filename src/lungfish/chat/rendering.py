@@ -47,6 +47,9 @@ class Renderer:
         if self._begun:
             self.arguments |= {"enable_thinking": False, "thinking": False}
         self._thinking_off = not self.arguments.get("enable_thinking", True)
+        if self._style.thinking_switch and "enable_thinking" in self.arguments:
+            variable, on, off = self._style.thinking_switch
+            self.arguments.setdefault(variable, off if self._thinking_off else on)
         functions = [
             {"name": it.name, "description": it.description, "parameters": it.parameters}
             for it in conversation.tools

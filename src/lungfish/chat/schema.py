@@ -102,8 +102,23 @@ class Schema:
                 waiting.append(self.target(rules["$ref"]))
         return found
 
-    def member(self, key: str) -> "Schema":
-        """What a property must be. One that the schema does not foresee is taken for a string."""
+    @property
+    def keys(self) -> dict[str, None]:
+        """The properties that it lists, in order."""
+        listed = (r["properties"] for r in self._with_branches() if isinstance(r.get("properties"), dict))
+        return dict.fromkeys(key for properties in listed for key in properties)
+
+    @property
+    def required(self) -> list[str]:
+        return [key for key in _listed(self.rules, "required") if isinstance(key, str)]
+
+    @property
+    def items(self) -> "Schema":
+        """What an array's items must be."""
+        return self.part(next((r["items"] for r in self._with_branches() if "items" in r), {}))
+
+    def member(self, key: str, unforeseen: Json | None = None) -> "Schema":
+        """What a property must be. By default, one that the schema does not foresee is taken for a string."""
         branches = self._with_branches()
         listed = [
             r["properties"][key] for r in branches if isinstance(r.get("properties"), dict) and key in r["properties"]
@@ -111,7 +126,9 @@ class Schema:
         if listed:
             return self.part(listed[0] if len(listed) == 1 else {"anyOf": listed})
         others = branches[0].get("additionalProperties")
-        return self.part(others if isinstance(others, dict) else {"type": "string"})
+        return self.part(
+            others if isinstance(others, dict) else {"type": "string"} if unforeseen is None else unforeseen
+        )
 
     @property
     def types(self) -> frozenset[str]:

@@ -1,7 +1,9 @@
 """What a template can render, and the messages that are fitted to it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from lungfish.chat.schema import to_json
 from lungfish.message import Json
 from lungfish.messages.reply_format import ThoughtMarkers
 
@@ -30,6 +32,7 @@ class Style:
     after_thought: str = ""  # What must follow the closing marker of a thought.
     empty_thought: str = ""  # What to add to a prompt, to turn thinking off.
     answer_header: str = ""  # What must precede an answer that the client has begun.
+    thinking_switch: tuple[str, str, str] | None = None  # The template's own variable, and its values for on and off.
 
 
 @dataclass
@@ -56,3 +59,25 @@ class ChatMessage:
 def leading_system(messages: list[ChatMessage]) -> int:
     """How many system messages come first."""
     return next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
+
+
+def with_note(messages: list[ChatMessage], note: str, tools: list[Json]) -> list[ChatMessage]:
+    """For a template that does not show the tools: the system prompt ends with the note and their list."""
+    first, listed = leading_system(messages), [to_json(tool["function"]) for tool in tools]
+    return (
+        [*messages[:first], ChatMessage("system", ["\n".join([note, *listed])]), *messages[first:]]
+        if tools
+        else messages
+    )
+
+
+def with_calls_as_text(messages: list[ChatMessage], spell: Callable[[list[Json]], str]) -> list[ChatMessage]:
+    """For a template that renders results but not calls. `spell` gets the name and the arguments of each."""
+    plain = []
+    for message in messages:
+        calls = [call["function"] for call in message.calls]
+        plain.append(ChatMessage(message.role, [message.text + spell(calls)], message.thinking) if calls else message)
+        plain += [
+            ChatMessage("tool", [text], answers=message.calls[at]) for at, text in sorted(message.results.items())
+        ]
+    return plain

@@ -16,9 +16,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lungfish.chat.cancellation import check_cancelled
 from lungfish.chat.files import damaged, read_object, special_tokens
-from lungfish.chat.formats import SYNTAXES, Syntax
+from lungfish.chat.formats import SYNTAXES
 from lungfish.chat.mlx_lm_modules import mlx_lm_module
 from lungfish.chat.style import PROBE_TOOLS, Style
+from lungfish.chat.syntax import Sample, Syntax
 from lungfish.message import Json
 from lungfish.messages.reply_format import ThoughtMarkers
 
@@ -64,12 +65,31 @@ def load_template(folder: Path) -> Template | None:
     try:
         if kind := config.get("chat_template_type"):
             module = mlx_lm_module("chat_templates", kind)
-            return Template(inspect.getsource(module), module.apply_chat_template, {})
+            return Template(inspect.getsource(module), _python_template(module.apply_chat_template), {})
         if source := _source(folder, config):
             return Template(source, _compile(source), special_tokens(folder))
     except (TemplateError, ImportError, OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(f"the chat template in {folder}", error) from None
     return None
+
+
+def _python_template(apply: Callable[..., str]) -> Callable[..., str]:
+    """It refuses variables that it does not know, wants arguments as JSON, and shows tools only in a system turn."""
+
+    def as_text(call: Json) -> Json:
+        return call | {"function": call["function"] | {"arguments": _to_json(call["function"]["arguments"])}}
+
+    def render(messages: list[Json], **variables: Any) -> str:
+        known = {
+            key: variables[key] for key in ("tools", "add_generation_prompt", "enable_thinking") if key in variables
+        }
+        system = [_said("system", "")] if known["tools"] and messages[0]["role"] != "system" else []
+        turns = [
+            it | {"tool_calls": list(map(as_text, it["tool_calls"]))} if "tool_calls" in it else it for it in messages
+        ]
+        return apply(system + turns, **known)
+
+    return render
 
 
 def _source(folder: Path, config: Json) -> str | None:
@@ -213,6 +233,5 @@ class _Probe:
         return ""
 
     def syntax(self) -> Syntax:
-        text = self.tool_loop()
-        sample = text if "D1" in text and _in_order(text, "V0", "R0") else ""
+        sample = Sample(self.tool_loop(), self._template.source)
         return next(found for syntax in SYNTAXES.values() if (found := syntax.recognise(sample)))

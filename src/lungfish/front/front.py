@@ -62,7 +62,7 @@ class Front:
     async def serve(self, id: str, request: GenerationRequest, *, task_status: trio.TaskStatus[Stream]) -> None:
         """Gives the stream at once. Cancelling this frees the request's slot, wherever it has got to."""
         spec = self._spec(request)
-        stream = Stream(id, spec.name, next(self._arrivals), self.metrics.timer(spec.name), self.scheduler.send)
+        stream = Stream(id, spec.name, next(self._arrivals), self.metrics.meter(spec.name), self.scheduler.send)
         with closing(stream), self._in_progress(stream.stop):
             task_status.started(stream)
             try:

@@ -10,7 +10,7 @@ import structlog
 import trio
 
 from lungfish import tokens
-from lungfish.chat.events import Ended, Event, Thought
+from lungfish.chat.events import CallEnded, Ended, Event, Thought
 from lungfish.chat.reader import ReplyReader
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.front.waiters import Waiters
@@ -31,7 +31,7 @@ from lungfish.messages.scheduler import (
     Resubmit,
     Submit,
 )
-from lungfish.metrics import ReplyTimer
+from lungfish.metrics import ReplyMeter
 from lungfish.settings import SamplingWishes
 
 log = structlog.get_logger()
@@ -98,12 +98,12 @@ class Stream:
     The scheduler's messages go in through `receive`, and the client's updates come out through `take`.
     """
 
-    def __init__(self, id: str, model: str, arrival: int, timer: ReplyTimer, send: Callable[[FromFront], None]) -> None:
+    def __init__(self, id: str, model: str, arrival: int, meter: ReplyMeter, send: Callable[[FromFront], None]) -> None:
         self.id = id
         self.model = model
         self.arrival = arrival  # Its place in the queue.
         self.created = int(time.time())
-        self._timer = timer
+        self._meter = meter
         self._send = send
         self._log = log.bind(request=id, model=model)
         self._waiters = Waiters()
@@ -229,7 +229,7 @@ class Stream:
         """The answer has been sent, or the client has left."""
         self._cancel()
         if self._accepted:
-            first_token = self._timer.first_token
+            first_token = self._meter.first_token
             self._log.info(
                 "replied",
                 reason=self._outcome or "client_left",
@@ -237,7 +237,7 @@ class Stream:
                 cached_tokens=self._cached or 0,
                 reply_tokens=self._tokens_read,
                 first_token_seconds=None if first_token is None else round(first_token, 3),
-                seconds=round(self._timer.elapsed(), 3),
+                seconds=round(self._meter.elapsed(), 3),
             )
 
     @property
@@ -264,7 +264,7 @@ class Stream:
                 self._reply.append(token)
                 self._unread.append((token, message.logprobs[index] if message.logprobs else None))
         self._retries = self._retries.reached(self._prompt_tokens + len(self._reply) - 1)
-        self._timer.tokens(len(self._reply) - known)
+        self._meter.tokens(len(self._reply) - known)
         self._scheduled = not self._complete
         self._pause_or_resume()
 
@@ -276,6 +276,12 @@ class Stream:
                 case Thought():
                     # Tokens that gave no event, such as a tag, count towards the event that follows them.
                     self._thought_tokens += self._tokens_read - self._last_event_at
+                case CallEnded(complete=complete, mended=slips):
+                    self._meter.call_ended(complete, bool(slips))
+                    if slips:
+                        self._log.info("mended a tool call", slips=", ".join(slips))
+                    elif not complete:
+                        self._log.warning("a tool call is malformed or cut off")
                 case Ended(reason=reason):
                     self._outcome = reason
             self._last_event_at = self._tokens_read

@@ -11,35 +11,26 @@ import pytest
 
 from lungfish.chat import formats
 from lungfish.chat.events import Ended
-from tests.support.chat import WRITE, Model, read
+from tests.support.chat import CALLS, WRITE, Model, chat_model, read
 from tests.support.constraints import permits
 from tests.support.scripted import write_tokenizer
 
 # Several calls may stand between one pair of markers.
 TOY = """
-from lungfish.chat.formats import Syntax
 from lungfish.chat.grammar import literal
-from lungfish.chat.parser import NAME
+from lungfish.chat.parsing.marks import Head
+from lungfish.chat.syntax import Headed
 
 
-class Toy(Syntax):
+class Toy(Headed):
     pattern = "@calls probe"
     open, close = "@calls", "@end"
     stop_tokens = ("<|endoftext|>",)
-
-    def read_call(self, parser):
-        while not (yield from parser.scanner.take(self.close)):
-            yield from parser.scanner.space()
-            parser.start_call((yield from parser.scanner.collect(NAME)))
-            yield from parser.json_arguments()
-            yield from parser.end_call(";")
-            yield from parser.scanner.space()
+    head, call_close = Head(), (";",)
+    grouped = True
 
     def head_rule(self, name):
         return literal(f" {name}")
-
-    def arguments_rule(self, call):
-        return f'{call.json(call.schema)} ";"'
 """
 TEMPLATE = """{{ tools | tojson }}
 {% for message in messages %}
@@ -91,13 +82,14 @@ def test_a_syntax_in_a_new_file_is_constrained(toy):
 
 def test_no_syntax_is_named_or_spelled_outside_the_formats():
     syntaxes = formats.SYNTAXES.values()
-    markers = [
-        it for syntax in syntaxes for it in (syntax.open, syntax.close, *syntax.inner_markers, *syntax.stop_tokens)
-    ]
+    found = [chat_model(template).admit(tools=[WRITE]).reply_format for template in CALLS]
+    instances = [formats.SYNTAXES[it.syntax](it.variant) for it in found]
+    assert set(map(type, instances)) == set(syntaxes)
+    markers = [it for one in instances for it in (one.open, one.close, *one.inner_markers, *one.stop_tokens)]
     tags = [re.escape(it) for it in markers if it.startswith("<")]
     words = re.compile("|".join([*tags, *(rf"\b{it.__name__}\b" for it in syntaxes)]), re.IGNORECASE)
     chat = Path(formats.__file__).parents[1]
-    files = [*chat.glob("*.py"), *(chat.parent / "messages").glob("*.py")]
+    files = [*chat.glob("*.py"), *chat.glob("[ps]*/*.py"), *(chat.parent / "messages").glob("*.py")]
     assert {file.name: found for file in files if (found := words.findall(file.read_text()))} == {}
 
 

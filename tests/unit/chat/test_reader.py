@@ -58,7 +58,7 @@ def test_every_way_of_cutting_a_reply_reads_the_same_however_damaged(template, d
 @pytest.mark.parametrize("template", CALLS)
 def test_a_call_cut_off_anywhere_is_neither_complete_nor_lost(template):
     admitted, call = with_tools(template), CALLS[template]
-    for length in range(call.index("write") + 1, len(call)):
+    for length in range(call.index("content"), len(call)):
         reply = read(admitted, THOUGHTS[template] + call[:length], cuts=[], cut_off=True)
         assert reply.ended == Ended("length")
         assert [call.complete for call in reply.calls] == [False] or (not reply.calls and "w" in reply.text)
@@ -67,7 +67,7 @@ def test_a_call_cut_off_anywhere_is_neither_complete_nor_lost(template):
 @pytest.mark.parametrize("template", STREAMED)
 def test_a_long_argument_streams_as_it_is_written(template):
     before, after = (THOUGHTS[template] + CALLS[template]).split("say")
-    events = read_pieces(with_tools(template), [before.encode(), *[b"word "] * 50, after.encode()])
+    events = read_pieces(with_tools(template), [before.encode() + b"say ", *[b"word "] * 50, after.encode()])
     assert events[1:51] == [[CallArguments("word ")]] * 50
 
 
@@ -139,7 +139,7 @@ def test_what_never_becomes_a_call_is_text():
     assert read(with_tools("qwen3", tool_choice="none"), CALLS["qwen3"]).text == CALLS["qwen3"]
 
 
-@pytest.mark.parametrize("arguments", ['{"path": oops, "more": 1}', "{" + '"a": {' * 5000 + '"more"'])
+@pytest.mark.parametrize("arguments", ['{"lines": oops, "more": 1}', "{" + '"a": {' * 5000 + '"more"'])
 def test_a_malformed_call_ends_incomplete_and_its_rest_is_text(arguments):
     reply = read(with_tools("qwen3"), f'<tool_call>{{"name": "write", "arguments": {arguments}}}</tool_call>', cuts=[])
     assert ([call.complete for call in reply.calls], reply.ended) == ([False], Ended("end_turn"))
@@ -197,8 +197,10 @@ def test_calls_that_end_a_turn_count_though_the_thought_was_never_closed(templat
     assert [json.loads(call.json) for call in reply.calls] == [ARGUMENTS] * 2
 
 
-@pytest.mark.parametrize(("rest", "cut_off"), [("\n</think>", False), (" would do.", False), ("", True)])
+@pytest.mark.parametrize(
+    ("rest", "cut_off"), [("\n</think>", True), ("\n</think>\n\nNo.", False), (" would do.", False), ("", True)]
+)
 def test_a_call_that_is_only_thought_about_stays_in_the_thought(rest, cut_off):
     written = f"Perhaps\n{CALLS['qwen3_8']}{rest}"
     reply = read(with_tools("qwen3_8"), written, cut_off=cut_off)
-    assert (reply.thought, reply.calls) == (written.removesuffix("\n</think>"), [])
+    assert (reply.thought, reply.calls) == (written.partition("\n</think>")[0], [])

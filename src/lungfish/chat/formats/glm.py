@@ -1,36 +1,33 @@
 """GLM: `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`."""
 
-from lungfish.chat.formats import Syntax
+from typing import Self
+
 from lungfish.chat.grammar import GAP, CallGrammar, literal
-from lungfish.chat.parser import KEY, NAME, Parser, Waiting
+from lungfish.chat.parsing.marks import Head
+from lungfish.chat.syntax import Sample, Tagged
 
 
-class Glm(Syntax):
+class Glm(Tagged):
+    """The variant is the space between two tags."""
+
     pattern = r"<tool_call>probe\s*<arg_key>"
     open, close = "<tool_call>", "</tool_call>"
-    inner_markers = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+    head = Head()
+    argument, argument_close = Head(("<arg_key>",), ("</arg_key>", "<arg_value>")), "</arg_value>"
+    inner_markers = (*argument.open, *argument.close, argument_close)
     stop_tokens = ("<|observation|>", "<|user|>")
     after_name = r"[<{\n]"
 
-    def read_call(self, parser: Parser) -> Waiting[None]:
-        scanner = parser.scanner
-        yield from scanner.space()
-        parser.start_call((yield from scanner.collect(NAME)))
-        parser.write_arguments("{")
-        yield from scanner.space()
-        while (yield from scanner.take("<arg_key>")):
-            key = yield from scanner.collect(KEY)
-            yield from scanner.expect("</arg_key>")
-            yield from scanner.expect("<arg_value>")
-            yield from parser.tagged_argument(key.strip(), ("</arg_value>",), ("<arg_key>", self.close))
-            yield from scanner.space()
-        yield from parser.end_call(self.close)
+    def __init__(self, variant: str = "") -> None:
+        super().__init__(variant)
+        self.gap = variant
 
-    def head_rule(self, name: str) -> str:
-        return literal(name)
+    @classmethod
+    def recognise(cls, sample: Sample) -> Self | None:
+        return super().recognise(sample) and cls("\n" if "V0</arg_value>\n" in sample.loop else "")
 
     def arguments_rule(self, call: CallGrammar) -> str:
-        def before(key: str) -> str:
-            return call.lark.terminal(f'{GAP} {literal(f"<arg_key>{key}</arg_key>")} {GAP} "<arg_value>"')
+        return call.tagged(self.argument_rule, self.argument_close)
 
-        return call.tagged(before, "</arg_value>")
+    def argument_rule(self, key: str) -> str:
+        return f'{GAP} {literal(f"<arg_key>{key}</arg_key>")} {GAP} "<arg_value>"'

@@ -2,24 +2,39 @@
 
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
-from lungfish.chat.formats import Syntax
 from lungfish.chat.grammar import ANY, CallGrammar, ReplyGrammar, either, literal
-from lungfish.chat.parser import Parser, Waiting
+from lungfish.chat.parsing.json_values import JsonReader
+from lungfish.chat.parsing.marks import LONGEST_NAME
+from lungfish.chat.parsing.parser import Parser
+from lungfish.chat.parsing.prose import Outline
+from lungfish.chat.parsing.scanner import Scanner, Waiting
 from lungfish.chat.style import ChatMessage, Style
+from lungfish.chat.syntax import Syntax
 from lungfish.message import Json
-from lungfish.messages.reply_format import ThoughtMarkers
+from lungfish.messages.reply_format import ReplyFormat, ThoughtMarkers
 
-_ANALYSIS, _END, _NEXT = "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"
-_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
+_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+_ANALYSIS, _NEXT = f"{_CHANNEL}analysis{_MESSAGE}", f"{_START}assistant"
+_STOPS = ("<|call|>", "<|return|>")
+_FRAMES = (_START, _CHANNEL, _CONSTRAIN, _END, *_STOPS)
+_CHANNELS = ("analysis", "commentary", "final")
+_GLUED = re.compile(r"(.+?)(?:commentary|analysis|json)+")  # A name, where the mark after it is missing.
+_WORD = re.compile(r"[^\s<{\"]*")
 
 
 class Harmony(Syntax):
     pattern = r"to=functions\.probe.*<\|call\|>"
     open = close = ""
-    inner_markers = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", _END)
-    stop_tokens = ("<|call|>", "<|return|>")
+    frames = (*_FRAMES, _MESSAGE)
+    stop_tokens = _STOPS
     reserved = (_ANALYSIS, _END)
+    repeats = False
+
+    @property
+    def call_tokens(self) -> tuple[str, ...]:
+        return ()
 
     def adjust(self, style: Style) -> Style:
         return replace(
@@ -40,28 +55,39 @@ class Harmony(Syntax):
             for it in messages
         ]
 
-    def read_reply(self, parser: Parser) -> Waiting[None]:
-        scanner = parser.scanner
-        header = "" if parser.format.stage == "answering" else (yield from _read_header(parser))
-        while True:
-            if parser.format.tools and (recipient := _RECIPIENT.search(header)):
-                if not (yield from parser.try_call(self.read_call(parser, recipient[1]), header, parser.write_text)):
-                    yield from scanner.until((_END,), parser.write_text)
-                if not parser.format.parallel_calls:
-                    return
-            elif "<|channel|>analysis" in header:
-                yield from scanner.until((_END,), parser.write_thought)
-            else:
-                yield from scanner.until(() if parser.format.structured else (_END,), parser.write_text)
-            if not (yield from scanner.peek()):
-                return
-            header = yield from _read_header(parser)
+    def outline(self, reply: ReplyFormat) -> Outline:
+        return Outline(closers=("}",), frames=self.frames, read_header=self._read_header)
 
-    def read_call(self, parser: Parser, name: str = "") -> Waiting[None]:
+    def _read_header(self, parser: Parser) -> Waiting[bool]:
+        """And the call, if it is one's. A recipient on prose is a slip, and the channel says what that is."""
+        scanner, start, tools = parser.scanner, parser.scanner.position, parser.format.tools
+        header = yield from _header(scanner)
+        name = header.recipient
+        if name not in tools and (found := _GLUED.fullmatch(name)) and found[1] in tools:
+            header, name = header._replace(exact=False), found[1]
+        if name and tools:
+            first = yield from scanner.look(self._first_of_body(parser))
+            if first in ('"', "{", "}") or (not first and header.channel != "analysis"):
+                if not (yield from parser.attempt(self.read_calls(parser, name, header.exact))):
+                    parser.write_text(scanner.text(start))
+                return False
+        return header.channel == "analysis"
+
+    def _first_of_body(self, parser: Parser) -> Waiting[str]:
+        yield from parser.scanner.space()
+        return "" if (yield from parser.scanner.ahead(*self.frames)) else (yield from parser.scanner.peek())
+
+    def read_calls(self, parser: Parser, name: str = "", exact: bool = True) -> Waiting[None]:
         """The name stood in the message's header."""
         parser.start_call(name)
-        yield from parser.json_arguments()
-        yield from parser.end_call(_END)
+        ending = self.ending(parser)
+        if not exact:
+            parser.mend("tag")
+        if parser.call.keys or parser.scanner.at_cut or (yield from parser.scanner.look(self._first_of_body(parser))):
+            reader = JsonReader(parser.scanner, parser.mend, ending=ending)
+            yield from reader.arguments(parser)
+            yield from reader.finish()
+        yield from parser.end_call(ending)
 
     def head_rule(self, name: str) -> str:
         recipient, channel = literal(f" to=functions.{name}"), literal("<|channel|>commentary")
@@ -85,14 +111,32 @@ class Harmony(Syntax):
         return (f'({thought} "{_NEXT}")? ' if reply.stage == "optional" else "") + either(endings)
 
 
-def _read_header(parser: Parser) -> Waiting[str]:
-    """What has no header, or only part of one, is passed on as text."""
-    scanner = parser.scanner
-    pieces = [(yield from scanner.space())]
-    if (yield from scanner.ahead("<|start|>", "<|channel|>", "to=")):
-        if (yield from scanner.until(("<|message|>",), pieces.append)):
-            return "".join(pieces)
-        if scanner.cut_off and not _RECIPIENT.search("".join(pieces)):
-            return ""
-    parser.write_text("".join(pieces))
-    return ""
+class _Header(NamedTuple):
+    channel: str
+    recipient: str
+    exact: bool
+
+
+def _header(scanner: Scanner) -> Waiting[_Header]:
+    """Without its last mark, a header ends at the first word that cannot be a part of it."""
+    channel = recipient = ""
+    start = scanner.position
+    while part := (yield from scanner.accept(*_FRAMES, "to=", "assistant", *_CHANNELS, "json")):
+        if part == "to=":
+            recipient = (yield from scanner.collect(_WORD, LONGEST_NAME)).removeprefix("functions.")
+        channel = channel or (part if part in _CHANNELS else "")
+        if channel == "final" and not (yield from scanner.look(scanner.accept(_CONSTRAIN, "json", "to="))):
+            break
+    end = scanner.position
+    if not recipient and "<" not in scanner.text(start) and not (yield from scanner.ahead(_MESSAGE)):
+        scanner.seek(start)  # There is none.
+        return _Header("", "", exact=False)
+    for _ in range(2):  # Such as the name of a format.
+        yield from scanner.take(" ", _CONSTRAIN)
+        yield from scanner.collect(_WORD, 16)
+    marks = 0
+    while (yield from scanner.accept(_MESSAGE)):
+        marks += 1
+    if not marks:
+        scanner.seek(end)
+    return _Header(channel, recipient, exact=marks == 1)

@@ -1,11 +1,15 @@
 """Qwen2.5 and Qwen3: `<tool_call>{"name": NAME, "arguments": {...}}</tool_call>`."""
 
-import json
+from dataclasses import replace
 
-from lungfish.chat.formats import Syntax
 from lungfish.chat.grammar import GAP, CallGrammar, literal
-from lungfish.chat.parser import MalformedError, Parser, Values, Waiting
-from lungfish.chat.schema import typed
+from lungfish.chat.parsing.envelope import next_envelope, read_envelopes
+from lungfish.chat.parsing.marks import Ending
+from lungfish.chat.parsing.parser import Parser
+from lungfish.chat.parsing.prose import Outline
+from lungfish.chat.parsing.scanner import Waiting
+from lungfish.chat.syntax import Syntax
+from lungfish.messages.reply_format import ReplyFormat
 
 
 class Hermes(Syntax):
@@ -13,36 +17,22 @@ class Hermes(Syntax):
     open, close = "<tool_call>", "</tool_call>"
     reserved: tuple[str, ...] = (open, close)
 
-    def read_call(self, parser: Parser) -> Waiting[None]:
-        yield from parser.scanner.expect("{")
-        yield from parser.scanner.space()
-        if (yield from parser.scanner.take('"name"')):
-            yield from self._read_from_name(parser, any_name=True)
-        else:  # Nothing can be streamed before the name.
-            yield from parser.whole_calls(self.close, lambda text: json.loads(text, strict=False))
+    def outline(self, reply: ReplyFormat) -> Outline:
+        outline = super().outline(reply)
+        return (
+            outline if reply.constrained or not self.close else replace(outline, unmarked={'{"name"': self._unmarked})
+        )
 
-    def _read_from_name(self, parser: Parser, any_name: bool) -> Waiting[None]:
-        scanner, values = parser.scanner, Values(parser.scanner, parser.write_arguments)
-        yield from scanner.expect(":")
-        name = yield from values.whole_string()
-        if not any_name and name not in parser.format.tools:
-            raise MalformedError
-        parser.start_call(name)
-        if (yield from scanner.expect(",", "}")) == "}":
-            parser.write_arguments("{")
-        else:
-            yield from scanner.expect('"arguments"', '"parameters"')
-            yield from scanner.expect(":")
-            yield from scanner.space()
-            if (yield from scanner.ahead('"')):  # The object is written inside a string.
-                arguments = typed((yield from values.whole_string()), frozenset({"object"}))
-                parser.write_arguments(arguments[:-1])
-                if not arguments.startswith("{"):
-                    raise MalformedError
-            else:
-                yield from parser.json_arguments()
-            yield from scanner.expect("}")
-        yield from parser.end_call(self.close)
+    def ending(self, parser: Parser) -> Ending:
+        ending = super().ending(parser)
+        return ending if parser.format.constrained else replace(ending, next_call=next_envelope)
+
+    def read_calls(self, parser: Parser) -> Waiting[None]:
+        return read_envelopes(parser, self.ending(parser))
+
+    def _unmarked(self, parser: Parser) -> Waiting[None]:
+        """Without its closing mark either, it is an answer in JSON."""
+        return parser.if_closed(self.close, self.read_calls)
 
     def head_rule(self, name: str) -> str:
         key, arguments = literal('{"name":'), literal('"arguments":')

@@ -1,0 +1,202 @@
+"""A reply's thoughts and text, and the places in them where calls begin."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from lungfish.chat.parsing.marks import QUOTING
+from lungfish.chat.parsing.parser import Parser
+from lungfish.chat.parsing.scanner import Sink, Waiting
+
+Reader: TypeAlias = Callable[[Parser], Waiting[None]]
+
+_NEWLINES = re.compile(r"[\r\n]*")
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a syntax's replies are made of. Each reader starts at its mark."""
+
+    calls: Mapping[str, Reader] = field(default_factory=dict)  # By opener.
+    unmarked: Mapping[str, Reader] = field(default_factory=dict)  # By how a call begins that has lost its opener.
+    leading: Reader | None = None  # For such a call that is known only by its place: before any text, or after a call.
+    closers: tuple[str, ...] = ()  # Text that ends with one of these was meant as a call.
+    frames: tuple[str, ...] = ()  # Marks between the parts of a reply.
+    # Where a header says what each part is, reads one. True if a thought follows, whose space is all its own.
+    read_header: Callable[[Parser], Waiting[bool]] | None = None
+
+
+class _Spaced:
+    """Holds space back until text follows it. Space next to a mark is the template's, which will write it again."""
+
+    def __init__(self, sink: Sink, holds: bool) -> None:
+        self.begun = False
+        self._sink = sink
+        self._holds = holds
+        self._held: list[str] = []
+
+    def write(self, text: str) -> None:
+        if solid := text.rstrip():
+            self._held.append(solid)
+            self.flush()
+            self.begun = True
+        self._held.append(text[len(solid) :])
+        if self.begun and not self._holds:
+            self.flush()
+
+    def flush(self) -> None:
+        if held := "".join(self._held):
+            self._sink(held)
+        self.drop()
+
+    def drop(self) -> None:
+        self._held = []
+
+
+class Prose:
+    def __init__(self, parser: Parser, outline: Outline) -> None:
+        self._parser = parser
+        self._scanner = parser.scanner
+        self._outline = outline
+        reply = parser.format
+        self._thought = reply.thought
+        self._thought_marks = (
+            (reply.thought.open, reply.thought.close) if reply.thought and not outline.read_header else ()
+        )
+        self._readers: Mapping[str, Reader] = {**outline.unmarked, **outline.calls} if reply.tools else {}
+        self._marks = (*self._readers, *self._thought_marks, *outline.frames)
+        self._text = _Spaced(parser.write_text, holds=bool(reply.tools))
+        self._fenced = False
+        self._speaks_of_thoughts = False
+
+    def read(self) -> Waiting[None]:
+        reply = self._parser.format
+        if reply.stage == "answering" or not reply.syntax:
+            self._text.begun = True
+        elif reply.stage == "opened":
+            yield from self._read_thought()
+        elif self._outline.read_header:
+            yield from self._read_frame()
+        while (yield from self._read_part()):
+            pass
+        self._text.flush()
+
+    def _read_part(self) -> Waiting[bool]:
+        """Text, and what the mark after it begins. False at the reply's end."""
+        parser, scanner, outline, marks = self._parser, self._scanner, self._outline, self._marks
+        if not self._text.begun or scanner.position == self._after_call():
+            space = yield from scanner.space()
+            self._text.write("" if parser.completed else space)
+            if (
+                parser.format.tools
+                and self._outline.leading
+                and (yield from parser.attempt(self._outline.leading(parser)))
+            ):
+                self._text.drop()
+                return True
+            if parser.format.structured and not (yield from scanner.ahead(*marks)):
+                marks = ()  # Its strings may spell any mark.
+        start = scanner.position
+        mark = yield from scanner.until(marks, self._text.write)
+        at = scanner.position - len(mark or "")
+        text = scanner.text(start, at)
+        self._fenced ^= text.count("```") % 2 == 1
+        if text.rstrip().endswith(outline.closers) and not self._fenced:
+            parser.lose_call()
+        if mark and not (yield from self._act_on(mark, at)):
+            scanner.seek(at + len(mark))
+            self._text.write(mark)
+        return bool(mark)
+
+    def _after_call(self) -> int | None:
+        return self._parser.last_call_end if self._parser.completed else None
+
+    def _act_on(self, mark: str, at: int) -> Waiting[bool]:
+        """False if the mark is only text."""
+        scanner = self._scanner
+        before, after = scanner.text(at - 1, at) if self._text.begun else "", (yield from scanner.peek())
+        if before == after == "`":
+            return False
+        if mark in self._readers:
+            return (yield from self._read_calls(mark, at, spoken=before in QUOTING | {" "}))
+        if mark in self._outline.frames:
+            scanner.seek(at)
+            yield from self._read_frame()
+            return True
+        # A tag with a bar in it is not one that people write about without quoting it.
+        spoken = before in QUOTING or ("|" not in mark and (before in (" ", "(") or before + after == "\n "))
+        if self._fenced or spoken or self._speaks_of_thoughts:
+            self._speaks_of_thoughts = "|" not in mark
+            return False
+        if not self._text.begun:
+            self._text.drop()
+        if mark == self._thought_marks[0]:
+            yield from self._read_thought()
+        elif not self._text.begun:
+            yield from scanner.collect(_NEWLINES)
+        return True
+
+    def _read_calls(self, mark: str, at: int, spoken: bool) -> Waiting[bool]:
+        parser, scanner, marked = self._parser, self._scanner, mark in self._outline.calls
+        if (self._fenced and not marked) or (not scanner.may_reread and not marked):
+            return False
+        scanner.seek(at)
+        if (yield from parser.attempt(self._readers[mark](parser))):
+            self._text.drop()
+            return True
+        follows_call = (
+            parser.completed and at - parser.last_call_end < 4 and not scanner.text(parser.last_call_end).strip()
+        )
+        scanner.seek(at + len(mark))
+        yield from scanner.space()
+        if follows_call and not (yield from scanner.peek()) and not scanner.at_cut:
+            return True  # It stands for the last call's closer.
+        if marked and not spoken and not self._fenced:
+            parser.lose_call()
+        return False
+
+    def _read_frame(self) -> Waiting[None]:
+        if not self._outline.read_header:
+            yield from self._scanner.take(*self._outline.frames)
+        elif (yield from self._outline.read_header(self._parser)):
+            yield from self._read_thought()
+
+    def _read_thought(self) -> Waiting[None]:
+        """From just after its opener."""
+        assert self._thought
+        parser, scanner, outline = self._parser, self._scanner, self._outline
+        thought = _Spaced(parser.write_thought, holds=not outline.read_header)
+        if not outline.read_header:
+            yield from scanner.accept(self._thought.open)
+            yield from scanner.space()
+        ends = (self._thought.close, *outline.frames)
+        # No grammar checks a call in a thought.
+        openers = () if parser.format.constrained else tuple(self._readers)
+        while (mark := (yield from scanner.until((*ends, *openers), thought.write))) in openers:
+            at = scanner.position - len(mark)
+            scanner.seek(at)
+            rehearsal = parser.rehearsal(self._thought.close)
+            if scanner.may_reread and (yield from self._ends_turn_with_calls(rehearsal)):
+                scanner.seek(at)
+                return
+            scanner.seek(max(rehearsal.last_call_end, at + len(mark)))
+            thought.write(scanner.text(at))
+            openers = () if rehearsal.failed else openers  # A further call may be a part of that one.
+        if not mark or outline.read_header:
+            thought.flush()
+        if mark and mark in outline.frames:
+            scanner.seek(scanner.position - len(mark))
+        else:
+            yield from scanner.collect(_NEWLINES)
+
+    def _ends_turn_with_calls(self, rehearsal: Parser) -> Waiting[bool]:
+        """Calls in a thought are meant if the model has nothing more to think or to say."""
+        scanner = self._scanner
+        while (mark := (yield from scanner.ahead(*self._readers))) and not rehearsal.failed:
+            if not (yield from rehearsal.attempt(self._readers[mark](rehearsal))):
+                return False
+            yield from scanner.space()
+        while (yield from scanner.take(*rehearsal.limit, *self._outline.frames)):
+            yield from scanner.space()
+        return rehearsal.all_calls_complete and not (yield from scanner.peek()) and not scanner.at_cut
