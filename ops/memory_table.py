@@ -12,7 +12,6 @@ import multiprocessing
 import re
 import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
@@ -22,14 +21,9 @@ from typing import Any, Literal
 from lungfish.device import device_kind
 from lungfish.engine.backends import select_backend
 from lungfish.logs import configure_logging
-from lungfish.memory.capacity import step_peak, working_memory
-from lungfish.messages.job import Job, Sampling
-from lungfish.messages.runner import Faulted, Lease, Plan, Report, Start, Stepped
 from lungfish.settings import ModelSpec, Settings
-from lungfish.tokens import pack
 
 MOST = 1.15
-REPLY = 16
 MIB = 2**20
 
 # The heads, windows and recurrent state are those of the named model. The stream, the experts and the vocabulary are
@@ -144,36 +138,6 @@ def write_model(folder: Path, config: dict[str, Any]) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-class Peak:
-    """On CPU, the kernel's high-water mark of the resident size. On a GPU, MLX's buffers, in use or pooled."""
-
-    def __init__(self, gauge: Any) -> None:
-        import mlx.core as mx
-
-        self._gauge = gauge
-        self._highest = 0
-        if gauge.device == "cpu":
-            Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
-        else:
-            mx.reset_peak_memory()
-            threading.Thread(target=self._watch, daemon=True).start()
-
-    def _watch(self) -> None:
-        import mlx.core as mx
-
-        while True:
-            # A buffer that moves between the two counters while they are read would count twice.
-            held = min(self._gauge.resident() for _ in range(3))
-            self._highest = max(self._highest, held, mx.get_peak_memory())
-            time.sleep(0.0005)
-
-    def read(self) -> int:
-        if self._gauge.device != "cpu":
-            return self._highest
-        [kib] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-        return int(kib) * 1024
-
-
 def measure(case: Case, scale: Scale, folder: Path, raw_file: Path | None) -> Result:
     started = time.monotonic()
     spec = ModelSpec(name=case.model, path=folder / case.model, kv_bits=case.kv_bits)
@@ -181,42 +145,19 @@ def measure(case: Case, scale: Scale, folder: Path, raw_file: Path | None) -> Re
     settings = Settings(model=spec, home=home, memory_budget=scale.budget, log_level="warning")
     configure_logging(settings, "runner")
     backend = select_backend(settings)
-    from lungfish.engine.commands import Engine
     from lungfish.engine.loading import prepare
+    from lungfish.engine.peak import measure_request
 
     loaded = prepare(spec, settings, backend)
-    footprint, reports = loaded.footprint, list[Report]()
-    engine = Engine(loaded, speculation=False)
-    engine.connect(reports.append)
-    loaded.gauge.release()
-    idle, peak, ready = loaded.gauge.resident(), Peak(loaded.gauge), time.monotonic()
-
-    # The last token of a prompt is left to a decode step, so one more makes the last chunk a whole one.
-    prompt = pack(position * 31 % 1000 for position in range(case.prompt + 1))
-    tokens = case.prompt + REPLY
-    job = Job(
-        id="", model=spec.name, prompt=prompt, max_tokens=REPLY, stop_tokens=frozenset(), sampling=Sampling(seed=0)
-    )
-    engine.obey(Start(attempt=0, job=job, reply=b"", restore=(), take=frozenset()))
-    # The prompt fills its blocks, so the reply makes every KV buffer grow.
-    for until in (case.prompt, tokens):
-        engine.obey(Plan(leases=(Lease(attempt=0, reserved=until, until=until, chunk=scale.chunk),)))
-        while engine.loop.busy:
-            engine.loop.step()
-    if faults := [report.message for report in reports if isinstance(report, Faulted)]:
-        raise RuntimeError(faults[0])
-
-    # The most that the ledger holds under either plan.
-    prefilling = step_peak(footprint, 1, case.prompt, footprint.prefill(scale.chunk, case.prompt))
-    planned = max(footprint.state(case.prompt) + prefilling, working_memory(footprint, tokens))
-    chunks = [report.chunk for report in reports if isinstance(report, Stepped) and report.chunk]
+    footprint, ready = loaded.footprint, time.monotonic()
+    peak, chunks = measure_request(loaded, case.prompt, scale.chunk)
     raw = {
         "footprint": footprint.model_dump(),
         "warm_up": [json.loads(file.read_text()) for file in home.glob("footprints/*")],
         "chunks": [(it.tokens, it.context, it.peak, footprint.prefill(it.tokens, it.context)) for it in chunks],
         "seconds": [round(ready - started, 1), round(time.monotonic() - ready, 1)],
     }
-    result = Result(case, idle, peak.read(), footprint.weights + planned)
+    result = Result(case, peak.idle, peak.measured, peak.predicted)
     if raw_file:
         with raw_file.open("a") as file:
             file.write(json.dumps(asdict(result) | {"raw": raw}) + "\n")

@@ -1,9 +1,12 @@
 """The device that runners compute on, found without importing MLX."""
 
 import os
+import platform
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 from typing import Literal
 
 DeviceKind = Literal["metal", "cuda", "cpu"]
@@ -18,6 +21,20 @@ def device_kind() -> DeviceKind:
     # CUDA's build is installed over the CPU's, which may still be listed.
     cuda_builds = [build for major in (12, 13) for build in metadata.distributions(name=f"mlx-cuda-{major}")]
     return "cuda" if cuda_builds else "cpu"
+
+
+def device_name() -> str:
+    """The GPU or the processor, as its maker calls it."""
+    name = ""
+    match device_kind():
+        case "cuda":
+            name = _output_of("nvidia-smi", f"--id={first_gpu()}", "--query-gpu=name", "--format=csv,noheader")
+        case "metal":
+            name = _output_of("sysctl", "-n", "machdep.cpu.brand_string")
+        case "cpu":
+            with suppress(OSError):
+                name = Path("/proc/cpuinfo").read_text().partition("model name\t:")[2].partition("\n")[0]
+    return name.strip() or platform.machine()
 
 
 def visible_gpus() -> list[str]:
@@ -54,8 +71,11 @@ def _named_gpus() -> list[str]:
 
 
 def _numbers_from(*command: str) -> list[int]:
+    return [int(word) for word in _output_of(*command).split() if word.isdecimal()]
+
+
+def _output_of(*command: str) -> str:
     try:
-        output = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
     except (OSError, subprocess.SubprocessError):
-        return []
-    return [int(word) for word in output.split() if word.isdecimal()]
+        return ""

@@ -21,6 +21,7 @@ COMMANDS = (
     "status",
     "restart",
     "doctor",
+    "selftest",
     "service",
     "cache",
     "placement",

@@ -4,10 +4,10 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 import typer.main
@@ -122,6 +122,10 @@ _DEFAULTS = Settings.model_construct()  # type: ignore[call-arg]
 DEFAULT_HOME = Path("~/.lungfish")
 _HOME = ("--home", "DIR", "The folder for models.toml, the prompt cache and logs.", _path)
 Home = Annotated[Path, flag(*_HOME)]
+Model = Annotated[
+    str | None,
+    flag("--model", "MODEL", "A configured name, a folder or a Hub id. Default: a built-in one that fits.", _text),
+]
 ApiKey = Annotated[str | None, flag("--api-key", "KEY", "The key that requests must carry.", _text)]
 MemoryBudget = Annotated[int | None, flag("--memory-budget", "SIZE", "Lowers the memory ceiling.", _budget)]
 Workers = Annotated[Commas, _list_flag("--workers", "HOST:PORT,...", "Machines that run `lungfish worker`.")]
@@ -138,10 +142,7 @@ NONE_LISTED = Commas()
 
 @dataclass(frozen=True)
 class Flags:
-    model: Annotated[
-        str | None,
-        flag("--model", "MODEL", "A configured name, a folder or a Hub id. Default: a built-in one that fits.", _text),
-    ] = None
+    model: Model = None
     host: Annotated[str, flag("--host", "HOST", "The address to listen on.", _text)] = _DEFAULTS.host
     port: Annotated[int, flag("--port", "N", "0 picks a free port.", parse_port)] = _DEFAULTS.port
     api_key: ApiKey = None
@@ -222,6 +223,15 @@ class Flags:
 
     def updated(self, **given: Any) -> "Flags":
         return replace(self, **{name: value for name, value in given.items() if value not in (None, NONE_LISTED)})
+
+    def changed(self) -> dict[str, Any]:
+        """The values that are not the defaults."""
+        return {it.name: value for it in fields(self) if (value := getattr(self, it.name)) != it.default}
+
+    def variables(self) -> dict[str, str]:
+        """Those under which `lungfish serve` runs with these flags, in a home without a `[serve]` table."""
+        names = {it.name: get_args(it.type)[1].envvar for it in fields(self)}
+        return {names[name]: ",".join(it) if isinstance(it, tuple) else str(it) for name, it in self.changed().items()}
 
     @property
     def model_overrides(self) -> dict[str, Any]:

@@ -122,6 +122,13 @@ def quantised_products(dense: Callable[..., mx.array], gathered: Callable[..., m
         yield
 
 
+@contextmanager
+def dequantising(own: Callable[..., mx.array]) -> Iterator[None]:
+    """Layers call `mx.dequantize` by name, and give it no type for its result."""
+    with _replaced(mx, dequantize=own):
+        yield
+
+
 _compiling = "MLX_DISABLE_COMPILE" not in os.environ
 
 

@@ -77,8 +77,7 @@ class Checker:
         self._plain = PlainForward(model)
         self._layout = layout
         self._dtype = dtype
-        has_experts = any("expert" in name or "switch" in name for name, _ in model.named_modules())
-        self._excused = _EXCUSED_WITH_EXPERTS if has_experts else _EXCUSED
+        self._excused = _EXCUSED_WITH_EXPERTS if has_experts(model) else _EXCUSED
         self._steps = [_PROMPTS, *_DECODING, *_CHUNKS]
         while max(map(sum, zip(*self._steps, strict=True))) > limit:
             self._steps.pop()
@@ -187,6 +186,10 @@ class Checker:
                 error = np.quantile(group, 1 - self._excused) if group else 0
                 if np.isnan(error) or error >= _TOLERANCE[self._dtype.size]:
                     yield f"{place} off by {error:.0%} on {name}"
+
+
+def has_experts(model: nn.Module) -> bool:
+    return any("expert" in name or "switch" in name for name, _ in model.named_modules())
 
 
 def _thinned(logits: mx.array) -> mx.array:

@@ -1,6 +1,6 @@
 """Which of a model's caches hold what, found by tracing the model and not by its name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
 
 import mlx.core as mx
@@ -138,4 +138,9 @@ def _group_size(cache: Cache) -> int | None:
     if type(cache) is not KVCache:  # `QuantizedKVCache` stands in for no other class.
         return None
     features = [array.shape[-1] for array in kv.of(cache)]
+    return kv_group_size(features)
+
+
+def kv_group_size(features: Collection[int]) -> int | None:
+    """For quantising arrays of those widths."""
     return next((size for size in _GROUP_SIZES if all(count and count % size == 0 for count in features)), None)

@@ -1,0 +1,84 @@
+"""`lungfish selftest`."""
+
+import json
+import os
+import secrets
+import sys
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import typer
+
+from lungfish.cli import running
+from lungfish.cli.flags import DEFAULT_HOME, AsJson, Flags, Home, Model
+from lungfish.cli.table import table
+from lungfish.errors import StartupError
+from lungfish.models.weights import HubUnreachableError
+from lungfish.settings import ModelSpec
+
+# The trials need one private runner on this machine, with both caches. Every other setting is the user's.
+_NOT_TAKEN = (
+    *("model", "home", "host", "port", "api_key", "api_key_file", "log_level", "log_format", "log_file"),
+    *("replicas", "shards", "split", "workers", "secret_file", "rdma"),
+    *("prompt_cache", "disk_cache", "max_queued_requests", "idle_timeout"),
+)
+
+
+def selftest(model: Model = None, as_json: AsJson = False, home: Home = DEFAULT_HOME) -> None:
+    """Check a real server on this machine against mlx-lm, and print a report to paste into a bug report.
+
+    It takes a few minutes, with a scratch home and a port of its own, and sends nothing anywhere. The model must be
+    downloaded. The variables and models.toml apply as they do to serve. Exits 1 if a check fails.
+
+    Example: lungfish selftest --model Qwen3.5-9B
+    """
+    from lungfish.selftest.report import anonymous, facts  # Imported here to keep --help quick.
+    from lungfish.selftest.run import Run
+    from lungfish.selftest.scratch import scratch
+
+    began, given = time.monotonic(), Flags.of_home(home, model=model)
+    spec = _downloaded(given)
+    taken = replace(given, **{name: getattr(Flags(), name) for name in _NOT_TAKEN}).updated(
+        adapter=spec.adapter,
+        context=spec.context,
+        kv_bits=spec.kv_bits if spec.kv_bits < 16 else None,
+        trust_remote_code=spec.trust_remote_code or None,
+    )
+    about = facts(spec) | {"settings": _changes(taken)}
+    notes = ["A server of this home was running, and shared the machine."] if running.published(home) else []
+    key = secrets.token_hex(16)
+    with scratch() as place:
+        flags = replace(taken, model=str(spec.path), home=place.home, port=0, api_key=key, log_format="json")
+        run = Run(place, flags.settings(spec), lambda doing: print(f"{doing}...", file=sys.stderr, flush=True))
+        verdicts = run.check(flags.variables())
+
+    private = {str(spec.path): "<model>", spec.name: "<model>", str(place.folder): "<scratch>", key: "<key>"}
+    if spec.adapter:
+        private[str(spec.adapter)] = "<adapter>"
+    checks = {name: replace(it, detail=anonymous(it.detail, private)) for name, it in verdicts.items()}
+    notes += [anonymous(warning, private) for warning in run.warnings]
+    passed, seconds = all(it.passed for it in checks.values()), round(time.monotonic() - began)
+    if as_json:
+        listed = [{"name": name, **asdict(it)} for name, it in checks.items()]
+        print(json.dumps({"passed": passed, "seconds": seconds, **about, "checks": listed, "notes": notes}, indent=2))
+    else:
+        print(f"lungfish selftest {'passed' if passed else 'FAILED'} in {seconds} s", table([*about.items()]), sep="\n")
+        rows = [("ok" if it.passed else "FAILED", name, it.detail) for name, it in checks.items()]
+        print(f"\n{table([*rows, *(('note', '', note) for note in notes)])}")
+    raise typer.Exit(int(not passed))
+
+
+def _downloaded(flags: Flags) -> ModelSpec:
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    try:
+        return flags.resolver().resolve(flags.model, flags.model_overrides, lambda *_: None)
+    except HubUnreachableError:
+        name, pull = flags.model or "The default model", f"lungfish pull {flags.model or ''}".strip()
+        raise StartupError(f"{name} is not downloaded, and selftest downloads nothing. Run `{pull}` first.") from None
+
+
+def _changes(flags: Flags) -> str:
+    """The settings that are not the defaults. Text may be a path or a name, so it is left out."""
+    listed = (name if isinstance(it, str | Path | tuple) else f"{name}={it}" for name, it in flags.changed().items())
+    return ", ".join(listed) or "the defaults"

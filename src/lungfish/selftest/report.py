@@ -1,0 +1,61 @@
+"""What a report says about the machine and the model, and what it must not say about its user."""
+
+import getpass
+import os
+import platform
+import re
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from lungfish.build import versions
+from lungfish.chat.files import read_object
+from lungfish.device import device_kind, device_name
+from lungfish.model_files import text_config, weights_size
+from lungfish.settings import ModelSpec
+from lungfish.sizes import format_size
+
+# A folder's name may have spaces, where another part follows it.
+_PATH = re.compile(r"(?<![\w/.:>])~?(?:/[^/\s'\"]+(?: [^/\s'\":;,]+){0,3}(?=/))*/[^\s'\",;:)]*[^\s'\",;:).]")
+
+
+def facts(spec: ModelSpec) -> dict[str, str]:
+    memory = psutil.virtual_memory()
+    system = f"macOS {platform.mac_ver()[0]}" if platform.mac_ver()[0] else platform.system()
+    return {
+        "versions": f"{versions()}, Python {platform.python_version()}",
+        "machine": f"{device_name()} ({device_kind()}), {system} on {platform.machine()}, {os.cpu_count()} CPUs, "
+        f"{format_size(memory.total)} with {format_size(memory.available)} available",
+        "model": _describe(spec),
+    }
+
+
+def _describe(spec: ModelSpec) -> str:
+    """By its shape. Its name may be a folder, or hold an account on the Hub."""
+    config = read_object(spec.path / "config.json")
+    text, quantisation = text_config(config), config.get("quantization")
+    parts = [
+        str(config.get("model_type")),
+        (layers := text.get("num_hidden_layers")) and f"{layers} layers",
+        text.get("dtype") or text.get("torch_dtype"),
+        isinstance(quantisation, dict) and f"{quantisation.get('bits')}-bit",
+        format_size(weights_size(spec.path)),
+        spec.adapter and "with an adapter",
+    ]
+    return ", ".join(map(str, filter(None, parts)))
+
+
+def anonymous(text: str, private: Mapping[str, str]) -> str:
+    """Text from a log or an error, without paths, the names of the user and the host, or the keys of `private`."""
+    names = {socket.gethostname(): "<host>", socket.gethostname().partition(".")[0]: "<host>"}
+    with suppress(OSError, KeyError, RuntimeError):  # A container's user may have no name.
+        names |= {getpass.getuser(): "<user>", str(Path.home()): "~"}
+    names |= private
+    # The longest first, since a path may hold the others.
+    words = sorted(filter(lambda word: word.strip("/"), names), key=len, reverse=True)
+    known = re.compile("|".join(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])" for word in words))
+    paths_known = known.sub(lambda match: names[match[0]] if "/" in match[0] else match[0], text)
+    return known.sub(lambda match: names[match[0]], _PATH.sub("<path>", paths_known))
