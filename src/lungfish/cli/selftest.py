@@ -23,6 +23,7 @@ _NOT_TAKEN = (
     *("replicas", "shards", "split", "workers", "secret_file", "rdma"),
     *("prompt_cache", "disk_cache", "max_queued_requests", "idle_timeout"),
 )
+_SHARED = "Another Lungfish server was running. If memory or speed fell short, stop it and try again."
 
 
 def selftest(model: Model = None, as_json: AsJson = False, home: Home = DEFAULT_HOME) -> None:
@@ -46,18 +47,16 @@ def selftest(model: Model = None, as_json: AsJson = False, home: Home = DEFAULT_
         trust_remote_code=spec.trust_remote_code or None,
     )
     about = facts(spec) | {"settings": _changes(taken)}
-    notes = ["A server of this home was running, and shared the machine."] if running.published(home) else []
-    key = secrets.token_hex(16)
+    notes = [_SHARED] if running.published(home) else []
     with scratch() as place:
+        key = secrets.token_hex(16)
         flags = replace(taken, model=str(spec.path), home=place.home, port=0, api_key=key, log_format="json")
-        run = Run(place, flags.settings(spec), lambda doing: print(f"{doing}...", file=sys.stderr, flush=True))
-        verdicts = run.check(flags.variables())
+        private = {spec.name: "<model>", str(spec.path): "<model>", str(place.folder): "<scratch>", key: "<key>"}
+        private |= {str(spec.adapter): "<adapter>"} if spec.adapter else {}
+        run = Run(place, flags.settings(spec), _show_progress, lambda text: anonymous(text, private))
+        checks = run.check(flags.variables())
 
-    private = {str(spec.path): "<model>", spec.name: "<model>", str(place.folder): "<scratch>", key: "<key>"}
-    if spec.adapter:
-        private[str(spec.adapter)] = "<adapter>"
-    checks = {name: replace(it, detail=anonymous(it.detail, private)) for name, it in verdicts.items()}
-    notes += [anonymous(warning, private) for warning in run.warnings]
+    notes += run.warnings
     passed, seconds = all(it.passed for it in checks.values()), round(time.monotonic() - began)
     if as_json:
         listed = [{"name": name, **asdict(it)} for name, it in checks.items()]
@@ -67,6 +66,10 @@ def selftest(model: Model = None, as_json: AsJson = False, home: Home = DEFAULT_
         rows = [("ok" if it.passed else "FAILED", name, it.detail) for name, it in checks.items()]
         print(f"\n{table([*rows, *(('note', '', note) for note in notes)])}")
     raise typer.Exit(int(not passed))
+
+
+def _show_progress(doing: str) -> None:
+    print(f"{doing}...", file=sys.stderr, flush=True)
 
 
 def _downloaded(flags: Flags) -> ModelSpec:

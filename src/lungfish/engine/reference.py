@@ -35,7 +35,7 @@ _DEQUANTIZE: Callable[..., mx.array] = mx.dequantize
 def compare(asked: Compare, backend: Backend) -> Reference:
     spec = asked.settings.model
     # A small pool of free buffers would slow mlx-lm's loop, and one without a limit could swap.
-    mx.set_cache_limit(Gauge(asked.settings).make_room(spec))
+    mx.set_cache_limit(Gauge(asked.settings).make_room(spec, wait=True))
     model, _ = open_model(spec)
     mx.eval(model.parameters())
     if on_cpu() and has_narrow_experts(model):

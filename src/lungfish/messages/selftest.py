@@ -20,6 +20,7 @@ class Speed(Message):
     prompt: int  # The tokens that `prefill` was timed on.
     prefill: float | None  # In tokens a second, up to the first token of the reply.
     decode: float
+    busy: bool = False  # Other programs were using most of the processors.
 
 
 class Weigh(Message):

@@ -46,7 +46,8 @@ def _answer(file: Path) -> Peak | Reference:
     from lungfish.engine.peak import measure_request
 
     # The home is the server's, so the estimate is the one that it measured and planned with.
-    return measure_request(prepare(settings.model, settings, backend), question.prompt, min(_CHUNK, question.prompt))[0]
+    loaded = prepare(settings.model, settings, backend, restarted=True)
+    return measure_request(loaded, question.prompt, min(_CHUNK, question.prompt))[0]
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from lungfish.messages.entry import BLOCK
 from lungfish.messages.selftest import Compare, Peak, Reference, Reply, Speed, Weigh
@@ -25,9 +25,13 @@ _NOT_RUN = Verdict(False, "not run, after another failure")
 class Run:
     """A trial that breaks fails its own check, and the others go on where they can."""
 
-    def __init__(self, scratch: Scratch, settings: Settings, progress: Callable[[str], object]) -> None:
+    def __init__(
+        self, scratch: Scratch, settings: Settings, progress: Callable[[str], object], hide: Callable[[str], str]
+    ) -> None:
+        """`hide` takes what is private out of errors and warnings."""
         self.warnings: list[str] = []
         self._scratch, self._settings, self._progress = scratch, settings, progress
+        self._hide = hide
         self._verdicts: dict[str, Verdict] = {}
         self._prompt: tuple[int, ...] = ()
         self._replies: dict[str, Reply] = {}
@@ -46,10 +50,8 @@ class Run:
             try:
                 self._try(it, prompts, time.monotonic() - began)
             finally:
-                self.warnings = it.program.warnings()
-                with suppress(ValueError):
-                    self.warnings.remove(_OWN_KILL)
-                self.warnings = list(dict.fromkeys(self.warnings))
+                logged = Counter(it.program.warnings()) - Counter([_OWN_KILL])
+                self.warnings = list(map(self._hide, logged))
         if self._prompt:
             with self._trial("weighing a request", "memory"):
                 self._weigh()
@@ -64,7 +66,7 @@ class Run:
         try:
             yield
         except TrialError as error:
-            self._verdicts.setdefault(check, Verdict(False, str(error)))
+            self._verdicts.setdefault(check, Verdict(False, self._hide(str(error))))
 
     def _try(self, server: Server, prompts: Prompts, start_seconds: float) -> None:
         trials = Trials(server, prompts)
@@ -83,7 +85,7 @@ class Run:
         restarts: Counter[str] = Counter()
         for actor in server.status()["actors"]:
             restarts[actor["role"]] += actor["restarts"]
-        self._verdicts["server"] = verdicts.server(restarts, 1, f"ready in {start_seconds:.0f} s; {trials.path}")
+        self._verdicts["server"] = verdicts.server(restarts, f"ready in {start_seconds:.0f} s; {trials.path}")
 
     def _weigh(self) -> None:
         length = len(self._prompt) // BLOCK * BLOCK or len(self._prompt)

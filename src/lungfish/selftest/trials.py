@@ -8,13 +8,15 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
 
+import psutil
+
 from lungfish.message import Json
 from lungfish.messages.selftest import Reply, Scores, Speed
 from lungfish.selftest.prompts import Prompts
 from lungfish.selftest.scratch import TrialError, wait_for
 from lungfish.selftest.server import Server
 
-_SECONDS = 3.0  # For one prompt, and for one reply.
+_PROMPT_SECONDS, _REPLY_SECONDS = 5.0, 3.0
 _SHORT = 32
 _LONGEST_PROMPT = 1100  # Past a periodic checkpoint, and past the sliding windows of Gemma and gpt-oss.
 _SCORED = (16, 48)  # The fewest tokens of a reply that is judged, and the most.
@@ -22,6 +24,7 @@ _TIMED = (8, 128)
 _ENDLESS = 4096
 _LEAST_CONTEXT = 256
 _RUNS = 3
+_LOAD_SECONDS, _BUSY_PERCENT = 0.3, 60
 _ALTERNATIVES = 20
 _BEFORE_KILL = 4
 _SAVE_SECONDS = 40.0  # A last checkpoint is written after at most 25 s.
@@ -53,15 +56,17 @@ class Trials:
             )
         self._time(_SHORT, 2)  # A first request may compile kernels.
         wait, rate = self._time(_SHORT, _TIMED[0])
-        self._length = _within(_SECONDS * _SHORT / wait, 2 * _SHORT, min(_LONGEST_PROMPT, self._context // 2))
-        self._scored, self._timed = (_within(_SECONDS * rate, *bounds) for bounds in (_SCORED, _TIMED))
+        self._length = _within(_PROMPT_SECONDS * _SHORT / wait, 2 * _SHORT, min(_LONGEST_PROMPT, self._context // 2))
+        self._scored, self._timed = (_within(_REPLY_SECONDS * rate, *bounds) for bounds in (_SCORED, _TIMED))
         self.prompt = prompts.new(self._length)
 
     def speed(self) -> Speed:
         """The best of a few runs."""
+        loads = [psutil.cpu_percent(_LOAD_SECONDS)]  # The server is idle, so this is other programs'.
         wait = min(self._time(self._length, 2)[0] for _ in range(_RUNS - 1))
         rate = max(self._time(_SHORT, self._timed)[1] for _ in range(_RUNS))
-        return Speed(prompt=self._length, prefill=self._length / wait, decode=rate)
+        loads.append(psutil.cpu_percent(_LOAD_SECONDS))
+        return Speed(prompt=self._length, prefill=self._length / wait, decode=rate, busy=max(loads) > _BUSY_PERCENT)
 
     def reply(self) -> Reply:
         """Cold the first time, and then warm."""

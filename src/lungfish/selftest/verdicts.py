@@ -7,7 +7,6 @@ log-probabilities are, given the same tokens before, and the yardstick is what r
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from statistics import fmean, median
 
 from lungfish.messages.selftest import Expected, Peak, Reply, Scores, Speed
@@ -20,6 +19,7 @@ _TIE = 1e-3
 _MIB = 2**20
 # What the server may take for a token, and for a prompt: a multiple of mlx-lm's time, and a server's own seconds.
 _DECODE, _PREFILL = (1.25, 0.001), (2.0, 0.25)
+_BUSY = 3  # The two are timed apart, so other programs may have slowed only the server.
 
 
 @dataclass(frozen=True)
@@ -63,24 +63,25 @@ def _agreement(reply: Reply, right: Sequence[Scores], tolerance: Tolerance, firs
     detail = f"off by {typical:.3f} of {tolerance.typical:.3f} allowed, at worst {worst:.3f}"
     if math.isinf(tolerance.typical):
         return Verdict(False, "mlx-lm's own log-probabilities are not finite")
+    if math.isinf(worst):
+        return Verdict(False, f"{detail}: token {errors.index(worst)} has no score that can be compared")
     if worst > tolerance.worst:
         return Verdict(False, f"{detail} of {tolerance.worst:.3f}, at token {errors.index(worst)}")
     for position, (token, scores) in enumerate(zip(reply.tokens, reply.scores, strict=True)):
-        if max(scores[other] for other in scores.keys() & reply.allowed) > scores[token] + _TIE:
+        if any(scores[other] > scores[token] + _TIE for other in scores.keys() & reply.allowed):
             return Verdict(False, f"{detail}, but token {position} was not the likeliest")
     return Verdict(typical <= tolerance.typical, detail)
 
 
 def _against_cold(reply: Reply, expected: Expected, cold: Reply) -> tuple[Scores, ...]:
     """The cold reply's scores up to where the two part, and mlx-lm's from there."""
-    shared = len(commonprefix([reply.tokens, cold.tokens])) + 1  # noqa: RUF071
-    same = cold.scores[: min(shared, len(reply.scores))]
-    return (*same, *expected.exact[len(same) :])
+    positions = range(len(reply.tokens))
+    return tuple(cold.scores[at] if reply.tokens[:at] == cold.tokens[:at] else expected.exact[at] for at in positions)
 
 
-def server(restarts: Mapping[str, int], kills: int, detail: str) -> Verdict:
+def server(restarts: Mapping[str, int], detail: str) -> Verdict:
     """Clients see nothing of a crash, so the other checks would pass in spite of one."""
-    deaths = {role: count - kills * (role == "runner") for role, count in restarts.items()}
+    deaths = {role: count - (role == "runner") for role, count in restarts.items()}
     if unasked := [f"{role} ({count})" for role, count in deaths.items() if count > 0]:
         return Verdict(False, f"{detail}; died unasked: {', '.join(unasked)}")
     return Verdict(True, detail)
@@ -121,7 +122,7 @@ def memory(peak: Peak) -> Verdict:
 
 def speed(ours: Speed, theirs: Speed) -> Verdict:
     def keeps_up(rate: float, other: float, tokens: int, allowance: tuple[float, float]) -> bool:
-        return tokens / rate <= allowance[0] * tokens / other + allowance[1]
+        return tokens / rate <= (allowance[0] * tokens / other + allowance[1]) * (_BUSY if ours.busy else 1)
 
     passed = keeps_up(ours.decode, theirs.decode, 1, _DECODE)
     detail = f"decode {ours.decode:.1f} tok/s against {theirs.decode:.1f}"
@@ -130,4 +131,4 @@ def speed(ours: Speed, theirs: Speed) -> Verdict:
     if ours.prefill and theirs.prefill:
         passed &= keeps_up(ours.prefill, theirs.prefill, ours.prompt, _PREFILL)
         detail += f" against {theirs.prefill:.1f} on {theirs.prompt}"
-    return Verdict(passed, detail)
+    return Verdict(passed, detail + ("; the machine was busy" if ours.busy else ""))
