@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from lungfish.build import PACKAGE
+from lungfish.model_files import weights_size
 from lungfish.supervision.handover import command_socket, folder_of
 from tests.support.cli import complaint, lungfish
 from tests.support.http import COMPLETIONS, connect, raw_request
@@ -67,9 +68,9 @@ class Systemd:
 
 
 @pytest.fixture
-def systemd(tmp_path_factory):
+def systemd(socket_folder):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
-        listener.bind(str(tmp_path_factory.mktemp("r") / "notify"))
+        listener.bind(str(socket_folder / "notify"))
         listener.settimeout(PATIENCE)
         yield Systemd(listener)
 
@@ -202,12 +203,12 @@ def short_queue(tmp_path, systemd):
 def test_refused_restarts_a_backlog_and_a_stop_in_the_middle_of_a_restart(short_queue, systemd):
     server, config = short_queue, short_queue.home / "models.toml"
     children = pids(server)
-    config.write_text('[serve]\nmemory_budget = "20MiB"')
+    config.write_text(f"[serve]\nmemory_budget = {weights_size(tiny_model()) + 1}")
     assert "goes on as it was. By an estimate" in complaint(restart(server))
     assert systemd.hear(2) == ["RELOADING=1", "READY=1"]
     assert children <= pids(server)  # A spare may have joined them.
 
-    config.write_text('[serve]\nmemory_budget = "1GiB"\nreplicas = 16')
+    config.write_text('[serve]\nmemory_budget = "4MiB"\nreplicas = 16')
     assert "goes on as it was. --replicas 16 puts" in complaint(restart(server))
     assert systemd.hear(2) == ["RELOADING=1", "READY=1"]
 

@@ -1,6 +1,10 @@
+import pytest
+
+from lungfish.device import device_kind
 from ops.soak.run import soak
 
 
+@pytest.mark.skipif(device_kind() != "cpu", reason="only on CPU is a budget a resident size")
 def test_a_short_soak_loses_no_token_and_leaks_nothing(tmp_path):
     report = soak("qwen3_5", seed=1, faults=15, seconds=150, folder=tmp_path, wordy=False)
     assert report["problems"] == []

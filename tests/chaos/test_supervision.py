@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+import sys
 
 import psutil
 import pytest
@@ -39,8 +40,8 @@ def test_ctrl_c_lets_a_reply_finish_and_exits_0(tmp_path):
         assert "Traceback" not in server.output
 
 
-def test_systemd_hears_each_state_and_sigterm_cuts_an_endless_reply(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("s")
+def test_systemd_hears_each_state_and_sigterm_cuts_an_endless_reply(socket_folder):
+    folder = socket_folder
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(str(folder / "notify"))
         manager.settimeout(PATIENCE)
@@ -73,7 +74,8 @@ def test_a_spare_becomes_the_runner_and_no_child_outlives_a_killed_supervisor(tm
         server.signal("runner")
         wait_until(lambda: server.actor("runner")["pid"] == spare["pid"], "the spare to take over")
         children = server.children()
-        server.signal("admission", signal.SIGSTOP)
+        if sys.platform == "linux":  # Only its kernel ends a frozen child with its parent.
+            server.signal("admission", signal.SIGSTOP)
         server.process.kill()
         wait_until(lambda: all_gone(children), "the children to go")
 
@@ -109,6 +111,7 @@ def test_a_port_in_use_is_one_line(tmp_path):
     assert server.process.returncode == EXIT_CONFIGURATION
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the other programs are set against a resident size")
 def test_memory_that_other_programs_hold_at_the_start_is_worth_another_try(tmp_path):
     programs = OtherPrograms(tmp_path)
     programs.leave(20 * MIB)

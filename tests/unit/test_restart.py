@@ -26,6 +26,7 @@ from lungfish.cli.restart import restart
 from lungfish.cli.running import publishing
 from lungfish.errors import StartupError
 from lungfish.front.backlog import Backlog
+from lungfish.model_files import weights_size
 from lungfish.settings import ModelSpec, Settings
 from lungfish.supervision import restart as restarting
 from lungfish.supervision.code_copy import running_from_copy
@@ -269,8 +270,9 @@ def test_a_backlog_is_paced_however_late_it_is_read_and_later_requests_are_not()
 
 
 def test_the_check_refuses_larger_weights_in_the_same_folder(tmp_path):
-    running = Current("127.0.0.1", 8686, str(tiny_model()), 20 << 20, 1, 1, weights=1)
-    flags = ("--model", tiny_model(), "--memory-budget", "20MiB")
+    budget = weights_size(tiny_model()) + 1
+    running = Current("127.0.0.1", 8686, str(tiny_model()), budget, 1, 1, weights=1)
+    flags = ("--model", tiny_model(), "--memory-budget", budget)
     assert "would not fit" in complaint(
         lungfish(tmp_path, CHECK_COMMAND, *flags, **{CURRENT_VARIABLE: running.encode()})
     )
