@@ -85,7 +85,7 @@ def _decode(model: nn.Module, token: int) -> tuple[int, float]:
 
 def _prefill(model: nn.Module, prompt: Sequence[int]) -> float:
     began = time.perf_counter()
-    list(generate_step(mx.array(prompt), model, max_tokens=0))  # It still waits for the first token.
+    list(generate_step(mx.array(list(prompt)), model, max_tokens=0))  # It still waits for the first token.
     return time.perf_counter() - began
 
 

@@ -100,7 +100,7 @@ class Run:
         reference = ask(self._scratch, question, Reference)
         expected = dict(zip(replies, reference.expected, strict=True))
         tolerance = Tolerance.of(reference.expected, reference.experts)
-        cold = {name: (replies[name], expected[name]) for name in ("alone", "in a batch") if name in replies}
+        cold = {name: (reply, expected[name]) for name, reply in replies.items() if name not in ("warm", "resumed")}
         self._verdicts.setdefault("logits", verdicts.logits(cold, tolerance))
         if "warm" in replies:
             self._verdicts["cache"] = verdicts.warm(replies["warm"], expected["warm"], replies["alone"], tolerance)

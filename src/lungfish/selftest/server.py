@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,15 +21,17 @@ class Server:
         self.program = program
         self._http = http
 
-    def status(self) -> Json:
-        """Waits for the scheduler's part, which is missing while that restarts."""
+    def status(
+        self, condition: Callable[[Json], object] = bool, what: str = "the server's status", seconds: float = PATIENCE
+    ) -> Json:
+        """The first that meets the condition and has the scheduler's part, which is missing while that restarts."""
 
         def whole() -> Json | None:
             with self._reaching():
                 status: Json = self._http.get("/status").raise_for_status().json()
-            return status if "models" in status else None
+            return status if "models" in status and condition(status) else None
 
-        return wait_for(whole, "the server's status")
+        return wait_for(whole, what, seconds)
 
     def complete(self, prompt: Sequence[int], max_tokens: int, **fields: Any) -> Generator[Json]:
         """The chunks of a streamed completion, of which the last has the usage."""

@@ -13,7 +13,7 @@ import psutil
 from lungfish.message import Json
 from lungfish.messages.selftest import Reply, Scores, Speed
 from lungfish.selftest.prompts import Prompts
-from lungfish.selftest.scratch import TrialError, wait_for
+from lungfish.selftest.scratch import TrialError
 from lungfish.selftest.server import Server
 
 _PROMPT_SECONDS, _REPLY_SECONDS = 5.0, 3.0
@@ -45,7 +45,7 @@ class Trials:
     def __init__(self, server: Server, prompts: Prompts) -> None:
         self._server, self._prompts = server, prompts
         self._bias = dict.fromkeys(prompts.words, 100)
-        model = wait_for(lambda: (it := server.status()["models"][0])["context"] and it, "the model to load")
+        model = server.status(lambda it: it["models"][0]["context"], "the model to load")["models"][0]
         self._context: int = model["context"]
         self.batches: bool = model["max_running_requests"] > 1
         self.path = f"{model['compute_path']}; steps: {model['steps']}; context: {self._context}"
@@ -80,9 +80,9 @@ class Trials:
 
     def resumed(self) -> Resumed:
         with suppress(TrialError):  # A disk that takes nothing only makes the resume slower.
-            wait_for(lambda: not self._server.status()["cache"]["unsaved"], "the disk", _SAVE_SECONDS)
+            self._server.status(lambda it: not it["cache"]["unsaved"], "the disk", _SAVE_SECONDS)
         # The other trials' requests must be gone, and a process id of 0 would kill this command's own group.
-        before = wait_for(lambda: _runner(it := self._server.status()) and not it["requests"] and it, "an idle runner")
+        before = self._server.status(lambda it: _runner(it) and not it["requests"], "an idle runner")
         victim = _runner(before)
         with closing(self._endless(self.prompt)) as stream:
             tokens = list(islice(stream, _BEFORE_KILL))
@@ -92,7 +92,7 @@ class Trials:
                 raise TrialError("The runner died before it could be killed.") from None
             killed = time.monotonic()
             # A quick model is many tokens ahead of its client. Once the server has noticed, it knows all the old ones.
-            noticed = wait_for(lambda: _runner(it := self._server.status()) != victim and it, "the death to be seen")
+            noticed = self._server.status(lambda it: _runner(it) != victim, "the death to be seen")
             first = max((request["reply_tokens"] for request in noticed["requests"]), default=0)
             tokens += islice(stream, max(0, first + 1 - len(tokens)))
             pause = time.monotonic() - killed
