@@ -136,8 +136,32 @@ def stepped_reply(model, prompt, **options):
     return Reply(prompt=prompt, allowed=(), tokens=tokens, scores=found)
 
 
+@pytest.fixture
+def compare(tmp_path, monkeypatch):
+    monkeypatch.setattr(reference, "_RUN_TOKENS", 2)
+    pool = mx.set_cache_limit(0)
+
+    def ask(folder, replies, float32=False, **spec):
+        settings = Settings(model=ModelSpec(name="m", path=folder, **spec), home=tmp_path)
+        question = Compare(settings=settings, replies=replies, float32=float32, prompt=[65])
+        return reference.compare(question, PlainBackend())
+
+    yield ask
+    mx.set_cache_limit(pool)
+
+
+def test_the_exact_scores_are_those_of_the_model_in_float32(tmp_path, compare):
+    """Gemma adds 1 to its norms' weights, which would round before they meet an activation."""
+    folder = half_precision_model(tmp_path / "model", "gemma3_text")
+    model, _ = load_model(folder)
+    model.set_dtype(mx.float32)
+    wide = stepped_reply(model, text(40))
+    [expected] = compare(folder, [wide], float32=True).expected
+    assert logits_pass(wide, Tolerance(1e-3, 1e-3), expected)
+
+
 @pytest.mark.parametrize(("kind", "kv_bits"), [("qwen3_5_moe", 16), ("qwen3_5", 4)])
-def test_real_rounding_passes_and_lost_context_or_a_wrong_rope_fails(kind, kv_bits, tmp_path, monkeypatch):
+def test_real_rounding_passes_and_lost_context_or_a_wrong_rope_fails(kind, kv_bits, tmp_path, compare):
     folder, prompt = half_precision_model(tmp_path / "model", kind), text(40)
     model, _ = load_model(folder)
     options = {"kv_bits": kv_bits, "kv_group_size": 32, "quantized_kv_start": 0} if kv_bits < 16 else {}
@@ -147,9 +171,7 @@ def test_real_rounding_passes_and_lost_context_or_a_wrong_rope_fails(kind, kv_bi
     attention.rope = lambda x, rope=attention.rope, offset=0: rope(x, offset=2 * offset)
     replies = (right, lost, stepped_reply(model, prompt, **options))
 
-    monkeypatch.setattr(reference, "_RUN_TOKENS", 2)
-    settings = Settings(model=ModelSpec(name="m", path=folder, kv_bits=kv_bits), home=tmp_path)
-    found = reference.compare(Compare(settings=settings, replies=replies, float32=False, prompt=[65]), PlainBackend())
+    found = compare(folder, replies, kv_bits=kv_bits)
     tolerance = Tolerance.of(found.expected, found.experts)
     passed = [logits_pass(each, tolerance, it) for each, it in zip(replies, found.expected, strict=True)]
     assert passed == [True, False, False]

@@ -149,7 +149,9 @@ class _WideEmbedding:
 
 @contextmanager
 def _in_float32(model: nn.Module, backend: Backend) -> Iterator[None]:
-    """MLX widens each weight as it meets a float32 activation, so this takes no second copy. It cannot be undone."""
+    """MLX widens each matrix as it meets a float32 activation, so this takes no second copy. It cannot be undone."""
+    # A model may compute with these alone, as Gemma adds 1 to a norm's weights.
+    model.apply(lambda it: it.astype(mx.float32) if it.ndim < 2 and mx.issubdtype(it.dtype, mx.floating) else it)
     for layer in model.modules():
         if isinstance(layer, nn.Embedding | nn.QuantizedEmbedding):
             patches.mix_in(layer, _WideEmbedding)
