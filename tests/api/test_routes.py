@@ -96,7 +96,7 @@ def test_responses_streamed_and_whole_give_the_text_with_exact_usage(gpt, expect
     events = list(gpt.responses.create(stream=True, **asked))
     assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == expected
     for response in (events[-1].response, gpt.responses.create(**asked)):
-        assert (response.output_text, response.status) == (expected, "incomplete")
+        assert (response.output_text, response.status, response.output[0].status) == (expected, *["incomplete"] * 2)
         assert (response.usage.input_tokens, response.usage.total_tokens) == (PROMPT_TOKENS, PROMPT_TOKENS + 24)
 
 
@@ -162,13 +162,13 @@ def test_reuse_shows_in_each_dialects_usage(server):
 def test_a_stream_that_asks_is_told_of_prefill(server):
     chunks = frames(server.http.post(CHAT, json=body_for(CHAT, "p" * 900, stream=True, return_progress=True)).text)
     progress = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk]
-    assert progress
+    assert progress[-1]["processed"] == 919
     assert all(each["cache"] <= each["processed"] <= each["total"] == 919 for each in progress)
 
 
 def test_both_sdks_list_the_default_model_first(claude, gpt):
     first = claude.models.list().data[0]
-    assert (first.id, first.max_input_tokens) == (str(tiny_model()), CONTEXT)
+    assert (first.id, first.max_input_tokens, first.lifecycle) == (str(tiny_model()), CONTEXT, "active")
     assert gpt.models.list().data[0].id == gpt.models.retrieve(first.id).id == first.id
 
 

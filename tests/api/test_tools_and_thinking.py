@@ -67,6 +67,11 @@ def claude(server):
         yield client
 
 
+def test_a_response_gives_the_models_own_sampling_where_the_request_has_none(gpt):
+    response = gpt.responses.create(model="qwen3", input="Hi", max_output_tokens=1, top_p=0.5)
+    assert (response.temperature, response.top_p) == (0.6, 0.5)
+
+
 def deltas_across_a_kill(server, client, **request):
     """Kills the model's runner once the reply is under way."""
     [pid] = [

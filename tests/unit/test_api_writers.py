@@ -38,11 +38,23 @@ TOOL_LOOP = [
     Ended("tool_use"),
 ]
 CUT_OFF = [CallStarted("read"), CallArguments('{"path": "a"}'), CallEnded(complete=False), Ended("length")]
+BROKEN = from_refusal(Broken(message="It broke."), {})
+# The fields that OpenResponses requires of a response.
+NEVER_NULL = (
+    *("id", "object", "created_at", "status", "model", "output", "tools", "tool_choice", "truncation", "text", "top_p"),
+    *("parallel_tool_calls", "presence_penalty", "frequency_penalty", "top_logprobs", "temperature", "store"),
+    *("background", "service_tier"),
+)
+MAY_BE_NULL = (
+    *("completed_at", "incomplete_details", "previous_response_id", "instructions", "error", "reasoning", "usage"),
+    *("max_output_tokens", "max_tool_calls", "metadata", "safety_identifier", "prompt_cache_key"),
+)
 adapter = functools.cache(TypeAdapter)  # Each takes long to build.
 
 
 def writer_for(kind, thinks=False, **fields):
     stream = SimpleNamespace(id="1", model="m", created=0, opens_with_thought=thinks, usage=TokenUsage(100, 60, 9, 2))
+    stream.sampling = None
     return kind.parse({"messages": HI, "input": HI, "max_tokens": 9} | fields).writer(stream)
 
 
@@ -149,6 +161,53 @@ def test_a_call_that_is_cut_off_is_shown_and_never_parses():
     assert message.whole()["content"] == [{"type": "text", "text": '[Incomplete call to read: {"path": "a"]'}]
 
 
+@pytest.mark.parametrize("ending", ["length", "failure"])
+@pytest.mark.parametrize(("updates", "whole"), [(1, 0), (3, 1), (6, 2)], ids=["thought", "message", "call"])
+def test_only_the_item_that_was_cut_short_is_incomplete(updates, whole, ending):
+    writer = writer_for(ResponsesBody)
+    events = list(writer.feed(TOOL_LOOP[:updates]))
+    events += writer.feed([Ended("length")]) if ending == "length" else writer.failure(BROKEN)
+    statuses = [item["status"] for item in events[-1]["response"]["output"]]
+    assert (statuses, events[-1]["response"]["completed_at"]) == (["completed"] * whole + ["incomplete"], None)
+    done = [event["item"]["status"] for event in events if event["type"] == "response.output_item.done"]
+    assert done == (statuses if ending == "length" else statuses[:-1])
+
+
+def test_every_response_in_a_stream_has_the_fields_that_openresponses_requires():
+    ended, failed = (writer_for(ResponsesBody, return_progress=True) for _ in range(2))
+    text = written(ended, [Progress(80), *TOOL_LOOP], waited=5)
+    responses = [frame["response"] for frame in (*frames(text), *failed.failure(BROKEN)) if "response" in frame]
+    assert [response["status"] for response in responses] == ["in_progress"] * 4 + ["completed", "failed"]
+    for response in responses:
+        assert response.keys() >= {*NEVER_NULL, *MAY_BE_NULL}
+        assert None not in map(response.get, NEVER_NULL)
+        assert (response["completed_at"] is not None) == (response["status"] == "completed")
+    assert text.endswith("\n\ndata: [DONE]\n\n")
+
+
+def test_a_response_repeats_its_request_and_a_keep_alive_only_the_short_settings():
+    tool = {"type": "function", "name": "read", "description": "Reads.", "parameters": {"a": 1}, "strict": True}
+    shape = {"type": "json_schema", "name": "n", "description": "d", "schema": {"type": "object"}, "strict": True}
+    long = {"instructions": "Be brief.", "tools": [tool], "text": {"format": shape, "verbosity": "low"}}
+    short = {"temperature": 0.5, "top_p": 0.25, "presence_penalty": 1, "frequency_penalty": -1, "top_logprobs": 2}
+    short |= {"max_output_tokens": 20, "max_tool_calls": 3, "parallel_tool_calls": False, "metadata": {"a": "b"}}
+    short |= {"tool_choice": {"type": "function", "name": "read"}, "reasoning": {"effort": "high", "summary": "auto"}}
+    short |= {"prompt_cache_key": "key", "safety_identifier": "me"}
+    created, _, alive, last = frames(written(writer_for(ResponsesBody, **long, **short), [Ended("end_turn")], waited=5))
+    for event in (created, last):
+        assert event["response"].items() >= (long | short).items()
+    assert alive["response"].items() >= (short | {"instructions": None, "tools": []}).items()
+    assert "schema" not in json.dumps(alive)
+
+
+def test_settings_that_openresponses_lacks_are_repeated_in_its_terms():
+    tools = [{"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b"}]}, {"type": "web_search"}]
+    odd = {"reasoning": {"effort": "minimal", "summary": "none"}, "text": {"verbosity": 1}, "prompt_cache_key": []}
+    response = writer_for(ResponsesBody, tools=tools, **odd).whole()
+    assert [response[name] for name in odd] == [{"effort": "low", "summary": None}, {"format": {"type": "text"}}, None]
+    assert [(tool["type"], tool["name"]) for tool in response["tools"]] == [("function", "a__b")]
+
+
 @pytest.mark.parametrize(("limit", "event"), [(9, "incomplete"), (None, "completed"), (10**6, "completed")])
 def test_response_incomplete_is_sent_only_for_the_clients_own_limit(limit, event):
     last = frames(written(writer_for(ResponsesBody, max_output_tokens=limit), [Text("a"), Ended("length")]))[-1]
@@ -189,8 +248,7 @@ def test_prefill_progress_is_sent_only_when_asked_for(kind):
 def test_a_failure_in_mid_stream_reaches_each_sdk_with_its_message():
     def failing(kind):
         writer = writer_for(kind)
-        error = from_refusal(Broken(message="It broke."), {})
-        return writer.encode([*writer.start(), *writer.feed([Text("a")]), *writer.failure(error)])
+        return writer.encode([*writer.start(), *writer.feed([Text("a")]), *writer.failure(BROKEN)])
 
     with pytest.raises(anthropic.APIError, match="It broke"):
         read_message(failing(MessagesBody))

@@ -16,6 +16,7 @@ from pydantic import (
     Field,
     GetPydanticSchema,
     ValidationError,
+    WrapValidator,
     model_validator,
 )
 from pydantic_core import ErrorDetails
@@ -236,6 +237,13 @@ def unsupported(message: str, *harmless: object) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _or_none(value: object, validate: Callable[[object], object]) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
 class Other(JsonObject):
     """An object of a type that is not served. `kind` is that type."""
 
@@ -256,6 +264,7 @@ class SchemaFormat(JsonObject):
 BY_TYPE = GetPydanticSchema(_by_type)  # For a union of objects with a `type`. Any that it lacks is read as `Other`.
 AS_TEXT = string_as(lambda text: [{"type": "text", "text": text}])
 Items = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_few_enough)]
+Echoed = Annotated[T | None, WrapValidator(_or_none)]  # Only repeated in the answer, so a bad value is no error.
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 Integer = Annotated[int, BeforeValidator(_integral)]
 _clamped = AfterValidator(lambda number: min(number, _MAX_INT))

@@ -224,7 +224,8 @@ def _model_entry(name: str, context: int | None, created: int) -> Json:
     """With the fields of both dialects, since they share the route."""
     openai = {"id": name, "object": "model", "created": created, "owned_by": "lungfish"}
     created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created))
-    return openai | {"type": "model", "display_name": name, "created_at": created_at, "max_input_tokens": context}
+    anthropic = {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
+    return openai | anthropic | {"max_input_tokens": context}
 
 
 def _from_http(error: HTTPException) -> ApiError:

@@ -89,7 +89,9 @@ class Transcript:
                 return self._write_arguments(piece)
             case CallEnded(complete=complete):
                 return self._end_call(complete)
-            case Ended():
+            case Ended(reason=reason):
+                if reason == "length" and self.current:
+                    self.current.complete = False
                 changes = self._close()
                 self.ended = event
                 return [*changes, event]

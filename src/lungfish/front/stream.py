@@ -16,7 +16,7 @@ from lungfish.chat.vocabulary import Vocabulary
 from lungfish.front.waiters import Waiters
 from lungfish.messages.admission import Admitted
 from lungfish.messages.conversation import Prompt
-from lungfish.messages.job import Logprobs
+from lungfish.messages.job import Logprobs, Sampling
 from lungfish.messages.refusal import Broken, Refusal, TooLong, WeightsChanged
 from lungfish.messages.retries import Retries
 from lungfish.messages.scheduler import (
@@ -133,6 +133,10 @@ class Stream:
     @property
     def opens_with_thought(self) -> bool:
         return self._accepted and self._format.opens_with_thought
+
+    @property
+    def sampling(self) -> Sampling | None:
+        return self._job.sampling if self._accepted else None
 
     @property
     def usage(self) -> TokenUsage:
@@ -259,6 +263,7 @@ class Stream:
             lost = f"Tokens {known} to {message.position - 1} of the reply were lost inside the server."
             self.fail(RefusedError(Broken(message=f"{lost} Please report this, with the server's log.")))
             return
+        self._computed = self._prompt_tokens  # The step that ends the prompt reports only its token.
         for index, token in enumerate(tokens.unpack(message.tokens)):
             if message.position + index >= known and not self._complete:
                 self._reply.append(token)

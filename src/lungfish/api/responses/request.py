@@ -10,12 +10,14 @@ from lungfish.api import turns
 from lungfish.api.body import (
     AS_TEXT,
     BY_TYPE,
+    Echoed,
     EffortName,
     GenerationBody,
     Items,
     JsonObject,
     MaxTokens,
     Name,
+    NonNegative,
     Other,
     SchemaFormat,
     TopLogprobs,
@@ -26,8 +28,8 @@ from lungfish.api.body import (
 )
 from lungfish.api.errors import invalid
 from lungfish.api.openai.request import AS_MODE, AUTO, ChoiceMode, PlainFormat, RefusalPart
-from lungfish.api.responses.tools import AnyTool, Origin, custom_arguments, flatten
-from lungfish.api.responses.writer import ResponseWriter, unseal
+from lungfish.api.responses.tools import AnyTool, Origin, as_function, custom_arguments, flatten
+from lungfish.api.responses.writer import ECHOED_SAMPLING, Echo, ResponseWriter, unseal
 from lungfish.front.stream import GenerationRequest, Stream
 from lungfish.message import Json
 from lungfish.messages.conversation import (
@@ -47,6 +49,7 @@ _STATELESS = "this server stores no responses. Send the whole conversation in `i
 _Stored = Annotated[object, unsupported(_STATELESS, "")]
 # Records of what OpenAI's own servers did, in a conversation that began there.
 _SKIPPED_ENDINGS = ("_call", "_call_output", "_output", "_tools", "_request", "_response", "compaction")
+_NEAREST_EFFORT: dict[str | None, str] = {"minimal": "low", "max": "xhigh"}  # For those that OpenResponses lacks.
 
 
 def _short(metadata: Json) -> Json:
@@ -111,12 +114,30 @@ class ChosenTool(JsonObject):
     namespace: str = ""
 
 
+class NamedSchemaFormat(SchemaFormat):
+    name: Echoed[str] = None
+    description: Echoed[str] = None
+    strict: Echoed[bool] = None
+
+
 class TextOptions(JsonObject):
-    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
+    format: Annotated[PlainFormat | NamedSchemaFormat, Field(discriminator="type")] = PlainFormat(type="text")
+    verbosity: Echoed[Literal["low", "medium", "high"]] = None
+
+    def echo(self) -> Json:
+        shape: Json = {"type": self.format.type}
+        if isinstance(self.format, NamedSchemaFormat):
+            shape |= {"name": self.format.name or "", "description": self.format.description}
+            shape |= {"schema": self.format.output_schema, "strict": bool(self.format.strict)}
+        return {"format": shape} | ({"verbosity": self.verbosity} if self.verbosity else {})
 
 
 class ReasoningOptions(JsonObject):
     effort: EffortName | None = None
+    summary: Echoed[Literal["auto", "concise", "detailed"]] = None
+
+    def echo(self) -> Json:
+        return {"effort": _NEAREST_EFFORT.get(self.effort, self.effort), "summary": self.summary}
 
 
 class ResponsesBody(GenerationBody):
@@ -140,6 +161,9 @@ class ResponsesBody(GenerationBody):
     top_logprobs: TopLogprobs = 0
     metadata: Annotated[Json, AfterValidator(_short)] = {}
     chat_template_kwargs: Json = {}
+    max_tool_calls: Echoed[NonNegative] = None
+    prompt_cache_key: Echoed[Name] = None
+    safety_identifier: Echoed[Name] = None
 
     # Tools that come after this item are deferred: a cached prefix already holds the list without them.
     _first_reply: int
@@ -165,7 +189,7 @@ class ResponsesBody(GenerationBody):
             tool_choice=turns.checked_choice(self._choice(), tools),
             parallel_calls=self.parallel_tool_calls,
             thinking=turns.thinking(self.reasoning.effort),
-            output_schema=self.text.format.output_schema if self.text.format else None,
+            output_schema=self.text.format.output_schema,
             template_arguments=self.chat_template_kwargs,
         )
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
@@ -192,18 +216,22 @@ class ResponsesBody(GenerationBody):
             return NamedTool(name=Origin(self.tool_choice.name, self.tool_choice.namespace).flat_name)
         return self.tool_choice.type
 
-    def _echo(self) -> Json:
-        """The settings that a response repeats. Each keep-alive carries them, so the long ones are left out."""
+    def _echo(self) -> Echo:
         choice = self.tool_choice
-        return {
+        short = {
             "max_output_tokens": self.max_output_tokens,
+            "max_tool_calls": self.max_tool_calls,
             "metadata": self.metadata,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "temperature": self.temperature,
-            "top_p": self.top_p,
+            "prompt_cache_key": self.prompt_cache_key,
+            "reasoning": self.reasoning.echo(),
+            "safety_identifier": self.safety_identifier,
             "tool_choice": choice.type if isinstance(choice, ChoiceMode) else choice.model_dump(exclude_defaults=True),
-            "tools": [],
+            "top_logprobs": self.top_logprobs,
         }
+        tools = [as_function(tool) for tool in turns.distinct(tool for _, tool in self._tools)]
+        long = {"instructions": self.instructions or None, "text": self.text.echo(), "tools": tools}
+        return Echo(short, long, self.model_dump(include=set(ECHOED_SAMPLING), exclude_none=True))
 
 
 def is_reply(item: _AnyItem) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from lungfish.api import turns
 from lungfish.api.body import BY_TYPE, Items, JsonObject, Name, Other
 from lungfish.api.openai.request import Function
+from lungfish.message import Json
 from lungfish.messages.conversation import Tool
 
 _INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -72,6 +73,12 @@ def flatten(tools: Iterable[AnyTool], deferred: bool = False) -> list[tuple[Orig
                     origin = Origin(name, namespace, custom=True)
                     found.append((origin, turns.tool(origin.flat_name, _describe(member), _INPUT, False, deferred)))
     return found
+
+
+def as_function(tool: Tool) -> Json:
+    """For a response's `tools`. OpenResponses knows only functions, which is also what the model sees."""
+    fields = {"description": tool.description or None, "parameters": tool.parameters, "strict": tool.strict}
+    return {"type": "function", "name": tool.name, **fields}
 
 
 def _describe(tool: CustomTool) -> str:

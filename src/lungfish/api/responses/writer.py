@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,9 +12,12 @@ from lungfish.api.responses.tools import CustomInput, Origin
 from lungfish.api.writer import Change, PartClosed, PartGrew, PartOpened, ReplyPart, Writer, scored_tokens
 from lungfish.chat.events import Ended
 from lungfish.message import Json
+from lungfish.messages.job import Sampling
 
 _ItemEvents = Iterator[tuple[str, Json]]  # Types and fields. The writer adds the number and the item's id.
 _SEAL_VERSION = "lungfish1."
+ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+_LONG_LEFT_OUT: Json = {"instructions": None, "text": {"format": {"type": "text"}}, "tools": []}
 
 
 def seal(thought: str) -> str:
@@ -148,16 +152,27 @@ class OutputCustomCall(OutputCall):
         return "".join(self._pieces) if self._reader.found and self.part.complete else self.part.text
 
 
+@dataclass(frozen=True)
+class Echo:
+    """The settings of its request that a response repeats."""
+
+    short: Json
+    long: Json  # These may be as long as the prompt, so keep-alives leave them out.
+    sampling: Json  # What the request set. The model's defaults are known only once it is accepted.
+
+
 @dataclass
 class ResponseWriter(Writer):
+    last_line = "data: [DONE]\n\n"
+
     origins: dict[str, Origin]
-    echo: Json
+    echo: Echo
     _items: list[OutputItem] = field(default_factory=list)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def start(self) -> Iterator[Json]:
-        yield self._event("created", {"response": self._response("in_progress")})
-        yield self.nothing()
+        for kind in ("created", "in_progress"):
+            yield self._event(kind, {"response": self._response("in_progress")})
 
     def change(self, change: Change) -> Iterator[Json]:
         match change:
@@ -174,20 +189,25 @@ class ResponseWriter(Writer):
                 yield self._event("output_item.done", {"output_index": part.index, "item": item.json(done=True)})
             case Ended(reason=reason):
                 # Codex cannot go on after `response.incomplete`, so only a client that set a limit is sent one.
-                limited = reason == "length" and self.echo["max_output_tokens"] == self.stream.usage.reply
+                limited = reason == "length" and self.echo.short["max_output_tokens"] == self.stream.usage.reply
                 yield self._event("incomplete" if limited else "completed", {"response": self.whole()})
 
     def nothing(self) -> Json:
-        return self._event("in_progress", {"response": self._response("in_progress")})
+        return self._event("in_progress", {"response": self._response("in_progress") | _LONG_LEFT_OUT})
 
     def failure(self, error: ApiError) -> Iterator[Json]:
-        yield self._event("failed", {"response": self._response("failed") | error.openai()})
+        """The open item gets no `output_item.done`, on which a client would act."""
+        output = [item.json(done=True) for item in self._items]
+        if self.transcript.current:
+            output[-1]["status"] = "incomplete"
+        yield self._event("failed", {"response": self._response("failed") | {"output": output} | error.openai()})
 
     def whole(self) -> Json:
         cut_off = self.transcript.ended == Ended("length")
         usage = self.stream.usage
         return self._response("incomplete" if cut_off else "completed") | {
             "output": [item.json(done=True) for item in self._items],
+            "completed_at": None if cut_off else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
             "usage": {
                 "input_tokens": usage.prompt,
@@ -218,10 +238,12 @@ class ResponseWriter(Writer):
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def _response(self, status: str) -> Json:
+        sampling = self.stream.sampling or Sampling(seed=0, **self.echo.sampling)
         return {
             "id": f"resp_{self.stream.id}",
             "object": "response",
             "created_at": self.stream.created,
+            "completed_at": None,
             "model": self.stream.model,
             "status": status,
             "output": [],
@@ -229,5 +251,11 @@ class ResponseWriter(Writer):
             "incomplete_details": None,
             "usage": None,
             "store": False,
-            **self.echo,
+            "background": False,
+            "previous_response_id": None,
+            "service_tier": "default",
+            "truncation": "disabled",
+            **{name: getattr(sampling, name) for name in ECHOED_SAMPLING},
+            **self.echo.short,
+            **self.echo.long,
         }
