@@ -1,6 +1,8 @@
 """A model's tokenizer, loaded without transformers where that is possible, and the bytes of each token."""
 
 import re
+import unicodedata
+from string import ascii_lowercase
 from typing import Self
 
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
@@ -17,22 +19,35 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_BYTE_LEVEL_SPACE, _SENTENCEPIECE_SPACE = "Ġ", "▁"
+_SAMPLE = ("good", "morning", "é", "漢", "🐟")
+_UNLISTED = "\N{LINEAR A SIGN A800}"  # A letter that no vocabulary has a token for.
 
 
 class Vocabulary:
+    """Goes by how the tokens are spelled, since some files name a decoder for another kind of vocabulary."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.size: int = tokenizer.get_vocab_size()
         self._added = {token: added.content for token, added in tokenizer.get_added_tokens_decoder().items()}
         self._bytes: dict[int, bytes] = {}
+        space = _spelling_of_space(tokenizer)
+        self._byte_level = space == _BYTE_LEVEL_SPACE
         decode = tokenizer.decoder.decode if tokenizer.decoder else " ".join
-        self._byte_level = decode(["a", "Ġb"]) == "a b"
-        self._separator = " " if decode(["a", "b"]) == "a b" else ""
-        self.drops_first_space: bool = bool(self._separator) or decode(["▁a"]) == "a"
+        # A vocabulary with no space lists words, and perhaps their endings under a prefix such as "##".
+        self._separator = " " if not space and decode(["a", "b"]) == "a b" else ""
+        self._ending: str = getattr(tokenizer.model, "continuing_subword_prefix", None) or ""
+        self.drops_first_space: bool = not self._byte_level and (
+            bool(self._separator) or decode(["▁a"]) == "a" or self._round_trip("a") == " a"
+        )
 
     @classmethod
     def load(cls, spec: ModelSpec) -> Self:
-        return cls(_load_tokenizer(spec))
+        """Raises `StartupError` if the tokenizer is damaged, or garbles text."""
+        vocabulary = cls(_load_tokenizer(spec))
+        vocabulary._check_round_trip(spec)
+        return vocabulary
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""
@@ -54,7 +69,47 @@ class Vocabulary:
             return piece.encode() if added and spelled.decode(errors="ignore").encode() != spelled else spelled
         if byte := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(byte[1])
-        return (self._separator + piece.replace("▁", " ")).encode()
+        if self._ending and piece.startswith(self._ending):
+            return piece.removeprefix(self._ending).encode()
+        return (self._separator + piece.replace(_SENTENCEPIECE_SPACE, " ")).encode()
+
+    def _check_round_trip(self, spec: ModelSpec) -> None:
+        """A tokenizer may normalise text, and lack some characters."""
+        text = " ".join(filter(self._knows, _SAMPLE))
+        normalizer, back = self.tokenizer.normalizer, self._round_trip(text)
+        normalised = normalizer.normalize_str(text).replace(_SENTENCEPIECE_SPACE, " ") if normalizer else text
+        if _folded(back) not in (_folded(text), _folded(normalised)):
+            raise StartupError(
+                f"The tokenizer in {spec.path} turns {text!r} into {back!r}, so it would garble prompts and replies. "
+                "Replace its tokenizer.json with that of the original model, or use another conversion."
+            )
+
+    def _knows(self, word: str) -> bool:
+        """Not every kind of model names its token for the unknown, but each gives it for what it lacks."""
+        back, unknown = self._round_trip(word).strip(), self._round_trip(_UNLISTED).strip()
+        return bool(back) and not (unknown and unknown in back)
+
+    def _round_trip(self, text: str) -> str:
+        try:
+            tokens = self.tokenizer.encode(text, add_special_tokens=False).ids
+        except Exception:  # It lacks the text, and a token for the unknown. The library raises nothing narrower.
+            return ""
+        return b"".join(map(self.spell, tokens)).decode(errors="replace")
+
+
+def _spelling_of_space(tokenizer: Tokenizer) -> str:
+    """The one that starts the most tokens, since "Ġ" is also a letter. Empty if there is none."""
+
+    def uses(space: str) -> int:
+        return sum(tokenizer.model.token_to_id(space + letter) is not None for letter in ("", *ascii_lowercase))
+
+    likeliest = max(_SENTENCEPIECE_SPACE, " ", _BYTE_LEVEL_SPACE, key=uses)
+    return likeliest if uses(likeliest) else ""
+
+
+def _folded(text: str) -> list[str]:
+    """Its words, without case or accents."""
+    return "".join(it for it in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(it)).split()
 
 
 def _load_tokenizer(spec: ModelSpec) -> Tokenizer:
