@@ -1,5 +1,6 @@
 """Which code this is. The version number stays the same over many changes, so it cannot tell."""
 
+import os
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -9,18 +10,19 @@ import xxhash
 
 PACKAGE = Path(__file__).parent
 
-_SOURCES = ("*.py", "*.c", "*.h", "*.cu", "*.cuh")
+_SOURCES = (".py", ".c", ".h", ".cu", ".cuh")
 
 
 def hash_sources(package: Path) -> str:
     """It is the same in a checkout and in a wheel, on any machine."""
-    # In a checkout `actors` is a link, which a recursive search does not follow.
-    files = {
-        *(file for pattern in _SOURCES for file in package.rglob(pattern)),
-        *(package / "actors").glob("*.py"),
-    }
+    files = [
+        Path(folder, name)
+        for folder, _, names in os.walk(package, followlinks=True)  # In a checkout `actors` is a link.
+        for name in names
+        if name.endswith(_SOURCES) and not name.startswith(".")
+    ]
     digest = xxhash.xxh3_64()
-    for file in sorted(file for file in files if not file.name.startswith(".")):
+    for file in sorted(files):
         digest.update(f"{file.relative_to(package)}\0".encode() + file.read_bytes())
     return digest.hexdigest()
 

@@ -24,10 +24,11 @@ _GATED = ("-P", str(Path(__file__).with_name("gated.py")))
 
 def wait_until(condition, what="a condition", timeout=PATIENCE):
     """Polls until `condition()` is true, and returns its value."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < timeout, f"timed out waiting for {what}"
+        time.sleep(min(0.02 + waited / 20, 0.1))  # Each look takes time from the server that is waited for.
     return value
 
 

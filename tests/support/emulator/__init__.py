@@ -3,11 +3,15 @@
 It knows nothing of timing: races, the driver's calls and cuBLAS's are tested only on a GPU.
 """
 
+import atexit
 import ctypes
 import os
+import shutil
 import subprocess
 import tempfile
+import threading
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 
 import mlx.core as mx
@@ -19,6 +23,7 @@ from lungfish.engine.backends.cuda.compiler import SOURCES, Compiler
 from lungfish.engine.backends.cuda.launches import Product
 
 HERE = Path(__file__).parent
+COMPILER = ("c++", "-std=c++17", "-O1", "-w", "-fPIC", "-fno-gnu-unique", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing")
 ENTRY = """
 extern "C" int launch(const uint64_t* values, int count, const unsigned* shape) {
   return emulator::launch(KERNEL, values, count, shape);
@@ -29,22 +34,26 @@ extern "C" int launch(const uint64_t* values, int count, const unsigned* shape) 
 class HostCompiler(Compiler):
     """Its "cubin" is a shared library."""
 
+    def __init__(self, folder):
+        super().__init__(folder, 90)
+        self._lock = threading.Lock()
+
     def compile(self, source):
-        flags = [
-            "-std=c++17",
-            "-O1",
-            "-w",
-            "-shared",
-            "-fPIC",
-            "-fno-gnu-unique",
-            "-Wl,-Bsymbolic",
-            "-U_FORTIFY_SOURCE",
-        ]
+        with self._lock:
+            includes = ["-include", self._header, "-I", HERE, "-I", SOURCES]
         with tempfile.NamedTemporaryFile() as library:
-            includes = ["-include", HERE / "cuda.h", "-I", HERE, "-I", SOURCES]
-            command = ["c++", *flags, "-fno-strict-aliasing", *includes, "-x", "c++", "-", "-o", library.name]
+            command = [*COMPILER, "-shared", "-Wl,-Bsymbolic", *includes, "-x", "c++", "-", "-o", library.name]
             subprocess.run(command, input=(source + ENTRY).encode(), check=True)
             return Path(library.name).read_bytes()
+
+    @cached_property
+    def _header(self):
+        """Precompiled, since it takes longer than most kernels."""
+        folder = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, folder)
+        header = shutil.copy(HERE / "cuda.h", folder)
+        subprocess.run([*COMPILER, "-x", "c++-header", header, "-o", f"{header}.gch"], check=True)
+        return header
 
 
 class EmulatedDriver:
@@ -52,7 +61,7 @@ class EmulatedDriver:
 
     def __init__(self):
         digest = xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in sorted(HERE.glob("*.*"))))
-        self.compiler = HostCompiler(Path(tempfile.gettempdir(), f"lungfish-test-kernels-{os.getuid()}", digest), 90)
+        self.compiler = HostCompiler(Path(tempfile.gettempdir(), f"lungfish-test-kernels-{os.getuid()}", digest))
         self._libraries = {}
 
     def as_op(self, launch, shape=(8,), dtype=mx.bfloat16):

@@ -32,7 +32,7 @@ struct Thread {
   jmp_buf place;
   const unsigned* awaited;
   unsigned awaited_round;
-  bool started, done;
+  bool created, waiting, done;
 };
 
 constexpr int MOST_THREADS = 1024, STACK = 1 << 16, MEETINGS = 16;
@@ -43,10 +43,14 @@ static unsigned barrier_round, at_barrier;
 static void (*body)();
 __attribute__((aligned(16))) static char stacks[MOST_THREADS][STACK], dynamic_shared[1 << 17];
 
+inline void give_way() {
+  if (!_setjmp(threads[threadIdx.x].place)) _longjmp(scheduler, 1);
+}
+
 inline void wait_for_next(const unsigned& round) {
   Thread& self = threads[threadIdx.x];
-  self.awaited = &round, self.awaited_round = round;
-  if (!_setjmp(self.place)) _longjmp(scheduler, 1);
+  self.awaited = &round, self.awaited_round = round, self.waiting = true;
+  give_way();
 }
 
 // Gives what each of these lanes has passed.
@@ -63,20 +67,23 @@ inline auto exchange(unsigned lanes, uint64_t a, uint64_t b = 0, uint64_t c = 0)
   return given;
 }
 
+// A thread serves every block, since creating one takes two system calls.
 inline void start() {
-  body();
-  threads[threadIdx.x].done = true;
-  _longjmp(scheduler, 1);
+  for (;;) {
+    body();
+    threads[threadIdx.x].done = true;
+    give_way();
+  }
 }
 
 // False if the thread cannot go on just now.
 __attribute__((noinline)) inline bool resume(unsigned number) {
   Thread& thread = threads[number];
-  if (thread.done || (thread.started && *thread.awaited == thread.awaited_round)) return false;
+  if (thread.done || (thread.waiting && *thread.awaited == thread.awaited_round)) return false;
   threadIdx = {number, 0, 0};
   if (_setjmp(scheduler)) return true;
-  if (thread.started) _longjmp(thread.place, 1);
-  thread.started = true;
+  if (thread.created) _longjmp(thread.place, 1);
+  thread.created = true;
   static ucontext_t fresh;
   getcontext(&fresh);
   fresh.uc_stack = {stacks[number], 0, STACK};
@@ -86,7 +93,10 @@ __attribute__((noinline)) inline bool resume(unsigned number) {
 
 // False on a deadlock.
 inline bool run_block() {
-  for (unsigned i = 0; i < blockDim.x; i++) threads[i].started = threads[i].done = false;
+  for (unsigned i = 0; i < blockDim.x; i++) {
+    threads[i].created &= threads[i].done;  // A deadlock leaves some in the middle of the kernel.
+    threads[i].waiting = threads[i].done = false;
+  }
   for (;;) {
     unsigned alive = 0;
     for (unsigned warp = 0; warp < blockDim.x; warp += 32)
