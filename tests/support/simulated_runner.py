@@ -199,7 +199,7 @@ class Runner:
             end = min(live.computed + lease.chunk, len(live.tokens), lease.until, *stops)
             if len(live.tokens) - live.computed > 1:
                 tokens = end - live.computed
-                chunk = runner.Chunk(tokens=tokens, context=end, seconds=tokens / self.world.prefill_rate, peak=0)
+                chunk = runner.Chunk(tokens=tokens, context=end, seconds=self.world.chunk_seconds(tokens, end), peak=0)
                 self.world.prefilled += tokens
             live.computed = end
             live.snapshots |= {end} & set(stops)

@@ -146,6 +146,9 @@ class Simulation:
     def rough_start(self, model):
         return self.start_needs or StartNeeds(self.weights_on_disk(model), self.weights_on_disk(model))
 
+    def chunk_seconds(self, tokens, _end):
+        return tokens / self.prefill_rate
+
     def recall_rate(self, setup):
         return self.rates.get(setup, 0.0)
 

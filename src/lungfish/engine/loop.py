@@ -182,7 +182,8 @@ class Loop:
         with loaded.gauge.chunk(loaded.model, states, loaded.footprint.prefill(size, context)) as cost:
             mx.eval(loaded.forward(batch).state)
         loaded.backend.raise_errors()
-        chunk = Chunk(tokens=size, context=context, seconds=time.perf_counter() - started, peak=cost.peak)
+        seconds = time.perf_counter() - started
+        chunk = Chunk(tokens=size, context=context, seconds=seconds, peak=cost.peak, prompts=len(pieces))
         for sequence, length in pieces:
             sequence.commit(length)
         advances = tuple(Advance(attempt=sequence.attempt, computed=sequence.state.computed) for sequence, _ in pieces)

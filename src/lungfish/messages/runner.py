@@ -142,6 +142,7 @@ class Chunk(Message):
     context: int  # `computed` after it.
     seconds: float
     peak: int  # Bytes above the weights and all state.
+    prompts: int = 1  # How many shared it. `context` is that of the longest.
 
 
 class Stepped(Message):

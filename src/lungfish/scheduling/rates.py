@@ -1,17 +1,11 @@
 """How fast a runner prefills and loads, and the choices that follow from it."""
 
 from collections import deque
-from math import log2
 
 from lungfish.memory.chunks import MIN_CHUNK
 from lungfish.messages.runner import Chunk
-
-MAX_CHUNK = 2048
-_FIRST_CHUNK = 256
-
-# How long one chunk may keep a runner from its streams, and from a cancellation or a save.
-_SECONDS_BESIDE_STREAMS = 0.4
-_SECONDS_ALONE = 2.0
+from lungfish.scheduling.chunk_size import ChunkSizer
+from lungfish.scheduling.chunk_time import Timing
 
 # Recomputing takes the device from everyone else, so it must win clearly.
 _LOAD_TOLERANCE = 1.5
@@ -19,16 +13,12 @@ _LOAD_GRACE_SECONDS = 0.5
 _LEAST_MEASURED_BYTES = 8 << 20
 
 
-def round_chunk(tokens: float) -> int:
-    """Down to a power of two, so that shapes recur."""
-    return 1 << int(log2(min(MAX_CHUNK, max(MIN_CHUNK, tokens))))
-
-
 class Rates:
     def __init__(self) -> None:
         self._remembered = 0.0  # From an earlier server, for the first prompt after a restart.
         # The best of a few, since a first use of a shape pays for compiling its kernels.
         self._prefill_rates: deque[float] = deque(maxlen=4)
+        self._sizer = ChunkSizer()
         self._loaded_bytes = 0.0
         self._load_seconds = 0.0
 
@@ -44,6 +34,8 @@ class Rates:
         """Tells whether the rate has moved far enough to be worth remembering anew."""
         if chunk.tokens >= MIN_CHUNK and chunk.seconds > 0:
             self._prefill_rates.append(chunk.tokens / chunk.seconds)
+            if chunk.prompts == 1:  # Otherwise `context` is true of only some of its tokens.
+                self._sizer.observe(Timing(chunk.tokens, chunk.context - chunk.tokens, chunk.seconds))
         outdated = not self._remembered / 2 <= self.prefill <= self._remembered * 2
         if outdated:
             self._remembered = self.prefill
@@ -54,10 +46,8 @@ class Rates:
         self._loaded_bytes = 0.98 * self._loaded_bytes + size
         self._load_seconds = 0.98 * self._load_seconds + seconds
 
-    def chunk(self, beside_streams: bool) -> int:
-        if not self.prefill:
-            return _FIRST_CHUNK
-        return round_chunk(self.prefill * (_SECONDS_BESIDE_STREAMS if beside_streams else _SECONDS_ALONE))
+    def chunk(self, context: int, beside_streams: bool) -> int:
+        return self._sizer.size(context, beside_streams, self.prefill)
 
     def prefers_loading(self, size: int, tokens: int) -> bool:
         """Whether to read `size` bytes rather than compute `tokens` again."""

@@ -10,9 +10,10 @@ from lungfish.memory.ledger import Ledger, Urgency, Usage
 from lungfish.messages.entry import whole_blocks
 from lungfish.messages.job import Job
 from lungfish.messages.runner import Chunk, Command, DropTables, Halt, Hello, Plan, Reading, Start, Stepped, Sync
+from lungfish.scheduling.chunk_size import MAX_CHUNK
 from lungfish.scheduling.disk import DiskTier
 from lungfish.scheduling.prefix_cache import PrefixCache
-from lungfish.scheduling.rates import MAX_CHUNK, Rates
+from lungfish.scheduling.rates import Rates
 from lungfish.scheduling.requests import Request, Requests, Wait
 from lungfish.scheduling.sequence import Sequence
 from lungfish.scheduling.world import World
@@ -230,7 +231,7 @@ class Replica:
         if not self._oldest_first:
             prefilling.sort(key=lambda each: each.remaining)
 
-        wanted = min([self._rates.chunk(beside_streams=bool(decoding)), *(s.request.chunk_limit for s in prefilling)])
+        wanted = self._wanted_chunk(prefilling, beside_streams=bool(decoding))
         for sequence in active:
             sequence.reserve_checkpoints(wanted, self.ledger)
         chunk = self._fit_chunk(prefilling, wanted)
@@ -244,6 +245,13 @@ class Replica:
         if leases != self._plan.leases or slack < self._plan.slack // 2:
             self._plan = Plan(leases=leases, slack=slack)
             self._send(self._plan)
+
+    def _wanted_chunk(self, prefilling: list[Sequence], beside_streams: bool) -> int:
+        """The prompts share one size, so it goes by the one whose chunks take longest."""
+        if not prefilling:
+            return MIN_CHUNK
+        timely = self._rates.chunk(max(each.computed for each in prefilling), beside_streams)
+        return min(timely, *(each.request.chunk_limit for each in prefilling))
 
     def _fit_chunk(self, prefilling: list[Sequence], chunk: int) -> int:
         """Evicts before it shrinks the chunk. The smallest always fits: a sequence starts with the room for it."""

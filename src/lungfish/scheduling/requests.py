@@ -11,7 +11,7 @@ from lungfish.messages.refusal import Refusal
 from lungfish.messages.retries import Retries
 from lungfish.messages.runner import Advance
 from lungfish.messages.scheduler import Failed, Generated, Interrupted, Prefilled, Resubmit
-from lungfish.scheduling.rates import MAX_CHUNK, round_chunk
+from lungfish.scheduling.chunk_size import MAX_CHUNK, round_chunk
 from lungfish.scheduling.world import World
 from lungfish.tokens import TOKEN_BYTES, count, unpack
 
