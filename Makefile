@@ -1,4 +1,3 @@
-PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: serve test lint setup
@@ -17,9 +16,13 @@ lint: setup
 
 setup: .venv/installed-dev
 
+# iCloud hides every file in a folder whose name starts with a dot, and Python skips the hidden .pth file of an editable
+# install. So on a Mac, .venv is a link to a folder that iCloud leaves alone.
+VENV := $(if $(filter Darwin,$(shell uname -s)),venv.nosync,.venv)
+
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Lungfish needs Python 3.11 or newer: run make PYTHON=python3.12, say.")'
-	$(PYTHON) -m venv .venv
+	@python=$$(sh ops/find-python "$(PYTHON)") && echo "Making .venv with $$python" && "$$python" -m venv $(VENV)
+	@[ $(VENV) = .venv ] || { rm -rf .venv && ln -s $(VENV) .venv; }
 
 .venv/installed: pyproject.toml $(wildcard setup.py) $(shell find src -name '*.c' -o -name '*.h') | $(BIN)/python
 	$(BIN)/pip install -e .
