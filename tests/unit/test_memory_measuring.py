@@ -18,6 +18,7 @@ from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.measure import Gauge, is_out_of_memory
 from lungfish.engine.state import Layout
 from lungfish.errors import StartupError
+from lungfish.memory.fitting import FUSING_CHUNKS
 from lungfish.memory.geometry import UnknownGeometryError, context_limit, context_within, rough_footprint
 from lungfish.messages.control import Share
 from lungfish.settings import Settings
@@ -118,6 +119,25 @@ def test_a_cache_of_an_unknown_kind_is_sized_by_measuring_it():
     assert layout.kv_per_token == 0
     assert nbytes(state.snapshot_arrays()) <= footprint.state(2048) <= 1.2 * nbytes(state.snapshot_arrays())
     assert cost.peak <= footprint.prefill(256, 2048)
+
+
+@pytest.mark.parametrize(("fused_from", "found"), [(300, 302), (350, 402), (10**6, 2**31)])
+def test_no_scores_are_reserved_for_chunks_that_a_fused_kernel_takes(monkeypatch, fused_from, found):
+    loaded, unfused = prepared(tiny_model("llama")), mx.fast.scaled_dot_product_attention
+
+    def attention(queries, *arguments, **options):
+        return 2 * queries if queries.shape[2] >= fused_from else unfused(queries, *arguments, **options)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attention)
+    monkeypatch.setitem(FUSING_CHUNKS, loaded.gauge.device, (302, 402))
+    loaded = replace(loaded, forward=PlainForward(loaded.model))
+    footprint = WarmUp(loaded.gauge, loaded.model, loaded.forward, loaded.layout, loaded.vocabulary, 1500).footprint()
+    assert footprint.scored_tokens == found
+    for chunk in (290, 900):
+        state, cost = prefill(loaded, [900, chunk])
+        assert cost.peak <= footprint.prefill(chunk, state.computed)
+    alone, shared = (footprint.prefill(2048, 100_000, prompts) for prompts in (1, 8))
+    assert (alone < shared / 3) == (found < 2048)
 
 
 def test_a_warm_up_is_remembered_unless_its_record_is_damaged_or_from_other_code(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import pytest
 
 from lungfish.errors import StartupError, TooEarlyError
+from lungfish.messages.footprint import Footprint
 from lungfish.messages.refusal import Broken, OverBudget, QueueFull
 from tests.support.simulation import KV, WEIGHTS, Simulation, text
 
@@ -86,6 +87,18 @@ def test_running_out_of_memory_requeues_with_smaller_chunks(fatal):
     assert retried()[0].chunk < before.chunk
     world.settle()
     assert client.served
+
+
+@pytest.mark.parametrize("prompts", [1, 3])
+def test_prompts_that_share_a_chunk_each_get_room_for_their_scores(prompts):
+    world = Simulation(disk_cache=0)
+    world.footprint = Footprint(weights=WEIGHTS, kv_per_token=KV, scores_per_pair=100, scored_tokens=64)
+    world.restart_everything()
+    world.settle()
+    for seed in range(prompts):
+        world.submit(text(500, seed))
+    world.core.schedule()
+    assert world.status().memory.transient == 100 * prompts * 64 * 500
 
 
 def test_growing_replies_preempt_the_youngest_and_all_finish():

@@ -29,6 +29,7 @@ class Ranks:
     def __init__(self, ceilings=(900 * MB, 900 * MB), weights=(10 * MB, 10 * MB), devices=("cpu", "worker/cpu")):
         self.told, self.orders, self.front = {index: [] for index in range(4)}, [], []
         self._hardware = list(zip(ceilings, weights, devices, strict=True))
+        self.attention = [{}, {}]  # Each rank's figures for it.
         a, b = (ModelSpec(name=name, path=Path(name)) for name in "ab")
         self.shards = Shards(self, Settings(model=a, home=Path(), shards=2), control.Running(models=(a, b)))
         self.core = self.shards.scheduler
@@ -75,7 +76,7 @@ class Ranks:
             context_limit=10**6,
             ceiling=ceiling,
             reading=runner.Reading(resident=weights, spare=ceiling - weights),
-            footprint=Footprint(weights=weights, kv_per_token=1000),
+            footprint=Footprint(weights=weights, kv_per_token=1000, **self.attention[rank]),
             shard=Shard(group=2 * start + index // 2, rank=rank, ranks=2, split="tensor", transport="ring"),
         )
         self.says(index, hello)
@@ -138,6 +139,14 @@ def test_the_tightest_rank_sets_the_limit(step):
     assert context((900 * MB, 100 * MB), (500 * MB, 10 * MB)) == tight
     assert context((900 * MB, 900 * MB), (10 * MB, 810 * MB)) == tight
     assert context((200 * MB, 200 * MB), (10 * MB, 10 * MB), devices=("cpu", "cpu")) == tight
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_room_is_kept_for_the_scores_of_a_rank_whose_attention_is_not_fused(step):
+    ranks = Ranks()
+    ranks.attention = [{"scores_per_pair": 1.0, "scored_tokens": 514}, {"scores_per_pair": 32.0}][::step]
+    [replica] = ranks.up().core.models.replicas
+    assert replica.footprint.prefill(2048, 10_000) == 32 * 2048 * 10_000
 
 
 def test_another_program_on_one_ranks_machine_holds_up_the_group():

@@ -18,7 +18,16 @@ from lungfish.engine.measure import Gauge
 from lungfish.engine.state import Layout, State
 from lungfish.memory.ceiling import interpreter_growth
 from lungfish.memory.chunks import MIN_CHUNK, SAFETY
-from lungfish.memory.fitting import PROBE_CHUNKS, PROBE_SPAN, Sample, fit_decode, fit_prefill
+from lungfish.memory.fitting import (
+    FUSING_CHUNKS,
+    PROBE_CHUNKS,
+    PROBE_SPAN,
+    Sample,
+    fit_decode,
+    fit_prefill,
+    holds_no_scores,
+    scores_of,
+)
 from lungfish.messages.entry import BLOCK
 from lungfish.messages.footprint import Footprint, WindowLayers
 from lungfish.sizes import format_size
@@ -119,7 +128,22 @@ class WarmUp:
                 break
             self.prefills.append(self._prefill(chunk, near))
         self.decodes = [self._step(1, context) for context in (near, far)]
+        if fused := self._first_fused(fit_prefill(shapes, self.prefills, straight)):
+            shapes = shapes.model_copy(update={"scored_tokens": fused})
         return self._with_decoding(fit_prefill(shapes, self.prefills, straight))
+
+    def _first_fused(self, fitted: Footprint) -> int | None:
+        """A chunk size that holds no attention scores though smaller ones do, at the longest context that fits."""
+        for chunk in FUSING_CHUNKS.get(self.gauge.device, ()):
+            end = min(self.limit, PROBE_SPAN[self._device])
+            while end > chunk and fitted.state(end) + fitted.prefill(chunk, end) > self._room:
+                end = end * 3 // 4
+            # Only where scores are much of the peak would their absence show.
+            if end <= chunk or self.layout.opaque or 3 * scores_of(fitted, chunk, end) < fitted.prefill(chunk, end):
+                return None
+            if holds_no_scores(fitted, self._step(chunk, end - chunk)):
+                return chunk
+        return None
 
     def _with_decoding(self, footprint: Footprint) -> Footprint:
         # A pipelined GPU has two steps queued. A step whose layers were not limited has been measured whole.

@@ -179,7 +179,7 @@ class Loop:
         batch = Batch.of(tokens, wants_logits=False)
         size, context = len(batch.inputs), max(row.state.computed + row.length for row in batch.rows)
         states = [row.state for row in batch.rows]
-        with loaded.gauge.chunk(loaded.model, states, loaded.footprint.prefill(size, context)) as cost:
+        with loaded.gauge.chunk(loaded.model, states, loaded.footprint.prefill(size, context, len(pieces))) as cost:
             mx.eval(loaded.forward(batch).state)
         loaded.backend.raise_errors()
         seconds = time.perf_counter() - started

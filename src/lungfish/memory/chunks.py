@@ -23,7 +23,7 @@ class ChunkPredictor:
         self._average = 0.0
 
     def observe(self, chunk: Chunk) -> None:
-        static = self._footprint.prefill(chunk.tokens, chunk.context)
+        static = self._footprint.prefill(chunk.tokens, chunk.context, chunk.prompts)
         # A short tail is mostly fixed costs, which would be mistaken for a cost of each token.
         if chunk.tokens < MIN_CHUNK or not static or not chunk.peak:
             return
@@ -31,6 +31,6 @@ class ChunkPredictor:
         average = self._average or self._last
         self._average = average + _NEWEST_WEIGHT * (self._last - average)
 
-    def peak(self, tokens: int, context: int) -> int:
+    def peak(self, tokens: int, context: int, prompts: int = 1) -> int:
         learnt = SAFETY * max(self._last, self._average)
-        return ceil(self._footprint.prefill(tokens, context) * max(1.0, learnt))
+        return ceil(self._footprint.prefill(tokens, context, prompts) * max(1.0, learnt))

@@ -14,7 +14,10 @@ MARGIN = SAFETY + 0.03
 # Odd sizes, so that buffers of unlike kinds never happen to be of one size and share a place in the pool.
 # Past 64 tokens a GPU's own ops change method, and their scratch jumps.
 PROBE_CHUNKS = {"cpu": (36, 100, 250, 506), "gpu": (36, 250, 66, 506, 1018, 2042)}
+# On an M5, MLX fuses attention with heads of 256 only from 512 or 1,024 queries, by its release.
+FUSING_CHUNKS = {"metal": (514, 1026)}
 PROBE_SPAN = {"cpu": 2003, "gpu": 30011}  # Between the near context and the far one.
+_SCORES_MISSING = 7 / 8  # What is left grows at most fourfold by the largest chunk, so the estimate still covers it.
 
 
 class Sample(NamedTuple):
@@ -34,7 +37,8 @@ def fit_prefill(footprint: Footprint, samples: Sequence[Sample], straight: bool)
     per_pair = max(0.0, (high - low) / (large.tokens - small.tokens))
     per_context = max(0.0, low - per_pair * small.tokens)
     short = sorted([small, large, *others])
-    rest = [max(0.0, sample.peak - sample.context * (per_context + per_pair * sample.tokens)) for sample in short]
+    scored = [sample.tokens if sample.tokens < footprint.scored_tokens else 0 for sample in short]
+    rest = [max(0.0, at.peak - at.context * (per_context + per_pair * n)) for at, n in zip(short, scored, strict=True)]
     figures: dict[str, object] = {"scores_per_pair": MARGIN * per_pair, "scratch_per_context": _padded(per_context)}
     if straight:
         # The fixed cost cannot be negative, so the slope is at most that of a line through zero.
@@ -45,6 +49,16 @@ def fit_prefill(footprint: Footprint, samples: Sequence[Sample], straight: bool)
         rising = accumulate(rest, max)
         figures["scratch_curve"] = tuple((at.tokens, _padded(size)) for at, size in zip(short, rising, strict=True))
     return footprint.model_copy(update=figures)
+
+
+def scores_of(footprint: Footprint, tokens: int, context: int) -> float:
+    return tokens * context * footprint.scores_per_pair
+
+
+def holds_no_scores(footprint: Footprint, sample: Sample) -> bool:
+    """Whether a probe took what the fit predicts less its scores, or nearly."""
+    scores = scores_of(footprint, sample.tokens, sample.context)
+    return sample.peak <= footprint.prefill(sample.tokens, sample.context) - _SCORES_MISSING * scores
 
 
 def fit_decode(footprint: Footprint, samples: Sequence[Sample], each: int, drafts: int) -> Footprint:

@@ -35,6 +35,7 @@ class Footprint(Message):
     scratch_curve: tuple[tuple[int, int], ...] = ()  # (chunk, bytes), rising, where the cost is not a straight line.
     scratch_per_context: int = 0  # Keys and values that attention expands or copies.
     scores_per_pair: float = 0  # For each query and key, where attention or its mask is materialised.
+    scored_tokens: int = 2**31  # From a chunk of this size on, a fused kernel takes over and holds no scores.
     move_per_token: int = 0  # One layer's KV, held twice while its buffer grows or moves.
     decode_per_sequence: int = 0  # Logits, sampling, and the state from before a draft.
     layer_per_sequence: int = 0  # One layer of a decode step: activations, and the next recurrent state.
@@ -74,12 +75,13 @@ class Footprint(Message):
         """The extra bytes while an entry is on its way to or from disk: its arrays gathered, and their bytes."""
         return 2 * self.entry(entry)
 
-    def prefill(self, chunk: int, context: int) -> int:
-        """The transient peak of one chunk that ends at `context`."""
+    def prefill(self, chunk: int, context: int, prompts: int = 1) -> int:
+        """The transient peak of one chunk that ends at `context`. Each of its `prompts` attends by itself."""
         if not chunk:
             return 0
         scratch = self.scratch + chunk * self.scratch_per_token + _interpolate(self.scratch_curve, chunk)
-        attention = context * self.scratch_per_context + ceil(chunk * context * self.scores_per_pair)
+        scored = min(chunk, prompts * self.scored_tokens)
+        attention = context * self.scratch_per_context + ceil(scored * context * self.scores_per_pair)
         return scratch + attention
 
     def decode(self, batch: int, context: int) -> int:

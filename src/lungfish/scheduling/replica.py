@@ -102,13 +102,13 @@ class Replica:
         if self.ledger.expect_freed(self.index):
             self._send(Sync())
 
-    def _step_peak(self, chunk: int = 0, context: int = 0) -> int:
-        return self._peak_of([sequence.reserved for sequence in self.sequences.values()], chunk, context)
+    def _step_peak(self, chunk_peak: int = 0) -> int:
+        return self._peak_of([sequence.reserved for sequence in self.sequences.values()], chunk_peak)
 
-    def _peak_of(self, lengths: list[int], chunk: int = 0, context: int = 0) -> int:
+    def _peak_of(self, lengths: list[int], chunk_peak: int = 0) -> int:
         if not lengths:
             return 0
-        return step_peak(self.footprint, len(lengths), max(lengths), self._predictor.peak(chunk, context))
+        return step_peak(self.footprint, len(lengths), max(lengths), chunk_peak)
 
     def _cost_to_start(self, job: Job, reserved: int) -> int:
         tables = self.footprint.tables - self._tables if job.constraints.grammar else 0
@@ -258,7 +258,8 @@ class Replica:
         remaining = sum(each.remaining for each in prefilling)
         while prefilling and chunk > MIN_CHUNK:
             context = max(min(each.horizon(chunk), each.request.known) for each in prefilling)
-            room = self._step_peak(min(chunk, remaining), context) - self._step_peak()
+            peak = self._predictor.peak(min(chunk, remaining), context, len(prefilling))
+            room = self._step_peak(peak) - self._step_peak()
             if self.ledger.make_room(room, Urgency.POLITE):
                 self._chunk_room = room
                 # The room covers only the tokens that are left, so the lease allows no more.

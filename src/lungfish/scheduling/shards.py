@@ -65,7 +65,7 @@ class Group:
         largest = {
             name: max(getattr(each, name) for each in footprints)
             for name, value in footprints[0]
-            if isinstance(value, int)
+            if isinstance(value, int | float)
         }
         fullest = max(footprints, key=lambda each: each.state(hellos[0].context_limit))
         room = min(self._share(rank, rank.hello.ceiling) - rank.hello.footprint.weights for rank in self.members)
