@@ -58,14 +58,6 @@ def gpu_memory() -> tuple[int, int] | None:
     return None
 
 
-def metal_working_set(total: int) -> int:
-    """Only Metal can tell its recommended working set. This is the usual answer, unless the user has set one."""
-    match _numbers_from("sysctl", "-n", "iogpu.wired_limit_mb"):
-        case [wired] if wired:
-            return wired * _MIB
-    return total * 3 // 4 if total > 32 * 2**30 else total * 2 // 3
-
-
 def _named_gpus() -> list[str]:
     return os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
 

@@ -58,6 +58,7 @@ class Settings(Message):
     max_queued_requests: int = 256
     memory_budget: int | None = None
     reserve: int = 0
+    wire: bool | None = None  # None: only if the user has raised the system's wired limit.
     prompt_cache: int | None = None  # None: whatever is free.
     disk_cache: int = 20 * 10**9
     replicas: int = 1

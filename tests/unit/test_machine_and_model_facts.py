@@ -35,7 +35,7 @@ def test_plans_are_made_for_the_device_that_a_runner_will_use(tmp_path, monkeypa
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    node = this_node(None, ())
+    node = this_node(None, (), tmp_path)
     assert device_kind() == Machine(None).device == node.kind == "cuda"
     assert [device.gpu for device in node.devices] == ["0", "1"]
     assert Machine(None).ceiling.source.startswith("the GPU") == ("MiB" in memory)

@@ -26,7 +26,7 @@ def test_a_tenth_of_memory_stays_free_up_to_five_gib(total, limit):
 def test_a_budget_lowers_the_ceiling_and_never_raises_it():
     assert ceiling_of([machine(20)], GIB) == Ceiling(GIB, "--memory-budget", 18 * GIB)
     assert ceiling_of([machine(20)], 100 * GIB).limit == 18 * GIB
-    assert ceiling_of([machine(20)], 100 * GIB, working_set=12 * GIB).limit == 12 * GIB
+    assert ceiling_of([machine(20)], 100 * GIB, gpu_limit=12 * GIB).limit == 12 * GIB
 
 
 def test_what_other_programs_hold_lowers_the_ceiling_only_for_now():

@@ -159,6 +159,10 @@ class Flags:
     reserve: Annotated[
         int, flag("--reserve", "SIZE", "Memory that the RAM prompt cache leaves to running requests.", _size)
     ] = _DEFAULTS.reserve
+    wire: Annotated[
+        bool | None,
+        flag("--wire/--no-wire", None, "Wire Metal's memory. Default: only if iogpu.wired_limit_mb is raised."),
+    ] = None
     context: Annotated[
         int | None,
         flag("--context", "N", "Prompt plus reply. Default: what the model and the memory allow.", _int(2)),
@@ -240,7 +244,7 @@ class Flags:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def machine(self) -> Machine:
-        return Machine(self.memory_budget, self.shards, len(self.workers), self.replicas)
+        return Machine(self.memory_budget, self.shards, len(self.workers), self.replicas, self.home)
 
     def resolver(self, warn: Callable[[str], object] = lambda _: None) -> Resolver:
         return Resolver(self.home, self.machine(), warn)

@@ -47,7 +47,7 @@ def placement(
 def _preview(name: str, flags: Flags) -> list["Placement"]:
     import trio  # Imported here to keep --help quick.
 
-    from lungfish.cluster.nodes import survey
+    from lungfish.cluster.nodes import survey, this_node
     from lungfish.cluster.placement import Candidate, Configured, placements, runner_counts
     from lungfish.cluster.secret import secret_for
     from lungfish.cluster.split_choice import probe_splits
@@ -55,7 +55,7 @@ def _preview(name: str, flags: Flags) -> list["Placement"]:
     resolver = flags.resolver()
     model = resolver.find(name).override(flags.model_overrides)
     secret = secret_for(flags.workers, flags.secret_file, flags.home)
-    nodes = trio.run(survey, flags.memory_budget, flags.rdma, flags.workers, secret)
+    nodes = trio.run(survey, this_node(flags.memory_budget, flags.rdma, flags.home), flags.workers, secret)
     counts = runner_counts(nodes)
 
     @cache

@@ -56,7 +56,7 @@ def worker(
     flags = Flags.of_home(home, secret_file=secret_file, memory_budget=memory_budget, rdma=rdma)
     configure_logging(flags, "worker")
     secret_file = flags.secret_file or secret.own_secret_file(home)
-    node, folders = this_node(flags.memory_budget, flags.rdma), tuple(model or ())
+    node, folders = this_node(flags.memory_budget, flags.rdma, home), tuple(model or ())
     this_worker = Worker(node, home, secret.read_secret(secret_file), folders, flags.memory_budget, trust_remote_code)
     with listen(host, port) as listener, running_from_copy(home):
         host, port = listener.getsockname()[:2]

@@ -7,7 +7,7 @@ import structlog
 import trio
 
 from lungfish.cluster.device_slots import DeviceSlot, arrange, runners_on, sharding_problem, transport_of
-from lungfish.cluster.nodes import survey
+from lungfish.cluster.nodes import survey, this_node
 from lungfish.cluster.placement import context_on
 from lungfish.cluster.secret import secret_for
 from lungfish.cluster.split_choice import probe_splits, require_split
@@ -39,7 +39,7 @@ class LaunchPlan:
 
 
 async def place_replicas(settings: Settings, secret: bytes) -> list[list[DeviceSlot]]:
-    nodes = await survey(settings.memory_budget, settings.rdma, settings.workers, secret)
+    nodes = await survey(this_node(settings.memory_budget, settings.rdma, settings.home), settings.workers, secret)
     replicas = arrange(nodes, settings.replicas, settings.shards)
     if problem := sharding_problem(replicas):
         raise StartupError(f"--shards {settings.shards} cannot be used: {problem}. --replicas would work.")

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from pathlib import Path
 
 import trio
 
@@ -16,16 +17,16 @@ from lungfish.messages.worker import Device, FromWorker, Node, Survey, ToWorker
 TO_WORKER = End[ToWorker, FromWorker](peer="spare", receives=FromWorker)
 
 
-def this_node(budget: int | None, rdma: tuple[str, ...]) -> Node:
+def this_node(budget: int | None, rdma: tuple[str, ...], home: Path) -> Node:
     """Several GPUs in one machine are taken to be alike. Each runner measures its own."""
-    ceiling, gpus = machine_ceiling(budget).limit, visible_gpus()
+    ceiling, gpus = machine_ceiling(budget, home).limit, visible_gpus()
     devices = [Device(ceiling=ceiling, gpu=gpu) for gpu in gpus] if len(gpus) > 1 else [Device(ceiling=ceiling)]
     return Node(kind=device_kind(), devices=tuple(devices), rdma=rdma)
 
 
-async def survey(budget: int | None, rdma: tuple[str, ...], workers: tuple[str, ...], secret: bytes) -> list[Node]:
+async def survey(own: Node, workers: tuple[str, ...], secret: bytes) -> list[Node]:
     """This machine, then each worker, once however often it is named."""
-    own, others = this_node(budget, rdma), []
+    others = []
     for worker in {split_address(worker): worker for worker in workers}.values():
         try:
             node, own_address = await _ask(worker, secret)

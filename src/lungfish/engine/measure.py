@@ -12,13 +12,15 @@ import mlx.core as mx
 import psutil
 import structlog
 
+from lungfish import macos
 from lungfish.device import device_kind
 from lungfish.engine.arrays import on_cpu, require_memory
 from lungfish.engine.run_ahead import held_by_mlx, limit_run_ahead
 from lungfish.engine.state import State
+from lungfish.engine.wiring import wire
 from lungfish.errors import StartupError
 from lungfish.memory import malloc
-from lungfish.memory.ceiling import Ceiling, buffer_pool, ceiling_of, require_room
+from lungfish.memory.ceiling import Ceiling, Claim, buffer_pool, ceiling_of, mac_ceiling, require_room
 from lungfish.memory.pool import gpu_pool, host_pools
 from lungfish.messages.control import Share
 from lungfish.messages.footprint import Footprint
@@ -64,6 +66,7 @@ class Gauge:
         self._share = share
         self.device = "cpu" if on_cpu() else device_kind()
         self._process = psutil.Process()
+        self._claim: Claim | None = None
         self._half_slack = 0
         self._in_chunk = False
         self._planned_overhead = self._expected = 0
@@ -81,7 +84,8 @@ class Gauge:
             case "cpu":
                 return ceiling_of(host_pools(), budget)
             case "metal":
-                return ceiling_of(host_pools(), budget, int(mx.device_info()["max_recommended_working_set_size"]))
+                working_set = int(mx.device_info()["max_recommended_working_set_size"])
+                return mac_ceiling(macos.read_memory(), budget, working_set, self.resident(), self._claim)
             case "cuda":
                 info = mx.device_info()
                 return ceiling_of([gpu_pool(int(info["total_memory"]), int(info["free_memory"]))], budget)
@@ -130,12 +134,15 @@ class Gauge:
         One rank of a sharded model loads only its `part`.
         """
         weights = int(part * weights_size(spec.path, spec.adapter))
+        self._claim = Claim(weights)
         if wait and self._device_room() < weights <= self.limit - self.resident():
             log.warning(f"waiting for {format_size(weights)} of memory to load the weights")
             while self._device_room() < weights <= self.limit - self.resident():
                 time.sleep(_WAIT_INTERVAL)
         require_room(spec.name, weights, self.resident(), self.ceiling())
         self.require(weights, f"For its weights, {spec.name}")
+        self._claim = Claim(weights, granted=True)
+        wire(self.settings.wire, self.device, weights, self.limit)
         # Requests keep the other half.
         return max(0, min((self._device_room() - weights) // 2, self._share_left() - weights))
 

@@ -1,10 +1,14 @@
 """How much memory runners may use: a limit that never moves, and what the system can give right now."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
 
-from lungfish.device import device_kind, gpu_memory, metal_working_set
+from lungfish import macos
+from lungfish.device import device_kind, gpu_memory
 from lungfish.errors import StartupError, TooEarlyError
-from lungfish.memory.pool import Pool, gpu_pool, host_pools
+from lungfish.memory.pool import Pool, gpu_pool, host_pools, mac_pool
+from lungfish.memory.working_set import working_set
 from lungfish.sizes import format_size
 
 _MIB = 2**20
@@ -27,6 +31,13 @@ class Ceiling:
         return f"{step} {smaller}"
 
 
+class Claim(NamedTuple):
+    """A runner's weights, which it is about to load unless they are `granted`."""
+
+    weights: int
+    granted: bool = False
+
+
 def floor(total: int) -> int:
     """What is left free for everything else."""
     return min(total // 10, 5 * _GIB)
@@ -42,14 +53,31 @@ def interpreter_growth(device: str) -> int:
     return 12 * _MIB if device == "cpu" else 0
 
 
-def ceiling_of(pools: list[Pool], budget: int | None, working_set: int | None = None) -> Ceiling:
+def ceiling_of(pools: list[Pool], budget: int | None, gpu_limit: int | None = None) -> Ceiling:
     """Memory comes out of all `pools` at once. What other programs hold for the moment moves only `spare`."""
     limits = [(pool.total - floor(pool.total), pool.name) for pool in pools]
-    if working_set is not None:
-        limits.append((working_set, "the GPU's working set"))
+    if gpu_limit is not None:
+        limits.append((gpu_limit, "the GPU's working set"))
     if budget is not None:
         limits.append((budget, "--memory-budget"))
     return Ceiling(*min(limits), spare=min(pool.available - floor(pool.total) for pool in pools))
+
+
+def mac_ceiling(
+    memory: macos.MacMemory, budget: int | None, gpu_limit: int, resident: int = 0, claim: Claim | None = None
+) -> Ceiling:
+    """macOS makes room by paging idle programs out, which no figure foretells. So its pressure level decides.
+
+    At normal pressure a claim is met, with room for requests. Once granted, it keeps half of that under a warning.
+    """
+    ceiling = ceiling_of([mac_pool(memory, resident)], budget, gpu_limit)
+    if claim and memory.pressure == "normal":
+        assured = claim.weights + 2 * floor(memory.total)
+    elif claim and claim.granted and memory.pressure == "warning":
+        assured = claim.weights + floor(memory.total)
+    else:
+        return ceiling
+    return replace(ceiling, spare=max(ceiling.spare, assured - resident))
 
 
 def require_room(model: str, weights: int, resident: int, ceiling: Ceiling) -> None:
@@ -68,10 +96,12 @@ def require_room(model: str, weights: int, resident: int, ceiling: Ceiling) -> N
     )
 
 
-def machine_ceiling(budget: int | None = None) -> Ceiling:
+def machine_ceiling(budget: int | None = None, home: Path | None = None) -> Ceiling:
     """The ceiling that a runner would find on this machine, without the seconds that importing MLX takes."""
     kind = device_kind()
     if kind == "cuda" and (memory := gpu_memory()):
         return ceiling_of([gpu_pool(*memory)], budget)
-    pools = host_pools()
-    return ceiling_of(pools, budget, metal_working_set(pools[0].total) if kind == "metal" else None)
+    if kind == "metal":
+        mac = macos.read_memory()
+        return mac_ceiling(mac, budget, working_set(mac.total, home))
+    return ceiling_of(host_pools(), budget)

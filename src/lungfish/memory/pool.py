@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 import psutil
 
+from lungfish.macos import MacMemory
+
+_COMPRESSIBLE = 0.5  # What macOS gains by compressing other programs' memory.
+
 
 class Pool(NamedTuple):
     name: str
@@ -34,6 +38,18 @@ _V2 = _Version("sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current",
 def host_pools() -> list[Pool]:
     memory = psutil.virtual_memory()
     return [Pool("this machine's memory", memory.total, memory.available), *container_pools(Path("/"), memory.total)]
+
+
+def mac_pool(memory: MacMemory, ours: int = 0) -> Pool:
+    """psutil counts free and inactive pages, but macOS keeps about half of all pages inactive whatever they hold."""
+    available = memory.free + memory.purgeable
+    if memory.pressure != "critical":
+        available += memory.file_backed
+    if memory.pressure == "normal":
+        # Our buffers are wired while the GPU uses them, and otherwise anonymous.
+        others = memory.anonymous - memory.purgeable - max(0, ours - memory.wired)
+        available += int(_COMPRESSIBLE * max(0, others))
+    return Pool("this machine's memory", memory.total, available)
 
 
 def gpu_pool(total: int, free: int) -> Pool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
+from pathlib import Path
 
 from lungfish.device import DeviceKind, device_kind, visible_gpus
 from lungfish.memory.ceiling import Ceiling, machine_ceiling
@@ -40,6 +41,7 @@ class Machine:
     shards: int = 1
     workers: int = 0  # Each is taken to be like this machine.
     replicas: int = 1
+    home: Path | None = None  # Where what is slow to find out is kept.
 
     @cached_property
     def device(self) -> DeviceKind:
@@ -47,7 +49,7 @@ class Machine:
 
     @cached_property
     def ceiling(self) -> Ceiling:
-        return machine_ceiling(self.budget)
+        return machine_ceiling(self.budget, self.home)
 
     @cached_property
     def limit(self) -> int:
