@@ -8,6 +8,7 @@ from lungfish.messages.admission import TO_ADMISSION
 from lungfish.messages.control import Accept, ActorList, HandedOver, HandOver
 from lungfish.messages.scheduler import TO_SCHEDULER
 from lungfish.supervision.actor import Actor
+from lungfish.supervision.awake import stay_awake_while
 
 
 async def main(actor: Actor) -> None:
@@ -37,6 +38,7 @@ async def main(actor: Actor) -> None:
         nursery.start_soon(actor.serve, TO_SCHEDULER, front.scheduler.attach)
         nursery.start_soon(hear_supervisor)
         nursery.start_soon(front.warm_up)
+        nursery.start_soon(stay_awake_while, lambda: front.busy)
         actor.ready()
         await actor.draining.wait()
         await server.drain()

@@ -20,6 +20,7 @@ from lungfish.messages.runner import TO_SCHEDULER, Command, Report
 from lungfish.model_files import stamped
 from lungfish.settings import Settings
 from lungfish.supervision.actor import Actor
+from lungfish.supervision.awake import stay_awake_while
 
 if TYPE_CHECKING:
     from lungfish.engine.commands import Engine
@@ -63,6 +64,8 @@ async def main(actor: Actor) -> None:
         thread.drive(lockstep or engine.loop)
         whole.start_soon(actor.serve, TO_PERSISTENCE, serve_persistence)
         whole.start_soon(actor.serve, TO_SCHEDULER, serve_scheduler)
+        if order.node:  # A worker has no front to do this.
+            whole.start_soon(stay_awake_while, lambda: bool(engine.loop.sequences))
         actor.ready()
 
 

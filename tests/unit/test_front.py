@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import httpx
 import trio
+import trio.testing
 
 from lungfish.api import server, writer
 from lungfish.api.server import HttpServer
@@ -218,6 +219,20 @@ async def test_a_gap_in_the_tokens_is_an_error_and_not_a_shorter_text(rig):
         say(link, id, 1, "b", end=True)
         assert await anext(link) == Cancel(id=id)
         assert (await call.result()).status_code == 500
+
+
+@with_rig
+async def test_the_front_is_busy_only_while_a_request_is_in_progress(rig):
+    rig.admit_everything()
+    async with rig.scheduler() as link:
+        assert not rig.front.busy
+        call = rig.post(CHAT)
+        id = await accept(link)
+        assert rig.front.busy
+        say(link, id, 0, "a", end=True)
+        await call.result()
+        await trio.testing.wait_all_tasks_blocked()
+        assert not rig.front.busy
 
 
 @with_rig

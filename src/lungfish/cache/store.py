@@ -9,6 +9,7 @@ from pathlib import Path
 
 import structlog
 
+from lungfish import macos
 from lungfish.cache import files
 from lungfish.cache.folder import SetupFolder
 from lungfish.cache.format import encode_header, read_entry
@@ -117,6 +118,8 @@ class Store:
         with ExitStack() as stack:
             try:
                 files.make_private(self._root)
+                if macos.is_mac():
+                    macos.exclude_from_backups(self._root)
                 stack.enter_context(files.locked(self._root, timeout))
             finally:
                 self._refresh(closely)  # What cannot be changed can still be read.

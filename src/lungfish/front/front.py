@@ -36,6 +36,10 @@ class Front:
         self._vocabularies = PerModel(Vocabulary.load)
         self._on_stop: set[Callable[[], None]] = set()  # One for each request in progress.
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._on_stop)
+
     def update_actors(self, listed: ActorList) -> None:
         self.actors = listed.actors
         self.admission.follow(listed)

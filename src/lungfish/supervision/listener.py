@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterable
 from contextlib import suppress
 
+from lungfish import macos
 from lungfish.errors import StartupError, TooEarlyError
 from lungfish.settings import Settings
 
@@ -53,6 +54,8 @@ def listen(host: str, port: int) -> socket.socket:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         # Clients given a name such as localhost all try IPv4, and only some try IPv6.
         family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        if port and macos.is_mac():
+            _refuse_overlap(family, str(address[0]), port)
         return socket.create_server(address, family=family, backlog=BACKLOG)
     except UnicodeError as error:
         raise StartupError(f"{host!r} is not a host name or address. Check --host.") from error
@@ -62,6 +65,23 @@ def listen(host: str, port: int) -> socket.socket:
         # At boot, an interface may get its address after the server has started.
         kind = TooEarlyError if error.errno == errno.EADDRNOTAVAIL else StartupError
         raise kind(f"Cannot listen on {host!r} port {port}: {error.strerror}. Check --host and --port.") from error
+
+
+def _refuse_overlap(family: socket.AddressFamily, host: str, port: int) -> None:
+    """With SO_REUSEADDR, which a quick restart needs, macOS lets one address and the wildcard share a port.
+
+    One of the two programs would lose its clients to the other. Binding the same address twice does fail.
+    """
+    wildcard, loopback = ("0.0.0.0", "127.0.0.1") if family == socket.AF_INET else ("::", "::1")
+    with socket.socket(family) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if family == socket.AF_INET6:
+            probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        try:
+            probe.bind((loopback if host == wildcard else wildcard, port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise
 
 
 def is_loopback(listener: socket.socket) -> bool:

@@ -11,9 +11,10 @@ from multiprocessing.process import BaseProcess
 import psutil
 import trio
 
+from lungfish import macos
 from lungfish.build import build_id
 from lungfish.link import Link, open_link, socket_pair
-from lungfish.messages.control import FromChild, Heartbeat, Kept, Stalled, ToChild, Wire, Wired
+from lungfish.messages.control import FromChild, Heartbeat, Kept, Ready, Stalled, StandingBy, ToChild, Wire, Wired
 from lungfish.messages.ends import ActorName, End, Role
 from lungfish.settings import Settings
 from lungfish.supervision.actor import run_child
@@ -37,6 +38,7 @@ class LocalChild(Child):
         # macOS may discard a socket that is closed while in transit, so each is kept until the child has it.
         self._in_transit: deque[socket.socket] = deque()
         self._cpu_seconds = 0.0
+        self._importing = True
 
     def send(self, message: ToChild) -> None:
         self._link.send(message)
@@ -73,6 +75,7 @@ class LocalChild(Child):
                     case _:
                         if isinstance(message, Heartbeat):
                             detector.heard()
+                        self._importing &= not isinstance(message, Ready | StandingBy)
                         self._on_message(message)
             nursery.cancel_scope.cancel()
         # Killing it now would hide its own exit status, and perhaps its traceback.
@@ -90,7 +93,11 @@ class LocalChild(Child):
             process = psutil.Process(self.pid)
             times = process.cpu_times()
             before, self._cpu_seconds = self._cpu_seconds, times.user + times.system
-            return self._cpu_seconds > before or process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+            if self._cpu_seconds > before:
+                return True
+            # macOS calls a blocked process running too. That excuses only imports, which may wait for its malware scan.
+            if self._importing or not macos.is_mac():
+                return process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
         return False
 
     async def _exit_status(self) -> int:
