@@ -68,6 +68,7 @@ class Settings(Message):
     secret_file: Path | None = None
     rdma: tuple[str, ...] = ()
     speculation: bool = True
+    kernels: bool = True  # Whether Lungfish's own are used, on a device that has any.
     idle_timeout: float | None = None  # Seconds after which an idle model's runners are stopped.
     heartbeat: float = 1.0
     drain_timeout: float = 10.0

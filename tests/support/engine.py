@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +17,7 @@ from lungfish.engine.backends import Backend
 from lungfish.engine.backends.cpu import native, tuning
 from lungfish.engine.backends.cpu.program import CpuProgram
 from lungfish.engine.commands import Engine
+from lungfish.engine.forward import timing
 from lungfish.engine.loading import prepare
 from lungfish.engine.sampling import sample_on_host
 from lungfish.messages.job import Job, Sampling
@@ -28,7 +30,7 @@ _HOMES = tempfile.TemporaryDirectory()
 
 
 class PlainBackend(Backend):
-    """MLX as it comes, which is what a Mac runs."""
+    """mlx-lm's code on MLX as it comes."""
 
     device = "cpu"
     compute_path = "plain"
@@ -52,6 +54,13 @@ class TunedBackend(PlainBackend):
         return sample_on_host(*arguments)
 
 
+class MlxOpsBackend(PlainBackend):
+    """The fast path on MLX's own ops, which is what a Mac runs."""
+
+    compute_path = "MLX's ops"
+    mlx_ops = True
+
+
 @cache
 def fastest_kernels():
     if not native.usable_builds() or mx.default_device().type != mx.cpu:
@@ -62,7 +71,8 @@ def fastest_kernels():
 @cache
 def prepared(path, backend=PlainBackend, **spec):
     spec = ModelSpec(name="tiny", path=path, **spec)
-    return prepare(spec, Settings(model=spec, home=Path(tempfile.mkdtemp(dir=_HOMES.name))), backend())
+    with patch.object(timing, "speed_ups", return_value={}):  # No clock decides what a test runs on.
+        return prepare(spec, Settings(model=spec, home=Path(tempfile.mkdtemp(dir=_HOMES.name))), backend())
 
 
 def text(length, seed=0):

@@ -95,6 +95,11 @@ _SHAPES = {
 }
 KINDS = tuple(_SHAPES)
 DESCRIBED = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe")  # These have a reader, and so a tuned path.
+_FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+LIFELIKE = {
+    "qwen3": _FEW_HEADS | {"head_dim": 128},
+    "qwen3_5": _FEW_HEADS | {"head_dim": 256, "linear_key_head_dim": 128, "linear_num_key_heads": 1},
+}
 _WRITES_RESIDUAL = ("o_proj", "out_proj", "down_proj", "fc2", "per_layer_projection")
 
 
@@ -104,11 +109,15 @@ def tiny_model(kind="llama", *, seed=0, **config):
     return _cached(kind, [seed, config], lambda folder: _build_model(folder, config, seed))
 
 
-def quantised_model(kind="llama", *, bits=4, group_size=32, **config):
+def quantised_model(kind="llama", *, bits=4, group_size=32, dtype="float32", **config):
     source = tiny_model(kind, **config)
-    return _cached(
-        f"{kind}-{bits}bit", [source.name, group_size], lambda folder: _quantise(folder, source, bits, group_size)
-    )
+    form = bits, group_size, dtype
+    return _cached(f"{kind}-{bits}bit", [source.name, *form], lambda folder: _quantise(folder, source, *form))
+
+
+def lifelike_model(kind):
+    """4-bit and bfloat16, with heads of a real size. Only such models reach a GPU's fused attention kernels."""
+    return quantised_model(kind, group_size=64, dtype="bfloat16", **LIFELIKE[kind])
 
 
 def wordy_model(kind="llama", **config):
@@ -210,13 +219,15 @@ def _calibrated_head(model, weights, name):
     return mx.where(printable, 3 * head, bias_channel * (-30 / bias))
 
 
-def _quantise(folder, source, bits, group_size):
+def _quantise(folder, source, bits, group_size, dtype):
     import mlx.core as mx
     from mlx.utils import tree_flatten
     from mlx_lm.utils import load_model, quantize_model
 
     shutil.copytree(source, folder, dirs_exist_ok=True)
-    model, config = quantize_model(*load_model(source), group_size, bits)
+    model, config = load_model(source)
+    model.set_dtype(getattr(mx, dtype))
+    model, config = quantize_model(model, config | {"dtype": dtype}, group_size, bits)
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())), {"format": "mlx"})
     (folder / "config.json").write_text(json.dumps(config))
 

@@ -162,7 +162,9 @@ def test_a_back_ends_ops_are_used_only_if_they_agree_and_a_pass_holds_for_one_bu
     loaded = prepared(tiny_model("qwen3_5"), TunedBackend)
 
     def steps(backend):
-        return choose_forward(loaded.model, loaded.layout, backend, checker_of(loaded.model), tmp_path).steps
+        return choose_forward(
+            loaded.model, loaded.layout, backend, checker_of(loaded.model), tmp_path, 999, 2**30
+        ).steps
 
     with capture_logs() as logs:
         assert steps(SwapsQueriesNorm()) == "batched"

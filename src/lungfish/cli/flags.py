@@ -187,6 +187,9 @@ class Flags:
     speculation: Annotated[
         bool, flag("--speculation/--no-speculation", None, "Guess tokens ahead, and check them in one step.")
     ] = _DEFAULTS.speculation
+    kernels: Annotated[
+        bool, flag("--kernels/--no-kernels", None, "Use Lungfish's own kernels, or else only MLX's ops.")
+    ] = _DEFAULTS.kernels
     trust_remote_code: Annotated[
         bool | None,
         flag("--trust-remote-code/--no-trust-remote-code", None, "Run Python code that comes with the model."),

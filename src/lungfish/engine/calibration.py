@@ -120,7 +120,7 @@ class WarmUp:
             self._prefill(large, far),
         ]
         # Attention, dense layers and the CPU's own ops cost the same for each token. MLX's windows and scans do not.
-        straight = self._device == "cpu" and (self.forward.steps == "fast" or self.layout.reuse == "anywhere")
+        straight = self._device == "cpu" and (self.forward.in_place or self.layout.reuse == "anywhere")
         for chunk in [] if straight else others:
             so_far = fit_prefill(shapes, self.prefills, straight)
             end = near + chunk
@@ -150,12 +150,13 @@ class WarmUp:
         ahead = min(2 * max(1, self._limited_layers), _LAYERS_AHEAD[self._device])
         footprint = footprint.model_copy(update={"layers_ahead": ahead})
         row = mx.float32.size * self.vocabulary
+        each = max(_SAMPLING_COPIES * row, self.forward.moved_per_sequence)
         if not self.gauge.settings.speculation:
-            return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row, drafts=0)
+            return fit_decode(footprint, self.decodes, each, drafts=0)
         # State that cannot keep a part of a step is kept from before a draft, in case the draft is wrong.
         kept = 0 if self.layout.commits_part else footprint.snapshot
         drafts = MIN_CHUNK * _DRAFT_COPIES[self._device] * row
-        return fit_decode(footprint, self.decodes, _SAMPLING_COPIES * row + kept, drafts)
+        return fit_decode(footprint, self.decodes, each + kept, drafts)
 
     def _state_footprint(self) -> Footprint:
         layers = self.layout.new_state().layers
@@ -215,7 +216,7 @@ class WarmUp:
         state.reserve(context + room_for)
         if not self.layout.opaque:
             state.invent(context)
-            if self.forward.steps == "fast":
+            if self.forward.in_place:
                 state.buffers()  # The first use copies the state, which later steps do not.
         while missing := min(PROBE_CHUNKS["cpu"][0], context - state.computed):
             mx.eval(self.forward(Batch.of([(state, self._tokens(missing))], wants_logits=False)).state)

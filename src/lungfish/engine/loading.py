@@ -14,9 +14,11 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from lungfish.engine import patches, startup_cache
 from lungfish.engine.backends import Backend
+from lungfish.engine.backends.mlx_ops import MlxForward
 from lungfish.engine.calibration import WarmUp, measure_footprint
 from lungfish.engine.distributed import RankGroup
 from lungfish.engine.errors import UnsupportedError
+from lungfish.engine.forward import timing
 from lungfish.engine.forward.batch import Forward
 from lungfish.engine.forward.batched import BatchedForward
 from lungfish.engine.forward.checking import Checker
@@ -93,7 +95,8 @@ def examine(
     longest_probe = layout.positions or max(limit, _SHORTEST_PROBE)
     gauge.require(logits_at_start(vocabulary), f"To be checked beside its weights, {spec.name}")
     checker = Checker(model, layout, vocabulary, dtype, longest_probe, gauge.room())
-    forward = adapt(choose_forward(model, layout, backend, checker, gauge.settings.home / "checked" / setup))
+    passed = gauge.settings.home / "checked" / setup
+    forward = adapt(choose_forward(model, layout, backend, checker, passed, longest_probe, gauge.room()))
     del checker
     warm_up(backend.sample, vocabulary, dtype)
     footprint = measure_footprint(
@@ -108,8 +111,13 @@ def examine(
     return LoadedModel(spec, model, backend, gauge, layout, setup, forward, footprint, vocabulary, dtype, limit, shard)
 
 
-def choose_forward(model: nn.Module, layout: Layout, backend: Backend, checker: Checker, passed: Path) -> Forward:
-    """A check that passes leaves a record in the folder `passed`, so that a restarted runner need not repeat it."""
+def choose_forward(
+    model: nn.Module, layout: Layout, backend: Backend, checker: Checker, passed: Path, limit: int, room: int
+) -> Forward:
+    """A check that passes, and a timing, leave a record in the folder `passed`, so that no later start repeats them.
+
+    No sequence in a timing passes `limit` tokens, and nothing here takes more than `room` bytes.
+    """
 
     def flaw_of(name: str, forward: Forward) -> str | None:
         if startup_cache.load(passed / name, backend.conditions()):
@@ -121,20 +129,33 @@ def choose_forward(model: nn.Module, layout: Layout, backend: Backend, checker: 
             startup_cache.store(passed / name, backend.conditions(), "passed")
         return flaw
 
-    try:
-        tuned = TunedForward(model, layout, backend.program)
-    except UnsupportedError as reason:
-        log.info("this model runs on mlx-lm's code", reason=str(reason))
-    else:
-        if not (flaw := flaw_of("fast", tuned)):
-            return tuned
-        del tuned
-        log.warning("the device's own ops disagree with mlx-lm on this model, so its code is used", reason=flaw)
-    for name, wide in (("wide", True), ("batched", False)):
-        if not (flaw := flaw_of(name, batched := BatchedForward(model, wide))):
-            return batched
-    log.warning("this model cannot be batched, so its sequences take their steps one at a time", reason=flaw)
-    return PlainForward(model)
+    def on_mlx_lm() -> Forward:
+        for name, wide in (("wide", True), ("batched", False)):
+            if not (flaw := flaw_of(name, batched := BatchedForward(model, wide))):
+                return batched
+        log.warning("this model cannot be batched, so its sequences take their steps one at a time", reason=flaw)
+        return PlainForward(model)
+
+    # Lungfish's kernels are known to be faster. Whether fewer of MLX's ops are depends on the device.
+    timed = startup_cache.load(passed / "timed", backend.conditions()) if backend.mlx_ops else {}
+    if not timing.loses(timed or {}):
+        try:
+            fast = MlxForward(model, layout, room) if backend.mlx_ops else TunedForward(model, layout, backend.program)
+        except UnsupportedError as reason:
+            log.info("this model runs on mlx-lm's code", reason=str(reason))
+            return on_mlx_lm()
+        if flaw := flaw_of("fast", fast):
+            del fast
+            log.warning("the device's own ops disagree with mlx-lm on this model, so its code is used", reason=flaw)
+            return on_mlx_lm()
+        if timed is None:
+            timed = timing.speed_ups(fast, on_mlx_lm(), layout, backend.pipelined, limit, room)
+            startup_cache.store(passed / "timed", backend.conditions(), timed)
+            log.info("timed the fast path against mlx-lm's code", speed_ups=timed)
+        if not timing.loses(timed):
+            return fast
+    log.info("this model runs on mlx-lm's code", reason="it was the faster at the first start", speed_ups=timed)
+    return on_mlx_lm()
 
 
 def _table_positions(model: nn.Module, limit: int, vocabulary: int) -> int | None:

@@ -194,6 +194,12 @@ def around_layers(model: nn.Module, hook: LayerHook) -> Iterator[None]:
             recast(layer, kind)
 
 
+def as_layer(arguments: list[Any], run: Callable[[], mx.array]) -> mx.array:
+    """Runs what takes the place of one of mlx-lm's layers, inside any hook that is around those."""
+    result: mx.array = _hooks[-1](arguments, run) if _hooks else run()
+    return result
+
+
 def periods_of(rope: nn.Module) -> mx.array:
     """The inverse of a scaled RoPE's frequencies, which has no public name."""
     periods: mx.array = rope._freqs

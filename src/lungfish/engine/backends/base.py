@@ -27,6 +27,7 @@ class Backend:
     device: str  # The same for runners that share memory.
     compute_path: str  # For the log and /status. It is final once `tune` has run.
     pipelined: bool = False  # Whether it pays to queue the next step with `async_eval` before reading this one.
+    mlx_ops: bool = False  # Whether its fast path is on MLX's own ops, and not a `program`.
     report_seconds: float = 0.03  # Steps within this time share a report. It is about two frames of a display.
 
     def conditions(self) -> str:

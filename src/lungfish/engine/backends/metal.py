@@ -7,3 +7,4 @@ class MetalBackend(Backend):
     device = "metal"
     compute_path = "Metal, pipelined decode"
     pipelined = True
+    mlx_ops = True

@@ -60,6 +60,8 @@ class Output:
 class Forward(ABC):
     steps: Steps
     ragged = False  # Whether rows of unequal lengths share a pass over the weights.
+    in_place = False  # Whether it writes to `State.buffers`, unseen by MLX.
+    moved_per_sequence = 0  # The bytes that it may hold twice between two steps, as it rearranges their state.
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Output:
         """Begins a step in each row's state, which the caller commits."""

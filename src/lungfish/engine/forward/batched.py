@@ -50,7 +50,7 @@ class BatchedForward(PlainForward):
         logits = self._call(mx.unflatten(batch.inputs, 0, (len(caches), length)), layers, tap)
         for stack in self._stacks.values():
             stack.hand_out()
-        return Output(logits, None, [array for row in batch.rows for array in row.state.snapshot_arrays()])
+        return Output(logits, None, [array for row in batch.rows for array in row.state.side_arrays()])
 
     def separate(self) -> None:
         """Gives each sequence its own recurrent state, where it had a view that keeps the whole batch's alive."""

@@ -25,8 +25,8 @@ class PlainForward(Forward):
         logits, state = [], []
         for row, span in batch.spans():
             own = self._call(batch.inputs[span][None], row.state.caches(), tap, span.start)
-            # Logits depend on all full-attention KV. Without them, evaluating the state spares the vocabulary head.
-            state += row.state.snapshot_arrays() if row.wants_logits else row.state.arrays()
+            # Without logits, evaluating the state spares the vocabulary head.
+            state += row.state.side_arrays() if row.wants_logits else row.state.arrays()
             if row.wants_logits:
                 logits.append(own)
         return Output(joined(logits) if logits else None, None, state)

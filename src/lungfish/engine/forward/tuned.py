@@ -35,6 +35,7 @@ class Program(Protocol):
 class TunedForward(Forward):
     steps = "fast"
     ragged = True
+    in_place = True
 
     def __init__(self, model: nn.Module, layout: Layout, program_for: Callable[[Decoder], Program]) -> None:
         """Raises UnsupportedError."""
@@ -42,7 +43,8 @@ class TunedForward(Forward):
         if layout.quantised_layers:
             raise UnsupportedError("quantised KV has no op")
         self._program = program_for(self._decoder)
-        if misfit := self._misfit([layer.like for layer in layout.new_state().layers], capacity=0):
+        likes = [layer.like for layer in layout.new_state().layers]
+        if misfit := misfit_of(self._decoder, likes, 0, self._program.dtype):
             raise UnsupportedError(misfit)
         self._checked: WeakSet[Buffers] = WeakSet()
 
@@ -86,15 +88,17 @@ class TunedForward(Forward):
     def _check(self, row: Row) -> None:
         buffers = row.state.buffers()
         if buffers not in self._checked:
-            if misfit := self._misfit(buffers.layers, buffers.capacity):
+            if misfit := misfit_of(self._decoder, buffers.layers, buffers.capacity, self._program.dtype):
                 raise ValueError(f"A sequence's state does not fit the model: {misfit}.")
             self._checked.add(buffers)
 
-    def _misfit(self, layers: list[list[mx.array]], capacity: int) -> str | None:
-        if len(layers) != len(self._decoder.layers):
-            return f"it has {len(layers)} layers, not {len(self._decoder.layers)}"
-        for layer, arrays in zip(self._decoder.layers, layers, strict=True):
-            found = [(array.shape, array.dtype) for array in arrays]
-            if found != (wanted := layer.mixer.state(capacity, self._program.dtype)):
-                return f"a layer keeps {found}, and its op takes {wanted}"
-        return None
+
+def misfit_of(decoder: Decoder, layers: list[list[mx.array]], capacity: int, dtype: mx.Dtype) -> str | None:
+    """How each layer's arrays of state differ from what its op takes, if they do."""
+    if len(layers) != len(decoder.layers):
+        return f"it has {len(layers)} layers, not {len(decoder.layers)}"
+    for layer, arrays in zip(decoder.layers, layers, strict=True):
+        found = [(array.shape, array.dtype) for array in arrays]
+        if found != (wanted := layer.mixer.state(capacity, dtype)):
+            return f"a layer keeps {found}, and its op takes {wanted}"
+    return None

@@ -6,7 +6,7 @@ subclass `KVState` or `LayerState`, set `cache_class`, write `size` and `invent`
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
@@ -27,6 +27,16 @@ class Size:
     window: int | None = None  # The most tokens that are kept.
 
 
+class Borrower(Protocol):
+    """What holds a layer's arrays in its place, as a `Stack` does."""
+
+    def hand_out(self) -> None:
+        """Has the layer `hold` views of them."""
+
+    def separate(self) -> None:
+        """Has it `hold` arrays of its own."""
+
+
 class LayerState:
     """`like` are arrays of the shapes and types that the cache holds. They are never evaluated."""
 
@@ -35,8 +45,15 @@ class LayerState:
     opaque: ClassVar[bool] = False  # If so it cannot `invent`, and its growth and its snapshots are tested at start-up.
 
     def __init__(self, cache: Cache, like: list[Any]) -> None:
-        self.cache = cache
+        self._cache = cache
         self.like = like
+        self._borrower: Borrower | None = None
+
+    @property
+    def cache(self) -> Cache:
+        if self._borrower:
+            self._borrower.hand_out()
+        return self._cache
 
     @classmethod
     def wraps(cls, traced: Cache, tokens: int) -> bool:
@@ -56,7 +73,7 @@ class LayerState:
     @property
     def recurrent(self) -> bool:
         """If so, a batch stacks the sequences' arrays, and the layer's scratch does not grow with the context."""
-        return isinstance(self.cache, ArraysCache)
+        return isinstance(self._cache, ArraysCache)
 
     def arrays(self) -> list[mx.array]:
         return list(arrays_in(vars(self.cache) if hasattr(self.cache, "__dict__") else self.cache.state))
@@ -97,6 +114,26 @@ class LayerState:
     def mark_shared(self) -> None:
         """Others may refer to its arrays from now on."""
 
+    def held(self) -> list[mx.array]:
+        """Needed only for a step on MLX's ops, which gives their successors to `hold`."""
+        raise NotImplementedError
+
+    def hold(self, arrays: list[mx.array]) -> None:
+        raise NotImplementedError
+
+    def lend(self, borrower: Borrower) -> None:
+        """Lets go of its arrays. It asks the borrower for them whenever its cache is used."""
+        self._borrower = borrower
+        self.hold([])
+
+    def end_loan(self) -> None:
+        self._borrower = None
+
+    def recall(self) -> None:
+        """Afterwards its arrays are its own."""
+        if self._borrower:
+            self._borrower.separate()
+
     def _attributes(self) -> dict[str, Any]:
         """What a snapshot holds. Override it to leave out what the model will not read again."""
         return dict(vars(self.cache))
@@ -129,8 +166,9 @@ class FullKV(KVState):
 
     def reserve(self, capacity: int) -> None:
         """Makes room for that many tokens in all."""
-        old = self.arrays()
-        if (missing := capacity - kv.length(old)) > 0:
+        if (missing := capacity - kv.length(self.arrays())) > 0:
+            self.recall()
+            old = self.arrays()
             self.fill([old] if old else [], missing)
             # Waiting frees the old buffers before the next layer grows. A GPU makes the first ones in the first step.
             wait = bool(old) or on_cpu()
@@ -143,13 +181,19 @@ class FullKV(KVState):
         kv.install(self.cache, kv.join([*parts, kv.blank(self.like, spare)] if spare else parts))
 
     def commit(self, position: int) -> None:
-        self.cache.offset = position
+        self._cache.offset = position
 
     def invent(self, position: int, make: Make) -> None:
         kv.install(self.cache, kv.blank(self.like, kv.length(self.arrays()), make))
 
     def writable(self) -> list[mx.array]:
         return self.arrays()
+
+    def held(self) -> list[mx.array]:
+        return self.arrays()
+
+    def hold(self, arrays: list[mx.array]) -> None:
+        self._cache.keys, self._cache.values = arrays or (None, None)
 
 
 class Window(KVState):
@@ -201,6 +245,13 @@ class Recurrent(LayerState):
 
     def mark_shared(self) -> None:
         self._shared = True
+
+    def held(self) -> list[mx.array]:
+        pairs = zip(self.cache.cache, self.like, strict=True)
+        return [mx.zeros(like.shape, like.dtype) if array is None else array for array, like in pairs]
+
+    def hold(self, arrays: list[mx.array]) -> None:
+        self._cache.cache = list(arrays) or [None] * len(self.like)
 
 
 class Opaque(LayerState):

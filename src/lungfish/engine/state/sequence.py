@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from lungfish.engine.arrays import require_memory
 from lungfish.engine.state import kv
-from lungfish.engine.state.kinds import FullKV, LayerState
+from lungfish.engine.state.kinds import FullKV, KVState, LayerState
 from lungfish.engine.state.kv import Cache, Make
 from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.entry import whole_blocks
@@ -47,6 +47,8 @@ class State:
 
     def caches(self) -> list[Cache]:
         """As mlx-lm's model takes them."""
+        for layer in self.layers:
+            layer.recall()
         self._mark_shared()
         return self._caches
 
@@ -65,6 +67,14 @@ class State:
     def snapshot_arrays(self) -> list[mx.array]:
         """Those of the layers that need snapshots."""
         return [array for layer in self._snapshotted for array in layer.arrays()]
+
+    def side_arrays(self) -> list[mx.array]:
+        """Those that a step's logits may not depend on, and so have to be evaluated beside them.
+
+        KV is never among them. A device holds what an evaluation names until all of it has run, so the next step,
+        which is queued before then, would have to copy the buffer to append to it.
+        """
+        return [array for layer in self._snapshotted if not isinstance(layer, KVState) for array in layer.arrays()]
 
     def reserve(self, tokens: int) -> None:
         """Grows the KV buffers to the first block boundary that holds `tokens`. Only one layer is ever held twice."""

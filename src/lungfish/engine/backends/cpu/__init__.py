@@ -46,8 +46,9 @@ class CpuBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         self._tuned = False
         self._kernels: native.Kernels | None = None
+        self.mlx_ops = not settings.kernels
         self._shortfall = shortfall()
-        if not self._shortfall:
+        if settings.kernels and not self._shortfall:
             try:
                 self._kernels = native.load(next(iter(native.usable_builds())), native.thread_count(settings.replicas))
             except (ImportError, OSError, AttributeError) as error:
@@ -59,7 +60,15 @@ class CpuBackend(Backend):
     def tune(self, model: nn.Module, room_bytes: int) -> None:
         from lungfish.engine.backends.cpu import mixing, tuning
 
-        if not self._kernels:
+        if self.mlx_ops:
+            if (growth := tuning.growth(model, native=False)) <= room_bytes:
+                self._widen(model)  # The kernels compute in float32, and the prompt cache keeps precisions apart.
+            else:
+                log.warning(
+                    f"Computing in float32 adds {format_size(growth)} to the weights and there is room for "
+                    f"{format_size(room_bytes)}, so the prompt cache that the kernels wrote is not used. {_MAKE_ROOM}"
+                )
+        elif not self._kernels:
             log.warning(self._shortfall)
         elif (growth := tuning.growth(model)) > room_bytes:
             log.warning(
@@ -77,8 +86,13 @@ class CpuBackend(Backend):
                     f"MLX runs this model's experts on a CPU only in float32, which adds {format_size(growth)} to "
                     f"the weights, and there is room for {format_size(room_bytes)}. {_MAKE_ROOM}"
                 )
-            tuning.widen(model, native=False)
-            self.compute_path = "float32, stock MLX"
+            self._widen(model)
+
+    def _widen(self, model: nn.Module) -> None:
+        from lungfish.engine.backends.cpu import tuning
+
+        tuning.widen(model, native=False)
+        self.compute_path = "float32, stock MLX"
 
     def program(self, decoder: Decoder) -> Program:
         if not (self._kernels and self._tuned):

@@ -51,6 +51,10 @@ class CudaBackend(Backend):
                 f"pip install --force-reinstall --no-deps mlx-cuda-13=={metadata.version('mlx')}"
             )
         self._driver: Driver | None = None
+        self._shortfall = "the kernels are turned off"
+        if not settings.kernels:
+            self.mlx_ops, self.compute_path = True, "cuda, MLX's own ops"
+            return
         try:
             driver = Driver(kernel_folder / "lungfish")
             self._sampler = Sampler(driver)

@@ -1,0 +1,78 @@
+"""An attention layer: pure functions before and after, and between them the part that changes shape at every step."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import mlx.core as mx
+import numpy as np
+
+from lungfish.engine.architecture.layers import Attention
+from lungfish.engine.arrays import joined
+from lungfish.engine.backends.mlx_ops.products import Projections, normed, product
+from lungfish.engine.state.kinds import LayerState
+from lungfish.engine.state.stack import Stack
+
+
+class Span:
+    """Where one step writes and reads in the KV of sequences that are stacked, or of one. All layers share it."""
+
+    def __init__(self, starts: Sequence[int], length: int) -> None:
+        self.count = len(starts)
+        self.end = max(starts) + length
+        self.mask: mx.array | str | None = "causal" if length > 1 else None
+        self._start = starts[0]
+        self._places: mx.array | None = None
+        if len(set(starts)) > 1:
+            places = np.add.outer(starts, np.arange(length))[:, None, :, None]
+            self._places, self.mask = mx.array(places.astype(np.uint32)), mx.array(np.arange(self.end) <= places)
+
+    def written(self, buffer: mx.array, new: mx.array) -> mx.array:
+        if self._places is not None:
+            return mx.put_along_axis(buffer, self._places, new, axis=2)
+        buffer[:, :, self._start : self.end] = new
+        return buffer
+
+
+class AttentionOps:
+    def __init__(self, attention: Attention, dtype: mx.Dtype, room: int) -> None:
+        self._attention = attention
+        self._inputs = Projections(attention.inputs, room)
+        rotary = attention.rotary
+        self._periods = mx.reciprocal(rotary.frequencies)
+        self._gains = mx.where(mx.arange(attention.head_size) < rotary.size, rotary.gain, 1).astype(dtype)
+        mx.eval(self._periods, self._gains)
+
+    def heads(self, x: mx.array, starts: mx.array) -> list[mx.array]:
+        """Queries, keys and values of shape (sequences, heads, length, size), and then any gate."""
+        attention = self._attention
+        counts = attention.heads, attention.kv_heads, attention.kv_heads
+        queries, keys, values = (mx.unflatten(it, -1, (n, -1)) for it, n in zip(self._inputs(x), counts, strict=True))
+        gate = []
+        if attention.gated:
+            queries, *gate = mx.split(queries, 2, axis=-1)
+        if attention.head_norms:
+            queries, keys = map(normed, (queries, keys), attention.head_norms)
+        return [*(self._rotated(it.swapaxes(1, 2), starts) for it in (queries, keys)), values.swapaxes(1, 2), *gate]
+
+    def attend(self, heads: list[mx.array], spans: list[Span], holders: Sequence[LayerState | Stack]) -> mx.array:
+        """Appends to the KV of each span, which takes the next few of the sequences."""
+        cuts = list(accumulate(span.count for span in spans[:-1]))
+        parts = zip(*(mx.split(it, cuts) for it in heads), strict=True) if cuts else [heads]
+        results = []
+        for span, holder, (queries, *new) in zip(spans, holders, parts, strict=True):
+            buffers = list(map(span.written, holder.held(), new))
+            holder.hold(buffers)
+            keys, values = (buffer[:, :, : span.end] for buffer in buffers)
+            scale = self._attention.scale
+            results.append(mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=span.mask))
+        return joined(results)
+
+    def output(self, attended: mx.array, gate: mx.array | None = None) -> mx.array:
+        attended = attended.swapaxes(1, 2)
+        return product((attended if gate is None else attended * mx.sigmoid(gate)).flatten(2), self._attention.output)
+
+    def _rotated(self, x: mx.array, starts: mx.array) -> mx.array:
+        rotary = self._attention.rotary
+        if rotary.gain != 1:
+            x = x * self._gains
+        return mx.fast.rope(x, rotary.size, traditional=False, base=None, scale=1, offset=starts, freqs=self._periods)

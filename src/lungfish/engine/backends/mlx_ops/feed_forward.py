@@ -1,0 +1,97 @@
+"""MLPs and experts. They take and give activations of shape (sequences, length, width)."""
+
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from lungfish.engine.architecture.layers import Dense, Experts, Linear
+from lungfish.engine.backends.mlx_ops.merging import can_join, halves, stacked
+from lungfish.engine.backends.mlx_ops.products import Projections, gathered_product, product
+from lungfish.engine.errors import UnsupportedError
+
+# Sorting by expert costs ops, and pays only where several tokens take the same one.
+_MOST_UNSORTED = 32
+
+
+@partial(mx.compile, shapeless=True)
+def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
+    return gate * mx.sigmoid(gate) * up
+
+
+class DenseOps:
+    def __init__(self, mlp: Dense, room: int) -> None:
+        self._inputs = Projections([mlp.gate, mlp.up], room)
+        self._down = mlp.down
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return product(_swiglu(*self._inputs(x)), self._down)
+
+
+class ExpertOps:
+    """Gates and ups are one stack. A shared expert of the same form joins it, as one more that every token takes."""
+
+    def __init__(self, experts: Experts, room: int) -> None:
+        routed, shared = experts.stack, experts.shared
+        if any(linear.bias is not None for linear in (routed.gate, routed.up, routed.down)):
+            raise UnsupportedError("experts with biases have no op")
+        self._experts = experts
+        self._router = Projections([experts.router, shared.gate] if shared else [experts.router], room)
+        mlps = [routed, shared.mlp] if shared else [routed]
+        self._folded = bool(shared) and can_join(_inputs(mlps), room) and can_join([it.down for it in mlps], room)
+        self._apart = DenseOps(mlps.pop(), room) if shared and not self._folded else None
+        self._both = stacked(_inputs(mlps)) if can_join(_inputs(mlps), room) else None
+        self._gate, self._up = halves(self._both) if self._both else (routed.gate, routed.up)
+        self._down = stacked([mlp.down for mlp in mlps])
+
+    def __call__(self, x: mx.array) -> mx.array:
+        tokens = x.flatten(0, 1)
+        scores, *shared_gate = self._router(tokens)
+        chosen, weights = self._route(scores, shared_gate)
+        through = self._unsorted if len(tokens) <= _MOST_UNSORTED else self._sorted
+        result = (through(tokens[:, None], chosen) * weights[..., None]).sum(axis=1)
+        if self._apart:
+            result += mx.sigmoid(shared_gate[0]) * self._apart(tokens)
+        return result.reshape(x.shape)
+
+    def _route(self, scores: mx.array, shared_gate: list[mx.array]) -> tuple[mx.array, mx.array]:
+        """Each token's experts, and their weights."""
+        count, k = self._experts.router.rows, self._experts.chosen
+        if not self._experts.renormalises:
+            scores = mx.softmax(scores, axis=-1, precise=True)
+        chosen = mx.argpartition(scores, count - k, axis=-1)[:, count - k :]
+        weights = mx.take_along_axis(scores, chosen, axis=-1)
+        if self._experts.renormalises:
+            weights = mx.softmax(weights, axis=-1, precise=True)
+        if self._folded:
+            chosen = mx.concatenate([chosen, _constant(np.full((len(scores), 1), count))], axis=1)
+            weights = mx.concatenate([weights, mx.sigmoid(shared_gate[0])], axis=1)
+        return chosen, weights
+
+    def _unsorted(self, x: mx.array, chosen: mx.array) -> mx.array:
+        """Indices that depend only on the shapes are made on the host, once for a compiled step."""
+        tokens, k = chosen.shape
+        own = np.repeat(np.arange(tokens), k).reshape(tokens, k)
+        if self._both:
+            experts = chosen + _constant(np.array([0, self._gate.stack])[:, None, None])
+            gate, up = mx.split(gathered_product(x, self._both, experts, _constant(np.stack([own, own]))), 2)
+        else:
+            gate, up = (gathered_product(x, it, chosen, _constant(own)) for it in (self._gate, self._up))
+        inner = _swiglu(gate, up).reshape(tokens * k, 1, -1)
+        each = _constant(np.arange(tokens * k).reshape(tokens, k))
+        return gathered_product(inner, self._down, chosen, each).squeeze(2)
+
+    def _sorted(self, x: mx.array, chosen: mx.array) -> mx.array:
+        order = mx.argsort(chosen.flatten())
+        experts, x = chosen.flatten()[order], x[order // chosen.shape[1]]
+        inner = _swiglu(*(gathered_product(x, stack, experts, None) for stack in (self._gate, self._up)))
+        return gathered_product(inner, self._down, experts, None)[mx.argsort(order)].reshape(*chosen.shape, -1)
+
+
+def _inputs(mlps: list[Dense]) -> list[Linear]:
+    return [mlp.gate for mlp in mlps] + [mlp.up for mlp in mlps]
+
+
+def _constant(indices: NDArray[np.int64]) -> mx.array:
+    return mx.array(indices.astype(np.uint32))

@@ -1,0 +1,97 @@
+"""A step: rows of a few tokens each go through the layers together, and a chunk of a prompt goes alone."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import mlx.core as mx
+from mlx import nn
+
+from lungfish.engine import patches
+from lungfish.engine.architecture import describe
+from lungfish.engine.arrays import joined
+from lungfish.engine.backends.mlx_ops.attention import Span
+from lungfish.engine.backends.mlx_ops.grouping import MOST_STACKED, Stacks, runs_of
+from lungfish.engine.backends.mlx_ops.layers import LayerOps, Run
+from lungfish.engine.backends.mlx_ops.products import looked_up, normed, product
+from lungfish.engine.errors import UnsupportedError
+from lungfish.engine.forward.batch import Batch, Forward, Output, Row, Tap
+from lungfish.engine.forward.tuned import misfit_of
+from lungfish.engine.state import Layout
+
+_LONGEST_DRAFT = 16
+_KEPT_SHAPES = 16
+
+
+class MlxForward(Forward):
+    steps = "fast"
+
+    def __init__(self, model: nn.Module, layout: Layout, room: int) -> None:
+        """It holds at most `room` bytes of weights twice while it joins them. Raises UnsupportedError."""
+        self._decoder = decoder = describe(model)
+        if layout.quantised_layers:
+            raise UnsupportedError("quantised KV has no op")
+        self._dtype = normed(looked_up(decoder.embedding, mx.array([0])), decoder.norm).dtype
+        states = layout.new_state().layers
+        if misfit := misfit_of(decoder, [state.like for state in states], 0, self._dtype):
+            raise UnsupportedError(misfit)
+        self.moved_per_sequence = MOST_STACKED * max(state.size().per_token for state in states)
+        layers = [LayerOps(layer, self._dtype, room) for layer in decoder.layers]
+        self._uncompiled = [layer.runner(compiled=False) for layer in layers]
+        self._compiled: Callable[[tuple[int, ...]], list[Run]] = lru_cache(_KEPT_SHAPES)(
+            lambda shape: [layer.runner(compiled=True) for layer in layers]
+        )
+        self._stacks = Stacks()
+
+    def compute(self, batch: Batch, tap: Tap | None) -> Output:
+        stream, length = self._embedded(batch.inputs), batch.rows[0].length
+        if length <= _LONGEST_DRAFT and all(row.length == length and row.wants_logits for row in batch.rows):
+            hidden = self._hidden(stream, batch.rows, tap, first=0, decoding=True)
+            return Output(product(hidden, self._decoder.head), hidden, [])
+        results, wanted, state = [], [], []
+        for row, span in batch.spans():
+            results.append(self._hidden(stream[span], [row], tap, span.start, decoding=False))
+            if row.wants_logits:
+                wanted.append(results[-1])
+            else:  # Evaluating only the state spares the end of the last layer.
+                state += row.state.arrays()
+        return Output(product(joined(wanted), self._decoder.head) if wanted else None, joined(results), state)
+
+    def separate(self) -> None:
+        self._stacks.separate()
+
+    def _embedded(self, inputs: mx.array) -> mx.array:
+        if inputs.ndim == 1:
+            return looked_up(self._decoder.embedding, inputs)
+        if inputs.shape[1:] != (self._decoder.width,):
+            raise ValueError(f"Embeddings need {self._decoder.width} features, not {inputs.shape[1:]}.")
+        return inputs.astype(self._dtype)
+
+    def _hidden(self, stream: mx.array, rows: Sequence[Row], tap: Tap | None, first: int, decoding: bool) -> mx.array:
+        """The rows have one length. They take the layers in order of capacity, which puts those that stack together."""
+        order = sorted(range(len(rows)), key=lambda number: rows[number].state.capacity)
+        states, length = [rows[number].state for number in order], rows[0].length
+        runs = runs_of(states)
+        spans = [Span([state.computed for state in run], length) for run in runs]
+        starts = mx.array([state.computed for state in states], mx.int32)
+        reordered = order != sorted(order)
+
+        def arranged(tokens: mx.array) -> mx.array:
+            tokens = mx.unflatten(tokens, 0, (len(rows), length))
+            return tokens[mx.array(order)] if reordered else tokens
+
+        def restored(stream: mx.array) -> mx.array:
+            return (stream[mx.array([order.index(at) for at in range(len(rows))])] if reordered else stream).flatten(
+                0, 1
+            )
+
+        stream = arranged(stream)
+        layers = self._compiled(stream.shape) if decoding else self._uncompiled
+        for number, (layer, holders) in enumerate(zip(layers, self._stacks.holders(runs), strict=True)):
+            caches = [] if decoding and len(rows) > 1 else [states[0].layers[number].cache]
+            stream = patches.as_layer([stream, *caches], partial(layer, stream, starts, spans, holders))
+            if tap:
+                stream = arranged(tap(number, first, restored(stream)).astype(self._dtype))
+            # The device starts while the host describes the rest. Each submission has a cost, so they grow rarer.
+            elif decoding and (number + 1).bit_count() == 1:
+                mx.async_eval(stream)  # type: ignore[no-untyped-call]
+        return normed(restored(stream), self._decoder.norm)

@@ -1,0 +1,70 @@
+"""Whole layers. All of one is compiled but its attention, whose shapes change as sequences grow."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import mlx.core as mx
+
+from lungfish.engine.architecture.layers import Attention, Dense, GatedDelta, Layer
+from lungfish.engine.backends.mlx_ops.attention import AttentionOps, Span
+from lungfish.engine.backends.mlx_ops.delta import DeltaOps
+from lungfish.engine.backends.mlx_ops.feed_forward import DenseOps, ExpertOps
+from lungfish.engine.backends.mlx_ops.products import normed
+from lungfish.engine.state.kinds import LayerState
+from lungfish.engine.state.stack import Stack
+
+Holders = Sequence[LayerState | Stack]
+# From the residual stream, each sequence's position, the spans of their KV and the layer's state, to the next stream.
+Run = Callable[[mx.array, mx.array, list[Span], Holders], mx.array]
+T = TypeVar("T")
+
+
+class LayerOps:
+    def __init__(self, layer: Layer, dtype: mx.Dtype, room: int) -> None:
+        self._layer = layer
+        self._mixer: AttentionOps | DeltaOps
+        match layer.mixer:
+            case Attention():
+                self._mixer = AttentionOps(layer.mixer, dtype, room)
+            case GatedDelta():
+                self._mixer = DeltaOps(layer.mixer, dtype, room)
+        half = layer.feed_forward
+        self._feed_forward = DenseOps(half, room) if isinstance(half, Dense) else ExpertOps(half, room)
+
+    def runner(self, compiled: bool) -> Run:
+        """Its traces last as long as it does."""
+        if isinstance(self._mixer, DeltaOps):
+            return self._with_delta(self._mixer, compiled)
+        return self._with_attention(self._mixer, compiled)
+
+    def _with_delta(self, mixer: DeltaOps, compiled: bool) -> Run:
+        def layer(stream: mx.array, past: mx.array, matrices: mx.array) -> list[mx.array]:
+            mixed, *state = mixer(normed(stream, self._layer.mixer_norm), past, matrices)
+            return [self._second_half(stream + mixed), *state]
+
+        whole = _piece(layer, compiled)
+
+        def run(stream: mx.array, starts: mx.array, spans: list[Span], holders: Holders) -> mx.array:
+            [holder] = holders
+            stream, *state = whole(stream, *holder.held())
+            holder.hold(state)
+            return stream
+
+        return run
+
+    def _with_attention(self, mixer: AttentionOps, compiled: bool) -> Run:
+        before = _piece(lambda stream, starts: mixer.heads(normed(stream, self._layer.mixer_norm), starts), compiled)
+        after = _piece(lambda stream, *attended: self._second_half(stream + mixer.output(*attended)), compiled)
+
+        def run(stream: mx.array, starts: mx.array, spans: list[Span], holders: Holders) -> mx.array:
+            queries, keys, values, *gate = before(stream, starts)
+            return after(stream, mixer.attend([queries, keys, values], spans, holders), *gate)
+
+        return run
+
+    def _second_half(self, stream: mx.array) -> mx.array:
+        return stream + self._feed_forward(normed(stream, self._layer.feed_forward_norm))
+
+
+def _piece(function: Callable[..., T], compiled: bool) -> Callable[..., T]:
+    return mx.compile(function) if compiled else function

@@ -1,0 +1,210 @@
+"""The fast path on MLX's own ops, against mlx-lm on a copy of the weights."""
+
+import gc
+from functools import partial
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.utils import load_model
+
+from lungfish.engine.arrays import nbytes
+from lungfish.engine.backends.mlx_ops import MlxForward, grouping
+from lungfish.engine.errors import UnsupportedError
+from lungfish.engine.forward.batch import Batch, Row
+from lungfish.engine.run_ahead import limit_run_ahead
+from lungfish.engine.state import Layout
+from ops.benchmark.loops import counting_ops
+from tests.support.engine import Driver, MlxOpsBackend, PlainBackend, mlx_lm_greedy, text
+from tests.support.models import LIFELIKE, PRINTABLE, lifelike_model, quantised_model, tiny_model
+from tests.support.steps import plain_logits, step
+
+ROOM = 2**30
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+MODELS = {
+    "biases and a tied head": partial(tiny_model, attention_bias=True, mlp_bias=True, tie_word_embeddings=True),
+    "scaled rope": partial(quantised_model, "qwen3", rope_scaling=YARN),
+    "experts not renormalised": partial(tiny_model, "qwen3_moe", norm_topk_prob=False),
+    "a shared expert in the stack": partial(quantised_model, "qwen3_5_moe"),
+    "a shared expert of another size": partial(tiny_model, "qwen3_5_moe", shared_expert_intermediate_size=96),
+}
+
+
+def on_mlx_ops(model, room=ROOM):
+    layout = Layout(model)
+    return MlxForward(model, layout, room), layout.new_state
+
+
+def errors(logits, expected):
+    logits, expected = (it[:, PRINTABLE.start : PRINTABLE.stop].astype(mx.float32) for it in (logits, expected))
+    return mx.linalg.norm(logits - expected, axis=1) / mx.linalg.norm(expected, axis=1)
+
+
+def decoded_together(forward, new_state, texts, widths):
+    """Each text's logits: first a chunk of it alone, and then its last tokens in steps that all share."""
+    states = [new_state() for _ in texts]
+    logits = [step(forward, (state, own[: -sum(widths)])) for state, own in zip(states, texts, strict=True)]
+    for width in widths:
+        rows = [(state, own[state.computed :][:width]) for state, own in zip(states, texts, strict=True)]
+        for own, more in zip(logits, step(forward, *rows), strict=True):
+            own.append(more)
+    return [mx.concatenate(own) for own in logits]
+
+
+def prefilled(forward, new_state, lengths):
+    states = [new_state() for _ in lengths]
+    for state, length in zip(states, lengths, strict=True):
+        state.invent(length)
+    step(forward, *((state, [65]) for state in states))
+    return states
+
+
+def active_memory():
+    gc.collect()
+    mx.synchronize()
+    return mx.get_active_memory()
+
+
+@pytest.mark.parametrize(("name", "room"), [*((name, ROOM) for name in MODELS), ("a shared expert in the stack", 0)])
+def test_a_batch_gives_the_plain_logits_as_its_sequences_grow_out_of_one_stack_and_into_another(name, room):
+    model, reference = (load_model(MODELS[name]())[0] for _ in range(2))
+    texts = [text(length) for length in (262, 12, 259, 45)]
+    found = decoded_together(*on_mlx_ops(model, room), texts, widths=[1, 1, 3, 1, 1, 1, 2])
+    for own, logits in zip(texts, found, strict=True):
+        assert errors(logits, plain_logits(reference, own)).max() < 1e-3
+
+
+@pytest.mark.parametrize("kind", LIFELIKE)
+def test_in_bfloat16_with_real_heads_it_is_as_near_to_float32_as_mlx_lm_is(kind):
+    model, narrow, wide = (load_model(lifelike_model(kind))[0] for _ in range(3))
+    wide.set_dtype(mx.float32)
+    texts = [text(14, seed) for seed in range(2)]
+    found = decoded_together(*on_mlx_ops(model), texts, widths=[1, 1, 2, 1])
+    assert found[0].dtype == mx.bfloat16
+    theirs, right = (mx.concatenate([plain_logits(it, own) for own in texts]) for it in (narrow, wide))
+    assert errors(mx.concatenate(found), right).mean() < 1.5 * errors(theirs, right).mean()
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("qwen3", PlainBackend), ("qwen3_5", MlxOpsBackend)])
+def test_in_bfloat16_with_real_heads_the_start_up_check_passes(kind, backend):
+    loaded = Driver(lifelike_model(kind), backend=backend).loaded
+    assert (loaded.dtype, loaded.forward.steps) == (mx.bfloat16, "fast" if backend.mlx_ops else "batched")
+
+
+def test_layers_of_different_forms_stay_apart():
+    def mixed():
+        model = load_model(tiny_model("qwen3_5_moe"))[0]
+        mlp, attention = model.layers[0].mlp, model.layers[1].self_attn
+        mlp.switch_mlp.up_proj = mlp.switch_mlp.up_proj.to_quantized(32, 8)
+        mlp.gate = mlp.gate.to_quantized(32, 8)
+        attention.q_proj, attention.k_proj = attention.q_proj.to_quantized(32, 4), attention.k_proj.to_quantized(64, 4)
+        attention.v_proj = attention.v_proj.to_quantized(32, 4)
+        return model
+
+    [logits] = decoded_together(*on_mlx_ops(mixed()), [text(40)], widths=[1, 2])
+    assert errors(logits, plain_logits(mixed(), text(40))).max() < 1e-3
+
+
+def test_joined_weights_are_held_once_and_mlx_lm_still_runs_on_them():
+    model = load_model(quantised_model("qwen3_5_moe", num_experts=64))[0]
+    expected, layout = plain_logits(model, text(5)), Layout(model)
+    mx.eval(expected)
+    weights = [array for _, array in tree_flatten(model.parameters())]
+    before = active_memory()
+    mx.reset_peak_memory()
+    forward = MlxForward(model, layout, ROOM)
+    assert mx.get_peak_memory() - before < 0.3 * nbytes(weights)
+    assert active_memory() - before < 0.1 * nbytes(weights)
+    assert errors(plain_logits(model, text(5)), expected).max() < 1e-5
+    with counting_ops() as ops:
+        step(forward, (layout.new_state(), [65]))
+    assert (ops["GatherQMM"], ops["QuantizedMatmul"]) == (2 * 2, 2 * 3 + 1)
+
+
+def test_without_room_nothing_is_joined():
+    model = load_model(quantised_model("qwen3_5_moe", num_experts=64))[0]
+    layout, before = Layout(model), active_memory()
+    mx.reset_peak_memory()
+    MlxForward(model, layout, 0)
+    assert mx.get_peak_memory() - before < model.layers[0].mlp.switch_mlp.up_proj.weight.nbytes
+
+
+def test_sequences_whose_buffers_have_one_size_share_their_ops_unless_they_are_long(monkeypatch):
+    forward, new_state = on_mlx_ops(load_model(tiny_model("qwen3_5"))[0])
+
+    def ops_for(*lengths):
+        states = prefilled(forward, new_state, lengths)
+        with counting_ops() as ops:
+            step(forward, *((state, [65]) for state in states))
+        return ops
+
+    assert ops_for(3, 9).total() == ops_for(3, 9, 40, 100, 200, 7).total()
+    assert ops_for(3, 300, 9, 400)["ScatterAxis"] == 2 * ops_for(3, 9)["ScatterAxis"]
+    monkeypatch.setattr(grouping, "MOST_STACKED", 256)
+    assert ops_for(3, 300, 9, 400)["SliceUpdate"] == 2 * 2
+
+
+def test_stacked_state_is_held_once_while_it_steps_grows_and_separates():
+    forward, new_state = on_mlx_ops(load_model(tiny_model(num_hidden_layers=8))[0])
+    before = active_memory()
+    states = prefilled(forward, new_state, [250, 251, 252, 253])
+
+    def size():
+        return sum(nbytes(state.arrays()) for state in states)
+
+    assert active_memory() - before < 1.02 * size()
+    mx.reset_peak_memory()
+    for state in states:
+        state.reserve(512)
+    step(forward, *((state, [65]) for state in states))
+    assert mx.get_peak_memory() - before < 1.3 * size()
+    forward.separate()
+    del states[1:], state
+    assert active_memory() - before < 1.02 * size()
+
+
+def test_mlx_lm_can_go_on_from_a_state_that_is_still_stacked():
+    model = load_model(tiny_model("qwen3_5"))[0]
+    forward, new_state = on_mlx_ops(model)
+    texts, states = [text(4, seed) for seed in range(2)], [new_state(), new_state()]
+    step(forward, *((state, own[:2]) for state, own in zip(states, texts, strict=True)))
+    model(mx.array([texts[0][2:3]]), cache=states[0].caches())
+    states[0].resume(3)
+    logits, _ = step(forward, (states[0], texts[0][3:]), (states[1], texts[1][2:3]))
+    assert errors(logits, plain_logits(model, texts[0])[3:]).max() < 1e-3
+
+
+def test_a_chunks_layers_run_under_the_limit_on_running_ahead():
+    model = load_model(tiny_model("qwen3_5"))[0]
+    forward, new_state = on_mlx_ops(model)
+    state = new_state()
+    with limit_run_ahead(model, 1, [state]) as limiter:
+        mx.eval(forward(Batch.of([(state, text(40))], wants_logits=False)).state)
+    assert limiter.layers == len(model.layers)
+
+
+def test_embeddings_give_what_their_ids_do():
+    model = load_model(tiny_model())[0]
+    forward, new_state = on_mlx_ops(model)
+    output = forward(Batch(model.model.embed_tokens(mx.array(text(5))), [Row(new_state(), 5)]))
+    assert errors(output.logits, plain_logits(model, text(5))).max() < 1e-3
+    with pytest.raises(ValueError, match="need 64 features"):
+        forward(Batch(mx.zeros((5, 32)), [Row(new_state(), 5)]))
+
+
+def test_quantised_kv_is_left_to_mlx_lm():
+    model = load_model(tiny_model())[0]
+    with pytest.raises(UnsupportedError, match="quantised KV"):
+        MlxForward(model, Layout(model, kv_bits=8), ROOM)
+
+
+def test_replies_equal_mlx_lms_as_sequences_join_snapshot_and_leave():
+    prompts = [text(length) for length in (3, 40, 250, 20)]
+    driver = Driver(tiny_model("qwen3_5_moe"), backend=MlxOpsBackend, chunk=100, snapshots=(10, 45, 256))
+    assert driver.loaded.forward.steps == "fast"
+    replies = []
+    for prompt in prompts:
+        replies.append(driver.start(prompt, 16))
+        driver.step(3)
+    driver.finish()
+    assert [reply.tokens for reply in replies] == mlx_lm_greedy(tiny_model("qwen3_5_moe"), prompts, 16)
