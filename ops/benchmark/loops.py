@@ -1,15 +1,17 @@
 """Decodes on MLX's own ops, as under --no-kernels, and with mlx-lm's own loop, in turns in one process.
 
-    python -m ops.benchmark.loops MODEL_FOLDER [--streams 1 8] [--prompt 128] [--spread 0] [--reply 100] [--repeats 5]
+    python -m ops.benchmark.loops MODEL_FOLDER [--streams 1 8] [--prompt 100] [--spread 7] [--reply 100] [--repeats 5]
 
 Neither has a server around it, and both are greedy. mlx-lm has a copy of the weights to itself, and the same gated
-delta kernel. It has two loops for one stream, and both are measured.
+delta kernel. Its loop is `generate_step` for one stream and `BatchGenerator` for more. Prompts differ in length: given
+equal ones, `BatchGenerator` masks the gated delta rule, which then has no kernel on CUDA.
 """
 
 import argparse
 import io
 import re
 import statistics
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -53,17 +55,13 @@ def lungfish_loop(forward, layout, pipelined: bool, prompts: list[list[int]]) ->
         forward.separate()
 
 
-def single_loop(model, prompts: list[list[int]]) -> Iterator[object]:
+def mlx_lm_loop(model, prompts: list[list[int]]) -> Iterator[object]:
     import mlx.core as mx
-    from mlx_lm.generate import generate_step
+    from mlx_lm.generate import BatchGenerator, generate_step
 
-    [prompt] = prompts
-    yield from generate_step(mx.array(prompt), model, max_tokens=-1)
-
-
-def batch_loop(model, prompts: list[list[int]]) -> Iterator[object]:
-    from mlx_lm.generate import BatchGenerator
-
+    if len(prompts) == 1:
+        yield from generate_step(mx.array(prompts[0]), model, max_tokens=-1)
+        return
     generator = BatchGenerator(model, max_tokens=2**30, prefill_batch_size=len(prompts))
     generator.insert(prompts)
     try:
@@ -110,64 +108,59 @@ def attempt(loop: Loop, prompts: list[list[int]], reply: int) -> tuple[float, Co
     return len(prompts) * reply / seconds, ops
 
 
-def compare(loops: dict[str, Loop], prompts: list[list[int]], reply: int, repeats: int) -> Iterator[str]:
+def compare(loops: dict[str, Loop], prompts: list[list[int]], reply: int, repeats: int) -> Iterator[list[object]]:
     """A row of the table for each loop. The first is Lungfish's."""
     for loop in loops.values():
-        attempt(loop, prompts, reply)  # It compiles.
+        attempt(loop, prompts, UNTIMED)  # It compiles.
     rounds = [{name: attempt(loop, prompts, reply) for name, loop in loops.items()} for _ in range(repeats)]
     rates = {name: [each[name][0] for each in rounds] for name in loops}
     ours = statistics.median(next(iter(rates.values())))
     for name, own in rates.items():
         ops, rate = rounds[-1][name][1], statistics.median(own)
+        speed = f"{rate:.1f} ({min(own):.1f} to {max(own):.1f})", f"{ours / rate:.2f}"
         work = sum(count for op, count in ops.items() if op not in VIEWS)
-        cells = len(prompts), name, f"{rate:.1f} ({min(own):.1f} to {max(own):.1f})", f"{ours / rate:.2f}"
-        yield f"| {' | '.join(map(str, (*cells, ops.total(), work)))} |"
+        yield [len(prompts), name, *speed, ops.total(), work, ops["GatedDeltaUpdate"]]
 
 
 def loops_for(folder: Path, home: Path) -> tuple[dict[str, Loop], int]:
-    """Lungfish's, mlx-lm's for a batch and mlx-lm's for one stream; and the size of the vocabulary."""
+    """Lungfish's and mlx-lm's, and the size of the vocabulary."""
     settings = Settings(model=ModelSpec(name=folder.name, path=folder), home=home, kernels=False)
     backend = select_backend(settings)
     from lungfish.engine.backends.mlx_ops import MlxForward
     from lungfish.engine.loading import load_model
     from lungfish.engine.state import Layout
 
-    room = 2**62
-    (ours, config), (theirs, _) = (load_model(settings.model, backend, room) for _ in range(2))
+    (ours, config), (theirs, _) = (load_model(settings.model, backend, sys.maxsize) for _ in range(2))
     layout = Layout(ours)
     loops = {
-        "Lungfish": partial(lungfish_loop, MlxForward(ours, layout, room), layout, backend.pipelined),
-        "mlx-lm, BatchGenerator": partial(batch_loop, theirs),
-        "mlx-lm, generate_step": partial(single_loop, theirs),
+        "Lungfish": partial(lungfish_loop, MlxForward(ours, layout, sys.maxsize), layout, backend.pipelined),
+        "mlx-lm": partial(mlx_lm_loop, theirs),
     }
     return loops, config.get("text_config", config)["vocab_size"]
 
 
-def main(options: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("model", type=Path, help="a folder, such as ops.random_model writes. Its weights must fit in memory twice")
     add("--streams", type=int, nargs="+", default=[1, 8])
-    add("--prompt", type=int, default=128, help="the tokens of the first stream's prompt")
-    add("--spread", type=int, nargs="+", default=[0], help="how much longer each further prompt is than the last")
+    add("--prompt", type=int, default=100, help="the tokens of the first stream's prompt")
+    add("--spread", type=int, default=7, help="how much longer each further prompt is than the last")
     add("--reply", type=int, default=100, help="the steps that are timed")
     add("--repeats", type=int, default=5)
     add("--work", type=Path, default=Path("build/benchmark/work"), help="for compiled kernels")
-    arguments = parser.parse_args(options)
+    arguments = parser.parse_args()
+    if min(*arguments.streams, arguments.prompt - 1, arguments.spread, arguments.reply, arguments.repeats) < 1:
+        parser.error("--prompt must be at least 2, and the other numbers at least 1")
     loops, vocabulary = loops_for(arguments.model, arguments.work.resolve())
     random = np.random.default_rng(0)
-    print("| prompts | streams | loop | tok/s | Lungfish's speed-up | ops in a step | of which not views |")
-    print("|---|--:|---|--:|--:|--:|--:|")
-    batches = [
-        tuple(arguments.prompt + spread * number for number in range(streams))
-        for streams in arguments.streams
-        for spread in arguments.spread
-    ]
-    for lengths in dict.fromkeys(batches):
+    print("| streams | loop | tok/s | Lungfish's speed-up | ops in a step | not views | mx.fast's gated delta |")
+    print("|--:|---|--:|--:|--:|--:|--:|")
+    for streams in arguments.streams:
+        lengths = (arguments.prompt + arguments.spread * number for number in range(streams))
         prompts = [random.integers(vocabulary, size=length).tolist() for length in lengths]
-        able = {name: loop for name, loop in loops.items() if len(prompts) == 1 or loop.func is not single_loop}
-        for row in compare(able, prompts, arguments.reply, arguments.repeats):
-            print(f"| {lengths[0]} to {lengths[-1]} {row}", flush=True)
+        for row in compare(loops, prompts, arguments.reply, arguments.repeats):
+            print("|", " | ".join(map(str, row)), "|", flush=True)
 
 
 if __name__ == "__main__":

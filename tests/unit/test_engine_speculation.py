@@ -6,7 +6,7 @@ from lungfish.engine.speculation import WIDTHS, Drafter, Payoff
 from lungfish.memory.capacity import working_memory
 from lungfish.messages.runner import Keep, Missed
 from lungfish.tokens import pack
-from tests.support.engine import Driver, PlainBackend, TunedBackend, text
+from tests.support.engine import Driver, MlxOpsBackend, PlainBackend, TunedBackend, text
 from tests.support.models import KINDS, tiny_model
 
 # Few tokens, so that drafts are often right and often wrong.
@@ -36,6 +36,7 @@ def run(driver, batch):
         *((kind, 2, PlainBackend) for kind in KINDS),
         *((kind, 1, PlainBackend) for kind in ("llama", "qwen3_5")),
         *((kind, 2, TunedBackend) for kind in ("llama", "qwen3_5_moe")),
+        ("qwen3_5_moe", 2, MlxOpsBackend),
     ],
 )
 def test_speculation_saves_steps_and_changes_nothing(kind, batch, backend):

@@ -9,6 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
 from lungfish.engine.arrays import nbytes
+from lungfish.engine.backends.cuda import generic
 from lungfish.engine.backends.mlx_ops import MlxForward, grouping
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Row
@@ -89,6 +90,13 @@ def test_in_bfloat16_with_real_heads_it_is_as_near_to_float32_as_mlx_lm_is(kind)
 def test_in_bfloat16_with_real_heads_the_start_up_check_passes(kind, backend):
     loaded = Driver(lifelike_model(kind), backend=backend).loaded
     assert (loaded.dtype, loaded.forward.steps) == (mx.bfloat16, "fast" if backend.mlx_ops else "batched")
+
+
+def test_it_runs_on_the_products_that_stand_in_while_cuda_checks_it():
+    model, reference = (load_model(quantised_model("qwen3_5_moe"))[0] for _ in range(2))
+    with generic.without_compiling():
+        [logits] = decoded_together(*on_mlx_ops(model), [text(36)], widths=[2])
+    assert errors(logits, plain_logits(reference, text(36))).max() < 1e-3
 
 
 def test_layers_of_different_forms_stay_apart():

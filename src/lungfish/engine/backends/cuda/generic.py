@@ -68,18 +68,19 @@ def _multiply_gathered(
     rhs_indices: mx.array,
     transpose: bool,
     sorted_indices: bool,
+    lhs_indices: mx.array | None = None,
     global_scale: mx.array | None = None,
     **form: Any,
 ) -> mx.array:
-    """As mlx-lm's experts call it."""
+    """As mlx-lm's experts call it, or those on MLX's own ops."""
     if global_scale is not None:  # Only MLX's own product applies one for each expert.
         options = {"rhs_indices": rhs_indices, "sorted_indices": sorted_indices, "global_scale": global_scale}
-        return _GATHER_QMM(x, w, scales, biases, transpose=transpose, **options, **form)
+        return _GATHER_QMM(x, w, scales, biases, lhs_indices, transpose=transpose, **options, **form)
     result = None
     for experts in _slices(len(w), w.shape[1] * x.shape[-1]):
         weights = _unpacked((w, scales, biases), experts, x.dtype, form).swapaxes(-1, -2)
         own = mx.clip(rhs_indices, experts.start, experts.stop - 1) - experts.start
-        part = mx.gather_mm(x, weights, rhs_indices=own, sorted_indices=sorted_indices)
+        part = mx.gather_mm(x, weights, lhs_indices, own, sorted_indices=sorted_indices)
         result = part if result is None else mx.where((rhs_indices >= experts.start)[..., None, None], part, result)
         mx.eval(result)
     assert result is not None

@@ -46,7 +46,8 @@ class AttentionOps:
         """Queries, keys and values of shape (sequences, heads, length, size), and then any gate."""
         attention = self._attention
         counts = attention.heads, attention.kv_heads, attention.kv_heads
-        queries, keys, values = (mx.unflatten(it, -1, (n, -1)) for it, n in zip(self._inputs(x), counts, strict=True))
+        step = len(starts), len(x) // len(starts)
+        queries, keys, values = (it.reshape(*step, n, -1) for it, n in zip(self._inputs(x), counts, strict=True))
         gate = []
         if attention.gated:
             queries, *gate = mx.split(queries, 2, axis=-1)
@@ -69,7 +70,9 @@ class AttentionOps:
 
     def output(self, attended: mx.array, gate: mx.array | None = None) -> mx.array:
         attended = attended.swapaxes(1, 2)
-        return product((attended if gate is None else attended * mx.sigmoid(gate)).flatten(2), self._attention.output)
+        if gate is not None:
+            attended = attended * mx.sigmoid(gate)
+        return product(attended.reshape(-1, self._attention.output.columns), self._attention.output)
 
     def _rotated(self, x: mx.array, starts: mx.array) -> mx.array:
         rotary = self._attention.rotary

@@ -38,19 +38,19 @@ class DeltaOps:
 
     def __call__(self, x: mx.array, past: mx.array, matrices: mx.array) -> tuple[mx.array, mx.array, mx.array]:
         """Gives the layer's result, and then the state after it."""
-        delta, (count, length, _) = self._delta, x.shape
+        delta, count, length = self._delta, len(past), len(x) // len(past)
         qkv, gate, strength, step = self._inputs(x)
-        window = mx.concatenate([past, qkv], axis=1)
+        window = mx.concatenate([past, qkv.reshape(count, length, -1)], axis=1)
         pairs, values = self._convolved(window, length)
         pairs = pairs.reshape(2 * count, length, delta.key_heads, delta.key_size)
         queries, keys = mx.split(mx.fast.rms_norm(pairs, self._to_unit_length, _LENGTH_EPSILON / delta.key_size), 2)
         values = values.reshape(count, length, delta.value_heads, delta.value_size)
         # mlx-lm picks the kernel: its own on Metal, and elsewhere the one that the back end has given it.
-        rates = step, strength, delta.log_rates, delta.step_bias
+        rates = step.reshape(count, length, -1), strength.reshape(count, length, -1), delta.log_rates, delta.step_bias
         mixed, matrices = gated_delta_update(queries, keys, values, *rates, matrices)
         # The queries were not divided by the root of their size. The norm undoes that, given an epsilon to match.
         mixed = mx.fast.rms_norm(mixed, delta.norm.weight, delta.norm.epsilon * delta.key_size)
-        result, past = product(_gated(mixed.flatten(2), gate), delta.output), window[:, length:]
+        result, past = product(_gated(mixed.reshape(gate.shape), gate), delta.output), window[:, length:]
         if length > 1:  # The view would keep every token's input alive, and so would a copy that is left lazy.
             past = mx.contiguous(past)
             result = mx.depends(result, past)

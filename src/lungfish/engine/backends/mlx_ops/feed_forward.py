@@ -1,4 +1,4 @@
-"""MLPs and experts. They take and give activations of shape (sequences, length, width)."""
+"""MLPs and experts. They take and give a row for each token."""
 
 from functools import partial
 
@@ -46,14 +46,11 @@ class ExpertOps:
         self._down = stacked([mlp.down for mlp in mlps])
 
     def __call__(self, x: mx.array) -> mx.array:
-        tokens = x.flatten(0, 1)
-        scores, *shared_gate = self._router(tokens)
+        scores, *shared_gate = self._router(x)
         chosen, weights = self._route(scores, shared_gate)
-        through = self._unsorted if len(tokens) <= _MOST_UNSORTED else self._sorted
-        result = (through(tokens[:, None], chosen) * weights[..., None]).sum(axis=1)
-        if self._apart:
-            result += mx.sigmoid(shared_gate[0]) * self._apart(tokens)
-        return result.reshape(x.shape)
+        through = self._unsorted if len(x) <= _MOST_UNSORTED else self._sorted
+        result = (through(x[:, None], chosen) * weights[..., None]).sum(axis=1)
+        return result + mx.sigmoid(shared_gate[0]) * self._apart(x) if self._apart else result
 
     def _route(self, scores: mx.array, shared_gate: list[mx.array]) -> tuple[mx.array, mx.array]:
         """Each token's experts, and their weights."""

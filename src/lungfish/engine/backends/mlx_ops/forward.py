@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
 import mlx.core as mx
+import numpy as np
 from mlx import nn
 
 from lungfish.engine import patches
@@ -12,6 +13,7 @@ from lungfish.engine.arrays import joined
 from lungfish.engine.backends.mlx_ops.attention import Span
 from lungfish.engine.backends.mlx_ops.grouping import MOST_STACKED, Stacks, runs_of
 from lungfish.engine.backends.mlx_ops.layers import LayerOps, Run
+from lungfish.engine.backends.mlx_ops.pacing import Pacer
 from lungfish.engine.backends.mlx_ops.products import looked_up, normed, product
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Forward, Output, Row, Tap
@@ -41,6 +43,7 @@ class MlxForward(Forward):
             lambda shape: [layer.runner(compiled=True) for layer in layers]
         )
         self._stacks = Stacks()
+        self._pacer = Pacer(len(layers))
 
     def compute(self, batch: Batch, tap: Tap | None) -> Output:
         stream, length = self._embedded(batch.inputs), batch.rows[0].length
@@ -57,6 +60,7 @@ class MlxForward(Forward):
         return Output(product(joined(wanted), self._decoder.head) if wanted else None, joined(results), state)
 
     def separate(self) -> None:
+        self._pacer.forget()
         self._stacks.separate()
 
     def _embedded(self, inputs: mx.array) -> mx.array:
@@ -73,25 +77,23 @@ class MlxForward(Forward):
         runs = runs_of(states)
         spans = [Span([state.computed for state in run], length) for run in runs]
         starts = mx.array([state.computed for state in states], mx.int32)
-        reordered = order != sorted(order)
+        places = None
+        if order != sorted(order):
+            places = np.arange(len(stream), dtype=np.uint32).reshape(-1, length)[order].ravel()
 
         def arranged(tokens: mx.array) -> mx.array:
-            tokens = mx.unflatten(tokens, 0, (len(rows), length))
-            return tokens[mx.array(order)] if reordered else tokens
+            return tokens if places is None else tokens[mx.array(places)]
 
-        def restored(stream: mx.array) -> mx.array:
-            return (stream[mx.array([order.index(at) for at in range(len(rows))])] if reordered else stream).flatten(
-                0, 1
-            )
+        def restored(tokens: mx.array) -> mx.array:
+            return tokens if places is None else tokens[mx.array(places.argsort().astype(np.uint32))]
 
         stream = arranged(stream)
-        layers = self._compiled(stream.shape) if decoding else self._uncompiled
+        layers = self._compiled((len(rows), length)) if decoding else self._uncompiled
         for number, (layer, holders) in enumerate(zip(layers, self._stacks.holders(runs), strict=True)):
-            caches = [] if decoding and len(rows) > 1 else [states[0].layers[number].cache]
+            caches = [states[0].layers[number].cache] if len(rows) == 1 else []
             stream = patches.as_layer([stream, *caches], partial(layer, stream, starts, spans, holders))
             if tap:
                 stream = arranged(tap(number, first, restored(stream)).astype(self._dtype))
-            # The device starts while the host describes the rest. Each submission has a cost, so they grow rarer.
-            elif decoding and (number + 1).bit_count() == 1:
-                mx.async_eval(stream)  # type: ignore[no-untyped-call]
+            elif decoding:
+                self._pacer.after_layer(number, stream)
         return normed(restored(stream), self._decoder.norm)

@@ -16,6 +16,7 @@ def normed(x: mx.array, norm: Norm) -> mx.array:
 
 
 def product(x: mx.array, linear: Linear) -> mx.array:
+    """`x` has a row for each token. Given an axis of sequences too, CUDA would read the weights once for each."""
     if linear.quantisation is None:
         return x @ linear.weight.T if linear.bias is None else mx.addmm(linear.bias, x, linear.weight.T)
     assert linear.scales is not None
