@@ -95,7 +95,8 @@ _SHAPES = {
 }
 KINDS = tuple(_SHAPES)
 DESCRIBED = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe")  # These have a reader, and so a tuned path.
-_FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+# A matrix that is one group wide would take a kernel on CUDA that no real model does.
+_FEW_HEADS = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 LIFELIKE = {
     "qwen3": _FEW_HEADS | {"head_dim": 128},
     "qwen3_5": _FEW_HEADS | {"head_dim": 256, "linear_key_head_dim": 128, "linear_num_key_heads": 1},

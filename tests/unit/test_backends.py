@@ -14,7 +14,7 @@ from lungfish.engine.backends.cpu import native
 from lungfish.engine.backends.cpu.native import thread_count
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.tuned import TunedForward
-from lungfish.engine.state import Layout
+from lungfish.engine.state import Layout, setup_of
 from lungfish.errors import StartupError
 from lungfish.settings import ModelSpec, Settings
 from tests.support.models import tiny_model
@@ -123,6 +123,21 @@ def test_without_kernels_experts_are_widened_or_refused_since_mlx_runs_them_only
     backend.tune(model, 2**30)
     assert mx.isfinite(model(mx.array([[1]]))).all()
     assert "float32" in backend.compute_path
+
+
+def test_with_kernels_turned_off_none_is_loaded_and_state_keeps_its_name_in_the_prompt_cache(monkeypatch):
+    def setup_on(backend):
+        model = half_precision_model()
+        backend.tune(model, 2**30)
+        return setup_of(settings().model, Layout(model), model(mx.array([[1]])).dtype)
+
+    with monkeypatch.context() as patch:
+        patch.delattr(native, "load")
+        backend = select_backend(settings().model_copy(update={"kernels": False}))
+        without = setup_on(backend)
+    assert backend.mlx_ops
+    assert llama.scaled_dot_product_attention is base.scaled_dot_product_attention
+    assert without == setup_on(select_backend(settings()))
 
 
 def test_a_build_is_usable_only_with_all_its_instructions(monkeypatch):

@@ -1,6 +1,7 @@
 """The start-up check: which mistakes it finds, what it excuses, and what it remembers."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -10,13 +11,16 @@ from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
 
 from lungfish import build
+from lungfish.engine.backends.mlx_ops import MlxForward, feed_forward
 from lungfish.engine.calibration import WarmUp
+from lungfish.engine.forward import timing
 from lungfish.engine.forward.batch import Batch
+from lungfish.engine.forward.batched import BatchedForward
 from lungfish.engine.forward.checking import Checker
 from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.loading import choose_forward
 from lungfish.engine.state import Layout
-from tests.support.engine import TunedBackend, prepared, text
+from tests.support.engine import MlxOpsBackend, TunedBackend, prepared, text
 from tests.support.models import VOCABULARY, tiny_model
 from tests.support.steps import plain_logits, step
 
@@ -173,3 +177,46 @@ def test_a_back_ends_ops_are_used_only_if_they_agree_and_a_pass_holds_for_one_bu
     assert steps(SwapsQueriesNorm()) == "fast"  # It is not checked again.
     monkeypatch.setattr(build, "build_id", lambda: "another")
     assert steps(SwapsQueriesNorm()) == "batched"
+
+
+@pytest.mark.parametrize(
+    ("costs", "expected"), [({1: 0.5, 4: 0.5}, "fast"), ({1: 1.2, 4: 0.5}, "batched"), ({1: 0.5, 4: 1.2}, "batched")]
+)
+def test_mlxs_ops_are_kept_unless_they_lose_a_timing_which_is_done_once(costs, expected, tmp_path, monkeypatch):
+    """On this clock a step of mlx-lm's takes a second, and one on MLX's ops what `costs` gives for its batch."""
+    model, _ = load_model(tiny_model())
+    clock = [0.0]
+
+    def spending(compute, seconds):
+        def slowly(self, batch, tap):
+            clock[0] += seconds(len(batch.rows))
+            return compute(self, batch, tap)
+
+        return slowly
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(MlxForward, "compute", spending(MlxForward.compute, lambda rows: costs.get(rows, 0)))
+    monkeypatch.setattr(BatchedForward, "compute", spending(BatchedForward.compute, lambda rows: 1))
+
+    def steps():
+        checker = checker_of(model, limit=20)
+        return choose_forward(model, Layout(model), MlxOpsBackend(), checker, tmp_path, 999, 2**30).steps
+
+    assert steps() == expected
+    clock[0] = 0
+    assert (steps(), clock[0]) == (expected, 0)
+
+
+def test_a_timing_has_only_as_many_streams_as_memory_holds():
+    model, _ = load_model(tiny_model())
+    layout, forward = Layout(model), PlainForward(model)
+    found = timing.speed_ups(forward, forward, layout, False, 999, room=9 * 256 * layout.kv_per_token)
+    assert list(found) == ["batch of 1", "batch of 2"]
+
+
+def test_mlxs_ops_are_not_used_if_they_disagree(tmp_path, monkeypatch):
+    model, _ = load_model(tiny_model())
+    monkeypatch.setattr(feed_forward, "_swiglu", mx.multiply)
+    checker = checker_of(model, limit=20)
+    assert choose_forward(model, Layout(model), MlxOpsBackend(), checker, tmp_path, 999, 2**30).steps == "batched"
+    assert not (tmp_path / "timed").exists()

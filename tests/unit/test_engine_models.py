@@ -6,6 +6,7 @@ from functools import partial
 import mlx.core as mx
 import pytest
 
+from lungfish.engine.forward.batch import Batch
 from lungfish.engine.loading import load_model
 from lungfish.settings import ModelSpec
 from tests.support.engine import Driver, PlainBackend, TunedBackend, mlx_lm_greedy, text
@@ -36,6 +37,15 @@ def test_on_a_back_ends_own_ops_prompts_share_a_pass_and_replies_equal_mlx_lms(k
     assert together(driver, 30) == mlx_lm_greedy(tiny_model(kind), PROMPTS, 30)
     first = next(report for report in driver.reports if getattr(report, "chunk", None))
     assert (first.chunk.tokens, [advance.computed for advance in first.advances]) == (41, [2, 39])
+
+
+@pytest.mark.parametrize(("kind", "recurrent_arrays"), [("gemma3_text", 0), ("qwen3_5", 2)])
+@pytest.mark.parametrize("streams", [1, 2])
+def test_a_decode_step_names_no_kv_among_the_state_to_evaluate(kind, recurrent_arrays, streams):
+    loaded = Driver(tiny_model(kind)).loaded
+    output = loaded.forward(Batch.of([(loaded.layout.new_state(), [65]) for _ in range(streams)]))
+    loaded.forward.separate()
+    assert len(output.state) == streams * recurrent_arrays
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -8,9 +8,11 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
+from lungfish.engine import patches
 from lungfish.engine.arrays import nbytes
 from lungfish.engine.backends.cuda import generic
 from lungfish.engine.backends.mlx_ops import MlxForward, grouping
+from lungfish.engine.backends.mlx_ops.pacing import Pacer
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Row
 from lungfish.engine.run_ahead import limit_run_ahead
@@ -22,11 +24,12 @@ from tests.support.steps import plain_logits, step
 
 ROOM = 2**30
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+quantised_experts = partial(quantised_model, "qwen3_5_moe", hidden_size=128)
 MODELS = {
     "biases and a tied head": partial(tiny_model, attention_bias=True, mlp_bias=True, tie_word_embeddings=True),
     "scaled rope": partial(quantised_model, "qwen3", rope_scaling=YARN),
     "experts not renormalised": partial(tiny_model, "qwen3_moe", norm_topk_prob=False),
-    "a shared expert in the stack": partial(quantised_model, "qwen3_5_moe"),
+    "a shared expert in the stack": quantised_experts,
     "a shared expert of another size": partial(tiny_model, "qwen3_5_moe", shared_expert_intermediate_size=96),
 }
 
@@ -93,10 +96,35 @@ def test_in_bfloat16_with_real_heads_the_start_up_check_passes(kind, backend):
 
 
 def test_it_runs_on_the_products_that_stand_in_while_cuda_checks_it():
-    model, reference = (load_model(quantised_model("qwen3_5_moe"))[0] for _ in range(2))
+    model, reference = (load_model(quantised_experts())[0] for _ in range(2))
     with generic.without_compiling():
         [logits] = decoded_together(*on_mlx_ops(model), [text(36)], widths=[2])
     assert errors(logits, plain_logits(reference, text(36))).max() < 1e-3
+
+
+@pytest.mark.skipif(mx.default_device() == mx.cpu, reason="on a CPU, compiling takes the C++ compiler a minute")
+def test_compiled_steps_give_the_plain_logits():
+    model, reference = (load_model(tiny_model("qwen3_5_moe"))[0] for _ in range(2))
+    texts = [text(12), text(15)]
+    with patches.uncompiled():  # It puts the suite's setting back.
+        mx.enable_compile()
+        found = decoded_together(*on_mlx_ops(model), texts, widths=[1, 3, 1, 3])
+        mx.disable_compile()
+    for own, logits in zip(texts, found, strict=True):
+        assert errors(logits, plain_logits(reference, own)).max() < 1e-3
+
+
+def test_a_step_is_submitted_in_parts_and_none_before_its_place_in_the_last_step_is_done(monkeypatch):
+    pacer, events = Pacer(8), []
+    with monkeypatch.context() as patch:
+        patch.setattr(mx, "eval", lambda stream: events.append(("waited", stream)))
+        patch.setattr(mx, "async_eval", lambda stream: events.append(("submitted", stream)))
+        for layer in range(16):
+            pacer.after_layer(layer % 8, layer)
+    submitted = [stream for event, stream in events if event == "submitted"]
+    assert submitted == [1, 3, 5, 9, 11, 13]
+    for stream in submitted[3:]:
+        assert events.index(("waited", stream - 8 + 2)) < events.index(("submitted", stream))
 
 
 def test_layers_of_different_forms_stay_apart():
@@ -105,7 +133,7 @@ def test_layers_of_different_forms_stay_apart():
         mlp, attention = model.layers[0].mlp, model.layers[1].self_attn
         mlp.switch_mlp.up_proj = mlp.switch_mlp.up_proj.to_quantized(32, 8)
         mlp.gate = mlp.gate.to_quantized(32, 8)
-        attention.q_proj, attention.k_proj = attention.q_proj.to_quantized(32, 4), attention.k_proj.to_quantized(64, 4)
+        attention.q_proj, attention.k_proj = attention.q_proj.to_quantized(32, 4), attention.k_proj.to_quantized(32, 8)
         attention.v_proj = attention.v_proj.to_quantized(32, 4)
         return model
 
@@ -114,7 +142,7 @@ def test_layers_of_different_forms_stay_apart():
 
 
 def test_joined_weights_are_held_once_and_mlx_lm_still_runs_on_them():
-    model = load_model(quantised_model("qwen3_5_moe", num_experts=64))[0]
+    model = load_model(quantised_experts(num_experts=64))[0]
     expected, layout = plain_logits(model, text(5)), Layout(model)
     mx.eval(expected)
     weights = [array for _, array in tree_flatten(model.parameters())]
@@ -130,7 +158,7 @@ def test_joined_weights_are_held_once_and_mlx_lm_still_runs_on_them():
 
 
 def test_without_room_nothing_is_joined():
-    model = load_model(quantised_model("qwen3_5_moe", num_experts=64))[0]
+    model = load_model(quantised_experts(num_experts=64))[0]
     layout, before = Layout(model), active_memory()
     mx.reset_peak_memory()
     MlxForward(model, layout, 0)

@@ -51,7 +51,6 @@ class CudaBackend(Backend):
                 f"pip install --force-reinstall --no-deps mlx-cuda-13=={metadata.version('mlx')}"
             )
         self._driver: Driver | None = None
-        self._shortfall = "the kernels are turned off"
         if not settings.kernels:
             self.mlx_ops, self.compute_path = True, "cuda, MLX's own ops"
             return
