@@ -24,7 +24,8 @@ _BEGIN, _SEPARATOR, _END = _token("tool call begin"), _token("tool sep"), _token
 class DeepSeekV3(Headed):
     pattern = _BEGIN
     open, close = _token("tool calls begin"), _token("tool calls end")
-    head, call_close = Head((_BEGIN,), (_SEPARATOR,)), (_END,)
+    head = Head((_BEGIN,), (_SEPARATOR,))
+    call_close: tuple[str, ...] = (_END,)
     inner_markers = (_BEGIN, _SEPARATOR, _END)
     grouped = True
     native = False

@@ -16,6 +16,7 @@ from lungfish.message import Json
 _ATOM = re.compile(r"\w+|\s+|.", re.DOTALL)
 _SPACE = re.compile(r"\s*")
 _TAG_START = re.compile(r"</?\|?\w+")
+_NEXT_STRING = re.compile(r"""["']\s*["']""")
 _OWN_WORDS = {"CDATA"}  # Besides those of the example.
 
 
@@ -70,6 +71,8 @@ class CrossCheck:
     def _nested(self, value: object) -> object:
         for leaf in _leaves(value):
             self._find(_spellings(leaf))
+            if leaf and _NEXT_STRING.match(self._text, self._at):
+                raise MalformedError  # Python joins two strings that lack a comma.
         return value
 
     def _space(self, at: int) -> int:

@@ -49,7 +49,7 @@ class JsonReader:
 
     def _note(self, slip: Slip) -> None:
         if slip in ("quote", "bracket", "missing separator"):
-            if self._restructured:
+            if self._restructured or self._strings.mentioned_quote:
                 raise MalformedError
             self._restructured = True
         self._mend(slip)
@@ -84,18 +84,20 @@ class JsonReader:
         elif (yield from self._scanner.accept(opener)):
             self._note("bracket")
         given: dict[str, None] = {}
+        later_keys: list[str] = []
         doubtful, more = False, not (yield from self._scanner.accept(closer))
         while more:
             self._may_have_closed_early |= bool(given) and self._tail.kind == "}"
             key = yield from self._key(keys, "=" if brackets == "()" else ":")
             if self._restructured and key not in keys and not PLAIN_NAME.fullmatch(key):
                 raise MalformedError
+            later_keys += [key] if given else []
             given[key] = None
             yield from read_member(key)
             unused = (it not in given and (it in keys or not keys) for it in self._tail.later_keys)
             doubtful = self._tail.doubtful or any(unused)
             more = yield from self._goes_on(closer, doubtful, (*self._notation.quotes, *keys))
-        self._tail = _Tail(closer, list(given)[1:], doubtful)
+        self._tail = _Tail(closer, later_keys, doubtful)
 
     def _key(self, keys: Collection[str], sign: str) -> Waiting[str]:
         scanner, notation = self._scanner, self._notation
@@ -111,6 +113,8 @@ class JsonReader:
             key, separator = yield from self._misquoted_key()
             if keys and key not in keys:
                 raise MalformedError
+        if notation.python and (sign, separator) == (":", "="):
+            raise MalformedError  # It may be the next argument, after a missing brace.
         if not separator:
             self._note("missing separator")
         elif separator != sign or (yield from scanner.take(":", "=")):
@@ -169,6 +173,8 @@ class JsonReader:
         if (yield from scanner.ahead(*self._notation.quotes)):
             if "string" in types:
                 yield from self._strings.read(sink, top)
+                if self._restructured and self._strings.mentioned_quote:
+                    raise MalformedError
             else:
                 sink(parse_value((yield from self._strings.whole()), schema, self._mend))
         elif (yield from scanner.ahead("{", "[", "(")) or types - {"null"} != {"string"}:

@@ -61,7 +61,7 @@ class Prose:
         self._outline = outline
         reply = parser.format
         self._thought = reply.thought
-        self._thought_marks = (
+        self._thought_marks: tuple[str, ...] = (
             (reply.thought.open, reply.thought.close) if reply.thought and not outline.read_header else ()
         )
         self._readers: Mapping[str, Reader] = {**outline.unmarked, **outline.calls} if reply.tools else {}

@@ -54,7 +54,7 @@ class RawValue:
         self._mended = mended
         self._closer = tags.closer.replace("{}", key)
         wrong = (f"</{key}>", *(it for it in tags.head.close if it.startswith("</")))
-        self._closers = (*forms(self._closer), *wrong)
+        self._closers = tuple(it for it in (*forms(self._closer), *wrong) if it != tags.head.open[0])
         self._start = self._sent = parser.scanner.position
         self._first_tag: int | None = None
         self._doubt: _End | None = None

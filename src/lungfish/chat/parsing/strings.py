@@ -55,6 +55,7 @@ class Strings:
 
     def __init__(self, scanner: Scanner, notation: Notation, mend: Callable[[Slip], None]) -> None:
         self.last_character = ""  # Of the last string, space aside.
+        self.mentioned_quote = False  # A raw quote has been taken for a part of some string.
         self._scanner = scanner
         self._notation = notation
         self._mend = mend
@@ -126,6 +127,7 @@ class Strings:
                 break
             else:
                 write(mark)
+                self.mentioned_quote = True
                 quoted, inside_quoted = True, not inside_quoted and scanner.text(end - 1, end) in (":", ",", "[")
         if escapes >= {"known", "unknown"} and not self._notation.python:
             raise MalformedError  # In "C:\new\dir", the first backslash is no more an escape than the second.

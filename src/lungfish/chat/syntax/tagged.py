@@ -67,7 +67,10 @@ class Tagged(Headed):
             except MalformedError:
                 sink(to_json("".join(pieces)))
                 raise
-            sink(self.decode(parser, "".join(pieces), schema, is_json, value.mentions_tags))
+            text = "".join(pieces)
+            if named.ends_unsure and typed(text, schema.types) == to_json(text):
+                raise MalformedError  # The rest of its head may be in it.
+            sink(self.decode(parser, text, schema, is_json, value.mentions_tags))
             return
         closer = self.argument_close.replace("{}", key)
         nulls = [word + pad + closer for word in ("null", "None") for pad in (self.pad, "") if "null" in schema.types]
@@ -96,7 +99,8 @@ class Tagged(Headed):
         if self.argument.attribute and (yield from scanner.ahead("".join(self.argument.attribute), '"' + last)):
             raise MalformedError
         again = yield from self.argument.read(scanner, parser.call.keys)
-        if not again or again.slipped or again.name != named.name or "{}" in self.argument_close:
+        may_nest = "{}" in self.argument_close and self._schema(parser, named).types & {"object", "array"}
+        if not again or again.slipped or again.name != named.name or may_nest:
             scanner.seek(start)
             if not ((len(last) > 1 or self.pad) and (yield from scanner.ahead(last + self.pad))):
                 return False
