@@ -3,13 +3,16 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 
+import structlog
+
 from lungfish.chat.constraints import constrain
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.files import ModelDefaults, special_tokens
 from lungfish.chat.prefixes import Prefixes, shared_length
+from lungfish.chat.probing import ChatFormat, discover, reserved_markers, unreadable
 from lungfish.chat.rendering import Renderer
 from lungfish.chat.schema import to_json
-from lungfish.chat.template import ChatFormat, discover, load_template, reserved_markers
+from lungfish.chat.template import load_template
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.memory.capacity import refusal_for
 from lungfish.message import Json
@@ -30,6 +33,8 @@ from lungfish.messages.refusal import TooLong
 from lungfish.messages.reply_format import ReplyFormat
 from lungfish.settings import ModelSpec
 
+log = structlog.get_logger()
+
 LONG_TEXT = 1 << 20  # Characters. A longer text is measured in slices before it is tokenised.
 MANY_TURNS = 2048  # So is a conversation of more turns, before it is rendered: some templates take quadratic time.
 # Characters. A template may shorten or drop what is not a turn's text, so up to this much is rendered, then measured.
@@ -47,6 +52,8 @@ class Admitter:
         template, vocabulary = load_template(spec.path), Vocabulary.load(spec)
         self._encoder = Encoder(vocabulary.tokenizer, reserved_markers(), template.source if template else "")
         self._chat = discover(template, self._encoder.control) if template else None
+        if self._chat and (advice := unreadable(self._chat)):
+            log.warning("the chat template is not fully understood", model=spec.name, advice=advice)
         self._defaults = ModelDefaults(spec.path, thinks=bool(self._chat and self._chat.style.thinks))
         self._size = self._defaults.vocabulary_size or self._encoder.size
         self._stop_tokens = self._defaults.stop_tokens | self._ids(special_tokens(spec.path).get("eos_token", ""))

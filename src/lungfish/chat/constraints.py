@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from lungfish.chat import compiler
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.grammar import Lark, ReplyGrammar, SchemaError, either
+from lungfish.chat.probing import ChatFormat
 from lungfish.chat.schema import Schema, endless_reference, tidied
-from lungfish.chat.template import ChatFormat
 from lungfish.message import Json
 from lungfish.messages.admission import invalid
 from lungfish.messages.constraints import Constraints, ThinkingBudget

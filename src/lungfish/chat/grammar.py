@@ -182,7 +182,7 @@ class ReplyGrammar:
         if markers and self.stage == "opened":
             return self.lark.shortest(f"{ANY} {literal(markers.close)}")
         if markers and self.stage == "optional":
-            return self.lark.shortest(f"{literal(markers.open)} {ANY} {literal(markers.close)}") + "?"
+            return self.lark.shortest(f"{GAP} {literal(markers.open)} {ANY} {literal(markers.close)}") + "?"
         return ""
 
     def answer(self, opener: str) -> str:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count, takewhile
 
 from lungfish.chat.encoder import Encoder
+from lungfish.chat.probing import ChatFormat, call_id
 from lungfish.chat.schema import Schema, to_json, typed
 from lungfish.chat.style import ChatMessage, Style, leading_system
-from lungfish.chat.template import ChatFormat, RenderError, call_id
+from lungfish.chat.template import RenderError
 from lungfish.message import Json
 from lungfish.messages.admission import invalid
 from lungfish.messages.conversation import AssistantTurn, Conversation, SystemTurn, ToolCall, ToolTurn, Turn, UserTurn

@@ -11,6 +11,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from lungfish.chat.probing import discover, unreadable
+from lungfish.chat.template import load_template
 from lungfish.cli import running
 from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, flag, parse_port
 from lungfish.cli.table import table
@@ -39,8 +41,8 @@ def doctor(
 ) -> None:
     """Check this machine and the settings, and give each fix.
 
-    It looks at the back end, the fast path, models.toml, memory, the home folder and the port. Exits 1 if something
-    would stop the server.
+    It looks at the back end, the fast path, models.toml, the models' chat templates, memory, the home folder and the
+    port. Exits 1 if something would stop the server.
 
     Example: lungfish doctor --port 9000
     """
@@ -103,6 +105,12 @@ def _model(model: ModelEntry, home: Path, needed: bool) -> list[Finding]:
             check_adapter(adapter)
     except StartupError as error:
         faults, usable = [*faults, str(error)], False
+    if folder := next(filter(None, (weights.local() for weights in model.weights)), None):
+        try:
+            template = load_template(folder)
+            faults += filter(None, [template and unreadable(discover(template, ()))])
+        except StartupError as error:
+            faults, usable = [*faults, str(error)], False
     stops = needed and not usable
     return [Finding("problem" if stops else "warning", "model", f"{model.name}: {fault}") for fault in faults]
 

@@ -13,6 +13,7 @@ from lungfish.engine.constraints import GrammarError
 from lungfish.messages.conversation import NamedTool, Thinking, Tool
 from tests.support.chat import CALLS, STREAMED, THOUGHTS, WRITE, chat_model, summary
 from tests.support.constraints import allowed, constrainers, permits
+from tests.support.syntaxes import FAMILIES
 
 SHORT = {"type": "string", "maxLength": 5}
 SCHEMA = {
@@ -88,7 +89,7 @@ def test_a_resume_at_any_token_changes_nothing(template):
 def test_a_grammar_permits_a_models_own_way_of_calling_and_no_other_tool(template, choice):
     model, written = chat_model(template), THOUGHTS[template] + CALLS[template]
     admitted = model.admit(tools=[WRITE.model_copy(update={"strict": True})], tool_choice=choice)
-    answer = THOUGHTS[template] + ("<|channel|>final<|message|>" if template == "gptoss" else "") + "No need."
+    answer = THOUGHTS[template] + FAMILIES[template].answer.format("No need.")
     assert permits(model, admitted, written)
     assert permits(model, admitted, answer) == (choice == "auto")
     assert not permits(model, admitted, written.replace("write", "erase"))

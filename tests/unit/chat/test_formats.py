@@ -67,7 +67,7 @@ def test_a_syntax_in_a_new_file_is_parsed(toy):
     assert [(call.name, json.loads(call.json)) for call in reply.calls] == [("write", ARGUMENTS)] * 2
 
 
-@pytest.mark.parametrize(("rest", "complete", "text"), [("write{oops", [True, False], "oops"), ("<b>", [True], " <b>")])
+@pytest.mark.parametrize(("rest", "complete", "text"), [("write{oops", [True, False], ""), ("<b>", [True], "<b>")])
 def test_damage_after_one_call_of_several_leaves_that_call_whole(toy, rest, complete, text):
     reply = read(toy.admit(tools=[WRITE]), f"@calls {CALL} {rest}")
     assert ([call.complete for call in reply.calls], reply.text) == (complete, text)
@@ -90,7 +90,7 @@ def test_no_syntax_is_named_or_spelled_outside_the_formats():
     words = re.compile("|".join([*tags, *(rf"\b{it.__name__}\b" for it in syntaxes)]), re.IGNORECASE)
     chat = Path(formats.__file__).parents[1]
     files = [*chat.glob("*.py"), *chat.glob("[ps]*/*.py"), *(chat.parent / "messages").glob("*.py")]
-    assert {file.name: found for file in files if (found := words.findall(file.read_text()))} == {}
+    assert [(file.name, word) for file in files for word in words.findall(file.read_text())] == []
 
 
 def test_the_reader_imports_nothing_that_only_admission_or_the_engine_needs():

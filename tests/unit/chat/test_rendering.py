@@ -8,15 +8,18 @@ from lungfish.settings import ThinkingSettings
 from lungfish.tokens import unpack
 from tests.support.chat import ARGUMENTS, CALLS, THOUGHTS, WRITE, Model, chat_model, read
 from tests.support.scripted import real_template
+from tests.support.syntaxes import FAMILIES
 
 SYSTEM, ASK = SystemTurn(text="Be brief."), UserTurn(text="Write it.")
 CALL = ToolCall(id="c1", name="write", arguments=json.dumps(ARGUMENTS))
 CALLED, RESULT = AssistantTurn(calls=[CALL]), ToolTurn(call_id="c1", text="Written.")
 ON, OFF = Thinking(enabled=True), Thinking(enabled=False)
-TOOL_TEMPLATES = [template for template in CALLS if template != "smollm2"]
+REAL = [template for template, family in FAMILIES.items() if family.prompt is None]
+WITHOUT_TOOLS = ("smollm2", "deepseekv3", "deepseekv3_v6")
+REWRITE_CALLS = ("qwen3_coder", "lfm2_2_5")
 
 
-@pytest.mark.parametrize("template", TOOL_TEMPLATES)
+@pytest.mark.parametrize("template", [template for template in REAL if template not in WITHOUT_TOOLS])
 def test_a_tool_loop_renders_as_transformers_renders_it(template):
     from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -37,14 +40,14 @@ def test_a_tool_loop_renders_as_transformers_renders_it(template):
     assert unpack(model.admit(SYSTEM, ASK, CALLED, RESULT, tools=[WRITE]).job.prompt) == model.tokens(expected)
 
 
-@pytest.mark.parametrize("template", [template for template in CALLS if template != "qwen3_coder"])
+@pytest.mark.parametrize("template", [template for template in REAL if template not in REWRITE_CALLS])
 @pytest.mark.parametrize("reminded", [False, True])
 def test_a_prompt_and_its_reply_are_a_prefix_of_the_next_prompt(template, reminded):
     model, fields = chat_model(template), {"tools": [WRITE], "thinking": ON}
     reminder = [SystemTurn(text="Mind the time.")] * reminded
     turns, written = [SYSTEM, ASK, *reminder], THOUGHTS[template] + CALLS[template]
-    if template.startswith("mistral"):
-        written = CALLS[template]
+    if template.startswith(("mistral", "deepseekv3")):  # They drop thoughts.
+        written, fields["thinking"] = CALLS[template], OFF if template.endswith("v6") else ON
     if template.startswith("gemma") and not reminded:
         turns += [CALLED, RESULT]
         written = written.removeprefix("<|channel>thought\n")
@@ -105,7 +108,7 @@ def test_neither_a_deferred_tool_nor_the_choice_of_tool_changes_the_prompt():
     assert list(barred.job.sampling.logit_bias) == model.tokens("<tool_call>")
 
 
-@pytest.mark.parametrize("template", CALLS)
+@pytest.mark.parametrize("template", REAL)
 def test_checkpoints_fall_where_later_prompts_agree(template):
     model = chat_model(template)
     job = model.admit(SYSTEM, ASK, tools=[WRITE]).job

@@ -11,3 +11,4 @@ class KimiK2(Headed):
     call_close = ("<|tool_call_end|>",)
     inner_markers = (*head.open, *head.close, *call_close)
     grouped = True
+    named_ids_mark = head.close[0]

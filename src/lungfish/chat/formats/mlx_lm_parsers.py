@@ -62,6 +62,8 @@ class MlxLmParser(Hermes):
             raise MalformedError
         tools = [{"function": {"name": name, "parameters": it.parameters}} for name, it in signatures.items()]
         calls = self._calls(text, [it | {"type": "function"} for it in tools])
+        if any(name not in signatures for name, _ in calls[1:]):
+            raise MalformedError  # It may be an argument behind the wrong tag.
         check, ending = CrossCheck(text, self._example, parser.mend), self.ending(parser)
         checked = [
             (name, check.call(name, arguments, Schema.of(signatures[name].parameters if name in signatures else {})))

@@ -18,7 +18,7 @@ _NOTE = (
 class Prompted(Hermes):
     pattern = ""
     reserved = ("<tool_response>", "</tool_response>")
-    native = False
+    native = trained = False
     rank = 100
 
     @classmethod

@@ -170,9 +170,9 @@ class Prose:
         if not outline.read_header:
             yield from scanner.accept(self._thought.open)
             yield from scanner.space()
-        ends = (self._thought.close, *outline.frames)
-        # No grammar checks a call in a thought.
-        openers = () if parser.format.constrained else tuple(self._readers)
+        # To a grammar all is a thought until its closer, so it has checked no call or answer in there.
+        frames, openers = ((), ()) if parser.format.constrained else (outline.frames, tuple(self._readers))
+        ends = (self._thought.close, *frames)
         while (mark := (yield from scanner.until((*ends, *openers), thought.write))) in openers:
             at = scanner.position - len(mark)
             scanner.seek(at)

@@ -121,7 +121,7 @@ class RawValue:
         elif (closed := (yield from tags.ending.read(scanner))).marks or closed.follows != "text":
             intact = closed.marks[:1] == tags.ending.marks[:1] and not end.slipped
             spoken = closed.follows == "text" and (yield from self._spoken(at))
-            sound = (intact or self._clean(at)) and not spoken
+            sound = (intact or self._clean(at)) and not spoken and not (paired and "{}" in tags.closer)
             firm = own and sound and self._clean(at) and not doubled
             end = end._replace(ends_call=True, sound=sound, firm=firm)
             if own and sound and (yield from self._is_last(closed)):
@@ -180,8 +180,9 @@ class RawValue:
                 self._in_quoted_call = unclosed._replace(sound=False)._replace(at=(self._in_quoted_call or unclosed).at)
             return None
         elif not self._open_calls and (head := (yield from tags.head.read(scanner, call.keys))) and not head.slipped:
-            self._open_arguments += "{}" not in tags.closer or head.name == self._key
-            if call.lacks(head.name) and not (yield from self._spoken(at)):
+            spoken = yield from self._spoken(at)
+            self._open_arguments += "{}" not in tags.closer or (head.name == self._key and not spoken)
+            if call.lacks(head.name) and not spoken:
                 self._heads.append((at, head.name))
                 self._consider(unclosed)
             return None
@@ -219,6 +220,8 @@ class RawValue:
             return (
                 not self._scanner.text(end.at, end.resume).startswith(f"</{self._key}>") or f"<{self._key}" not in value
             )
+        if any(mark in value for mark in self._tags.ending.boundaries):
+            return False
         # Where the closer is missing, a last blank line or a last tag may be either the value's or what is left of it.
         is_text = "string" in self._parser.call.schema.member(self._key).types
         if is_text and self._tags.pad and self._scanner.text(end.at - 2, end.at) == self._tags.pad * 2:

@@ -36,9 +36,11 @@ class Syntax(ABC):
     stop_tokens: tuple[str, ...] = ()  # Tokens that end a turn of calls.
     reserved: tuple[str, ...] = ()  # Marks that users' text must not spell, though they may not look like tokens.
     thought: ThoughtMarkers | None = None  # Markers to look for in every template, besides the common ones.
+    named_ids_mark = ""  # A template that has this mark takes a tool's name from the id of its call.
     after_name = ""  # If `head_rule` ends on the name: a character class for what may follow it.
     repeats = True  # A reply may open a call again after one has closed.
     native = True  # The template is given the tools.
+    trained = True  # The model has learnt it.
     rank = 0  # Lower ranks are tried first, and equal ones in the order of their names.
 
     def __init__(self, variant: str = "") -> None:

@@ -86,7 +86,9 @@ class Tagged(Headed):
     def _read_up_to_value(self, parser: Parser, named: Named) -> Waiting[bool]:
         """Reads a tag that has been doubled. Says whether there was one."""
         scanner, start, last = parser.scanner, parser.scanner.position, self.argument.close[-1]
-        if parser.has_mended and (yield from scanner.ahead("".join(self.head.close) or self.open)):
+        closers = {self.argument_close.replace("{}", key) for key in parser.call.values}
+        earlier = closers - {self.argument_close.replace("{}", named.name)}
+        if parser.has_mended and (yield from scanner.ahead("".join(self.head.close) or self.open, *earlier)):
             raise MalformedError  # What was missing has turned up.
         if named.slipped:
             parser.mend("tag")
