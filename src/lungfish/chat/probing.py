@@ -81,7 +81,7 @@ def unreadable(chat: ChatFormat) -> str | None:
     """What cannot be read in the replies that this template trains, for the user."""
     template, syntax, style = chat
     probe, faults = _Probe(template), []
-    if not syntax.trained and "tool_calls" in template.source:
+    if not syntax.trained and "tool_calls" in template.source and "arguments" in template.source:
         faults.append("its own tool calls, so it is asked for JSON in tags, which it may write less well")
     if not style.thought and "T1" in probe.answered(reasoning_content="T1", thinking="T1"):
         faults.append("its thoughts, which will arrive as a part of the answer")

@@ -61,7 +61,8 @@ class MlxLmParser(Hermes):
         if scanner.at_cut or sum(map(text.count, "<[")) > _MOST_BRACKETS:
             raise MalformedError
         tools = [{"function": {"name": name, "parameters": it.parameters}} for name, it in signatures.items()]
-        calls = self._calls(text, [it | {"type": "function"} for it in tools])
+        bare = [(text.strip(), {})] if text.strip() in signatures else []  # Some parsers insist on an argument.
+        calls = bare or self._calls(text, [it | {"type": "function"} for it in tools])
         if any(name not in signatures for name, _ in calls[1:]):
             raise MalformedError  # It may be an argument behind the wrong tag.
         check, ending = CrossCheck(text, self._example, parser.mend), self.ending(parser)

@@ -21,7 +21,7 @@ class Outline:
     calls: Mapping[str, Reader] = field(default_factory=dict)  # By opener.
     unmarked: Mapping[str, Reader] = field(default_factory=dict)  # By how a call begins that has lost its opener.
     leading: Reader | None = None  # For such a call that is known only by its place: before any text, or after a call.
-    closers: tuple[str, ...] = ()  # Text that ends with one of these was meant as a call.
+    closers: tuple[str, ...] = ()  # Text that begins or ends with one of these was meant as a call.
     frames: tuple[str, ...] = ()  # Marks between the parts of a reply.
     # Where a header says what each part is, reads one. True if a thought follows, whose space is all its own.
     read_header: Callable[[Parser], Waiting[bool]] | None = None
@@ -102,7 +102,7 @@ class Prose:
         at = scanner.position - len(mark or "")
         text = scanner.text(start, at)
         self._fenced ^= text.count("```") % 2 == 1
-        if text.rstrip().endswith(outline.closers) and not self._fenced:
+        if (text.rstrip().endswith(outline.closers) or text.startswith(outline.closers)) and not self._fenced:
             parser.lose_call()
         if mark and not (yield from self._act_on(mark, at)):
             scanner.seek(at + len(mark))

@@ -54,7 +54,8 @@ class RawValue:
         self._mended = mended
         self._closer = tags.closer.replace("{}", key)
         wrong = (f"</{key}>", *(it for it in tags.head.close if it.startswith("</")))
-        self._closers = tuple(it for it in (*forms(self._closer), *wrong) if it != tags.head.open[0])
+        openers = (tags.head.open[0], "".join([*tags.head.open, key, *tags.head.close]))
+        self._closers = tuple(it for it in (*forms(self._closer), *wrong) if it not in openers)
         self._start = self._sent = parser.scanner.position
         self._first_tag: int | None = None
         self._doubt: _End | None = None
@@ -220,11 +221,13 @@ class RawValue:
             return (
                 not self._scanner.text(end.at, end.resume).startswith(f"</{self._key}>") or f"<{self._key}" not in value
             )
-        if any(mark in value for mark in self._tags.ending.boundaries):
+        call, tags = self._parser.call, self._tags
+        types = call.schema.member(self._key).types
+        nests = "{}" in tags.closer and types & {"object", "array"}  # So the next argument may be a part of it.
+        if nests or (call.keys and self._key not in call.keys) or any(it in value for it in tags.ending.boundaries):
             return False
         # Where the closer is missing, a last blank line or a last tag may be either the value's or what is left of it.
-        is_text = "string" in self._parser.call.schema.member(self._key).types
-        if is_text and self._tags.pad and self._scanner.text(end.at - 2, end.at) == self._tags.pad * 2:
+        if "string" in types and tags.pad and self._scanner.text(end.at - 2, end.at) == tags.pad * 2:
             return False
         last = _CLOSING_TAG.search(value.rstrip()[-_LONGEST_TAG:])
         return (bool(last[1]) and f"<{last[1]}" in value) if last else not value.rstrip().endswith(">")

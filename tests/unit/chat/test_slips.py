@@ -1,0 +1,196 @@
+"""Calls as models really write them: mended where one reading is left, and never run with other arguments."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+
+from lungfish.chat.events import CallEnded
+from lungfish.messages.conversation import Thinking
+from tests.support import fuzz
+from tests.support.chat import STREAMED, chat_model, read, read_pieces
+from tests.support.slips import TOOLS, calls_of, trials
+from tests.support.syntaxes import FAMILIES, Mark
+
+LS, NOW = ("run", {"command": "ls"}), ("now", {})
+QUOTE, PLANNED = '<|"|>', "Plan.\n</think>\n\n"
+
+
+def written(template, *calls, old="", new=""):
+    """Valid calls, in which the last `old` has become `new`."""
+    text = FAMILIES[template].write(*calls)
+    assert old in text
+    return new.join(text.rsplit(old, 1)) if old else text
+
+
+def thought(template, text="Plan."):
+    return FAMILIES[template].thought.format(text)
+
+
+def xml(*calls, **change):
+    return written("qwen3_coder", *calls, **change)
+
+
+def admit(template, **fields):
+    return chat_model(template).admit(tools=TOOLS, thinking=Thinking(enabled=True), **fields)
+
+
+def read_however_cut(template, text, **fields):
+    admitted = admit(template, **fields)
+    whole = read(admitted, text, cuts=[])
+    for cuts in (None, *([cut] for cut in range(1, len(text.encode())))):
+        assert read(admitted, text, cuts=cuts) == whole
+    return whole
+
+
+HELLO = ("write", {"path": "a.txt", "content": "hello"})
+INDENTED = ("write", {"path": "null", "content": "    return 1\n"})
+MENTION = ("write", {"path": "a.xml", "content": "<parameter>x</parameter> tail"})
+LISTED = ("run", {"args": ["a", "b"], "command": "sh"})
+STEPS = ("plan", {"steps": [{"do": "build"}]})
+BROKEN = ("run", {"env": '{"CC": clang}', "command": "make"})
+DOTTED = ("fs.read", {"path": "a"})
+# A template, a reply, and the calls in it.
+READABLE = {
+    "DSML": ("deepseekv4", "Plan.</think>\n\n" + written("deepseekv4", LS), [LS]),
+    "a dot in a name": ("mistral_medium_3_5", '[TOOL_CALLS]fs.read[ARGS]{"path": "a"}', [DOTTED]),
+    "a call's id": ("mistral_ids", '[TOOL_CALLS]run[CALL_ID]a1b2c3d4e[ARGS]{"command": "ls"}', [LS]),
+    "an unclosed thought": ("mistral_medium_3_5", '[THINK]Plan.[TOOL_CALLS]run[ARGS]{"command": "ls"}', [LS]),
+    "a thought that closes last": ("qwen3_6", f"Plan.\n{xml(LS)}\n</think>\n\n", [LS]),
+    "an equals sign and plain quotes": (
+        "gemma4_v5",
+        f'<|tool_call>call:write{{content:{QUOTE}hi{QUOTE},path="a.txt"}}<tool_call|>',
+        [("write", {"content": "hi", "path": "a.txt"})],
+    ),
+    "no opening quote": (
+        "gemma4_v5",
+        f"<|tool_call>call:run{{command:ls -l{QUOTE}}}<tool_call|>",
+        [("run", {"command": "ls -l"})],
+    ),
+    "no value's opener": ("glm4_7", "Plan.</think>" + written("glm4_7", LS, old="<arg_value>"), [LS]),
+    "Python, by a template that shows no calls": ("lfm2", written("lfm2_2_5", LS), [LS]),
+    "Python in single quotes": ("lfm2_2_5", "<|tool_call_start|>[run(command='ls')]<|tool_call_end|>", [LS]),
+    "JSON on several lines": ("llama3_1", '{\n  "name": "run",\n  "parameters": {"command": "ls"}\n}', [LS]),
+    "a Python tag": ("llama3_1", "<|python_tag|>" + written("llama3_1", LS), [LS]),
+    "a closer in a value": ("minimax_m2", PLANNED + written("minimax_m2", MENTION), [MENTION]),
+    "indentation, and the word null": ("minimax_m2", PLANNED + written("minimax_m2", INDENTED), [INDENTED]),
+    "a recipient on a thought": (
+        "gptoss",
+        "<|channel|>analysis to=functions.run<|message|>We should think first.<|end|><|start|>assistant"
+        '<|channel|>commentary to=functions.run<|message|>{"command":"ls"}<|call|>',
+        [LS],
+    ),
+    "an array in a string": ("qwen3_coder", xml(("plan", {"steps": json.dumps('[{"do": "build"}]')})), [STEPS]),
+    "a last comma": ("qwen3_coder", xml(LISTED, old='"b"', new='"b",'), [LISTED]),
+    "JSON that does not parse": ("qwen3_coder", xml(BROKEN), [BROKEN]),
+    "a key without its bracket": ("qwen3_6", PLANNED + xml(LS, old="command>", new="command"), [LS]),
+    "no last closer": ("qwen3_coder", xml(LS, old="</parameter>\n"), [LS]),
+    "a doubled closer": ("qwen3_6", PLANNED + xml(LS, old="</parameter>\n", new="</parameter>\n" * 2), [LS]),
+}
+
+
+@pytest.mark.parametrize(("template", "text", "calls"), READABLE.values(), ids=READABLE)
+def test_a_reply_with_one_reading_gives_its_calls(template, text, calls):
+    reply = read_however_cut(template, text)
+    assert (repr(calls_of(reply)), reply.text, reply.ended.reason) == (repr(calls), "", "tool_use")
+
+
+def test_a_value_without_its_closer_does_not_take_in_the_next_call():
+    reply = read_however_cut("qwen3_coder", xml(HELLO, old="</parameter>\n") + "\n" + xml(LS))
+    assert (calls_of(reply), reply.ended.reason) == ([HELLO, LS], "tool_use")
+
+
+def test_a_call_without_its_outer_tags_may_be_followed_by_text():
+    bare = xml(LS).removeprefix("<tool_call>\n").removesuffix("</tool_call>")
+    reply = read_however_cut("qwen3_coder", bare + "That lists them.")
+    assert (calls_of(reply), reply.text, reply.ended.reason) == ([LS], "That lists them.", "tool_use")
+
+
+def test_a_second_thought_stays_out_of_the_text():
+    text = thought("gemma4_v5") + "One moment." + thought("gemma4_v5", "More.") + written("gemma4_v5", LS)
+    reply = read_however_cut("gemma4_v5", text)
+    assert (reply.text, calls_of(reply), "More." in reply.thought) == ("One moment.", [LS], True)
+
+
+@pytest.mark.parametrize("template", [template for template, family in FAMILIES.items() if family.thought])
+def test_no_mark_of_a_thought_or_an_answer_reaches_the_text(template):
+    text = thought(template).removeprefix("<mm:think>") + FAMILIES[template].answer.format("Done.")
+    reply = read_however_cut(template, text)
+    assert (reply.thought, reply.text, reply.ended.reason) == ("Plan.", "Done.", "end_turn")
+
+
+def reply_to(template, text, *, cut_off=False, **fields):
+    return read(chat_model(template).admit(tools=TOOLS, **fields), thought(template) + text, cut_off=cut_off)
+
+
+@pytest.mark.parametrize("template", FAMILIES)
+def test_a_client_that_allows_one_call_gets_the_first(template):
+    assert calls_of(reply_to(template, written(template, LS, NOW))) == [LS, NOW]
+    alone = reply_to(template, written(template, LS, NOW), parallel_calls=False)
+    assert (len(alone.calls), calls_of(alone), alone.ended.reason) == (1, [LS], "tool_use")
+
+
+@pytest.mark.parametrize("template", STREAMED)
+@pytest.mark.parametrize("sentence", ["Each ends with `{}`.\n", "Write {} there.", 'TAG = "{}"\n'])
+def test_a_file_that_mentions_a_tag_arrives_whole(template, sentence):
+    tags = dict.fromkeys(it for it in FAMILIES[template].pieces([HELLO]) if isinstance(it, Mark) and len(it) > 4)
+    for content in (*map(sentence.format, tags), "".join(map(sentence.format, tags))):
+        call = ("write", {"path": "a.md", "content": content})
+        reply = reply_to(template, written(template, call))
+        assert (calls_of(reply), reply.ended.reason) == ([call], "tool_use")
+
+
+@pytest.mark.parametrize("template", [template for template in STREAMED if template != "gemma4_v5"])
+def test_a_file_that_shows_a_whole_call_arrives_whole_and_is_not_run(template):
+    call = ("write", {"path": "a.md", "content": f"For example:\n\n```\n{written(template, LS)}\n```\n\nThat is all."})
+    reply = reply_to(template, written(template, call))
+    assert (calls_of(reply), reply.ended.reason) == ([call], "tool_use")
+
+
+@pytest.mark.parametrize("template", FAMILIES)
+@pytest.mark.parametrize("answer", ['{"name": "Ada", "arguments": {}}', '{"command": "ls"}', '[{"name": "run"}]'])
+def test_an_answer_in_json_stays_text(template, answer):
+    reply = reply_to(template, FAMILIES[template].answer.format(answer))
+    assert (reply.text, reply.calls, reply.ended.reason) == (answer, [], "end_turn")
+
+
+@pytest.mark.parametrize("template", [it for it in FAMILIES if FAMILIES[it].thought and it[:3] not in ("gpt", "mus")])
+def test_a_call_that_a_thought_considers_is_not_made(template):
+    call = written(template, LS).removeprefix("<|close|>response<|sep|>")
+    text = thought(template, f"Perhaps\n{call}") + FAMILIES[template].answer.format("No need.")
+    reply = read(chat_model(template).admit(tools=TOOLS), text)
+    assert (reply.calls, reply.text, call in reply.thought) == ([], "No need.", True)
+
+
+@pytest.mark.parametrize("template", FAMILIES)
+def test_a_call_that_ends_inside_a_value_is_not_completed(template):
+    text = written(template, HELLO)
+    reply = reply_to(template, text[: text.index("hello") + 3])
+    assert (calls_of(reply), reply.ended.reason) == ([], "end_turn")
+
+
+@pytest.mark.parametrize(("old", "slips"), [("", ()), ("</parameter>\n", ("tag",))])
+def test_only_a_mended_call_names_a_slip(old, slips):
+    events = read_pieces(admit("qwen3_coder"), [xml(LS, old=old).encode()])
+    assert [it for some in events for it in some if isinstance(it, CallEnded)] == [CallEnded(True, slips)]
+
+
+@pytest.mark.parametrize("template", [template for template in FAMILIES if template not in STREAMED])
+@pytest.mark.parametrize("call", [INDENTED, DOTTED, ("write", {"path": "2024", "content": "[1]"})])
+def test_what_mlx_lm_reads_is_set_right_by_the_text(template, call):
+    assert repr(calls_of(reply_to(template, written(template, call)))) == repr([call])
+
+
+@pytest.mark.parametrize("template", FAMILIES)
+def test_one_damaged_mark_never_gives_other_arguments(template):
+    found = list(trials(template, 300))
+    assert [it for it in found if it[1] == "wrong"] == []
+    assert FAMILIES[template].whole or Counter(it[1] for it in found)["mended"] > len(found) / 3
+
+
+@pytest.mark.parametrize("template", FAMILIES)
+def test_a_jumbled_reply_reads_the_same_however_cut_and_offers_only_whole_calls(template):
+    admitted, dice = chat_model(template).admit(tools=TOOLS), random.Random(0)
+    for _ in range(100):
+        fuzz.check(admitted, fuzz.jumbled(FAMILIES[template], dice), dice)
