@@ -42,6 +42,9 @@ def model_for(template):
     cues = {"Saved": BEFORE_ANSWER.get(template, "") + "All done."}
     if template == "qwen3":
         cues["LONG"] = f"<tool_call>\n{json.dumps({'name': 'write', 'arguments': LONG})}\n</tool_call>"
+    if template == "qwen3_8":
+        cues["SLIP"] = "</think>" + CALLS[template].replace("2024\n</parameter>", "2024")
+        cues["DOUBT"] = "</think>" + CALLS[template].partition("2024")[0]
     return scripted_model(THOUGHTS[template] + CALLS[template], template, cues=cues)
 
 
@@ -101,6 +104,22 @@ def test_a_call_cut_off_by_max_tokens_is_not_passed_off_as_complete(gpt):
     [choice] = gpt.chat.completions.create(model="qwen3", messages=messages, tools=TOOLS, max_tokens=40).choices
     assert choice.finish_reason == "length"
     assert "line 0" in choice.message.model_dump_json()
+
+
+def test_a_mended_call_is_run_and_a_malformed_one_is_not_and_each_is_counted(server, gpt):
+    def ask(text):
+        messages = [{"role": "user", "content": text}]
+        return gpt.chat.completions.create(model="qwen3_8", messages=messages, tools=TOOLS).choices[0]
+
+    mended = ask("A SLIP here.")
+    assert (mended.finish_reason, json.loads(mended.message.tool_calls[0].function.arguments)) == (
+        "tool_calls",
+        ARGUMENTS,
+    )
+    assert ask("A DOUBT here.").finish_reason == "stop"
+    assert [line["slips"] for line in server.logged("mended a tool call")] == ["tag"]
+    metrics = server.http.get("/metrics").text
+    assert all(f'lungfish_{it}_calls_total{{model="qwen3_8"}} 1.0' in metrics for it in ("mended", "malformed"))
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
