@@ -14,7 +14,7 @@ class InValue(Mark):
 
 
 def marks(*texts):
-    return [Mark(text) if text.strip() else text for text in texts]
+    return [Mark(text) if text.strip() and not text.isalnum() else text for text in texts]
 
 
 def joined(groups, separator):
@@ -201,7 +201,7 @@ FAMILIES = {
     ),
     "llama3_1": Family(each(envelope("parameters"), "\n")),
     "mistral_medium_3_5": Family(each(named(["[TOOL_CALLS]"], ["[ARGS]"])), "[THINK]{}[/THINK]"),
-    "mistral_ids": Family(each(named(["[TOOL_CALLS]"], ["[CALL_ID]a1b2c3d4e", "[ARGS]"])), prompt=""),
+    "mistral_ids": Family(each(named(["[TOOL_CALLS]"], ["[CALL_ID]", "a1b2c3d4e", "[ARGS]"])), prompt=""),
     "mistral_list": Family(listed("[TOOL_CALLS]", "", envelope("arguments", id="a1b2c3d4e")), prompt=""),
     "deepseekv3": Family(
         section(_OPEN, _CLOSE, named([_BEGIN, "function", _SEP], ["\n", "```json", "\n"], ["\n", "```", _END]), "\n"),
@@ -230,7 +230,7 @@ FAMILIES = {
         section(
             "<|tool_calls_section_begin|>",
             "<|tool_calls_section_end|>",
-            named(["<|tool_call_begin|>", "functions."], [":0", "<|tool_call_argument_begin|>"], ["<|tool_call_end|>"]),
+            named(["<|tool_call_begin|>", "functions."], [":", "0", "<|tool_call_argument_begin|>"], ["<|tool_call_end|>"]),
         ),
         prompt="",
     ),

@@ -17,6 +17,7 @@ _ATOM = re.compile(r"\w+|\s+|.", re.DOTALL)
 _SPACE = re.compile(r"\s*")
 _TAG_START = re.compile(r"</?\|?\w+")
 _NEXT_STRING = re.compile(r"""["']\s*["']""")
+_AFTER_EMPTY = re.compile(r"""(""|'')\s*["']""")
 _OWN_WORDS = {"CDATA"}  # Besides those of the example.
 
 
@@ -70,8 +71,9 @@ class CrossCheck:
 
     def _nested(self, value: object) -> object:
         for leaf in _leaves(value):
+            start = self._at
             self._find(_spellings(leaf))
-            if leaf and _NEXT_STRING.match(self._text, self._at):
+            if leaf and (_NEXT_STRING.match(self._text, self._at) or _AFTER_EMPTY.search(self._text, start, self._at)):
                 raise MalformedError  # Python joins two strings that lack a comma.
         return value
 

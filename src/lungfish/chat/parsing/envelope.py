@@ -67,7 +67,8 @@ class Envelope:
 
     def _start(self, name: str | None) -> None:
         tools = self._parser.format.tools
-        if not name or (self._unmarked and self._early is None and Schema.of(tools[name].parameters).keys):
+        lacks_arguments = self._early is None and name in tools and Schema.of(tools[name].parameters).keys
+        if not name or (lacks_arguments and (self._unmarked or self._parser.has_mended)):
             raise MalformedError
         self._parser.start_call(name)
         self._started = True

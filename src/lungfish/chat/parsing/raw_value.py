@@ -95,8 +95,10 @@ class RawValue:
 
     def _spoken(self, at: int) -> Waiting[bool]:
         """Whether what was read since `at` stands in a sentence or between quotes."""
-        before, after = self._scanner.text(at - 1, at), (yield from self._scanner.peek())
-        return at > self._start and before in QUOTING | {" ", "("} and after in QUOTING | set(" .,)\\")
+        line = self._scanner.text(max(self._start, at - _LONGEST_TAG), at).rpartition("\n")[2]
+        before, after = line[-1:], (yield from self._scanner.peek())
+        opens = line.count(before) % 2 == 1 if before in QUOTING else before in (" ", "(")
+        return opens and after in QUOTING | set(" .,)\\")
 
     def _at_closer(self, mark: str, at: int) -> Waiting[_End | None]:
         """The end, if it is certain. The scanner is left where the search goes on."""
@@ -224,7 +226,7 @@ class RawValue:
         call, tags = self._parser.call, self._tags
         types = call.schema.member(self._key).types
         nests = "{}" in tags.closer and types & {"object", "array"}  # So the next argument may be a part of it.
-        if nests or (call.keys and self._key not in call.keys) or any(it in value for it in tags.ending.boundaries):
+        if nests or self._key not in call.keys or any(it in value for it in tags.ending.boundaries):
             return False
         # Where the closer is missing, a last blank line or a last tag may be either the value's or what is left of it.
         if "string" in types and tags.pad and self._scanner.text(end.at - 2, end.at) == tags.pad * 2:

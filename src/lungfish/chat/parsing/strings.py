@@ -16,7 +16,7 @@ _DELIMITERS = (",", ":", "}", "]", ")")
 _STRUCTURAL = frozenset("{}[]()<>|,:=`")  # Next to a missing quote, one of these may be what was written in its place.
 _UNSPACED = re.compile(r"\S*")
 _BARE_KEY = re.compile(r"\w+:(?!/)")
-_NEXT_MEMBER = re.compile(r",\s*[\w.-]+\s*[:=]")
+_NEXT_MEMBER = re.compile(r",\s*[\w.-]+\s*[:=(]")
 
 
 @dataclass(frozen=True)
