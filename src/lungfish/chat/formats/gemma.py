@@ -19,6 +19,7 @@ class Gemma(Headed):
     head = Head(("call:",))
     notation = Notation(raw_quote=_QUOTE, bare_keys=True, space_before_value="")
     inner_markers = (_QUOTE,)
+    frames = ("<|channel>",)  # A thought's opener that lacks its word.
     stop_tokens = ("<|tool_response>",)
     thought = ThoughtMarkers(open="<|channel>thought", close="<channel|>")
     after_name = r"[<{\n]"

@@ -20,7 +20,9 @@ _ANALYSIS, _NEXT = f"{_CHANNEL}analysis{_MESSAGE}", f"{_START}assistant"
 _STOPS = ("<|call|>", "<|return|>")
 _FRAMES = (_START, _CHANNEL, _CONSTRAIN, _END, *_STOPS)
 _CHANNELS = ("analysis", "commentary", "final")
-_GLUED = re.compile(r"(.+?)(?:commentary|analysis|json)+")  # A name, where the mark after it is missing.
+_GLUED = re.compile(r"(.+?)(?:commentary|analysis|json|[?!.,:])+")  # A name, where the mark after it is missing.
+_RECIPIENT = re.compile(r"(?:to=(?!functions\.)|functions\.)([^\s<]+)")
+_MOST_NOISE = 96  # Characters.
 _WORD = re.compile(r"[^\s<{\"]*")
 
 
@@ -71,6 +73,8 @@ class Harmony(Syntax):
                 if not (yield from parser.attempt(self.read_calls(parser, name, header.exact))):
                     parser.write_text(scanner.text(start))
                 return False
+            if header.channel != "analysis":
+                parser.lose_call()
         return header.channel == "analysis"
 
     def _first_of_body(self, parser: Parser) -> Waiting[str]:
@@ -131,12 +135,17 @@ def _header(scanner: Scanner) -> Waiting[_Header]:
     if not recipient and "<" not in scanner.text(start) and not (yield from scanner.ahead(_MESSAGE)):
         scanner.seek(start)  # There is none.
         return _Header("", "", exact=False)
-    for _ in range(2):  # Such as the name of a format.
-        yield from scanner.take(" ", _CONSTRAIN)
-        yield from scanner.collect(_WORD, 16)
+    while scanner.position - end < _MOST_NOISE:  # Such as the name of a format, or of a channel that does not exist.
+        if not (yield from scanner.take(" ", _CONSTRAIN, _CHANNEL)) and not (
+            yield from scanner.collect(_WORD, _MOST_NOISE)
+        ):
+            break
+    noise = scanner.text(end)
     marks = 0
     while (yield from scanner.accept(_MESSAGE)):
         marks += 1
     if not marks:
         scanner.seek(end)
+    elif not recipient and (found := _RECIPIENT.search(noise)):
+        return _Header(channel, found[1], exact=False)
     return _Header(channel, recipient, exact=marks == 1)

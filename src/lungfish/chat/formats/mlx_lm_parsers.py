@@ -58,13 +58,11 @@ class MlxLmParser(Hermes):
         found = yield from scanner.until(tuple(filter(None, (self.close, self.open, *parser.limit))))
         scanner.seek(scanner.position - len(found or ""))
         text = scanner.text(start)
-        if scanner.at_cut or sum(map(text.count, "<[")) > _MOST_BRACKETS:
+        if scanner.at_cut or (self.close and found == self.open) or sum(map(text.count, "<[")) > _MOST_BRACKETS:
             raise MalformedError
         tools = [{"function": {"name": name, "parameters": it.parameters}} for name, it in signatures.items()]
         bare = [(text.strip(), {})] if text.strip() in signatures else []  # Some parsers insist on an argument.
         calls = bare or self._calls(text, [it | {"type": "function"} for it in tools])
-        if any(name not in signatures for name, _ in calls[1:]):
-            raise MalformedError  # It may be an argument behind the wrong tag.
         check, ending = CrossCheck(text, self._example, parser.mend), self.ending(parser)
         checked = [
             (name, check.call(name, arguments, Schema.of(signatures[name].parameters if name in signatures else {})))

@@ -1,12 +1,15 @@
 """A call that is one JSON object, with its name and its arguments as members."""
 
+from dataclasses import replace
+
 from lungfish.chat.parsing.json_values import JsonReader, parse_value
 from lungfish.chat.parsing.marks import Ending
 from lungfish.chat.parsing.parser import MalformedError, Parser
 from lungfish.chat.parsing.scanner import Scanner, Waiting, discard, result
 from lungfish.chat.schema import Schema
 
-_ARGUMENTS = ("arguments", "parameters")
+_ARGUMENTS = ("arguments", "parameters", "args")
+_WRAPPERS = {"[": "]", "```json": "```", "```": "```"}
 _IGNORED = ("id", "type")
 _AN_OBJECT = Schema.of({"type": "object"})
 
@@ -80,7 +83,14 @@ class Envelope:
 
 
 def read_envelopes(parser: Parser, ending: Ending) -> Waiting[None]:
-    """One or more, with commas between them."""
+    """One or more, with commas between them. Models also put them in a list, a fence or a second pair of braces."""
+    scanner = parser.scanner
+    if wrapper := (yield from scanner.accept(*_WRAPPERS)):
+        parser.mend("notation")
+        ending = replace(ending, section=(_WRAPPERS[wrapper], *ending.section), next_call=next_envelope)
+    elif (yield from scanner.look(scanner.accept("{{"))):
+        parser.mend("bracket")
+        yield from scanner.accept("{")
     while (yield from Envelope(parser, ending).read()):
         yield from parser.scanner.accept(",", ";")
 

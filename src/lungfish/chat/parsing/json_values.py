@@ -175,6 +175,8 @@ class JsonReader:
                 yield from self._strings.read(sink, top)
                 if self._restructured and self._strings.mentioned_quote:
                     raise MalformedError
+                if "array" not in types and (yield from scanner.ahead("]}")) and (yield from self._surplus_bracket()):
+                    self._note("bracket")
             else:
                 sink(parse_value((yield from self._strings.whole()), schema, self._mend))
         elif (yield from scanner.ahead("{", "[", "(")) or types - {"null"} != {"string"}:
@@ -182,10 +184,16 @@ class JsonReader:
             items = schema.items.types
             if self._tail.kind == "]" and "array" not in items and (yield from self._surplus_bracket()):
                 self._note("bracket")
+            elif self._tail.kind == "]" and "string" not in types and (yield from scanner.ahead('"}')):
+                yield from scanner.take('"')
+                self._note("quote")
             return
         elif word := (yield from self._literal()):
             sink(word if word == "null" else to_json(word))
         elif top and space == self._notation.space_before_value:
+            yield from self._strings.read_unopened(sink, top)
+        elif top and self._notation.raw_quote and space.startswith("\n"):
+            scanner.seek(scanner.position - len(space))
             yield from self._strings.read_unopened(sink, top)
         else:
             raise MalformedError
@@ -221,10 +229,13 @@ class JsonReader:
         return (yield from self._strings.whole())
 
     def _object(self, sink: Sink, depth: int) -> Waiting[None]:
-        separators = iter([""])
+        given: set[str] = set()
 
         def read_member(key: str) -> Waiting[None]:
-            sink(f"{next(separators, ', ')}{to_json(key)}: ")
+            if key in given:
+                raise MalformedError  # Two objects may have run together.
+            sink(f"{', ' if given else ''}{to_json(key)}: ")
+            given.add(key)
             return self.value(sink, depth + 1)
 
         sink("{")

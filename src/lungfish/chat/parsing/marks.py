@@ -11,9 +11,11 @@ from lungfish.chat.parsing.scanner import Scanner, Waiting
 NAME = re.compile(r"[^\s<>{}()\[\]\"'`,:=/\\]*")  # Of a tool or an argument that the request does not list.
 PLAIN_NAME = re.compile(r"[\w.$@-]+")
 LONGEST_NAME = 256
-QUOTING = frozenset("`'\"")
 
 _PUNCTUATION = re.compile(r'[<>/=":|\[\]]')
+_SPACED_NAME = re.compile(r"[^\n<>{}()\[\]\"'`,:=/\\]*")
+_TAG_NAME = re.compile(r"[\w:]*")
+_FOREIGN_CLOSERS = ("call>", "calls>", "function>", "invoke>")  # How other syntaxes' tags after a call end.
 _TAG = re.compile(r"<[^<>]+>")
 _BLANK = re.compile(r"[ \t]*")
 _WORD = re.compile(r"\w*")
@@ -66,7 +68,8 @@ class Head:
                 yield from scanner.take('"')
             return Named(name, "", bool(quoted), False)
         scanner.seek(start)
-        name = "" if listed_only else (yield from scanner.collect(NAME, LONGEST_NAME))
+        unlisted = _SPACED_NAME if self.open and self.close else NAME
+        name = "" if listed_only else (yield from scanner.collect(unlisted, LONGEST_NAME)).rstrip()
         return Named(name, "", False, False) if name else None
 
     def _attribute(self, scanner: Scanner) -> Waiting[tuple[str, bool]]:
@@ -86,10 +89,22 @@ def _read_parts(scanner: Scanner, parts: tuple[str, ...], precedes_value: bool =
         yield from scanner.collect(_BLANK) if precedes_value and len(part) == 1 else scanner.space()
         if precedes_value and place == len(parts) and (yield from scanner.take(part)):
             break  # A value may begin with anything.
-        if not (form := (yield from scanner.take(*forms(part)))):
+        form = yield from scanner.take(*forms(part))
+        if not form and not (part.startswith("</") and (yield from _closing_tag(scanner))):
             scanner.seek(start)
         slips += form != part or (yield from scanner.take(part)) is not None
     return slips
+
+
+def _closing_tag(scanner: Scanner, endings: tuple[str, ...] = (">",)) -> Waiting[str | None]:
+    """Reads space and a closing tag that ends in one of these ways, or nothing."""
+    start = scanner.position
+    if (yield from scanner.accept("</")):
+        tag = f"</{(yield from scanner.collect(_TAG_NAME, LONGEST_NAME))}>"
+        if tag.endswith(endings) and (yield from scanner.take(">")):
+            return tag
+    scanner.seek(start)
+    return None
 
 
 class Closed(NamedTuple):
@@ -115,7 +130,11 @@ class Ending:
         """Reads whatever closing marks there are, and looks at what follows them."""
         options = [form for mark in self.marks for form in forms(mark) if form == mark or not self._opens(form)]
         marks: list[str] = []
-        while len(marks) < 2 * len(self.marks) and (mark := (yield from scanner.accept(*options))):
+        while len(marks) < 3 * len(self.marks):
+            if not (
+                mark := (yield from scanner.accept(*options)) or (yield from _closing_tag(scanner, _FOREIGN_CLOSERS))
+            ):
+                break
             marks.append(mark)
         follows = yield from scanner.look(self._follows(scanner))
         exact = tuple(marks) == self.marks or (follows == "call" and tuple(marks) == self.call)

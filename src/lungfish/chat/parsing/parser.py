@@ -1,5 +1,6 @@
 """The calls of one reply as events, and the verdict on each: as written, mended or malformed."""
 
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -46,7 +47,7 @@ class Parser:
         self._emit = emit
         self._call: Call | None = None
         self._slips: dict[Slip, None] = {}
-        self._lost = False
+        self._lost = self._listed_only = False
 
     @property
     def call(self) -> Call:
@@ -67,6 +68,14 @@ class Parser:
         """Whether a doubt may be held until the reply's end."""
         return not self.limit and self.scanner.may_reread
 
+    @functools.cached_property
+    def all_keys(self) -> frozenset[str]:
+        """Of any tool's arguments."""
+        return frozenset(key for tool in self.format.tools.values() for key in Schema.of(tool.parameters).keys)
+
+    def names_tool(self, text: str) -> bool:
+        return any(name in text for name in self.format.tools)
+
     def rehearsal(self, *limit: str) -> "Parser":
         """A parser of the same text whose events go nowhere."""
         rehearsal = Parser(self.scanner, self.format.model_copy(update={"parallel_calls": True}), discard)
@@ -79,9 +88,9 @@ class Parser:
     def write_thought(self, text: str) -> None:
         self._emit(Thought(text))
 
-    def attempt(self, reading: Waiting[None]) -> Waiting[bool]:
-        """Whether that started a call. If not, it has read nothing."""
-        start, completed = self.scanner.position, self.completed
+    def attempt(self, reading: Waiting[None], listed_only: bool = False) -> Waiting[bool]:
+        """Whether that started a call, perhaps only of a tool in the request. If not, it has read nothing."""
+        start, completed, self._listed_only = self.scanner.position, self.completed, listed_only
         try:
             yield from reading
         except MalformedError:
@@ -117,7 +126,8 @@ class Parser:
         self.call.awaited.add(key)
 
     def start_call(self, name: str) -> None:
-        if self.failed or (name not in self.format.tools and (self.scanner.at_cut or not PLAIN_NAME.fullmatch(name))):
+        may_be_unlisted = not self._listed_only and not self.scanner.at_cut and PLAIN_NAME.fullmatch(name)
+        if self.failed or not (name in self.format.tools or may_be_unlisted):
             raise MalformedError
         signature = self.format.tools.get(name, Signature(parameters={}))
         schema = Schema.of(signature.parameters)
@@ -166,6 +176,8 @@ class Parser:
     def _check_end(self, ending: Ending, closed: Closed) -> Waiting[None]:
         """No mark vouches for the call's end, so what follows must not be the rest of it."""
         scanner, start = self.scanner, self.scanner.position
+        if closed.exact and not self._slips and (yield from scanner.look(self._sentence_follows())):
+            return
         if closed.follows in ("text", "end"):
             closers = (*ending.marks, "}")
             found = yield from scanner.until((*closers, *ending.boundaries, *self.limit))
@@ -173,6 +185,9 @@ class Parser:
             scanner.seek(start)
             if doubtful:
                 raise MalformedError
+
+    def _sentence_follows(self) -> Waiting[bool]:
+        return bool((yield from self.scanner.space())) and (yield from self.scanner.peek()).isalpha()
 
     def _write_arguments(self, text: str) -> None:
         self._emit(CallArguments(text))

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from lungfish.chat.parsing.marks import QUOTING
+from lungfish.chat.parsing.mentions import LOOK_BACK, Markdown, in_backticks, starts_as_word
 from lungfish.chat.parsing.parser import Parser
 from lungfish.chat.parsing.scanner import Sink, Waiting
 
 Reader: TypeAlias = Callable[[Parser], Waiting[None]]
 
 _NEWLINES = re.compile(r"[\r\n]*")
+_SENTENCE_ENDS = tuple(".!?\N{IDEOGRAPHIC FULL STOP}")
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Outline:
     calls: Mapping[str, Reader] = field(default_factory=dict)  # By opener.
     unmarked: Mapping[str, Reader] = field(default_factory=dict)  # By how a call begins that has lost its opener.
     leading: Reader | None = None  # For such a call that is known only by its place: before any text, or after a call.
-    closers: tuple[str, ...] = ()  # Text that begins or ends with one of these was meant as a call.
+    closers: tuple[str, ...] = ()  # Text that begins or ends with one of these may be a damaged call.
     frames: tuple[str, ...] = ()  # Marks between the parts of a reply.
     # Where a header says what each part is, reads one. True if a thought follows, whose space is all its own.
     read_header: Callable[[Parser], Waiting[bool]] | None = None
@@ -67,7 +68,8 @@ class Prose:
         self._readers: Mapping[str, Reader] = {**outline.unmarked, **outline.calls} if reply.tools else {}
         self._marks = (*self._readers, *self._thought_marks, *outline.frames)
         self._text = _Spaced(parser.write_text, holds=bool(reply.tools))
-        self._fenced = False
+        self._markdown = Markdown()
+        self._has_bare_opener = False  # One that began no call, and that no sentence speaks of.
         self._speaks_of_thoughts = False
 
     def read(self) -> Waiting[None]:
@@ -88,11 +90,8 @@ class Prose:
         if not self._text.begun or scanner.position == self._after_call():
             space = yield from scanner.space()
             self._text.write("" if parser.completed else space)
-            if (
-                parser.format.tools
-                and self._outline.leading
-                and (yield from parser.attempt(self._outline.leading(parser)))
-            ):
+            self._markdown.add(space)
+            if parser.format.tools and outline.leading and (yield from parser.attempt(outline.leading(parser))):
                 self._text.drop()
                 return True
             if parser.format.structured and not (yield from scanner.ahead(*marks)):
@@ -101,32 +100,43 @@ class Prose:
         mark = yield from scanner.until(marks, self._text.write)
         at = scanner.position - len(mark or "")
         text = scanner.text(start, at)
-        self._fenced ^= text.count("```") % 2 == 1
-        if (text.rstrip().endswith(outline.closers) or text.startswith(outline.closers)) and not self._fenced:
+        self._markdown.add(text)
+        if self._was_meant_as_call(text):
             parser.lose_call()
-        if mark and not (yield from self._act_on(mark, at)):
+        if mark and (yield from self._act_on(mark, at)):
+            self._markdown.end_part()
+        elif mark:
             scanner.seek(at + len(mark))
             self._text.write(mark)
+            self._markdown.add(mark)
         return bool(mark)
+
+    def _was_meant_as_call(self, text: str) -> bool:
+        """Or as the rest of one."""
+        closers, parser = self._outline.closers, self._parser
+        closed = (text.rstrip().endswith(closers) or text.startswith(closers)) and not self._markdown.in_code
+        if self._has_bare_opener:
+            return closed or parser.names_tool(text[:LOOK_BACK])
+        return closed and (parser.completed > 0 or parser.names_tool(text))
 
     def _after_call(self) -> int | None:
         return self._parser.last_call_end if self._parser.completed else None
 
     def _act_on(self, mark: str, at: int) -> Waiting[bool]:
         """False if the mark is only text."""
-        scanner = self._scanner
-        before, after = scanner.text(at - 1, at) if self._text.begun else "", (yield from scanner.peek())
-        if before == after == "`":
+        scanner, markdown = self._scanner, self._markdown
+        after = yield from scanner.peek()
+        if after == "`" and in_backticks(markdown.line):
             return False
         if mark in self._readers:
-            return (yield from self._read_calls(mark, at, spoken=before in QUOTING | {" "}))
+            return (yield from self._read_calls(mark, at))
         if mark in self._outline.frames:
+            if markdown.fenced and self._outline.read_header and self._thought and mark != self._thought.close:
+                return False  # A real header follows the end of a message.
             scanner.seek(at)
             yield from self._read_frame()
             return True
-        # A tag with a bar in it is not one that people write about without quoting it.
-        spoken = before in QUOTING or ("|" not in mark and (before in (" ", "(") or before + after == "\n "))
-        if self._fenced or spoken or self._speaks_of_thoughts:
+        if self._speaks_of_thoughts or self._is_mention(mark, after):
             self._speaks_of_thoughts = "|" not in mark
             return False
         if not self._text.begun:
@@ -137,13 +147,30 @@ class Prose:
             yield from scanner.collect(_NEWLINES)
         return True
 
-    def _read_calls(self, mark: str, at: int, spoken: bool) -> Waiting[bool]:
-        parser, scanner, marked = self._parser, self._scanner, mark in self._outline.calls
-        if (self._fenced and not marked) or (not scanner.may_reread and not marked):
+    def _is_mention(self, mark: str, after: str) -> bool:
+        """Of a thought's mark. People do not write about a tag with a bar in it without quoting it."""
+        line = self._markdown.line
+        if self._markdown.in_code or "|" in mark:
+            return self._markdown.in_code or (starts_as_word(line) and not line.endswith(" "))
+        if not line.strip():
+            return self._text.begun and after == " "
+        opens = mark == self._thought_marks[0]
+        return starts_as_word(line) or (opens and after != "\n" and not line.endswith(_SENTENCE_ENDS))
+
+    def _read_calls(self, mark: str, at: int) -> Waiting[bool]:
+        parser, scanner, markdown = self._parser, self._scanner, self._markdown
+        marked, spoken = mark in self._outline.calls, bool(markdown.line.strip()) and starts_as_word(markdown.line)
+        shown = markdown.in_code and not parser.format.constrained
+        if (shown or not marked) and not scanner.may_reread:
             return False
         scanner.seek(at)
-        if (yield from parser.attempt(self._readers[mark](parser))):
+        # Code shows an example, unless the model has forgotten to end it, or its whole answer is a call in a fence.
+        fence = ("```",) if markdown.fenced and not markdown.has_prose else ()
+        if shown and not (yield from scanner.look(self._ends_turn_with_calls(parser.rehearsal(), *fence))):
+            return False
+        if (yield from parser.attempt(self._readers[mark](parser), listed_only=spoken)):
             self._text.drop()
+            yield from scanner.accept(*fence)
             return True
         follows_call = (
             parser.completed and at - parser.last_call_end < 4 and not scanner.text(parser.last_call_end).strip()
@@ -152,8 +179,10 @@ class Prose:
         yield from scanner.space()
         if follows_call and not (yield from scanner.peek()) and not scanner.at_cut:
             return True  # It stands for the last call's closer.
-        if marked and not spoken and not self._fenced:
-            parser.lose_call()
+        if marked and not spoken:
+            self._has_bare_opener = True
+            if parser.completed or parser.names_tool(markdown.line):
+                parser.lose_call()
         return False
 
     def _read_frame(self) -> Waiting[None]:
@@ -173,11 +202,18 @@ class Prose:
         # To a grammar all is a thought until its closer, so it has checked no call or answer in there.
         frames, openers = ((), ()) if parser.format.constrained else (outline.frames, tuple(self._readers))
         ends = (self._thought.close, *frames)
-        while (mark := (yield from scanner.until((*ends, *openers), thought.write))) in openers:
+        start = scanner.position
+        while mark := (yield from scanner.until((*ends, *openers), thought.write)):
             at = scanner.position - len(mark)
+            line = scanner.text(max(start, at - LOOK_BACK), at).rpartition("\n")[2]
+            if in_backticks(line) and not parser.format.constrained and (yield from scanner.peek()) == "`":
+                thought.write(mark)
+                continue
+            if mark not in openers:
+                break
             scanner.seek(at)
             rehearsal = parser.rehearsal(self._thought.close)
-            if scanner.may_reread and (yield from self._ends_turn_with_calls(rehearsal)):
+            if scanner.may_reread and (yield from self._ends_turn_with_calls(rehearsal, *rehearsal.limit)):
                 scanner.seek(at)
                 return
             scanner.seek(max(rehearsal.last_call_end, at + len(mark)))
@@ -190,13 +226,13 @@ class Prose:
         else:
             yield from scanner.collect(_NEWLINES)
 
-    def _ends_turn_with_calls(self, rehearsal: Parser) -> Waiting[bool]:
-        """Calls in a thought are meant if the model has nothing more to think or to say."""
+    def _ends_turn_with_calls(self, rehearsal: Parser, *closers: str) -> Waiting[bool]:
+        """Calls in a thought or in code are meant if nothing but its closer follows them."""
         scanner = self._scanner
         while (mark := (yield from scanner.ahead(*self._readers))) and not rehearsal.failed:
             if not (yield from rehearsal.attempt(self._readers[mark](rehearsal))):
                 return False
             yield from scanner.space()
-        while (yield from scanner.take(*rehearsal.limit, *self._outline.frames)):
+        while (yield from scanner.take(*closers, *self._outline.frames)):
             yield from scanner.space()
         return rehearsal.all_calls_complete and not (yield from scanner.peek()) and not scanner.at_cut

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lungfish.chat.parsing.marks import QUOTING, Closed, Ending, Head, Named, forms
+from lungfish.chat.parsing.marks import Closed, Ending, Head, Named, forms
+from lungfish.chat.parsing.mentions import LOOK_BACK, stands_as_word
 from lungfish.chat.parsing.parser import MalformedError, Parser
 from lungfish.chat.parsing.scanner import Sink, Waiting
 from lungfish.chat.schema import typed
 
 _CLOSING_TAG = re.compile(r"</([^<>\s]*)>?\s*\Z")
 _LINE = re.compile(r"[^\n]*")
-_LONGEST_TAG = 256
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,15 @@ class RawValue:
         self._sink = sink
         self._mended = mended
         self._closer = tags.closer.replace("{}", key)
-        wrong = (f"</{key}>", *(it for it in tags.head.close if it.startswith("</")))
+        self._invented = {f"</{key}>", "</param>"} - {self._closer}  # Models end a value with these too.
+        wrong = (*sorted(self._invented), *(it for it in tags.head.close if it.startswith("</")))
         openers = (tags.head.open[0], "".join([*tags.head.open, key, *tags.head.close]))
         self._closers = tuple(it for it in (*forms(self._closer), *wrong) if it not in openers)
         self._start = self._sent = parser.scanner.position
         self._first_tag: int | None = None
         self._doubt: _End | None = None
-        self._open_arguments = 0  # Of those that the value quotes.
+        self._open_arguments: list[bool] = []  # Of those that the value quotes. True if it may be the call's own.
+        self._claimed: set[int] = set()  # The closers of such ones, at which the value has two readings.
         self._open_calls = 0
         self._quoted_calls = 0
         self._in_quoted_call: _End | None = None
@@ -95,10 +97,9 @@ class RawValue:
 
     def _spoken(self, at: int) -> Waiting[bool]:
         """Whether what was read since `at` stands in a sentence or between quotes."""
-        line = self._scanner.text(max(self._start, at - _LONGEST_TAG), at).rpartition("\n")[2]
-        before, after = line[-1:], (yield from self._scanner.peek())
-        opens = line.count(before) % 2 == 1 if before in QUOTING else before in (" ", "(")
-        return opens and after in QUOTING | set(" .,)\\")
+        line = self._scanner.text(max(self._start, at - LOOK_BACK), at).rpartition("\n")[2]
+        belongs_to_tag = line.endswith('="') and at != self._first_tag
+        return not belongs_to_tag and stands_as_word(line, (yield from self._scanner.peek()))
 
     def _at_closer(self, mark: str, at: int) -> Waiting[_End | None]:
         """The end, if it is certain. The scanner is left where the search goes on."""
@@ -106,12 +107,17 @@ class RawValue:
         exact = mark == self._closer
         if exact and call.enforced:  # The grammar has ended the value here.
             return _End(at, after, False, tags.pad, sound=not (self._doubt and self._open_calls))
-        if mark == f"</{self._key}>" and not exact and not self._clean(at):
+        if mark in tags.head.close and not self._open_calls:  # It may end a key whose opener is missing.
+            before = scanner.text(max(self._start, at - LOOK_BACK), at)
+            self._heads += [(at, key) for key in call.keys if call.lacks(key) and before.endswith(key)]
+        if mark in self._invented and (not self._clean(at) or f"<{mark[2:-1]}" in scanner.text(self._start, at)):
             return None
-        paired = exact and self._open_arguments > 0
-        self._open_arguments -= paired and not self._open_calls
+        paired = exact and bool(self._open_arguments)
+        if paired and not self._open_calls and self._open_arguments.pop():
+            self._claimed.add(at)
         own = exact and not paired and not self._open_calls
-        doubled = own and self._clean(at) and (yield from self._doubled(at))
+        doubled = (own or mark in self._invented) and self._clean(at) and (yield from self._doubled(at))
+        own |= doubled
         end = _End(at, scanner.position, False, tags.pad, slipped=doubled or not exact)
         head = yield from scanner.look(tags.head.read(scanner, call.keys))
         if head and head.name not in tags.others:
@@ -124,7 +130,7 @@ class RawValue:
         elif (closed := (yield from tags.ending.read(scanner))).marks or closed.follows != "text":
             intact = closed.marks[:1] == tags.ending.marks[:1] and not end.slipped
             spoken = closed.follows == "text" and (yield from self._spoken(at))
-            sound = (intact or self._clean(at)) and not spoken and not (paired and "{}" in tags.closer)
+            sound = (intact or self._clean(at)) and not spoken
             firm = own and sound and self._clean(at) and not doubled
             end = end._replace(ends_call=True, sound=sound, firm=firm)
             if own and sound and (yield from self._is_last(closed)):
@@ -144,7 +150,12 @@ class RawValue:
         """Reads a second closer, unless the first is a part of the value's last line."""
         scanner, pad, before = self._scanner, self._tags.pad, self._scanner.text(at - 1, at)
         in_line = before != pad and (yield from scanner.ahead(pad + self._closer)) if pad else before == " "
-        return not in_line and bool((yield from scanner.accept(self._closer)))
+        is_all_of_it = pad and at == self._start  # An empty value has a line of its own.
+        if in_line or is_all_of_it or not (yield from scanner.accept(self._closer)):
+            return False
+        if at == self._start or self._parser.has_mended:
+            raise MalformedError  # As likely, the value ends with that tag.
+        return True
 
     def _is_last(self, closed: Closed) -> Waiting[bool]:
         """Whether nothing that follows the call's closing marks could make them a part of the value."""
@@ -159,9 +170,12 @@ class RawValue:
     def _may_be_another_call(self) -> Waiting[bool]:
         """After an earlier call, closing tags that are left over may also be that one's."""
         yield from self._scanner.space()
-        line = yield from self._scanner.collect(_LINE, _LONGEST_TAG)
-        names_tool = any(name in line for name in self._parser.format.tools)
-        return self._parser.completed > 0 or (names_tool and ">" in line) or line.startswith(self._tags.others)
+        line = yield from self._scanner.collect(_LINE, LOOK_BACK)
+        return (
+            self._parser.completed > 0
+            or (">" in line and self._parser.names_tool(line))
+            or line.startswith(self._tags.others)
+        )
 
     def _at_other(self, mark: str, at: int) -> Waiting[_End | None]:
         scanner, tags, call = self._scanner, self._tags, self._parser.call
@@ -184,7 +198,10 @@ class RawValue:
             return None
         elif not self._open_calls and (head := (yield from tags.head.read(scanner, call.keys))) and not head.slipped:
             spoken = yield from self._spoken(at)
-            self._open_arguments += "{}" not in tags.closer or (head.name == self._key and not spoken)
+            if "{}" not in tags.closer:
+                self._open_arguments.append(not spoken and at == self._first_tag)
+            elif head.name == self._key and not spoken:
+                self._open_arguments.append(True)
             if call.lacks(head.name) and not spoken:
                 self._heads.append((at, head.name))
                 self._consider(unclosed)
@@ -205,7 +222,7 @@ class RawValue:
 
     def _finish(self, end: _End | None, decided: bool) -> None:
         scanner = self._scanner
-        if end and self._doubt and self._doubt.disputed and end.at > self._doubt.at:
+        if end and (end.at in self._claimed or (self._doubt and self._doubt.disputed and end.at > self._doubt.at)):
             end = None
         if not end or not end.sound or not (decided or end.firm) or (end.slipped and not self._mendable(end)):
             self._write(scanner.text(self._sent))
@@ -220,18 +237,16 @@ class RawValue:
     def _mendable(self, end: _End) -> bool:
         value = self._scanner.text(self._start, end.at)
         if end.resume > end.at:
-            return (
-                not self._scanner.text(end.at, end.resume).startswith(f"</{self._key}>") or f"<{self._key}" not in value
-            )
+            return True
         call, tags = self._parser.call, self._tags
         types = call.schema.member(self._key).types
         nests = "{}" in tags.closer and types & {"object", "array"}  # So the next argument may be a part of it.
-        if nests or self._key not in call.keys or any(it in value for it in tags.ending.boundaries):
+        if nests or not value or self._key not in call.keys or any(it in value for it in tags.ending.boundaries):
             return False
         # Where the closer is missing, a last blank line or a last tag may be either the value's or what is left of it.
         if "string" in types and tags.pad and self._scanner.text(end.at - 2, end.at) == tags.pad * 2:
             return False
-        last = _CLOSING_TAG.search(value.rstrip()[-_LONGEST_TAG:])
+        last = _CLOSING_TAG.search(value.rstrip()[-LOOK_BACK:])
         return (bool(last[1]) and f"<{last[1]}" in value) if last else not value.rstrip().endswith(">")
 
     def _await_swallowed(self, end: _End) -> None:
@@ -242,8 +257,8 @@ class RawValue:
         for at, key in self._heads:
             if at < end.at and key in call.keys:
                 self._parser.await_argument(key)
-        if strays := [at for at in self._stray_closers if at <= end.at]:
-            rest = self._scanner.text(strays[-1], end.at).strip()
+        strays = [at for at in self._stray_closers if at <= end.at]
+        if strays and (rest := self._scanner.text(strays[-1], end.at).strip()):
             for key in filter(call.lacks, call.keys):
                 types = call.schema.member(key).types
                 fits = "string" in types or not typed(rest.rpartition(">")[2], types).startswith('"')

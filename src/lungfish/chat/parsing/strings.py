@@ -13,10 +13,11 @@ from lungfish.chat.schema import to_json
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _DIGITS = {"x": 2, "u": 4, "U": 8}
 _DELIMITERS = (",", ":", "}", "]", ")")
-_STRUCTURAL = frozenset("{}[]()<>|,:=`")  # Next to a missing quote, one of these may be what was written in its place.
-_UNSPACED = re.compile(r"\S*")
+# Next to a missing quote, one of these may be what was written in its place.
+_STRUCTURAL = frozenset("{}[]()<>|,:=`'\"\u201c\u201d\u2018\u2019")
+_ANYTHING = re.compile(r".*", re.DOTALL)
 _BARE_KEY = re.compile(r"\w+:(?!/)")
-_NEXT_MEMBER = re.compile(r",\s*[\w.-]+\s*[:=(]")
+_NEXT_MEMBER = re.compile(r",\s*([\w.-]+)\s*[:=(]")
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Strings:
 
     def read_unopened(self, sink: Sink, top: TopLevel) -> Waiting[None]:
         """An argument that has lost its opening quote."""
-        start = yield from self._scanner.look(self._scanner.collect(_UNSPACED, 8))
+        start = (yield from self._scanner.look(self._scanner.collect(_ANYTHING, 12))).lstrip()
         if not start or start[0] in _STRUCTURAL or _BARE_KEY.match(start):
             raise MalformedError
         self._mend("quote")
@@ -117,7 +118,8 @@ class Strings:
                 escapes.add((yield from self._escape(quote, sink)))
             elif mark != quote:
                 if top and not quoted and (yield from scanner.look(self._ends_here(mark, quote, top, start))):
-                    if scanner.text(max(start, end - 1), end) in _STRUCTURAL:
+                    text = scanner.text(start, end)
+                    if text[-1:] in _STRUCTURAL or any(key in top.keys for key in _NEXT_MEMBER.findall(text)):
                         raise MalformedError
                     self._mend("quote" if opened else "notation")
                     scanner.seek(end)
@@ -142,7 +144,9 @@ class Strings:
         scanner, after = self._scanner, self._scanner.position
         if (yield from scanner.take(quote)) and (yield from scanner.look(self._delimited(top))):
             # Or the closing quote is missing, and these two are the next, empty string.
-            if not quoted and scanner.text(max(start, end - 1), end) not in (":", ",", "[", "=", " "):
+            text = scanner.text(start, end)
+            pairs_up = not self._is_raw(quote) and text.count(quote) % 2  # With an escaped one in the text.
+            if not quoted and not pairs_up and text[-1:] not in (":", ",", "[", "=", " "):
                 self._mend("quote")
                 return True
             if not (top and self._is_raw(quote)):
@@ -183,8 +187,17 @@ class Strings:
             return False
         if not bare:
             return bool((yield from scanner.take(quote + ":")))
-        opens = yield from scanner.take(":" + quote, "=" + quote)
-        return bool(opens) and not (yield from self._delimited(None))
+        if not (yield from scanner.take(":", "=", ": ")):
+            return False
+        if (yield from scanner.take(quote)):
+            return not (yield from self._delimited(None))
+        if not self._is_raw(quote) or not scanner.may_reread:
+            return False
+        # Its value is no string, so this one has ended only if the next quote, if any, opens another.
+        if not (yield from scanner.until((quote,))):
+            return not scanner.at_cut
+        at = scanner.position - len(quote)
+        return scanner.text(at - 1, at) in (":", "[") and not (yield from self._delimited(None))
 
     def _escape(self, quote: str, sink: Sink) -> Waiting[str]:
         """From just after a backslash. Says whether the escape is "known", "unknown", or of a quote."""

@@ -26,7 +26,7 @@ class Headed(Syntax):
         if reply.constrained:
             return outline
         first = "".join(self.head.open)
-        unmarked = {first: self.read_unmarked} if first.endswith(("=", '"', ">")) else {}
+        unmarked = {first: self.read_unmarked} if first.endswith(("=", '"', ">", ":")) else {}
         return replace(outline, unmarked=unmarked, leading=None if unmarked else self.read_unmarked)
 
     def ending(self, parser: Parser) -> Ending:
@@ -38,7 +38,7 @@ class Headed(Syntax):
 
     def read_calls(self, parser: Parser) -> Waiting[None]:
         scanner = parser.scanner
-        if (yield from scanner.look(scanner.accept("{"))):  # Many models have learnt this way too.
+        if (yield from scanner.look(scanner.accept("{", "[{"))):  # Many models have learnt this way too.
             parser.mend("notation")
             yield from read_envelopes(parser, super().ending(parser))
         else:
@@ -66,11 +66,24 @@ class Headed(Syntax):
         scanner, tools = parser.scanner, parser.format.tools
         if not marked and not self.head.open and not (yield from scanner.look(scanner.accept(*tools))):
             return None
+        start = scanner.position
         named = yield from self.head.read(scanner, tools)
+        if named and named.name not in tools and self.head == Head():
+            named = (yield from self._glued_name(parser, start)) or named
         if not named or (not marked and named.name not in tools):
             return None
         vouched = marked and self.head.close and not named.ends_unsure
         return named if vouched or (yield from scanner.look(self.arguments_ahead(parser))) else None
+
+    def _glued_name(self, parser: Parser, start: int) -> Waiting[Named | None]:
+        """Where no mark ends a name, one that is missing joins it to the first key."""
+        scanner, end = parser.scanner, parser.scanner.position
+        scanner.seek(start)
+        name = yield from scanner.accept(*parser.format.tools)
+        if name and (yield from scanner.look(self.arguments_ahead(parser))):
+            return Named(name, "", slipped=True, ends_unsure=False)
+        scanner.seek(end)
+        return None
 
     def arguments_ahead(self, parser: Parser) -> Waiting[bool]:
         return bool((yield from parser.scanner.accept(self.notation.brackets[0])))

@@ -24,8 +24,7 @@ class Tagged(Headed):
         scanner = parser.scanner
         if (yield from scanner.accept(*self.call_close, self.close, *self.argument.open[:1])):
             return True
-        keys = {key for tool in parser.format.tools.values() for key in Schema.of(tool.parameters).keys}
-        return (yield from self.argument.read(scanner, keys)) is not None
+        return (yield from self.argument.read(scanner, parser.all_keys)) is not None
 
     def read_arguments(self, parser: Parser, ending: Ending) -> Waiting[None]:
         scanner = parser.scanner
@@ -57,7 +56,10 @@ class Tagged(Headed):
     def _read_value(self, parser: Parser, tags: Tags, named: Named, sink: Sink) -> Waiting[None]:
         scanner, call, key = parser.scanner, parser.call, named.name
         mended = not call.enforced and (yield from self._read_up_to_value(parser, named))
-        yield from scanner.take(*filter(None, [self.pad]))
+        if self.pad and not call.enforced and (yield from scanner.ahead("\r" + self.pad)):
+            raise MalformedError  # Nothing says which of its carriage returns are the value's.
+        if self.pad:
+            yield from scanner.take(self.pad, *(() if call.enforced else (" " + self.pad,)))
         schema, pieces = self._schema(parser, named), list[str]()
         is_json = (call.enforced and not schema.plain_string) or self._is_declared_json(parser, named)
         if is_json or schema.types - {"null"} != {"string"}:
@@ -95,7 +97,7 @@ class Tagged(Headed):
         if named.ends_unsure:
             yield from scanner.take(*filter(None, [self.gap * (not self.pad and len(last) > 1)]))
             following = yield from scanner.peek()
-            if following != self.pad if self.pad else following in tuple("<>\"'= "):
+            if following != self.pad if self.pad else following in tuple("<>\"'= \n"):
                 raise MalformedError
             return False
         if self.argument.attribute and (yield from scanner.ahead("".join(self.argument.attribute), '"' + last)):
