@@ -19,6 +19,7 @@ from lungfish.errors import StartupError, TooEarlyError
 from lungfish.memory import ceiling, working_set
 from lungfish.memory.ceiling import Claim, floor, mac_ceiling
 from lungfish.memory.geometry import context_within, rough_footprint
+from lungfish.memory.ledger import Ledger, Usage
 from lungfish.memory.pool import mac_pool
 from lungfish.settings import ModelSpec, Settings
 from tests.support.mac import CRITICAL, GIB, NORMAL, PAGE, READINGS, WARNING, pretend_mac
@@ -30,7 +31,7 @@ class Runner:
     """A real gauge on a pretended Mac, whose working set is two thirds of its memory."""
 
     def __init__(self, monkeypatch, reading, release="15.5", **settings):
-        self.system = pretend_mac(monkeypatch, reading)
+        self._monkeypatch, self.system = monkeypatch, pretend_mac(monkeypatch, reading)
         total = READINGS[reading].gib * GIB
         self.working_set, self.resident, self.wired = total * 2 // 3, 0, []
         info = {"memory_size": total, "max_recommended_working_set_size": self.working_set}
@@ -41,16 +42,34 @@ class Runner:
         monkeypatch.setattr(measure, "on_cpu", lambda: False)
         monkeypatch.setattr(measure, "device_kind", lambda: "metal")
         monkeypatch.setattr(measure, "held_by_mlx", lambda: self.resident)
-        monkeypatch.setattr(measure, "weights_size", lambda *_: self._weights)
         self.gauge = Gauge(Settings(model=ModelSpec(name="m", path=Path("m")), home=Path("home"), **settings))
 
     def load(self, weights):
         """Gives the warnings."""
         self._weights = int(weights)
+        self._monkeypatch.setattr(measure, "weights_size", lambda *_: self._weights)
         with capture_logs() as logs:
             self.gauge.make_room(self.gauge.settings.model)
-        self.resident = self._weights
+        self.resident, self.held = self._weights, 0
         return " ".join(line["event"] for line in logs if line["log_level"] == "warning")
+
+    def reading(self):
+        self._monkeypatch.setattr(measure, "held_by_mlx", lambda: self.resident)
+        return self.gauge.reading()
+
+    def usage(self):
+        """With `resident` and `held`, it is an account in a ledger."""
+        return Usage(weights=self._weights, cache=self.resident - self._weights)
+
+
+def room_beside_weights(*runners):
+    """What the scheduler's ledger makes of their readings."""
+    ledger = Ledger(None, 0)
+    for index, runner in enumerate(runners):
+        ledger.open(index, runner, runner.gauge.limit, freeing=False)
+    for runner in runners:
+        ledger.read(runner.reading())
+    return ledger.limit - ledger.usage().weights
 
 
 def test_the_kernels_figures_are_read_from_their_places(monkeypatch):
@@ -79,7 +98,7 @@ def test_a_busy_16_gb_mac_serves_its_default_model_with_a_context_for_an_agent(m
     config = json.loads((Path(__file__).parents[2] / "ops/shapes/Qwen3.5-9B.json").read_text())
     runner = Runner(monkeypatch, "16 GB, busy")
     runner.load(5.95e9)
-    limit = runner.resident + runner.gauge.reading().spare
+    limit = runner.resident + room_beside_weights(runner)
     assert context_within(config, rough_footprint(config, runner.resident), limit) > 65536
 
 
@@ -98,12 +117,21 @@ def test_under_pressure_weights_that_need_others_memory_are_refused_for_now(monk
 
 
 def test_a_loaded_model_gives_up_room_at_a_warning_and_all_of_it_when_pressure_is_critical(monkeypatch):
-    runner, spare = Runner(monkeypatch, "8 GB, idle"), {}
+    runner, room = Runner(monkeypatch, "8 GB, idle"), {}
     runner.load(3 * GIB)
     for pressure in (NORMAL, WARNING, CRITICAL):
         runner.system.show(READINGS["8 GB, swapping"], pressure)
-        spare[pressure] = runner.gauge.reading().spare
-    assert spare[NORMAL] > spare[WARNING] == floor(8 * GIB) > 0 > spare[CRITICAL]
+        room[pressure] = room_beside_weights(runner)
+    assert room[NORMAL] > room[WARNING] == floor(8 * GIB) > 0 > room[CRITICAL]
+
+
+def test_an_idle_model_does_not_let_another_keep_its_cache_under_a_warning(monkeypatch):
+    idle, busy = Runner(monkeypatch, "8 GB, idle"), Runner(monkeypatch, "8 GB, idle")
+    for runner in (idle, busy):
+        runner.load(GIB)
+    busy.resident += GIB * 3 // 4
+    busy.system.show(READINGS["8 GB, swapping"], WARNING)
+    assert room_beside_weights(idle, busy) < GIB
 
 
 @pytest.mark.parametrize("reading", [name for name in READINGS if "idle" in name])

@@ -158,6 +158,16 @@ def test_another_program_on_one_ranks_machine_holds_up_the_group():
     assert ranks.restored == []
 
 
+@pytest.mark.parametrize(("assured", "starts"), [(400 * MB, True), (0, False)])
+def test_a_group_has_the_room_that_macos_assures_only_if_every_rank_has_it(assured, starts):
+    ranks = Ranks().up()
+    for _ in range(3):
+        ranks.says(0, runner.Reading(resident=10 * MB, spare=0, assured=400 * MB))
+        ranks.says(1, runner.Reading(resident=10 * MB, spare=0, assured=assured))
+    ranks.submit()
+    assert bool(ranks.restored) == starts
+
+
 @pytest.mark.parametrize("step", [1, -1])
 def test_a_prefix_counts_only_as_far_as_all_ranks_have_it(step):
     ranks = Ranks().up(on_disk=[(FIRST, SECOND), (FIRST,)][::step])

@@ -78,14 +78,14 @@ class Gauge:
             malloc.restrain()
         mx.set_cache_limit(self.pool)
 
-    def ceiling(self) -> Ceiling:
+    def ceiling(self, claim: Claim | None = None) -> Ceiling:
         budget = self.settings.memory_budget
         match self.device:
             case "cpu":
                 return ceiling_of(host_pools(), budget)
             case "metal":
                 working_set = int(mx.device_info()["max_recommended_working_set_size"])
-                return mac_ceiling(macos.read_memory(), budget, working_set, self.resident(), self._claim)
+                return mac_ceiling(macos.read_memory(), budget, working_set, self.resident(), claim)
             case "cuda":
                 info = mx.device_info()
                 return ceiling_of([gpu_pool(int(info["total_memory"]), int(info["free_memory"]))], budget)
@@ -102,7 +102,8 @@ class Gauge:
         if not self._in_chunk:
             self._note_overhead(resident)
         unplanned = max(0, min(self._overheads) - self._planned_overhead)
-        return Reading(resident=resident, spare=self.ceiling().spare, unplanned=unplanned)
+        ceiling = self.ceiling()  # With no claim, since only the ledger knows the other runners' weights.
+        return Reading(resident=resident, spare=ceiling.spare, assured=ceiling.assured, unplanned=unplanned)
 
     def plan_for(self, idle: int) -> None:
         """Readings will tell how far the process has grown past the `idle` size that the ledger holds for it."""
@@ -122,7 +123,7 @@ class Gauge:
 
     def _device_room(self) -> int:
         resident = self.resident()
-        return self.ceiling().now(resident) - resident
+        return self.ceiling(self._claim).now(resident) - resident
 
     def _share_left(self) -> int:
         return self._share.size - self.resident() if self._share else sys.maxsize
@@ -139,7 +140,7 @@ class Gauge:
             log.warning(f"waiting for {format_size(weights)} of memory to load the weights")
             while self._device_room() < weights <= self.limit - self.resident():
                 time.sleep(_WAIT_INTERVAL)
-        require_room(spec.name, weights, self.resident(), self.ceiling())
+        require_room(spec.name, weights, self.resident(), self.ceiling(self._claim))
         self.require(weights, f"For its weights, {spec.name}")
         self._claim = Claim(weights, granted=True)
         wire(self.settings.wire, self.device, weights, self.limit)

@@ -13,6 +13,7 @@ from lungfish.sizes import format_size
 
 _MIB = 2**20
 _GIB = 2**30
+_ASSURED_FLOORS: dict[macos.Pressure, int] = {"normal": 2, "warning": 1, "critical": 0}
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Ceiling:
     limit: int  # The most that all runners on the device may ever hold.
     source: str  # What sets the limit, in words.
     spare: int  # What the device can give now. Negative when other programs have left less than the floor.
+    assured: int = 0  # Room beside loaded weights that the system will make, however little is spare.
 
     def now(self, resident: int = 0) -> int:
         """The ceiling at this moment, for runners that hold `resident` already."""
@@ -71,13 +73,10 @@ def mac_ceiling(
     At normal pressure a claim is met, with room for requests. Once granted, it keeps half of that under a warning.
     """
     ceiling = ceiling_of([mac_pool(memory, resident)], budget, gpu_limit)
-    if claim and memory.pressure == "normal":
-        assured = claim.weights + 2 * floor(memory.total)
-    elif claim and claim.granted and memory.pressure == "warning":
-        assured = claim.weights + floor(memory.total)
-    else:
-        return ceiling
-    return replace(ceiling, spare=max(ceiling.spare, assured - resident))
+    spare, assured = ceiling.spare, _ASSURED_FLOORS[memory.pressure] * floor(memory.total)
+    if claim and assured and (claim.granted or memory.pressure == "normal"):
+        spare = max(spare, claim.weights + assured - resident)
+    return replace(ceiling, spare=spare, assured=assured)
 
 
 def require_room(model: str, weights: int, resident: int, ceiling: Ceiling) -> None:

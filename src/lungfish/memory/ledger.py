@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
+from lungfish.messages.runner import Reading
+
 # Runners read their memory at different moments, so a single low reading may be an artefact.
 _READINGS = 3
 
@@ -82,9 +84,12 @@ class Ledger:
         """Holds that much for the runners that are starting."""
         self._promised = weights
 
-    def read(self, spare: int) -> None:
+    def read(self, reading: Reading) -> None:
         """Takes in what the system can still give, once the accounts' `resident` figures are up to date."""
-        self._reaches.append(spare + sum(account.resident for account in self._accounts.values()))
+        reach = reading.spare + sum(account.resident for account in self._accounts.values())
+        if reading.assured:
+            reach = max(reach, reading.assured + sum(account.usage().weights for account in self._accounts.values()))
+        self._reaches.append(reach)
         self.best = max(self.best, min(self.ceiling, self._reaches[-1]))
         if not self._promised:
             self._reach_before_promise = max(self._reaches)

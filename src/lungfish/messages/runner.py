@@ -101,6 +101,7 @@ class Reading(Message):
 
     resident: int  # What this runner holds on its device.
     spare: int  # What the device can still give. Negative when other programs have eaten into the floor.
+    assured: int = 0  # Room beside the weights of all runners on the device together, however little is spare.
     unplanned: int = 0  # What it holds beyond its arrays and what its footprint allows for, such as a leak.
 
 

@@ -208,7 +208,7 @@ class Models(dict[str, Model]):
             del model.devices[stale]
         ledger.open(replica.index, replica, hello.ceiling, freeing=bool(hello.parked))
         self._promise()
-        ledger.read(hello.reading.spare)
+        ledger.read(hello.reading)
 
     def leave(self, replica: Replica) -> None:
         del self[replica.hello.model].replicas[replica.index]

@@ -95,7 +95,7 @@ class Replica:
 
     def read(self, reading: Reading) -> None:
         self._reading = reading
-        self.ledger.read(reading.spare)
+        self.ledger.read(reading)
 
     def sync(self) -> None:
         """Asks for `Freed`, if it has been told to give memory up."""

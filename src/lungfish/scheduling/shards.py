@@ -56,8 +56,12 @@ class Group:
             return self._share(rank, rank.reading.spare) + self.weights - rank.hello.footprint.weights
 
         tightest = min(self.members, key=lambda rank: rank.reading.resident + spare(rank))
-        unplanned = max(rank.reading.unplanned for rank in self.members)
-        return runner.Reading(resident=tightest.reading.resident, spare=spare(tightest), unplanned=unplanned)
+        return runner.Reading(
+            resident=tightest.reading.resident,
+            spare=spare(tightest),
+            assured=min(self._share(rank, rank.reading.assured) for rank in self.members),
+            unplanned=max(rank.reading.unplanned for rank in self.members),
+        )
 
     def hello(self) -> runner.Hello:
         hellos = [rank.hello for rank in self.members]
