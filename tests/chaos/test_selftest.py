@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import subprocess
+from functools import partial
 
 import psutil
 import pytest
@@ -93,15 +94,19 @@ def test_wrong_restored_state_and_a_leak_fail_their_checks(tmp_path, temporary):
 def test_a_server_that_cannot_start_is_reported_with_its_cause_and_without_its_path(tmp_path, temporary):
     model = shutil.copytree(tiny_model(), tmp_path / "my model")
     shutil.copy(tiny_model(num_hidden_layers=3) / "config.json", model)
-    result = lungfish(tmp_path, "selftest", "--model", model, TMPDIR=temporary)
+    result = lungfish(tmp_path, "selftest", "--model", model, "--no-kernels", TMPDIR=temporary)
     assert result.returncode == 1
+    assert "settings  kernels=False" in result.stdout
     assert "FAILED  server  The server did not start: Cannot load the model in <model> (" in result.stdout
     assert "\nok" not in result.stdout
 
 
 def test_ctrl_c_leaves_nothing_behind(tmp_path, temporary):
     arguments = command("selftest", "--model", tiny_model())
-    with subprocess.Popen(arguments, env=variables(tmp_path, TMPDIR=temporary), stderr=subprocess.PIPE) as process:
+    # A suite that a script runs in the background ignores SIGINT, and its children would too.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    environment = variables(tmp_path, TMPDIR=temporary)
+    with subprocess.Popen(arguments, env=environment, stderr=subprocess.PIPE, preexec_fn=heeding) as process:
         try:
             wait_until(lambda: len(working_in(temporary)) > 3, "the server's actors")
         finally:

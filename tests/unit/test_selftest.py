@@ -11,15 +11,19 @@ import pytest
 from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
+from lungfish import macos
 from lungfish.cli.flags import Commas, Flags
 from lungfish.engine import reference
+from lungfish.memory.ceiling import mac_ceiling
 from lungfish.messages.selftest import Compare, Expected, Peak, Reply, Speed
 from lungfish.selftest import verdicts
-from lungfish.selftest.report import anonymous
+from lungfish.selftest.report import anonymous, facts
 from lungfish.selftest.trials import Resumed
 from lungfish.selftest.verdicts import Tolerance
 from lungfish.settings import ModelSpec, Settings
 from tests.support.engine import PlainBackend, text
+from tests.support.mac import GIB, pretend_mac
+from tests.support.models import tiny_model
 from tests.support.selftest import half_precision_model
 
 MIB = 2**20
@@ -189,6 +193,15 @@ def test_real_rounding_passes_and_lost_context_or_a_wrong_rope_fails(kind, kv_bi
 )
 def test_a_report_has_no_path_key_or_user_name(said, shown):
     assert anonymous(said, {"/m/my model": "<model>", "s3cret": "<key>"}) == shown
+
+
+def test_a_macs_report_has_what_its_memory_rules_go_by(monkeypatch):
+    pretend_mac(monkeypatch, "8 GB, swapping").wired_limit_mb = 6144
+    ceiling = mac_ceiling(macos.read_memory(), None, 6 * GIB)
+    assert facts(ModelSpec(name="m", path=tiny_model()), ceiling)["memory"] == (
+        "the GPU's working set allows 6.0 GiB, and 117.5 MiB of it is free; pressure warning; free 90.2 MiB, "
+        "file-backed 759.8 MiB, anonymous 1.6 GiB, purgeable 86.8 MiB, wired 2.1 GiB; iogpu.wired_limit_mb=6144"
+    )
 
 
 def test_every_kind_of_flag_reaches_a_server_through_its_variable(tmp_path, monkeypatch):

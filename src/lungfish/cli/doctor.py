@@ -117,7 +117,7 @@ def _model(model: ModelEntry, home: Path, needed: bool) -> list[Finding]:
 
 def _memory(flags: Flags) -> Finding:
     ceiling = flags.machine().ceiling
-    text = f"{ceiling.source} allows {format_size(ceiling.limit)}, and {format_size(ceiling.now())} of it is free"
+    text = ceiling.summary()
     if ceiling.limit < _LEAST_MEMORY:
         return Finding("warning", "memory", f"{text}. That holds only the very smallest models: raise it.")
     if ceiling.now() < max(_LEAST_MEMORY, ceiling.limit // 4) and not running.published(flags.home):

@@ -136,6 +136,8 @@ SecretFile = Annotated[
 Rdma = Annotated[
     Commas, _list_flag("--rdma", "DEVICE,...", "This Mac's RDMA device towards each node, with - for itself.")
 ]
+_KERNELS = ("--kernels/--no-kernels", None, "Use Lungfish's own kernels, or else only MLX's ops.")
+Kernels = Annotated[bool | None, flag(*_KERNELS)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 NONE_LISTED = Commas()
 
@@ -187,9 +189,7 @@ class Flags:
     speculation: Annotated[
         bool, flag("--speculation/--no-speculation", None, "Guess tokens ahead, and check them in one step.")
     ] = _DEFAULTS.speculation
-    kernels: Annotated[
-        bool, flag("--kernels/--no-kernels", None, "Use Lungfish's own kernels, or else only MLX's ops.")
-    ] = _DEFAULTS.kernels
+    kernels: Annotated[bool, flag(*_KERNELS)] = _DEFAULTS.kernels
     trust_remote_code: Annotated[
         bool | None,
         flag("--trust-remote-code/--no-trust-remote-code", None, "Run Python code that comes with the model."),

@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 from lungfish.cli import running
-from lungfish.cli.flags import DEFAULT_HOME, AsJson, Flags, Home, Model
+from lungfish.cli.flags import DEFAULT_HOME, AsJson, Flags, Home, Kernels, Model
 from lungfish.cli.table import table
 from lungfish.errors import StartupError
 from lungfish.models.weights import HubUnreachableError
@@ -26,7 +26,7 @@ _NOT_TAKEN = (
 _SHARED = "Another Lungfish server was running. If memory or speed fell short, stop it and try again."
 
 
-def selftest(model: Model = None, as_json: AsJson = False, home: Home = DEFAULT_HOME) -> None:
+def selftest(model: Model = None, kernels: Kernels = None, as_json: AsJson = False, home: Home = DEFAULT_HOME) -> None:
     """Check a real server on this machine against mlx-lm, and print a report to paste into a bug report.
 
     It takes a few minutes, with a scratch home and a port of its own, and sends nothing anywhere. The model must be
@@ -38,7 +38,7 @@ def selftest(model: Model = None, as_json: AsJson = False, home: Home = DEFAULT_
     from lungfish.selftest.run import Run
     from lungfish.selftest.scratch import scratch
 
-    began, given = time.monotonic(), Flags.of_home(home, model=model)
+    began, given = time.monotonic(), Flags.of_home(home, model=model, kernels=kernels)
     spec = _downloaded(given)
     taken = replace(given, **{name: getattr(Flags(), name) for name in _NOT_TAKEN}).updated(
         adapter=spec.adapter,
@@ -46,7 +46,7 @@ def selftest(model: Model = None, as_json: AsJson = False, home: Home = DEFAULT_
         kv_bits=spec.kv_bits if spec.kv_bits < 16 else None,
         trust_remote_code=spec.trust_remote_code or None,
     )
-    about = facts(spec) | {"settings": _changes(taken)}
+    about = facts(spec, given.machine().ceiling) | {"settings": _changes(taken)}
     notes = [_SHARED] if running.published(home) else []
     with scratch() as place:
         key = secrets.token_hex(16)

@@ -27,6 +27,9 @@ class Ceiling:
         """The ceiling at this moment, for runners that hold `resident` already."""
         return max(0, min(self.limit, resident + self.spare))
 
+    def summary(self) -> str:
+        return f"{self.source} allows {format_size(self.limit)}, and {format_size(self.now())} of it is free"
+
     def advice(self, smaller: str) -> str:
         """What to do about a model that is over the limit."""
         step = "Raise --memory-budget, or choose" if self.source == "--memory-budget" else "Choose"

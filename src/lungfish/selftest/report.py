@@ -11,9 +11,11 @@ from pathlib import Path
 
 import psutil
 
+from lungfish import macos
 from lungfish.build import versions
 from lungfish.chat.files import read_object
 from lungfish.device import device_kind, device_name
+from lungfish.memory.ceiling import Ceiling
 from lungfish.model_files import text_config, weights_size
 from lungfish.settings import ModelSpec
 from lungfish.sizes import format_size
@@ -22,15 +24,23 @@ from lungfish.sizes import format_size
 _PATH = re.compile(r"(?<![\w/.:>])~?(?:/[^/\s'\"]+(?: [^/\s'\":;,]+){0,3}(?=/))*/[^\s'\",;:)]*[^\s'\",;:).]")
 
 
-def facts(spec: ModelSpec) -> dict[str, str]:
-    memory = psutil.virtual_memory()
+def facts(spec: ModelSpec, ceiling: Ceiling) -> dict[str, str]:
     system = f"macOS {platform.mac_ver()[0]}" if platform.mac_ver()[0] else platform.system()
     return {
         "versions": f"{versions()}, Python {platform.python_version()}",
         "machine": f"{device_name()} ({device_kind()}), {system} on {platform.machine()}, {os.cpu_count()} CPUs, "
-        f"{format_size(memory.total)} with {format_size(memory.available)} available",
+        f"{format_size(psutil.virtual_memory().total)}",
+        "memory": ceiling.summary() + (f"; {_mac_memory()}" if macos.is_mac() else ""),
         "model": _describe(spec),
     }
+
+
+def _mac_memory() -> str:
+    """All that the memory rules go by, so that a report is enough to replay them."""
+    sizes = macos.read_memory()._asdict()
+    pressure, _ = sizes.pop("pressure"), sizes.pop("total")
+    listed = ", ".join(f"{name.replace('_', '-')} {format_size(size)}" for name, size in sizes.items())
+    return f"pressure {pressure}; {listed}; iogpu.wired_limit_mb={macos.wired_limit() // 2**20}"
 
 
 def _describe(spec: ModelSpec) -> str:
