@@ -1,5 +1,6 @@
 """A whole server that takes itself for a Mac's. MLX computes on the CPU, and macOS is a stand-in."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import psutil
 import pytest
 
 from lungfish.build import PACKAGE
+from lungfish.selftest.scratch import Program
 from tests.support.mac import CRITICAL, GIB, NORMAL
 from tests.support.models import tiny_model
 from tests.support.server import Server, compile_sources, wait_until
@@ -71,6 +73,13 @@ def test_it_is_kept_awake_for_as_long_as_a_request_runs(server, folder):
     with server.gate(reply=1), server.http.stream("POST", "/v1/completions", json=request):
         wait_until(caffeinate, "caffeinate")
     wait_until(lambda: not caffeinate(), "caffeinate to end")
+
+
+def test_a_selftest_would_note_how_the_fast_path_was_timed(server, folder):
+    (log := folder / "log").write_text(server.output)
+    notes = Program(server.process, log).notes()
+    assert any(re.match(r"timed the fast path.*batch of 1\D+\d", note) for note in notes), notes
+    assert "model loaded" not in notes
 
 
 def test_its_ceiling_and_its_cache_follow_the_pressure_level(server, folder):

@@ -56,7 +56,7 @@ def selftest(model: Model = None, kernels: Kernels = None, as_json: AsJson = Fal
         run = Run(place, flags.settings(spec), _show_progress, lambda text: anonymous(text, private))
         checks = run.check(flags.variables())
 
-    notes += run.warnings
+    notes += run.notes
     passed, seconds = all(it.passed for it in checks.values()), round(time.monotonic() - began)
     if as_json:
         listed = [{"name": name, **asdict(it)} for name, it in checks.items()]

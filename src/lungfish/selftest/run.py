@@ -29,7 +29,7 @@ class Run:
         self, scratch: Scratch, settings: Settings, progress: Callable[[str], object], hide: Callable[[str], str]
     ) -> None:
         """`hide` takes what is private out of errors and warnings."""
-        self.warnings: list[str] = []
+        self.notes: list[str] = []
         self._scratch, self._settings, self._progress = scratch, settings, progress
         self._hide = hide
         self._verdicts: dict[str, Verdict] = {}
@@ -50,8 +50,8 @@ class Run:
             try:
                 self._try(it, prompts, time.monotonic() - began)
             finally:
-                logged = Counter(it.program.warnings()) - Counter([_OWN_KILL])
-                self.warnings = list(map(self._hide, logged))
+                logged = Counter(it.program.notes()) - Counter([_OWN_KILL])
+                self.notes = list(map(self._hide, logged))
         if self._prompt:
             with self._trial("weighing a request", "memory"):
                 self._weigh()

@@ -21,6 +21,8 @@ PATIENCE = 900.0  # For any one wait. On CUDA, MLX may compile several kernels m
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _EXIT_SECONDS = 30.0
+_CHOICES = ("timed the fast path", "this model runs on", "memory is wired")
+_DETAILS = ("actor", "reason", "cause", "exception", "speed_ups")
 _Found = TypeVar("_Found")
 
 
@@ -45,21 +47,23 @@ class Program:
     def lines(self) -> list[str]:
         return self.log.read_text(errors="replace").splitlines()
 
-    def warnings(self) -> list[str]:
-        return list(filter(None, map(_warning, self.lines())))
+    def notes(self) -> list[str]:
+        """Its warnings, and how it chose its way of computing."""
+        return list(filter(None, (_said(line, _CHOICES) for line in self.lines())))
 
     def last_words(self) -> str:
         status = self.process.returncode
-        said = [text for line in self.lines() if (text := _warning(line) if line.startswith("{") else line.strip())]
+        said = [text for line in self.lines() if (text := _said(line) if line.startswith("{") else line.strip())]
         ended = f"signal {-status}" if status < 0 else f"exit status {status}"
         return f"{said[-1].removeprefix('lungfish: ')} ({ended})" if said else ended
 
 
-def _warning(line: str) -> str | None:
+def _said(line: str, events: tuple[str, ...] = ()) -> str | None:
+    """The text of a log line that is a warning, an error or one of `events`."""
     with suppress(ValueError, LookupError, TypeError):
         record = json.loads(line)
-        if record["level"] in ("warning", "error"):
-            causes = [str(record[key]) for key in ("actor", "reason", "cause", "exception") if record.get(key)]
+        if record["level"] in ("warning", "error") or record["event"].startswith(events):
+            causes = [str(record[key]) for key in _DETAILS if record.get(key)]
             return ": ".join([record["event"], *(cause.strip().splitlines()[-1] for cause in causes)])
     return None
 
