@@ -230,7 +230,9 @@ FAMILIES = {
         section(
             "<|tool_calls_section_begin|>",
             "<|tool_calls_section_end|>",
-            named(["<|tool_call_begin|>", "functions."], [":", "0", "<|tool_call_argument_begin|>"], ["<|tool_call_end|>"]),
+            named(
+                ["<|tool_call_begin|>", "functions."], [":", "0", "<|tool_call_argument_begin|>"], ["<|tool_call_end|>"]
+            ),
         ),
         prompt="",
     ),

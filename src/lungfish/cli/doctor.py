@@ -11,8 +11,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from lungfish.chat.probing import discover, unreadable
-from lungfish.chat.template import load_template
 from lungfish.cli import running
 from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, flag, parse_port
 from lungfish.cli.table import table
@@ -107,12 +105,19 @@ def _model(model: ModelEntry, home: Path, needed: bool) -> list[Finding]:
         faults, usable = [*faults, str(error)], False
     if folder := next(filter(None, (weights.local() for weights in model.weights)), None):
         try:
-            template = load_template(folder)
-            faults += filter(None, [template and unreadable(discover(template, ()))])
+            faults += _template_faults(folder)
         except StartupError as error:
             faults, usable = [*faults, str(error)], False
     stops = needed and not usable
     return [Finding("problem" if stops else "warning", "model", f"{model.name}: {fault}") for fault in faults]
+
+
+def _template_faults(folder: Path) -> list[str]:
+    from lungfish.chat.probing import discover, unreadable
+    from lungfish.chat.template import load_template
+
+    template = load_template(folder)
+    return [advice] if template and (advice := unreadable(discover(template, ()))) else []
 
 
 def _memory(flags: Flags) -> Finding:

@@ -16,7 +16,7 @@ CALLED, RESULT = AssistantTurn(calls=[CALL]), ToolTurn(call_id="c1", text="Writt
 ON, OFF = Thinking(enabled=True), Thinking(enabled=False)
 REAL = [template for template, family in FAMILIES.items() if family.prompt is None]
 WITHOUT_TOOLS = ("smollm2", "deepseekv3", "deepseekv3_v6")
-REWRITE_CALLS = ("qwen3_coder", "lfm2_2_5")
+REWRITE_REPLIES = ("qwen3_coder", "lfm2_2_5", "deepseekv3")
 
 
 @pytest.mark.parametrize("template", [template for template in REAL if template not in WITHOUT_TOOLS])
@@ -40,14 +40,14 @@ def test_a_tool_loop_renders_as_transformers_renders_it(template):
     assert unpack(model.admit(SYSTEM, ASK, CALLED, RESULT, tools=[WRITE]).job.prompt) == model.tokens(expected)
 
 
-@pytest.mark.parametrize("template", [template for template in REAL if template not in REWRITE_CALLS])
+@pytest.mark.parametrize("template", [template for template in REAL if template not in REWRITE_REPLIES])
 @pytest.mark.parametrize("reminded", [False, True])
 def test_a_prompt_and_its_reply_are_a_prefix_of_the_next_prompt(template, reminded):
     model, fields = chat_model(template), {"tools": [WRITE], "thinking": ON}
     reminder = [SystemTurn(text="Mind the time.")] * reminded
     turns, written = [SYSTEM, ASK, *reminder], THOUGHTS[template] + CALLS[template]
-    if template.startswith(("mistral", "deepseekv3")):  # They drop thoughts.
-        written, fields["thinking"] = CALLS[template], OFF if template.endswith("v6") else ON
+    if template.startswith(("mistral", "deepseek")) and "v4" not in template:  # They drop thoughts.
+        written, fields["thinking"] = CALLS[template], ON if template.startswith("mistral") else OFF
     if template.startswith("gemma") and not reminded:
         turns += [CALLED, RESULT]
         written = written.removeprefix("<|channel>thought\n")

@@ -32,6 +32,10 @@ def xml(*calls, **change):
     return written("qwen3_coder", *calls, **change)
 
 
+def running(command):
+    return "run", {"command": command}
+
+
 def admit(template, **fields):
     return chat_model(template).admit(tools=TOOLS, thinking=Thinking(enabled=True), **fields)
 
@@ -51,6 +55,7 @@ LISTED = ("run", {"args": ["a", "b"], "command": "sh"})
 STEPS = ("plan", {"steps": [{"do": "build"}]})
 BROKEN = ("run", {"env": '{"CC": clang}', "command": "make"})
 DOTTED = ("fs.read", {"path": "a"})
+TIMED, WITH_ARGS = ("run", {"command": "ls", "timeout": 5}), ("run", {"args": ["-l"]})
 # A template, a reply, and the calls in it.
 READABLE = {
     "DSML": ("deepseekv4", "Plan.</think>\n\n" + written("deepseekv4", LS), [LS]),
@@ -86,6 +91,21 @@ READABLE = {
     "JSON that does not parse": ("qwen3_coder", xml(BROKEN), [BROKEN]),
     "a key without its bracket": ("qwen3_6", PLANNED + xml(LS, old="command>", new="command"), [LS]),
     "no last closer": ("qwen3_coder", xml(LS, old="</parameter>\n"), [LS]),
+    "a closer with the key's name": ("qwen3_coder", xml(LS, old="ls\n", new="ls\n</command>\n"), [LS]),
+    "a short closer": ("qwen3_coder", xml(TIMED, old="ls\n</parameter>", new="ls\n</param>"), [TIMED]),
+    "another syntax's closer": ("qwen3_coder", xml(LS, old="</function>", new="</invoke>"), [LS]),
+    "a space after a key's tag": ("qwen3_coder", xml(LS, old="command>", new="command> "), [LS]),
+    "a value that is the closer": ("qwen3_coder", xml(running("</parameter>")), [running("</parameter>")]),
+    "a closer as a last word": ("qwen3_coder", xml(running("echo </parameter>")), [running("echo </parameter>")]),
+    "a key with a space": ("qwen3_coder", xml(("run", {"work dir": "/"})), [("run", {"work dir": "/"})]),
+    "no key's opener": ("glm4_7", "</think>" + written("glm4_7", LS, old="<arg_key>"), [LS]),
+    "the wrong closer of a key": ("glm4_7", "</think>" + written("glm4_7", LS, old="/arg_key", new="/arg_value"), [LS]),
+    "no closing quote before a number": ("gemma4_v5", written("gemma4_v5", TIMED, old=QUOTE), [TIMED]),
+    "a list in the tags": ("qwen3", '<tool_call>[{"name": "run", "args": {"command": "ls"}}]</tool_call>', [LS]),
+    "doubled braces": ("qwen3", '<tool_call>{{"name": "run", "arguments": {"command": "ls"}}}</tool_call>', [LS]),
+    "an older Mistral's list": ("mistral_medium_3_5", written("mistral_list", LS), [LS]),
+    "noise in a header": ("gptoss", '<|channel|>comment? to=functions.run code<|message|>{"command": "ls"}', [LS]),
+    "a quote after an array": ("gptoss", written("gptoss", WITH_ARGS, old="]", new=']"'), [WITH_ARGS]),
     "a doubled closer": ("qwen3_6", PLANNED + xml(LS, old="</parameter>\n", new="</parameter>\n" * 2), [LS]),
 }
 
@@ -94,6 +114,57 @@ READABLE = {
 def test_a_reply_with_one_reading_gives_its_calls(template, text, calls):
     reply = read_however_cut(template, text)
     assert (repr(calls_of(reply)), reply.text, reply.ended.reason) == (repr(calls), "", "tool_use")
+
+
+DOUBTFUL = {
+    "an inner quote or a doubled one": ("qwen3", written("qwen3", running('echo "hi"'), old="\\")),
+    "the wrong closing quote": ("qwen3", written("qwen3", LS, old='ls"', new="ls'")),
+    "a plain quote for a raw one": ("gemma4_v5", written("gemma4_v5", LS, old=QUOTE, new='"')),
+    "two objects run together": ("qwen3", written("qwen3", ("plan", {"steps": [{"a": 1}] * 2}), old="}, {", new=", ")),
+    "a closer in a value's line, and another": ("qwen3_coder", xml(running("ls</parameter>"))),
+    "two doubled closers": ("qwen3_coder", xml(HELLO).replace("</parameter>\n", "</parameter>\n" * 2)),
+    "no closer before a key that is not listed": ("qwen3_coder", xml(running("ls\n<parameter=cwd>\n/"))),
+    "no closer, and no key's opener": ("glm4_7", written("glm4_7", TIMED, old="</arg_value><arg_key>")),
+    "carriage returns": ("qwen3_coder", xml(LS).replace("\n", "\r\n")),
+    "a damaged call beside a whole one": ("qwen3", written("qwen3", LS, NOW, old='"name"', new="")),
+}
+
+
+@pytest.mark.parametrize(("template", "text"), DOUBTFUL.values(), ids=DOUBTFUL)
+def test_a_reply_with_two_readings_is_not_run(template, text):
+    assert read_however_cut(template, thought(template) + text).ended.reason == "end_turn"
+
+
+@pytest.mark.parametrize(
+    "template", ["qwen3", "qwen3_coder", "glm4_7", "gemma4_v5", "mistral_medium_3_5", "minimax_m2"]
+)
+@pytest.mark.parametrize("frame", ["It is `{}` there.", "Thus:\n```\n{}\n```", "Thus:\n~~~\n{}\n~~~\nSo."])
+def test_a_call_that_an_answer_shows_as_code_stays_text(template, frame):
+    text = frame.format(written(template, LS).replace("\n", ""))
+    reply = read_however_cut(template, thought(template) + text)
+    assert (reply.text, reply.calls) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("template", "before", "after"),
+    [
+        ("qwen3_coder", "Searching for **<tool_call>** now.\n", ""),
+        ("qwen3_coder", "An unclosed fence:\n```\nx\n", ""),
+        ("qwen3_coder", "```xml\n", "\n```"),
+        ("gemma4_v5", "Let me look.", ""),
+        ("mistral_medium_3_5", "", "\nThen I will check {x}."),
+        ("gptoss", "<|channel|>commentary<|message|>function f() {}<|end|><|start|>assistant", ""),
+    ],
+)
+def test_the_prose_around_a_call_does_not_cancel_it(template, before, after):
+    reply = read_however_cut(template, thought(template) + before + written(template, LS) + after)
+    assert (calls_of(reply), reply.ended.reason) == ([LS], "tool_use")
+
+
+@pytest.mark.parametrize("text", ["The **<think>** tag.", "Use `re.sub('^<think>.*', '', s)`.", "用<think>标签。"])
+def test_a_mention_of_a_thoughts_mark_starts_and_ends_none(text):
+    reply = read_however_cut("qwen3_8", thought("qwen3_8", "It ends at `</think>`.") + text)
+    assert (reply.thought, reply.text) == ("It ends at `</think>`.", text)
 
 
 def test_a_value_without_its_closer_does_not_take_in_the_next_call():

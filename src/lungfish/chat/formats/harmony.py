@@ -70,8 +70,9 @@ class Harmony(Syntax):
         if name and tools:
             first = yield from scanner.look(self._first_of_body(parser))
             if first in ('"', "{", "}") or (not first and header.channel != "analysis"):
-                if not (yield from parser.attempt(self.read_calls(parser, name, header.exact))):
+                if not (yield from parser.attempt(self._read_call(parser, name, header.exact))):
                     parser.write_text(scanner.text(start))
+                    parser.lose_call()
                 return False
             if header.channel != "analysis":
                 parser.lose_call()
@@ -81,8 +82,11 @@ class Harmony(Syntax):
         yield from parser.scanner.space()
         return "" if (yield from parser.scanner.ahead(*self.frames)) else (yield from parser.scanner.peek())
 
-    def read_calls(self, parser: Parser, name: str = "", exact: bool = True) -> Waiting[None]:
-        """The name stood in the message's header."""
+    def read_calls(self, parser: Parser) -> Waiting[None]:
+        """A call is a message."""
+        yield from self._read_header(parser)
+
+    def _read_call(self, parser: Parser, name: str, exact: bool) -> Waiting[None]:
         parser.start_call(name)
         ending = self.ending(parser)
         if not exact:

@@ -61,7 +61,7 @@ class MlxLmParser(Hermes):
         if scanner.at_cut or (self.close and found == self.open) or sum(map(text.count, "<[")) > _MOST_BRACKETS:
             raise MalformedError
         tools = [{"function": {"name": name, "parameters": it.parameters}} for name, it in signatures.items()]
-        bare = [(text.strip(), {})] if text.strip() in signatures else []  # Some parsers insist on an argument.
+        bare = [(text.strip(), Json())] if text.strip() in signatures else []  # Some parsers insist on an argument.
         calls = bare or self._calls(text, [it | {"type": "function"} for it in tools])
         check, ending = CrossCheck(text, self._example, parser.mend), self.ending(parser)
         checked = [

@@ -170,7 +170,6 @@ class Prose:
             return False
         if (yield from parser.attempt(self._readers[mark](parser), listed_only=spoken)):
             self._text.drop()
-            yield from scanner.accept(*fence)
             return True
         follows_call = (
             parser.completed and at - parser.last_call_end < 4 and not scanner.text(parser.last_call_end).strip()

@@ -53,7 +53,9 @@ class RawValue:
         self._sink = sink
         self._mended = mended
         self._closer = tags.closer.replace("{}", key)
-        self._invented = {f"</{key}>", "</param>"} - {self._closer}  # Models end a value with these too.
+        self._invented = {f"</{key}>", "</param>", "</parameters>"} - {
+            self._closer
+        }  # Models end a value with these too.
         wrong = (*sorted(self._invented), *(it for it in tags.head.close if it.startswith("</")))
         openers = (tags.head.open[0], "".join([*tags.head.open, key, *tags.head.close]))
         self._closers = tuple(it for it in (*forms(self._closer), *wrong) if it not in openers)
@@ -121,29 +123,43 @@ class RawValue:
         end = _End(at, scanner.position, False, tags.pad, slipped=doubled or not exact)
         head = yield from scanner.look(tags.head.read(scanner, call.keys))
         if head and head.name not in tags.others:
-            apart = (yield from scanner.look(scanner.space())).startswith(" ")
-            fits = call.lacks(head.name) and head.name in call.keys
-            if own and (fits or not apart) and (self._clean(at) or not head.slipped):
-                return end
-            if fits and not head.slipped:
-                self._consider(end._replace(sound=not end.slipped or self._clean(at)))
-        elif (closed := (yield from tags.ending.read(scanner))).marks or closed.follows != "text":
-            intact = closed.marks[:1] == tags.ending.marks[:1] and not end.slipped
-            spoken = closed.follows == "text" and (yield from self._spoken(at))
-            sound = (intact or self._clean(at)) and not spoken
-            firm = own and sound and self._clean(at) and not doubled
-            end = end._replace(ends_call=True, sound=sound, firm=firm)
-            if own and sound and (yield from self._is_last(closed)):
-                return end
-            end = end._replace(disputed=firm and intact and (yield from self._may_be_another_call()))
-            self._consider(end, own=own and sound)
-        elif (
-            own and self._clean(at) and (yield from scanner.accept(*tags.others)) and not (yield from self._spoken(at))
-        ):
-            self._consider(end._replace(ends_call=True, sound=False, firm=True))  # Perhaps a damaged call follows.
+            certain = yield from self._before_argument(end, own, head)
+        else:
+            certain = yield from self._before_rest(end, own)
+        if certain:
+            return certain
         scanner.seek(after)
         if own and not (yield from self._spoken(at)):
             self._stray_closers.append(after)
+        return None
+
+    def _before_argument(self, end: _End, own: bool, head: Named) -> Waiting[_End | None]:
+        """For a closer that an argument's head follows. `own`: it is exact, and pairs with no tag in the value."""
+        scanner, call, clean = self._scanner, self._parser.call, self._clean(end.at)
+        apart = (yield from scanner.look(scanner.space())).startswith(" ")
+        fits = call.lacks(head.name) and head.name in call.keys
+        if own and (fits or not apart) and (clean or not head.slipped):
+            return end
+        if fits and not head.slipped:
+            self._consider(end._replace(sound=clean or not end.slipped))
+        return None
+
+    def _before_rest(self, end: _End, own: bool) -> Waiting[_End | None]:
+        """For a closer that the call's end follows, or anything else."""
+        scanner, tags, clean = self._scanner, self._tags, self._clean(end.at)
+        closed = yield from tags.ending.read(scanner)
+        if not closed.marks and closed.follows == "text":
+            if own and clean and (yield from scanner.accept(*tags.others)) and not (yield from self._spoken(end.at)):
+                self._consider(end._replace(ends_call=True, sound=False, firm=True))  # Perhaps a damaged call follows.
+            return None
+        intact = closed.marks[:1] == tags.ending.marks[:1] and not end.slipped
+        spoken = closed.follows == "text" and (yield from self._spoken(end.at))
+        sound = (intact or clean) and not spoken
+        end = end._replace(ends_call=True, sound=sound, firm=own and sound and clean and not end.slipped)
+        if own and sound and (yield from self._is_last(closed)):
+            return end
+        disputed = end.firm and intact and (yield from self._may_be_another_call())
+        self._consider(end._replace(disputed=disputed), own=own and sound)
         return None
 
     def _doubled(self, at: int) -> Waiting[bool]:
@@ -177,7 +193,8 @@ class RawValue:
             or line.startswith(self._tags.others)
         )
 
-    def _at_other(self, mark: str, at: int) -> Waiting[_End | None]:
+    def _at_other(self, mark: str, at: int) -> Waiting[None]:
+        """No other tag makes an end certain."""
         scanner, tags, call = self._scanner, self._tags, self._parser.call
         unclosed = _End(at, at, False, tags.pad or tags.gap, slipped=True, sound=self._clean(at))
         scanner.seek(at)
@@ -196,18 +213,26 @@ class RawValue:
             if self._quoted_calls > 1 or started.name in self._parser.format.tools:  # It may be the model's next.
                 self._in_quoted_call = unclosed._replace(sound=False)._replace(at=(self._in_quoted_call or unclosed).at)
             return None
-        elif not self._open_calls and (head := (yield from tags.head.read(scanner, call.keys))) and not head.slipped:
-            spoken = yield from self._spoken(at)
-            if "{}" not in tags.closer:
-                self._open_arguments.append(not spoken and at == self._first_tag)
-            elif head.name == self._key and not spoken:
-                self._open_arguments.append(True)
-            if call.lacks(head.name) and not spoken:
-                self._heads.append((at, head.name))
-                self._consider(unclosed)
-            return None
+        elif not self._open_calls and (head := (yield from tags.head.read(scanner, call.keys))):
+            self._note_head(head, unclosed, (yield from self._spoken(at)))
+            if not head.slipped:
+                return None
         scanner.seek(at + len(mark))
         return None
+
+    def _note_head(self, head: Named, unclosed: _End, spoken: bool) -> None:
+        """An argument begins inside the value, so either that quotes one or its closer is missing."""
+        may_be_next = self._parser.call.lacks(head.name) and not spoken
+        if may_be_next:
+            self._heads.append((unclosed.at, head.name))
+        if head.slipped:
+            return
+        if "{}" not in self._tags.closer:
+            self._open_arguments.append(not spoken and unclosed.at == self._first_tag)
+        elif head.name == self._key and not spoken:
+            self._open_arguments.append(True)
+        if may_be_next:
+            self._consider(unclosed)
 
     def _consider(self, end: _End, own: bool = False) -> None:
         first = self._doubt
@@ -224,7 +249,9 @@ class RawValue:
         scanner = self._scanner
         if end and (end.at in self._claimed or (self._doubt and self._doubt.disputed and end.at > self._doubt.at)):
             end = None
-        if not end or not end.sound or not (decided or end.firm) or (end.slipped and not self._mendable(end)):
+        if end and (not self._mendable(end) if end.slipped else self._may_be_doubled(end)):
+            end = None
+        if not end or not end.sound or not (decided or end.firm):
             self._write(scanner.text(self._sent))
             raise MalformedError
         self.mentions_tags = end.at != self._first_tag
@@ -233,6 +260,13 @@ class RawValue:
         self._write(scanner.text(self._sent, end.at).removesuffix(end.strip))
         self._await_swallowed(end)
         scanner.seek(end.resume)
+
+    def _may_be_doubled(self, end: _End) -> bool:
+        """Whether the value's only tags are closers at its end, which close nothing and follow no space."""
+        first = end.at if self._first_tag is None else self._first_tag
+        text, tags = self._scanner.text(self._start, first), self._scanner.text(first, end.at)
+        only_closers = bool(tags) and not tags.replace(self._closer, "").strip()
+        return only_closers and text[-1:] not in ("", " ") and self._closer.replace("/", "", 1)[:-1] not in text
 
     def _mendable(self, end: _End) -> bool:
         value = self._scanner.text(self._start, end.at)
@@ -257,8 +291,9 @@ class RawValue:
         for at, key in self._heads:
             if at < end.at and key in call.keys:
                 self._parser.await_argument(key)
-        strays = [at for at in self._stray_closers if at <= end.at]
-        if strays and (rest := self._scanner.text(strays[-1], end.at).strip()):
+        text_end = self._start + len(self._scanner.text(self._start, end.at).rstrip())
+        if strays := [at for at in self._stray_closers if at < text_end]:
+            rest = self._scanner.text(strays[-1], text_end).strip()
             for key in filter(call.lacks, call.keys):
                 types = call.schema.member(key).types
                 fits = "string" in types or not typed(rest.rpartition(">")[2], types).startswith('"')

@@ -26,7 +26,7 @@ class Headed(Syntax):
         if reply.constrained:
             return outline
         first = "".join(self.head.open)
-        unmarked = {first: self.read_unmarked} if first.endswith(("=", '"', ">", ":")) else {}
+        unmarked = {first: self.read_unmarked} if first else {}
         return replace(outline, unmarked=unmarked, leading=None if unmarked else self.read_unmarked)
 
     def ending(self, parser: Parser) -> Ending:
