@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from lungfish.engine.architecture.layers import Attention
 from lungfish.engine.arrays import joined
@@ -24,7 +26,8 @@ class Span:
         self._places: mx.array | None = None
         if len(set(starts)) > 1:
             places = np.add.outer(starts, np.arange(length))[:, None, :, None]
-            self._places, self.mask = mx.array(places.astype(np.uint32)), mx.array(np.arange(self.end) <= places)
+            visible: NDArray[Any] = np.arange(self.end) <= places
+            self._places, self.mask = mx.array(places.astype(np.uint32)), mx.array(visible)
 
     def written(self, buffer: mx.array, new: mx.array) -> mx.array:
         if self._places is not None:
