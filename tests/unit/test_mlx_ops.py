@@ -30,6 +30,7 @@ MODELS = {
     "scaled rope": partial(quantised_model, "qwen3", rope_scaling=YARN),
     "experts not renormalised": partial(tiny_model, "qwen3_moe", norm_topk_prob=False),
     "a shared expert in the stack": quantised_experts,
+    "every expert chosen": partial(tiny_model, "qwen3_5_moe", num_experts=2, num_experts_per_tok=2),
     "a shared expert of another size": partial(tiny_model, "qwen3_5_moe", shared_expert_intermediate_size=96),
 }
 

@@ -39,7 +39,8 @@ class ExpertOps:
         self._experts = experts
         self._router = Projections([experts.router, shared.gate] if shared else [experts.router], room)
         mlps = [routed, shared.mlp] if shared else [routed]
-        self._folded = bool(shared) and can_join(_inputs(mlps), room) and can_join([it.down for it in mlps], room)
+        joinable = can_join(_inputs(mlps), room) and can_join([mlp.down for mlp in mlps], room)
+        self._folded = bool(shared) and joinable and experts.chosen < experts.router.rows
         self._apart = DenseOps(mlps.pop(), room) if shared and not self._folded else None
         self._both = stacked(_inputs(mlps)) if can_join(_inputs(mlps), room) else None
         self._gate, self._up = halves(self._both) if self._both else (routed.gate, routed.up)
@@ -47,23 +48,27 @@ class ExpertOps:
 
     def __call__(self, x: mx.array) -> mx.array:
         scores, *shared_gate = self._router(x)
-        chosen, weights = self._route(scores, shared_gate)
-        through = self._unsorted if len(x) <= _MOST_UNSORTED else self._sorted
-        result = (through(x[:, None], chosen) * weights[..., None]).sum(axis=1)
-        return result + mx.sigmoid(shared_gate[0]) * self._apart(x) if self._apart else result
+        chosen, weights = self._route(scores)
+        results = (self._unsorted if len(x) <= _MOST_UNSORTED else self._sorted)(x[:, None], chosen)
+        if self._folded:
+            shared, results = results[:, 0], results[:, 1:]
+        elif self._apart:
+            shared = self._apart(x)
+        routed = (results * weights[..., None]).sum(axis=1)
+        return routed + mx.sigmoid(shared_gate[0]) * shared if shared_gate else routed
 
-    def _route(self, scores: mx.array, shared_gate: list[mx.array]) -> tuple[mx.array, mx.array]:
-        """Each token's experts, and their weights."""
+    def _route(self, scores: mx.array) -> tuple[mx.array, mx.array]:
+        """Each token's experts, after the shared one if that is in the stack, and the weights of the others."""
         count, k = self._experts.router.rows, self._experts.chosen
         if not self._experts.renormalises:
             scores = mx.softmax(scores, axis=-1, precise=True)
-        chosen = mx.argpartition(scores, count - k, axis=-1)[:, count - k :]
+        ranked = mx.argpartition(scores, count - k, axis=-1)
+        chosen = ranked[:, -k:]
         weights = mx.take_along_axis(scores, chosen, axis=-1)
         if self._experts.renormalises:
             weights = mx.softmax(weights, axis=-1, precise=True)
-        if self._folded:
-            chosen = mx.concatenate([chosen, _constant(np.full((len(scores), 1), count))], axis=1)
-            weights = mx.concatenate([weights, mx.sigmoid(shared_gate[0])], axis=1)
+        if self._folded:  # It takes a loser's place. Unlike a concatenation, that compiles into the next kernel.
+            chosen = mx.where(_constant(np.arange(k + 1)) == 0, count, ranked[:, -k - 1 :])
         return chosen, weights
 
     def _unsorted(self, x: mx.array, chosen: mx.array) -> mx.array:
@@ -73,6 +78,7 @@ class ExpertOps:
         if self._both:
             experts = chosen + _constant(np.array([0, self._gate.stack])[:, None, None])
             gate, up = mx.split(gathered_product(x, self._both, experts, _constant(np.stack([own, own]))), 2)
+            chosen = experts[:1].squeeze(0)  # The same values, so that one kernel computes all the indices.
         else:
             gate, up = (gathered_product(x, it, chosen, _constant(own)) for it in (self._gate, self._up))
         inner = _swiglu(gate, up).reshape(tokens * k, 1, -1)
