@@ -101,6 +101,7 @@ LIFELIKE = {
     "qwen3": _FEW_HEADS | {"head_dim": 128},
     "qwen3_5": _FEW_HEADS | {"head_dim": 256, "linear_key_head_dim": 128, "linear_num_key_heads": 1},
 }
+LIFELIKE["qwen3_5_moe"] = LIFELIKE["qwen3_5"] | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
 _WRITES_RESIDUAL = ("o_proj", "out_proj", "down_proj", "fc2", "per_layer_projection")
 
 
