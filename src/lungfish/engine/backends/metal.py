@@ -1,4 +1,4 @@
-"""Apple silicon. Memory is left unwired, since wiring it has caused kernel panics."""
+"""Apple silicon, on MLX's own ops."""
 
 from lungfish.engine.backends.base import Backend
 
