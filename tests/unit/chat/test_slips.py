@@ -120,6 +120,7 @@ DOUBTFUL = {
     "an inner quote or a doubled one": ("qwen3", written("qwen3", running('echo "hi"'), old="\\")),
     "the wrong closing quote": ("qwen3", written("qwen3", LS, old='ls"', new="ls'")),
     "a plain quote for a raw one": ("gemma4_v5", written("gemma4_v5", LS, old=QUOTE, new='"')),
+    "no closing quote before another call": ("gemma4_v5", written("gemma4_v5", LS, ("run", {"timeout": 5}), old=QUOTE)),
     "two objects run together": ("qwen3", written("qwen3", ("plan", {"steps": [{"a": 1}] * 2}), old="}, {", new=", ")),
     "a closer in a value's line, and another": ("qwen3_coder", xml(running("ls</parameter>"))),
     "two doubled closers": ("qwen3_coder", xml(HELLO).replace("</parameter>\n", "</parameter>\n" * 2)),

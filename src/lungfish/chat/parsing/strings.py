@@ -51,6 +51,12 @@ def escaping(sink: Sink) -> Sink:
     return lambda text: sink(to_json(text)[1:-1])
 
 
+def _may_hold_marks(text: str, top: TopLevel) -> bool:
+    """Whether a string that has lost a quote may have taken in what stood in its place, an argument or a call."""
+    keys, closers = _NEXT_MEMBER.findall(text), (it for it in top.ending if len(it) > 3)
+    return text[-1:] in _STRUCTURAL or any(it in top.keys for it in keys) or any(it in text for it in closers)
+
+
 class Strings:
     """Writes each as JSON."""
 
@@ -118,8 +124,7 @@ class Strings:
                 escapes.add((yield from self._escape(quote, sink)))
             elif mark != quote:
                 if top and not quoted and (yield from scanner.look(self._ends_here(mark, quote, top, start))):
-                    text = scanner.text(start, end)
-                    if text[-1:] in _STRUCTURAL or any(key in top.keys for key in _NEXT_MEMBER.findall(text)):
+                    if _may_hold_marks(scanner.text(start, end), top):
                         raise MalformedError
                     self._mend("quote" if opened else "notation")
                     scanner.seek(end)
