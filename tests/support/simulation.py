@@ -333,3 +333,6 @@ class Simulation:
 
     def settle(self):
         self.run_until(self._quiet)
+        # A refused request pins its prefix, and spares its model, until the round after.
+        self.core.schedule()
+        self.run_until(self._quiet)
