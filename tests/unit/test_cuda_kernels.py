@@ -166,7 +166,7 @@ def test_the_start_up_check_passes_with_no_quantised_product_of_mlxs(driver, fam
     if not ON_GPU:  # There MLX has this only in float32.
         gather = mx.gather_mm
         monkeypatch.setattr(
-            mx, "gather_mm", lambda x, w, **rest: gather(x.astype(mx.float32), w, **rest).astype(x.dtype)
+            mx, "gather_mm", lambda x, *rest, **named: gather(x.astype(mx.float32), *rest, **named).astype(x.dtype)
         )
     with generic.without_compiling():
         assert Checker(model, Layout(model), VOCABULARY, mx.bfloat16, 1000, 2**30).flaw(tuned(driver, model)[0]) is None

@@ -34,8 +34,8 @@ extern "C" int launch(const uint64_t* values, int count, const unsigned* shape) 
 class HostCompiler(Compiler):
     """Its "cubin" is a shared library."""
 
-    def __init__(self, folder):
-        super().__init__(folder, 90)
+    def __init__(self, folder, architecture=90):
+        super().__init__(folder, architecture)
         self._lock = threading.Lock()
 
     def compile(self, source):
