@@ -25,7 +25,7 @@ $(BIN)/python:
 	@[ $(VENV) = .venv ] || { rm -rf .venv && ln -s $(VENV) .venv; }
 
 .venv/installed: pyproject.toml $(wildcard setup.py) $(shell find src -name '*.c' -o -name '*.h') | $(BIN)/python
-	$(BIN)/pip install -e .
+	$(BIN)/pip install -e '.[vlm]'
 	touch $@
 
 # The tests read real chat templates from the trl wheel, and need none of its code.

@@ -43,6 +43,13 @@ class Backend:
     def tune(self, model: nn.Module, room_bytes: int) -> None:
         """Puts its ops inside mlx-lm's model, and adds at most `room_bytes` to the weights."""
 
+    def tune_encoder(self, model: nn.Module) -> None:
+        """Puts its ops inside one of mlx-vlm's encoders or towers, whose weights are in memory."""
+
+    def encoding(self) -> AbstractContextManager[object]:
+        """Surrounds each call into such a model, with its evaluation."""
+        return nullcontext()
+
     def program(self, decoder: Decoder) -> Program:
         """A tuned model's whole step on its own ops. Raises UnsupportedError if it lacks one."""
         raise UnsupportedError("this back end runs no step on ops of its own")
