@@ -5,14 +5,15 @@ When either is upgraded, this is the file to check. No patch depends on another,
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
+from mlx.nn.layers import activations
 from mlx_lm import utils
 from mlx_lm.models import base, gated_delta
 
@@ -126,6 +127,19 @@ def quantised_products(dense: Callable[..., mx.array], gathered: Callable[..., m
 def dequantising(own: Callable[..., mx.array]) -> Iterator[None]:
     """Layers call `mx.dequantize` by name, and give it no type for its result."""
     with _replaced(mx, dequantize=own):
+        yield
+
+
+@contextmanager
+def around_functions(**wrappers: Callable[..., mx.array]) -> Iterator[None]:
+    """Meanwhile a call to one of MLX's functions goes to the wrapper of its name, with the function as first argument.
+
+    mlx-vlm's models and MLX's own layers call them by name, and take no others.
+    """
+    with ExitStack() as stack:
+        for owner in (mx, mx.fast, nn, activations):
+            found = {name: partial(it, getattr(owner, name)) for name, it in wrappers.items() if hasattr(owner, name)}
+            stack.enter_context(_replaced(owner, **found))
         yield
 
 

@@ -47,7 +47,7 @@ class Backend:
         """Puts its ops inside one of mlx-vlm's encoders or towers, whose weights are in memory."""
 
     def encoding(self) -> AbstractContextManager[object]:
-        """Surrounds each call into such a model, with its evaluation."""
+        """Surrounds each call into such a model, with its evaluation. A CPU then holds at most 64 MiB of scores."""
         return nullcontext()
 
     def program(self, decoder: Decoder) -> Program:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import structlog
@@ -93,6 +94,16 @@ class CpuBackend(Backend):
 
         tuning.widen(model, native=False)
         self.compute_path = "float32, stock MLX"
+
+    def tune_encoder(self, model: nn.Module) -> None:
+        from lungfish.engine.backends.cpu import encoders
+
+        encoders.tune(model, self._kernels)
+
+    def encoding(self) -> AbstractContextManager[object]:
+        from lungfish.engine.backends.cpu import encoders
+
+        return encoders.encoding(self._kernels)
 
     def program(self, decoder: Decoder) -> Program:
         if not (self._kernels and self._tuned):

@@ -58,6 +58,18 @@ class Heads(Structure):
     _fields_ = fields(c_int32, "query kv size") + fields(c_float, "scale") + fields(c_int32, "format group_size")
 
 
+class Strided(Structure):
+    _fields_ = fields(c_void_p, "start") + fields(c_int64, "sequence head token")
+
+
+class EncoderAttention(Structure):
+    _fields_ = (
+        *fields(Strided, "queries keys values mask"),
+        *fields(Heads, "heads"),
+        *fields(c_int32, "sequences query_count key_count"),
+    )
+
+
 class Recurrence(Structure):
     _fields_ = (
         *fields(c_void_p, "queries keys values decays strengths"),
@@ -97,6 +109,8 @@ def load(instruction_set: str, threads: int) -> Kernels:
     library.lf_matmul.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
     library.lf_unpack_rows.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
     library.lf_attend.argtypes = (Heads, POINTER(AttentionState), c_int, c_void_p, c_void_p)
+    library.lf_encoder_matmul.argtypes = library.lf_matmul.argtypes
+    library.lf_encoder_attend.argtypes = (POINTER(EncoderAttention), c_void_p)
     library.lf_recur.argtypes = (POINTER(Recurrence), POINTER(DeltaState), c_int, c_void_p)
     library.lf_run.argtypes = (c_void_p, c_int, c_void_p)
     library.lf_use_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_sgemv)

@@ -3,7 +3,7 @@
 MLX has no way to put a CPU kernel into its graph from Python, so such layers evaluate their input and compute at once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -26,13 +26,17 @@ class NativeLayer:
 
     kernels: Kernels
 
+    @property
+    def product(self) -> Callable[..., object]:
+        return self.kernels.library.lf_matmul
+
     def multiply(self, x: mx.array) -> mx.array:
         matrix = matrix_of(Linear.of(self))
         x = _operand(x, matrix.columns)
         output = mx.empty((*x.shape[:-1], matrix.rows), mx.float32)
         if x.size:
             mx.eval(x, output)
-            self.kernels.library.lf_matmul(matrix, address(x), x.size // matrix.columns, address(output))
+            self.product(matrix, address(x), x.size // matrix.columns, address(output))
         return output
 
     def logits(self: Any, x: mx.array) -> mx.array:

@@ -61,6 +61,19 @@ struct delta_state {
     int32_t first, length;
 };
 
+// Floats by (sequence, head, token, ...). The last axis has no gaps, and a stride of 0 repeats.
+struct strided {
+    const float *start;
+    int64_t sequence, head, token;
+};
+
+// The mask is added to the scores. Its last axis is the keys, and its start may be null.
+struct encoder_attention {
+    struct strided queries, keys, values, mask;
+    struct heads heads;
+    int32_t sequences, query_count, key_count;
+};
+
 // pool.c
 EXPORT void lf_start_threads(int count);
 int thread_count(void);
@@ -73,9 +86,15 @@ void unpack_row(const struct matrix *matrix, int row, float *output);
 EXPORT void lf_unpack_rows(const struct matrix *matrix, const uint32_t *rows, int count, float *output);
 struct matrix matrix_in_stack(const struct matrix *first, size_t index);
 
+// encoder_matmul.c: the same product, summed in another order, which is faster for hundreds of inputs.
+EXPORT void lf_encoder_matmul(const struct matrix *matrix, const float *input, int count, float *output);
+
 // attention.c: causal. Queries and output are (tokens, heads, head_size), and the states hold the new tokens.
 EXPORT void lf_attend(struct heads heads, const struct attention_state *states, int sequences, const float *queries,
                       float *output);
+
+// encoder_attention.c: not causal. The output is (sequences, queries, heads, head_size).
+EXPORT void lf_encoder_attend(const struct encoder_attention *inputs, float *output);
 
 // recurrence.c: the output is shaped like the values.
 EXPORT void lf_recur(const struct recurrence *inputs, const struct delta_state *states, int sequences, float *output);

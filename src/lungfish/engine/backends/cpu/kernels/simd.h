@@ -99,6 +99,21 @@ INLINE quad sum_each(floats a, floats b, floats c, floats d) {
     return total;
 }
 
+#define LOW_PAIRS(i) i / 2, LANES + i / 2, i / 2 + 1, LANES + i / 2 + 1
+#define HIGH_PAIRS(i) LOW_PAIRS((LANES + i))
+
+// Of a square. Each round interleaves its two halves.
+INLINE void transpose(floats rows[LANES]) {
+    UNROLL for (int round = 1; round < LANES; round *= 2) {
+        floats before[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; i++) before[i] = rows[i], before[LANES / 2 + i] = rows[LANES / 2 + i];
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            rows[2 * i] = SHUFFLE(before[i], before[LANES / 2 + i], EACH_QUAD(LOW_PAIRS));
+            rows[2 * i + 1] = SHUFFLE(before[i], before[LANES / 2 + i], EACH_QUAD(HIGH_PAIRS));
+        }
+    }
+}
+
 // e^x for x <= 0, to two units in the last place. Below e^-60 it gives 0, which keeps slow subnormals away.
 INLINE floats decay(floats x) {
     const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.

@@ -1,0 +1,169 @@
+"""mlx-vlm's encoders and towers on the CPU back end, against stock MLX in float32."""
+
+import mlx.core as mx
+import pytest
+from mlx import nn
+from mlx.utils import tree_flatten, tree_map
+from mlx_vlm.models import gemma4, idefics3, qwen3_5
+from mlx_vlm.models.bert import bert
+from mlx_vlm.models.modernbert import modernbert
+
+from lungfish.device import device_kind
+from lungfish.engine.backends.cpu import CpuBackend, encoder_attention, encoders, native
+from lungfish.settings import ModelSpec, Settings
+from tests.unit.test_cpu_kernels import FORMATS, stored_as
+
+pytestmark = pytest.mark.skipif(device_kind() != "cpu", reason="these are about the CPU back end")
+
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@pytest.fixture(scope="module", params=list(native.usable_builds()))
+def kernels(request):
+    return native.load(request.param, threads=3)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    mx.random.seed(0)
+
+
+def never(*_, **__):
+    raise AssertionError("this was left to MLX")
+
+
+def assert_close(got, expected, tolerance=1e-5):
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    assert mx.abs(got - expected).max() <= tolerance * mx.abs(expected).max()
+
+
+def padded(lengths):
+    return mx.arange(max(lengths)) < mx.array(lengths)[:, None]
+
+
+def text_encoder(module, **options):
+    model = module.Model(module.ModelConfig.from_dict({"model_type": "", "vocab_size": 96, **SIZES, **options}))
+    tokens, mask = mx.random.randint(0, 96, (3, 70)), padded([70, 3, 41]).astype(mx.int32)
+    return model, lambda: model(tokens, mask).text_embeds
+
+
+def smolvlm_tower():
+    config = {"model_type": "idefics3", "image_size": 32, "patch_size": 4, **SIZES}
+    model, pixels = idefics3.VisionModel(idefics3.VisionConfig.from_dict(config)), mx.random.normal((2, 32, 32, 3))
+    return model, lambda: model(pixels)[0]
+
+
+def qwen_tower():
+    sizes = {"depth": 2, "hidden_size": 144, "intermediate_size": 80, "num_heads": 2, "out_hidden_size": 32}
+    model = qwen3_5.VisionModel(qwen3_5.VisionConfig(patch_size=4, num_position_embeddings=16, **sizes))
+    pixels = mx.random.normal((24, 96))
+    return model, lambda: model(pixels, mx.array([[1, 4, 6]]))[0]
+
+
+def gemma_tower():
+    sizes = {"num_key_value_heads": 2, "head_dim": 32, "patch_size": 4, "position_embedding_size": 16}
+    model, pixels = gemma4.VisionModel(gemma4.VisionConfig(**SIZES, **sizes)), mx.random.uniform(shape=(1, 3, 24, 36))
+    return model, lambda: model(pixels)
+
+
+MODELS = {
+    "bert": lambda: text_encoder(bert, max_position_embeddings=70),
+    "modernbert": lambda: text_encoder(modernbert, local_attention=8),
+    "smolvlm": smolvlm_tower,
+    "qwen": qwen_tower,
+    "gemma": gemma_tower,
+}
+
+
+def weight_bytes(model):
+    return sum(array.nbytes for _, array in tree_flatten(model.parameters()))
+
+
+@pytest.mark.parametrize("with_kernels", [True, False])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_tuned_model_agrees_with_mlx_vlm_in_float32(name, with_kernels):
+    model, run = MODELS[name]()
+    # Norms start as ones and zeros, which would hide a lost weight or bias.
+    stored = tree_map(lambda it: (it + 0.05 * mx.random.normal(it.shape)).astype(mx.bfloat16), model.parameters())
+    model.update(tree_map(lambda it: it.astype(mx.float32), stored))
+    expected = run()
+    mx.eval(expected, model.update(stored).parameters())
+    backend = CpuBackend(Settings(model=ModelSpec(name="m", path="m"), home="home", kernels=with_kernels))
+    before = weight_bytes(model)
+    backend.tune_encoder(model)
+    with backend.encoding():
+        assert_close(run(), expected, 1e-4)
+    assert weight_bytes(model) <= 1.25 * before or not with_kernels
+    assert backend.compute_path == CpuBackend.compute_path
+
+
+def test_mlx_has_its_own_functions_back_after_an_error(kernels):
+    before = mx.fast.scaled_dot_product_attention
+    with pytest.raises(AssertionError), encoders.encoding(kernels):
+        never(during := mx.fast.scaled_dot_product_attention)
+    assert during is not before is mx.fast.scaled_dot_product_attention
+
+
+@pytest.mark.parametrize("form", ["float32", *(name for name in FORMATS if name != "mixed")])
+def test_a_product_agrees_with_mlx_and_is_the_same_in_any_batch(kernels, form):
+    model = nn.Sequential(nn.Linear(832, 150))  # More than a panel each way, and not whole strips.
+    if form != "float32":
+        stored_as(model, form)
+    layer, x = model.layers[0], mx.random.normal((263, 832))
+    weight = layer.weight
+    if "scales" in layer:
+        scales, biases = layer.scales, layer.get("biases")
+        if layer.mode == "affine":
+            scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+        weight = mx.dequantize(weight, scales, biases, layer.group_size, layer.bits, layer.mode)
+    encoders.tune(model, kernels)
+    assert isinstance(layer, encoders.EncoderLinear)
+    assert_close(model(x), x @ weight.astype(mx.float32).T + layer.bias)
+    assert mx.array_equal(model(x)[5:7], model(x[5:7]))
+
+
+def hiding(seen, value):
+    return mx.where(seen, 0.0, value)
+
+
+MASKS = {
+    "none": lambda _: None,
+    "padding": lambda _: hiding(padded([150, 7]), mx.finfo(mx.float32).min)[:, None, None],
+    "padding first": lambda _: hiding(padded([150, 7])[:, ::-1], -mx.inf)[:, None, None],
+    "window": lambda queries: hiding(mx.abs(mx.arange(queries)[:, None] - mx.arange(150)) < 9, -1e9),
+    "bias": lambda queries: mx.random.normal((4, queries, 150)).astype(mx.bfloat16),
+    "one zero": lambda _: mx.zeros((1, 1, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(("queries", "size"), [(1, 8), (30, 72), (105, 32)])
+def test_native_attention_agrees_with_mlx(kernels, mask, queries, size):
+    q = 3 * mx.random.normal((2, queries, 4, size)).swapaxes(1, 2)
+    k, v = mx.random.normal((2, 2, 150, size)), mx.random.normal((2, 2, size, 150)).swapaxes(2, 3)
+    options = {"scale": size**-0.5, "mask": MASKS[mask](queries)}
+    got = encoder_attention.attend(kernels, never, q, k, v, **options)
+    assert_close(got, mx.fast.scaled_dot_product_attention(q, k, v, **options))
+
+
+def test_a_query_that_sees_no_key_has_a_finite_result(kernels):
+    x = mx.random.normal((2, 1, 5, 8))
+    for seen in (padded([5, 0])[:, None, None], padded([5, 0, 5, 5, 5])):
+        got = encoder_attention.attend(kernels, never, x, x, x, scale=1.0, mask=hiding(seen, -mx.inf))
+        assert mx.isfinite(got).all()
+
+
+@pytest.mark.parametrize("mask", [*MASKS, "causal", "boolean"])
+@pytest.mark.parametrize("rows", [7, 30])
+def test_attention_without_a_kernel_goes_in_slices(monkeypatch, mask, rows):
+    monkeypatch.setattr(encoder_attention, "SLICE_BYTES", rows * 4 * 150 * 4)
+    q, (k, v) = mx.random.normal((2, 4, 20, 12)), mx.random.normal((2, 2, 2, 150, 12))
+    others = {"causal": "causal", "boolean": padded([150, 7])[:, None, None]}
+    options = {"scale": 0.3, "mask": others[mask] if mask in others else MASKS[mask](20)}
+
+    def plain(part, *arguments, **keywords):
+        assert part.shape[0] * part.shape[2] <= rows
+        return mx.fast.scaled_dot_product_attention(part, *arguments, **keywords)
+
+    got = encoder_attention.attend(None, plain, q, k, v, **options)
+    assert_close(got, mx.fast.scaled_dot_product_attention(q, k, v, **options))
