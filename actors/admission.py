@@ -11,31 +11,33 @@ from lungfish.messages.admission import (
     TO_FRONT,
     Admit,
     Answer,
+    Lane,
     Question,
     Refused,
     ToAdmission,
     Withdraw,
     Withdrawn,
-    compiles,
+    lane_of,
 )
 from lungfish.messages.refusal import Broken
 from lungfish.supervision.actor import Actor
 
 log = structlog.get_logger()
 
-THREADS = 8  # Enough that a few huge prompts do not hold up the rest.
-COMPILING_THREADS = 16  # These mostly wait for the compiler, and one whose schemas are remembered should not.
+# Enough that a few huge prompts do not hold up the rest. Those of the other lanes mostly wait, for the compiler or to
+# decode a large image, and a request whose schemas or images are remembered should not.
+THREADS: dict[Lane, int] = {"plain": 8, "grammar": 16, "images": 16}
 
 
 async def main(actor: Actor) -> None:
     admitters = PerModel(Admitter)
-    plain, compiling = trio.CapacityLimiter(THREADS), trio.CapacityLimiter(COMPILING_THREADS)
+    lanes = {lane: trio.CapacityLimiter(threads) for lane, threads in THREADS.items()}
 
     async def answer(question: Question) -> Answer:
         try:
             stamp = question.capacity.stamp if isinstance(question, Admit) else None
             admitter = await admitters.get(question.model, stamp)
-            threads = compiling if compiles(question) else plain
+            threads = lanes[lane_of(question)]
             return await trio.to_thread.run_sync(admitter.answer, question, limiter=threads, abandon_on_cancel=True)
         except StartupError as error:
             return Refused(id=question.id, refusal=Broken(message=str(error)))

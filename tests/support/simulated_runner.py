@@ -33,6 +33,18 @@ class Live:
     halted: bool = False
     snapshots: set = field(default_factory=set)
 
+    @property
+    def keyed(self):
+        prompt = unpack(self.job.keyed_prompt())
+        return prompt + self.tokens[len(prompt) :]
+
+    @property
+    def unseen(self):
+        return [image for image in self.job.images if image.end > self.computed]
+
+    def chunk_end(self, wanted):
+        return next((it.end for it in self.job.images if it.whole and it.start < wanted < it.end), wanted)
+
 
 class Runner:
     def __init__(self, world, index, model):
@@ -44,7 +56,7 @@ class Runner:
         self.leases = ()
         self.up_at = world.now + world.load_seconds  # None once it has said hello.
         self.busy_until = 0.0  # In one long step.
-        self.unplanned, self.tables = 0, False
+        self.unplanned, self.shared = 0, frozenset()
         self.ordered, self.asked_after = 0, {}
 
     def hello(self):
@@ -69,9 +81,9 @@ class Runner:
                 reading=self.reading(),
                 footprint=self.footprint,
                 held=tuple(entry for entry, _ in self.ram.values()),
-                tables=self.tables,
+                shared=self.shared,
                 parked=tuple(
-                    runner.Parked(attempt=n, tokens=pack(s.tokens[: s.computed])) for n, s in self.live.items()
+                    runner.Parked(attempt=n, tokens=pack(s.keyed[: s.computed])) for n, s in self.live.items()
                 ),
             )
         )
@@ -87,7 +99,8 @@ class Runner:
         """An entry takes its room as soon as its bytes come, however long the step in hand."""
         entries = {entry.key: entry for entry, _ in (*self.ram.values(), *self.arriving)}
         size = self.footprint.weights + sum(map(self.footprint.entry, entries.values()))
-        size += self.tables * self.footprint.tables + sum(self.footprint.extras(s.job) for s in self.live.values())
+        size += self.footprint.shared(self.shared) + sum(self.footprint.extras(s.job) for s in self.live.values())
+        size += sum(self.footprint.seeing(s.unseen) for s in self.live.values())
         return size + sum(
             self.footprint.state(s.reserved) + len(s.snapshots) * self.footprint.snapshot for s in self.live.values()
         )
@@ -96,7 +109,7 @@ class Runner:
         assert entry.end <= live.computed
         if entry.kind == "checkpoint" and self.world.reuse == "checkpoints":
             assert entry.end == live.computed or entry.end in live.snapshots
-        return entry, live.tokens[: entry.end]
+        return entry, live.keyed[: entry.end]
 
     def obey(self, command):
         live = self.live.get(getattr(command, "attempt", None))
@@ -121,9 +134,9 @@ class Runner:
             case runner.Drop(keys=keys):
                 for key in keys:
                     assert self.ram.pop(key, None) or self.world.faulted or key in self.admitted, "freed twice"
-            case runner.DropTables():
-                assert not any(each.job.constraints.grammar and not each.halted for each in self.live.values())
-                self.tables = False
+            case runner.DropShared(names=names):
+                assert not any(names & each.job.shared(each.computed) for each in self.live.values() if not each.halted)
+                self.shared -= names
             case runner.Save(entry=entry):
                 if held := self.ram.get(entry.key) or (live and self.cut(live, entry)):
                     self.world.disk_orders.append((self.setup, *held))
@@ -137,11 +150,10 @@ class Runner:
 
     def start(self, start):
         tokens = unpack(start.job.prompt + start.reply)
-        computed = 0
-        self.tables |= bool(start.job.constraints.grammar)
+        keyed, computed = unpack(start.job.keyed_prompt() + start.reply), 0
         if all(key in self.ram for key in start.restore):
             for entry, state in (self.ram[key] for key in start.restore):
-                assert (entry.start, state) == (computed, tokens[: entry.end])
+                assert (entry.start, state) == (computed, keyed[: entry.end])
                 computed = entry.end
             assert not computed or self.world.reuse == "anywhere" or entry.kind == "checkpoint"
         else:
@@ -150,7 +162,12 @@ class Runner:
         assert computed < len(tokens)
         for key in start.take:
             self.ram.pop(key, None)
-        self.live[start.attempt] = Live(start.job, tokens, computed, start.reserved)
+        live = Live(start.job, tokens, computed, start.reserved)
+        if all(image.file for image in live.unseen):
+            self.shared |= start.job.shared(computed)
+            self.live[start.attempt] = live
+        else:
+            self.reports.append(runner.Faulted(attempts=(start.attempt,), cause="miss", message="no file"))
 
     def halt(self, attempt):
         live = self.live[attempt]
@@ -196,7 +213,8 @@ class Runner:
                 return self.world.kill_runner(self.index)
             live.reserved = max(live.reserved, lease.reserved)
             stops = [position for position in lease.snapshots if position > live.computed]
-            end = min(live.computed + lease.chunk, len(live.tokens), lease.until, *stops)
+            end = min(live.chunk_end(live.computed + lease.chunk), len(live.tokens), lease.until, *stops)
+            assert end == live.chunk_end(end), "told to stop inside an image"
             if len(live.tokens) - live.computed > 1:
                 tokens = end - live.computed
                 chunk = runner.Chunk(tokens=tokens, context=end, seconds=self.world.chunk_seconds(tokens, end), peak=0)

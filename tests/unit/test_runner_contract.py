@@ -12,7 +12,7 @@ from lungfish.messages.job import Job, Sampling
 from lungfish.messages.runner import (
     Command,
     Drop,
-    DropTables,
+    DropShared,
     Faulted,
     Forget,
     Freed,
@@ -200,8 +200,8 @@ def test_a_runner_keeps_to_the_protocol(kind, reuse):
     # The tables of grammars outlive their sequence and its scheduler, until they are dropped.
     assert script.start(5, grammar="start: /.+/") == []
     assert script.send(Halt(attempt=5), Release(attempt=5, keep=())) == [Halted(attempt=5, computed=0)]
-    assert [hello.tables for hello in script.send(then=runner.connect)] == [True]
-    assert [hello.tables for hello in script.send(DropTables(), then=runner.connect)] == [False]
+    assert [hello.shared for hello in script.send(then=runner.connect)] == [{"tables"}]
+    assert [hello.shared for hello in script.send(DropShared(names={"tables"}), then=runner.connect)] == [set()]
 
     assert isinstance(runner.reading(), Reading)
     assert script.seen | {Reading} == {*get_args(Command), *get_args(Report)}, "a new message needs a part here"

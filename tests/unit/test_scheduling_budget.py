@@ -34,7 +34,7 @@ def test_idle_tables_make_way_for_a_long_prompt_and_for_a_long_reply():
     for prompt, reply in ((1200, 5), (50, 1150)):
         world.ask(text(50), constraints=GRAMMAR)
         world.ask(text(prompt, seed=1), reply)
-        assert not world.runners[0].tables
+        assert not world.runners[0].shared
     assert world.status().counters.preemptions == 0
 
 

@@ -23,6 +23,7 @@ from lungfish.api.responses.request import ResponsesBody
 from lungfish.api.writer import dumps, streamed_answer, whole_answer
 from lungfish.front.front import Front
 from lungfish.front.stream import GenerationRequest, RefusedError
+from lungfish.images.sight import sees
 from lungfish.message import Json
 from lungfish.messages.refusal import Broken
 from lungfish.metrics import CONTENT_TYPE, Metrics
@@ -213,19 +214,21 @@ async def _model_entries() -> list[Json]:
     status = await _app.front.scheduler.status()
     contexts = {model.name: model.context for model in status.models} if status else {}
     specs = models.served(_app.front.settings)
-    return [_model_entry(spec.name, contexts.get(spec.name) or spec.context, _app.started) for spec in specs]
+    seeing = await trio.to_thread.run_sync(lambda: {spec.name: sees(spec.path) for spec in specs})
+    return [_model_entry(it.name, contexts.get(it.name) or it.context, seeing[it.name], _app.started) for it in specs]
 
 
 def _json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(dumps(value), status, dict(headers or {}), content_type="application/json")
 
 
-def _model_entry(name: str, context: int | None, created: int) -> Json:
+def _model_entry(name: str, context: int | None, images: bool, created: int) -> Json:
     """With the fields of both dialects, since they share the route."""
     openai = {"id": name, "object": "model", "created": created, "owned_by": "lungfish"}
     created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created))
     anthropic = {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
-    return openai | anthropic | {"max_input_tokens": context}
+    inputs = {"max_input_tokens": context, "input_modalities": ["text", "image"] if images else ["text"]}
+    return openai | anthropic | inputs
 
 
 def _from_http(error: HTTPException) -> ApiError:

@@ -14,10 +14,11 @@ from lungfish.engine.sequence import Sequence
 from lungfish.engine.state import AbsentError, RamTier, State
 from lungfish.messages.bulk import Packed
 from lungfish.messages.entry import Entry
+from lungfish.messages.job import Shared
 from lungfish.messages.runner import (
     Command,
     Drop,
-    DropTables,
+    DropShared,
     Faulted,
     Forget,
     Freed,
@@ -51,7 +52,7 @@ class Engine:
         self._node = node
         self._tier = RamTier(loaded.layout, loaded.setup)
         self._constrainers = Constrainers(loaded.spec, loaded.gauge.settings.home)
-        self._tables = False
+        self._shared: frozenset[Shared] = frozenset()
 
     def connect(self, to_scheduler: Callable[[Report], None]) -> None:
         loaded = self._loaded
@@ -75,7 +76,7 @@ class Engine:
             footprint=loaded.footprint,
             shard=loaded.shard,
             held=self._tier.held(),
-            tables=self._tables,
+            shared=self._shared,
             parked=tuple(parked),
         )
         self._report(hello)
@@ -114,10 +115,11 @@ class Engine:
             case Drop(keys=keys):
                 self._tier.drop(keys)
                 self._loaded.gauge.release()
-            case DropTables():
-                self._constrainers.drop_tables()
+            case DropShared(names=names):
+                if "tables" in names:
+                    self._constrainers.drop_tables()
                 self._loaded.gauge.release()
-                self._expect_tables(False)
+                self._expect(self._shared - names)
             case Save(entry=entry, attempt=attempt):
                 self._store(self._save, self._state(attempt), (entry,))
             case Sync():
@@ -138,13 +140,12 @@ class Engine:
         sequence = None if attempt is None else self.loop.sequences.get(attempt)
         return sequence.state if sequence else None
 
-    def _expect_tables(self, expected: bool) -> None:
-        self._tables = expected
-        self._loaded.gauge.expect(self._loaded.footprint.tables if expected else 0)
+    def _expect(self, shared: frozenset[Shared]) -> None:
+        self._shared = shared
+        self._loaded.gauge.expect(self._loaded.footprint.shared(shared & {"tables"}))
 
     def _start(self, start: Start) -> None:
-        if start.job.constraints.grammar:
-            self._expect_tables(True)
+        self._expect(self._shared | start.job.shared())
         try:
             state = self._restore(start)
         except Exception as error:

@@ -8,14 +8,14 @@ import trio
 
 from lungfish.front.stream import RefusedError
 from lungfish.link import Link
-from lungfish.messages.admission import Answer, Question, Refused, ToAdmission, Withdraw, compiles
+from lungfish.messages.admission import Answer, Lane, Question, Refused, ToAdmission, Withdraw, lane_of
 from lungfish.messages.control import ActorList
 from lungfish.messages.refusal import Broken
 from lungfish.messages.retries import MAX_FAILURES, Retries
 
 _Expected = TypeVar("_Expected", bound=Answer)
 
-# Of the questions that compile, and of the others. Bounds what the link holds, and what a death can be blamed on.
+# In each lane. Bounds what the link holds, and what a death can be blamed on.
 _MAX_ASKED = 16
 
 _FATAL = Broken(
@@ -27,7 +27,7 @@ _FATAL = Broken(
 @dataclass
 class _Pending:
     question: Question
-    compiles: bool
+    lane: Lane
     retries: Retries = field(default_factory=Retries)
     answer: Answer | None = None
     answered: trio.Event = field(default_factory=trio.Event)
@@ -52,7 +52,7 @@ class AdmissionClient:
         self._send()
 
     async def ask(self, question: Question, expected: type[_Expected]) -> _Expected:
-        pending = self._waiting[question.id] = _Pending(question, compiles(question))
+        pending = self._waiting[question.id] = _Pending(question, lane_of(question))
         try:
             self._send()
             await pending.answered.wait()
@@ -90,13 +90,13 @@ class AdmissionClient:
                 self._settle(pending, Refused(id=id, refusal=Broken(message=self.failure)))
         if self._link is None or not self._started:
             return
-        asked = Counter(pending.compiles for pending in self._asked.values())
+        asked = Counter(pending.lane for pending in self._asked.values())
         for id, pending in self._waiting.items():
-            if id in self._asked or asked[pending.compiles] >= _MAX_ASKED:
+            if id in self._asked or asked[pending.lane] >= _MAX_ASKED:
                 continue
             alone = pending.retries.alone or any(other.retries.alone for other in self._asked.values())
             if alone and self._asked:
                 return
-            asked[pending.compiles] += 1
+            asked[pending.lane] += 1
             self._asked[id] = pending
             self._link.send(pending.question)

@@ -36,11 +36,11 @@ def longest_context(footprint: Footprint, budget: int, limit: int, checkpoints: 
     return _most(limit, room, lambda tokens: working_memory(footprint, tokens, checkpoints=checkpoints))
 
 
-def refusal_for(capacity: Capacity, prompt_tokens: int) -> TooLong | OverBudget | None:
+def refusal_for(capacity: Capacity, prompt_tokens: int, besides: int = 0) -> TooLong | OverBudget | None:
     """Why a prompt can never run, if so. It assumes no cache hit, since the entries may be gone by then."""
     if prompt_tokens >= capacity.context:
         return TooLong(tokens=prompt_tokens, context=capacity.context)
-    estimated = working_memory(capacity.footprint, min(prompt_tokens + MODEST_REPLY, capacity.context))
+    estimated = besides + working_memory(capacity.footprint, min(prompt_tokens + MODEST_REPLY, capacity.context))
     available = capacity.budget - capacity.footprint.weights
     if estimated > available:
         return OverBudget(estimated=estimated, available=available, limit=capacity.budget)

@@ -1,5 +1,7 @@
 """The link between the front and admission. Admission keeps no request, so the front may simply ask again."""
 
+from typing import Literal
+
 from lungfish.message import Message
 from lungfish.messages.conversation import Conversation, Prompt
 from lungfish.messages.ends import End
@@ -72,6 +74,13 @@ TO_ADMISSION = End[ToAdmission, Answer](peer="admission", receives=Answer)
 TO_FRONT = End[Answer, ToAdmission](peer="front", receives=ToAdmission)
 
 
-def compiles(question: Question) -> bool:
-    """Such questions may wait for the compiler, so both ends queue them apart from the rest."""
-    return isinstance(question, Admit) and isinstance(question.prompt, Conversation) and question.prompt.constrained
+Lane = Literal["plain", "grammar", "images"]
+
+
+def lane_of(question: Question) -> Lane:
+    """Some questions may wait for the compiler or for an image's decoding, so both ends queue them apart."""
+    if not isinstance(question.prompt, Conversation):
+        return "plain"
+    if question.prompt.has_attachments:
+        return "images"
+    return "grammar" if isinstance(question, Admit) and question.prompt.constrained else "plain"

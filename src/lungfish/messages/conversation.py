@@ -14,27 +14,37 @@ class ToolCall(Message):
     arguments: str  # JSON text as the client sent it, which need not be valid.
 
 
-class SystemTurn(Message):
-    role: Literal["system"] = "system"
-    text: str
+class Attachment(Message):
+    """A part of a turn that is not text. Admission shows it to the model, puts a note in its place, or refuses it."""
+
+    field: str  # Its path in the request.
+    kind: str = "image"  # Or else the type that the client gave it.
+    data: str | None = Field(default=None, repr=False)  # Base64, not yet checked. None for a URL or a file's id.
+    at: int = 0  # Its place in the turn's text.
 
 
-class UserTurn(Message):
-    role: Literal["user"] = "user"
-    text: str
-
-
-class AssistantTurn(Message):
-    role: Literal["assistant"] = "assistant"
+class _Turn(Message):
     text: str = ""
+    attachments: tuple[Attachment, ...] = ()
+
+
+class SystemTurn(_Turn):
+    role: Literal["system"] = "system"
+
+
+class UserTurn(_Turn):
+    role: Literal["user"] = "user"
+
+
+class AssistantTurn(_Turn):
+    role: Literal["assistant"] = "assistant"
     thinking: str = ""
     calls: tuple[ToolCall, ...] = ()
 
 
-class ToolTurn(Message):
+class ToolTurn(_Turn):
     role: Literal["tool"] = "tool"
     call_id: str
-    text: str
     is_error: bool = False
 
 
@@ -73,6 +83,10 @@ class Conversation(Message):
     output_schema: dict[str, Any] | None = None
     continue_last_turn: bool = False  # The reply goes on from the last, assistant, turn.
     template_arguments: dict[str, Any] = {}
+
+    @property
+    def has_attachments(self) -> bool:
+        return any(turn.attachments for turn in self.turns)
 
     @property
     def forces_call(self) -> bool:

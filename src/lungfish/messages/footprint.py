@@ -3,12 +3,13 @@
 Every figure is monotone in every argument, so a planner may search over them.
 """
 
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from math import ceil
 
 from lungfish.message import Message
 from lungfish.messages.entry import Entry, whole_blocks
-from lungfish.messages.job import Job
+from lungfish.messages.job import Image, Job, Shared
 
 _RUN_AHEAD = 128 * 2**20  # The most that a decode step's queued layers may hold, unless one alone needs more.
 
@@ -18,6 +19,20 @@ class WindowLayers(Message):
 
     size: int
     per_token: int  # Their KV together.
+
+
+class TowerFootprint(Message):
+    """The vision tower, which is loaded for the first image."""
+
+    weights: int
+    scratch: int
+    per_pixel: int  # An image's copies on its way through the processor.
+    per_patch: int  # One block's activations.
+    per_token: int  # Its features, which are held until they have been prefilled.
+
+    def peak(self, image: Image) -> int:
+        pixels, tokens = image.size[0] * image.size[1], image.end - image.start
+        return self.scratch + pixels * self.per_pixel + image.patches * self.per_patch + tokens * self.per_token
 
 
 class Footprint(Message):
@@ -50,13 +65,29 @@ class Footprint(Message):
     matcher_per_character: int = 0  # Of its grammar.
     host_per_bias: int = 0  # Each entry of its logit_bias.
     host_per_token: int = 0  # A sequence's lists of tokens.
+    tower: TowerFootprint | None = None  # None if the model cannot see.
+
+    def shared(self, names: Iterable[Shared]) -> int:
+        sizes: dict[Shared, int] = {"tables": self.tables, "tower": self.tower.weights if self.tower else 0}
+        return sum(sizes[name] for name in names)
+
+    def seeing(self, images: Sequence[Image]) -> int:
+        """What a sequence needs until it has computed these images, which it takes one at a time."""
+        if not (self.tower and images):
+            return 0
+        chunks = (self.prefill(image.end - image.start, image.end) for image in images if image.whole)
+        return max(map(self.tower.peak, images)) + max(chunks, default=0)
+
+    def to_start(self, job: Job, held: frozenset[Shared] = frozenset()) -> int:
+        """What a job needs beside its state, on a runner that holds those already and has nothing cached."""
+        return self.extras(job) + self.seeing(job.images) + self.shared(job.shared() - held)
 
     def extras(self, job: Job) -> int:
         """What a job's sequence holds beside its state."""
         grammar = job.constraints.grammar
         matcher = self.matcher + len(grammar) * self.matcher_per_character if grammar else 0
         adjuster = self.adjuster + len(job.sampling.logit_bias) * self.host_per_bias if job.sampling.adjusts else 0
-        return matcher + adjuster
+        return matcher + adjuster + sum(len(image.file) for image in job.images)
 
     def state(self, tokens: int) -> int:
         """A live sequence with that many tokens computed, spare capacity included."""

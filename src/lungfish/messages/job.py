@@ -1,7 +1,16 @@
 """A request as tokens: all that a runner needs to build, or rebuild, a reply."""
 
+from hashlib import shake_128
+from typing import Literal, Self
+
+from pydantic import Field
+
 from lungfish.message import Message
 from lungfish.messages.constraints import Constraints
+from lungfish.tokens import TOKEN_BYTES
+
+# What a runner makes for the first job that needs it, and keeps for later ones: grammars' tables, the vision tower.
+Shared = Literal["tables", "tower"]
 
 
 class Sampling(Message):
@@ -29,6 +38,26 @@ class Logprobs(Message):
     top: tuple[tuple[int, float], ...]  # (token, log-probability), likeliest first
 
 
+class Image(Message):
+    """An image in a prompt. The tower's features take the place of the tokens in its `runs`."""
+
+    digest: str  # Of all that those features depend on, beside the weights.
+    runs: tuple[tuple[int, int], ...]  # The start and the end of each tile's tokens. A marker comes before each.
+    size: tuple[int, int]  # The width and height that it is scaled to.
+    patches: int  # The most that the tower takes at once.
+    grid: tuple[int, int] | None = None  # Its tokens' rows and columns, if the model's positions follow them.
+    whole: bool = False  # Its tokens see each other, so no chunk and no checkpoint may end among them.
+    file: bytes = Field(default=b"", repr=False)  # Left out for a runner that restores the state after it.
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def end(self) -> int:
+        return self.runs[-1][1]
+
+
 class Job(Message):
     """Every actor can tell from the tokens alone where its reply ends."""
 
@@ -40,9 +69,34 @@ class Job(Message):
     stop_tokens: frozenset[int]
     sampling: Sampling
     constraints: Constraints = Constraints()
+    images: tuple[Image, ...] = ()
     # Prompt lengths that a later prompt is likely to share, so worth a checkpoint. 0 where there is none.
     system_end: int = 0
     history_end: int = 0  # Just before the generation prompt.
+
+    @property
+    def images_end(self) -> int:
+        """Where another question about the same images can start."""
+        return self.images[-1].end if self.images else 0
+
+    def keyed_prompt(self) -> bytes:
+        """What the cache's keys hash. Every image has the same tokens, so here its digest is spread over them."""
+        keyed = bytearray(self.prompt)
+        for image in self.images:
+            # From its marker on, so that even a prefix with one token of it has 64 bits of the digest.
+            start, end = (image.start - 1) * TOKEN_BYTES, image.end * TOKEN_BYTES
+            keyed[start:end] = shake_128(image.digest.encode()).digest(end - start)
+        return bytes(keyed)
+
+    def after(self, computed: int) -> Self:
+        """For a sequence that starts with that many tokens computed."""
+        images = tuple(it if it.end > computed else it.model_copy(update={"file": b""}) for it in self.images)
+        return self.model_copy(update={"images": images}) if images else self
+
+    def shared(self, computed: int = 0) -> frozenset[Shared]:
+        """What its sequence needs from there on."""
+        needs: dict[Shared, object] = {"tables": self.constraints.grammar, "tower": self.images_end > computed}
+        return frozenset(name for name, needed in needs.items() if needed)
 
     def ends_at(self, length: int, token: int) -> bool:
         """Whether a reply of that length, with that last token, is complete."""

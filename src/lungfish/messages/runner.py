@@ -10,9 +10,12 @@ from lungfish.message import Message
 from lungfish.messages.ends import End
 from lungfish.messages.entry import Entry
 from lungfish.messages.footprint import Footprint
-from lungfish.messages.job import Job, Logprobs
+from lungfish.messages.job import Job, Logprobs, Shared
 from lungfish.messages.shard import Shard
 from lungfish.messages.status import Steps
+
+# For a "miss", an image's state could not be restored and the job has no file of it. The "tower" cannot be loaded.
+Cause = Literal["memory", "exception", "miss", "tower"]
 
 
 class Start(Message):
@@ -74,8 +77,10 @@ class Drop(Message):
     keys: tuple[str, ...]
 
 
-class DropTables(Message):
-    """Frees the tables that grammars share. The next `Start` with a grammar builds them again."""
+class DropShared(Message):
+    """Frees what jobs share. It is made again for the next one that needs it."""
+
+    names: frozenset[Shared]
 
 
 class Save(Message):
@@ -93,7 +98,7 @@ class Parked(Message):
     """A sequence that an earlier scheduler started. It is halted, and waits for `Release`."""
 
     attempt: int
-    tokens: bytes  # The computed ones.
+    tokens: bytes  # The computed ones, as the cache's keys hash them.
 
 
 class Reading(Message):
@@ -122,7 +127,7 @@ class Hello(Message):
     footprint: Footprint
     shard: Shard | None = None
     held: tuple[Entry, ...] = ()
-    tables: bool = False  # It has been sent a grammar since the last `DropTables`.
+    shared: frozenset[Shared] = frozenset()  # What jobs have needed since it was last dropped.
     parked: tuple[Parked, ...] = ()
 
 
@@ -162,7 +167,7 @@ class Faulted(Message):
     """These sequences are gone, with their state. A device error is not reported: it ends the process."""
 
     attempts: tuple[int, ...]
-    cause: Literal["memory", "exception"]
+    cause: Cause
     message: str
 
 
@@ -183,7 +188,7 @@ class Freed(Message):
     """Answers `Sync`: the memory that earlier commands gave up is free."""
 
 
-Command = Start | Plan | Halt | Keep | Forget | Release | Drop | DropTables | Save | Sync
+Command = Start | Plan | Halt | Keep | Forget | Release | Drop | DropShared | Save | Sync
 Report = Hello | Stepped | Halted | Faulted | Loaded | Missed | Freed | Reading
 
 TO_RUNNER = End[Command, Report](peer="runner", receives=Report)

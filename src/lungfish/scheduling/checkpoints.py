@@ -33,10 +33,12 @@ def last_turn(checkpoints: list[Entry], history: int) -> list[Entry]:
 def superseded(checkpoints: Iterable[Entry], job: Job) -> list[Entry]:
     """Of the checkpoints on one chain, the last first, those that are no longer needed.
 
-    These stay: the system prompt's; the last, for the next turn; the one before the reply, for a retry; the one
-    before that, for an edited last message; and ever sparser older ones, for a history edited further back.
+    These stay: the system prompt's; the last image's; the last, for the next turn; the one before the reply, for a
+    retry; the one before that, for an edited last message; and ever sparser ones, for a history edited further back.
     """
-    ordinary = [entry for entry in checkpoints if not entry.system and entry.end != job.system_end]
+    ordinary = [
+        entry for entry in checkpoints if not entry.system and entry.end not in (job.system_end, job.images_end)
+    ]
     if not ordinary:
         return []
     before_reply = [entry for entry in ordinary if entry.end <= history_end(job)]

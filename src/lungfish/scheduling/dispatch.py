@@ -96,7 +96,7 @@ class Dispatcher:
         """Ends a request if nothing of ours holds the memory that it waits for. Otherwise it frees what is idle."""
         if not (refusal := model.over_budget(request.known, request.job)):
             request.stop_waiting(Wait.MEMORY)
-            if not any(replica.drop_tables() for replica in self._models.replicas):
+            if not any(replica.drop_shared() for replica in self._models.replicas):
                 self._models.stop_idlest(spared=awaited)
             return False
         if not model.could_hold(refusal.estimated) or request.waited(Wait.MEMORY, self._world.now) > SQUEEZE_SECONDS:

@@ -43,6 +43,7 @@ class Model:
     wanted_behind: int | None = None  # The front waits for its capacity, since the request with this arrival.
     capacity: Capacity | None = None
     failure: str | None = None  # Why it could not be loaded, until it is.
+    blind: bool = False  # Its runners could not load the tower.
     hello: Hello | None = None
     replicas: dict[int, Replica] = field(default_factory=dict)
     devices: dict[int, str] = field(default_factory=dict)  # Of each runner seen, alive or not.
@@ -87,7 +88,7 @@ class Model:
             return None
         estimated, available = working_memory(replica.footprint, tokens), self._available(replica)
         if job:
-            estimated += replica.footprint.extras(job) + (replica.footprint.tables if job.constraints.grammar else 0)
+            estimated += replica.footprint.to_start(job)
         if estimated <= available:
             return None
         return OverBudget(estimated=estimated, available=max(0, available), limit=available + replica.weights)
@@ -178,6 +179,13 @@ class Models(dict[str, Model]):
         self.stop(model)
         model.capacity = None
 
+    def go_blind(self, model: Model) -> None:
+        """Has admission put notes in the place of images, until the model has new runners."""
+        model.blind = True
+        if model.capacity:
+            model.capacity = _without_tower(model.capacity)
+            self._world.to_front(Opened(model=model.name, capacity=model.capacity))
+
     def retry_default(self) -> None:
         """Wants the default model once its files are mended, since no request may come while `/health` fails."""
         model = self[self._settings.model.name]
@@ -200,6 +208,8 @@ class Models(dict[str, Model]):
         hello, ledger = replica.hello, replica.ledger
         if model.capacity and model.capacity.stamp != hello.stamp:
             model.capacity = None
+        if model.blind and not model.replicas:
+            model.blind, model.capacity = False, None
         model.hello, model.weights = hello, hello.footprint.weights
         model.replicas[replica.index], model.devices[replica.index] = replica, hello.device
         model.busy_until = max(model.busy_until, self._world.now)
@@ -249,7 +259,7 @@ class Models(dict[str, Model]):
         self._look_at_files(model)
         least, most = self._room_to_start(model)
         while self._started and self._obtainable() < least:
-            if not (any(replica.drop_tables() for replica in self.replicas) or self.stop_idlest(spared)):
+            if not (any(replica.drop_shared() for replica in self.replicas) or self.stop_idlest(spared)):
                 return False
         # The other models keep half of what is not strictly needed.
         model.share = min(most, (least + self._obtainable()) // 2) if self._started else None
@@ -341,7 +351,8 @@ class Models(dict[str, Model]):
         checkpoints = replica.cache.needs_checkpoints
         limit, positions = replica.hello.context_limit, replica.hello.positions
         capacity, warnings = plan_capacity(replica.footprint, budget, limit, model.spec, each, checkpoints, positions)
-        return capacity.model_copy(update={"stamp": replica.hello.stamp}), warnings
+        capacity = capacity.model_copy(update={"stamp": replica.hello.stamp})
+        return _without_tower(capacity) if model.blind else capacity, warnings
 
     def _fits_ceiling(self, model: Model) -> bool:
         """Whether only other programs are in its way, so that it is worth waiting."""
@@ -350,3 +361,7 @@ class Models(dict[str, Model]):
         except StartupError:
             return False
         return True
+
+
+def _without_tower(capacity: Capacity) -> Capacity:
+    return capacity.model_copy(update={"footprint": capacity.footprint.model_copy(update={"tower": None})})

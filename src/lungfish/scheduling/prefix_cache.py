@@ -165,7 +165,7 @@ class PrefixCache:
             return set()
         # Where it parts from a cached prompt, the next is likely to as well.
         fork = 0 if self._anywhere else end_of(match(request.chain, self._tiers, anywhere=True))
-        return {request.job.system_end, history_end(request.job), fork}
+        return {request.job.system_end, request.job.images_end, history_end(request.job), fork}
 
     def shared_blocks(self, chain: Chain) -> int:
         """How many of a prompt's leading blocks the runner holds or is computing."""
@@ -264,13 +264,14 @@ class PrefixCache:
         self._touch(sorted(path.values(), key=lambda entry: (entry.end, entry.kind == "checkpoint")))
 
     def _save_if_worthwhile(self, sequence: Sequence, position: int) -> None:
-        """Has the checkpoint there written at once, if it is the system prompt's or saves enough work."""
+        """Has the checkpoint there written at once, if it ends the system prompt or the images, or saves much work."""
         chain = sequence.chain
         if not (entry := self._ram.get(chain.checkpoint(position).key)):
             return
         on_disk = entry.start if self._anywhere else self._last_written(chain, position)
         size, rate = self._footprint.entry(entry), self._rates.prefill
-        if position == sequence.request.job.system_end or worth_writing(entry, size, on_disk, rate):
+        job = sequence.request.job
+        if position in (job.system_end, job.images_end) or worth_writing(entry, size, on_disk, rate):
             self._save_later([entry])
 
     def _last_written(self, chain: Chain, limit: int) -> int:

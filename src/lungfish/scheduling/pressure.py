@@ -13,7 +13,7 @@ def relieve(ledger: Ledger, replicas: list[Replica]) -> bool:
     # Growth comes before speed. The next plan sizes each chunk anew.
     if (starved or ledger.free < 0) and sum(replica.give_up_chunk() for replica in replicas):
         starved = _grow(ledger, running)
-    if (starved or ledger.free < 0) and sum(replica.drop_tables() for replica in replicas):
+    if (starved or ledger.free < 0) and sum(replica.drop_shared() for replica in replicas):
         starved = _grow(ledger, running)
     if not starved and ledger.free >= 0:
         return True

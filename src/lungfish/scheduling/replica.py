@@ -9,7 +9,7 @@ from lungfish.memory.chunks import MIN_CHUNK, ChunkPredictor
 from lungfish.memory.ledger import Ledger, Urgency, Usage
 from lungfish.messages.entry import whole_blocks
 from lungfish.messages.job import Job
-from lungfish.messages.runner import Chunk, Command, DropTables, Halt, Hello, Plan, Reading, Start, Stepped, Sync
+from lungfish.messages.runner import Chunk, Command, DropShared, Halt, Hello, Plan, Reading, Start, Stepped, Sync
 from lungfish.scheduling.chunk_size import MAX_CHUNK
 from lungfish.scheduling.disk import DiskTier
 from lungfish.scheduling.prefix_cache import PrefixCache
@@ -44,7 +44,7 @@ class Replica:
         self._requests = requests
         self._rates = rates
         self._reading = hello.reading
-        self._tables = hello.footprint.tables if hello.tables else 0
+        self._shared = hello.shared
         self._predictor = ChunkPredictor(hello.footprint)
         self._plan = Plan(leases=())
         self._chunk_room = 0  # What the planned chunk needs beyond the smallest.
@@ -65,11 +65,11 @@ class Replica:
 
     @property
     def held(self) -> int:
-        return self._tables + self._live + self.cache.bytes + self._step_room
+        return self.footprint.shared(self._shared) + self._live + self.cache.bytes + self._step_room
 
     def usage(self) -> Usage:
         transient = self._step_room + self.cache.transit_bytes
-        return Usage(self.weights + self._tables, self._live, self.cache.bytes, transient)
+        return Usage(self.weights + self.footprint.shared(self._shared), self._live, self.cache.bytes, transient)
 
     @property
     def _live(self) -> int:
@@ -79,12 +79,13 @@ class Replica:
     def _step_room(self) -> int:
         return self._step_peak() + self._chunk_room
 
-    def drop_tables(self) -> bool:
-        """Frees the tables that grammars share, unless a sequence is using them. Tells whether it did."""
-        if not self._tables or any(each.request.job.constraints.grammar for each in self.sequences.values()):
+    def drop_shared(self) -> bool:
+        """Frees the grammars' tables and the tower, unless a sequence needs them. Tells whether that was any memory."""
+        idle = self._shared.difference(*(each.request.job.shared(each.computed) for each in self.sequences.values()))
+        if not self.footprint.shared(idle):
             return False
-        self._tables = 0
-        self._send(DropTables())
+        self._shared -= idle
+        self._send(DropShared(names=idle))
         return True
 
     def evictable(self, urgency: Urgency) -> int:
@@ -111,8 +112,7 @@ class Replica:
         return step_peak(self.footprint, len(lengths), max(lengths), chunk_peak)
 
     def _cost_to_start(self, job: Job, reserved: int) -> int:
-        tables = self.footprint.tables - self._tables if job.constraints.grammar else 0
-        return self._cost(reserved) + self.footprint.extras(job) + tables
+        return self._cost(reserved) + self.footprint.to_start(job, self._shared)
 
     def _cost(self, reserved: int, growing: Sequence | None = None) -> int:
         """The extra bytes to reserve that many tokens for a sequence, which is new unless it is `growing`."""
@@ -134,12 +134,10 @@ class Replica:
         computed, keys = end_of(hit.entries), tuple(entry.key for entry in hit.entries)
         wanted, periodic = self.cache.checkpoints_for(request), self.cache.needs_checkpoints
         self.sequences[attempt] = Sequence(request, attempt, self.footprint, computed, reserved, wanted, periodic)
-        if request.job.constraints.grammar:
-            self._tables = self.footprint.tables
+        job = request.job.after(computed)
+        self._shared |= job.shared(computed)
         self._send(
-            Start(
-                attempt=attempt, job=request.job, reply=request.reply, restore=keys, take=hit.moved, reserved=reserved
-            )
+            Start(attempt=attempt, job=job, reply=request.reply, restore=keys, take=hit.moved, reserved=reserved)
         )
         self._requests.started(request, computed, hit.from_disk)
         return None

@@ -39,7 +39,7 @@ class Request:
     _waiting_since: dict[Wait, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.chain = Chain(self.job.prompt, self.job.system_end)
+        self.chain = Chain(self.job.keyed_prompt(), self.job.system_end)
 
     @property
     def prompt_length(self) -> int:

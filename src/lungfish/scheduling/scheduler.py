@@ -213,10 +213,16 @@ class Scheduler:
         for attempt in fault.attempts:
             if not (request := replica.lose(attempt, short_of_memory=fault.cause == "memory")):
                 continue
-            if fault.cause == "memory":
-                self.requests.interrupted(request, _OUT_OF_MEMORY)
-            else:
-                self.requests.end(request, Broken(message=fault.message))
+            match fault.cause:
+                case "memory":
+                    self.requests.interrupted(request, _OUT_OF_MEMORY)
+                case "miss":
+                    self.requests.interrupted(request, Broken(message=fault.message))
+                case "tower":
+                    self.models.go_blind(self.models[request.job.model])
+                    self.requests.end(request, WeightsChanged(model=request.job.model))  # The front admits it again.
+                case "exception":
+                    self.requests.end(request, Broken(message=fault.message))
         if fault.cause == "memory":
             replica.ledger.shed(replica.ledger.usage().cache, Urgency.FORCED)
 

@@ -33,7 +33,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.leased = self.computed
-        self._extras = self.footprint.extras(self.request.job)
+        self._extras = self.footprint.extras(self.request.job.after(self.computed))
 
     @property
     def chain(self) -> Chain:
@@ -53,7 +53,8 @@ class Sequence:
 
     @property
     def bytes(self) -> int:
-        return self.footprint.state(self.reserved) + self._extras + sum(self._checkpoints.values())
+        seeing = self.footprint.seeing([image for image in self.request.job.images if image.end > self.computed])
+        return self.footprint.state(self.reserved) + self._extras + seeing + sum(self._checkpoints.values())
 
     @property
     def next_reservation(self) -> int:
@@ -76,7 +77,7 @@ class Sequence:
 
     def horizon(self, chunk: int) -> int:
         """How far its next lease goes."""
-        ahead = self.computed + _CHUNKS_AHEAD * chunk
+        ahead = self._next_stop(self.computed + _CHUNKS_AHEAD * chunk)
         return ahead if ahead < self.request.known else self.reserved
 
     def lease(self, chunk: int) -> Lease:
@@ -110,7 +111,12 @@ class Sequence:
 
     def _unleased_checkpoints(self, end: int) -> list[int]:
         periodic = range((self.leased // INTERVAL + 1) * INTERVAL, end + 1, INTERVAL) if self._periodic else ()
-        return sorted({*periodic, *(position for position in self._wanted if self.leased < position <= end)})
+        positions = {*periodic, *(position for position in self._wanted if self.leased < position <= end)}
+        return sorted(position for position in positions if self._next_stop(position) == position)
+
+    def _next_stop(self, position: int) -> int:
+        """The first place from there on where a chunk can end."""
+        return next((it.end for it in self.request.job.images if it.whole and it.start < position < it.end), position)
 
     @property
     def blocks(self) -> list[Entry]:
