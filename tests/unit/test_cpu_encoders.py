@@ -5,10 +5,12 @@ import pytest
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map
 from mlx_vlm.models import gemma4, idefics3, qwen3_5
+from mlx_vlm.models.base import ensure_fused_sdpa
 from mlx_vlm.models.bert import bert
 from mlx_vlm.models.modernbert import modernbert
 
 from lungfish.device import device_kind
+from lungfish.engine import patches
 from lungfish.engine.backends.cpu import CpuBackend, encoder_attention, encoders, native
 from lungfish.settings import ModelSpec, Settings
 from tests.unit.test_cpu_kernels import FORMATS, stored_as
@@ -167,3 +169,29 @@ def test_attention_without_a_kernel_goes_in_slices(monkeypatch, mask, rows):
 
     got = encoder_attention.attend(None, plain, q, k, v, **options)
     assert_close(got, mx.fast.scaled_dot_product_attention(q, k, v, **options))
+
+
+def test_attention_is_native_inside_a_function_that_mlx_vlm_compiles(kernels):
+    x = mx.random.normal((1, 2, 5, 64))
+    expected = mx.fast.scaled_dot_product_attention(x, x, x, scale=0.1)
+    with patches.uncompiled():  # Which afterwards restores the other tests' setting.
+        mx.enable_compile()
+        with encoders.encoding(kernels):
+            assert_close(ensure_fused_sdpa(x, x, x, 0.1), expected)
+        mx.disable_compile()
+
+
+@pytest.mark.parametrize("size", [48, 23])
+def test_norms_and_activations_agree_with_mlx(kernels, size):
+    x, (weight, bias) = 3 * mx.random.normal((size, 700)).T + 1, mx.random.normal((2, size))
+    x[0, :4] = mx.array([0, -40, 40, 1e-20])
+
+    def results():
+        activations = [nn.GELU(kind)(x) for kind in ("none", "tanh")]
+        norms = [mx.fast.layer_norm(x, *given, 0.1) for given in ((weight, bias), (weight, None), (None, None))]
+        return [*activations, *norms, mx.fast.rms_norm(x, weight, 0.1), mx.fast.rms_norm(x, None, eps=0.1)]
+
+    with encoders.encoding(kernels):
+        ours = results()
+    for got, expected in zip(ours, results(), strict=True):
+        assert mx.allclose(got, expected, rtol=2e-6, atol=2e-6)

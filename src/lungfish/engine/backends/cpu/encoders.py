@@ -1,14 +1,14 @@
 """Moves mlx-vlm's encoders and vision towers to float32 arithmetic, on the kernels if there are any."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from mlx import nn
 
 from lungfish.engine import patches
 from lungfish.engine.architecture.layers import Linear
-from lungfish.engine.backends.cpu import tuning
+from lungfish.engine.backends.cpu import rowwise, tuning
 from lungfish.engine.backends.cpu.encoder_attention import attend
 from lungfish.engine.backends.cpu.matrices import format_of
 from lungfish.engine.backends.cpu.native import Kernels
@@ -34,5 +34,9 @@ def tune(model: nn.Module, kernels: Kernels | None) -> None:
             layer.kernels = kernels
 
 
-def encoding(kernels: Kernels | None) -> AbstractContextManager[object]:
-    return patches.around_functions(scaled_dot_product_attention=partial(attend, kernels))
+@contextmanager
+def encoding(kernels: Kernels | None) -> Iterator[None]:
+    wrappers = {"scaled_dot_product_attention": partial(attend, kernels)}
+    # These evaluate their inputs, which a function that is being compiled may not do.
+    with patches.uncompiled(), patches.around_functions(**wrappers, **(rowwise.wrappers(kernels) if kernels else {})):
+        yield

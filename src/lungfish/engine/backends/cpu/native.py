@@ -70,6 +70,15 @@ class EncoderAttention(Structure):
     )
 
 
+class Rowwise(Structure):
+    _fields_ = (
+        *fields(c_void_p, "input output"),
+        *fields(c_int32, "rows size"),
+        *fields(c_void_p, "weights bias"),
+        *fields(c_float, "epsilon"),
+    )
+
+
 class Recurrence(Structure):
     _fields_ = (
         *fields(c_void_p, "queries keys values decays strengths"),
@@ -111,6 +120,8 @@ def load(instruction_set: str, threads: int) -> Kernels:
     library.lf_attend.argtypes = (Heads, POINTER(AttentionState), c_int, c_void_p, c_void_p)
     library.lf_encoder_matmul.argtypes = library.lf_matmul.argtypes
     library.lf_encoder_attend.argtypes = (POINTER(EncoderAttention), c_void_p)
+    for function in (library.lf_layer_norm, library.lf_rms_norm, library.lf_gelu, library.lf_gelu_tanh):
+        function.argtypes = (POINTER(Rowwise),)
     library.lf_recur.argtypes = (POINTER(Recurrence), POINTER(DeltaState), c_int, c_void_p)
     library.lf_run.argtypes = (c_void_p, c_int, c_void_p)
     library.lf_use_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_sgemv)

@@ -74,6 +74,15 @@ struct encoder_attention {
     int32_t sequences, query_count, key_count;
 };
 
+// A function of each row of floats. Only norms have the last three, and their weights and bias may be null.
+struct rowwise {
+    const float *input;
+    float *output;
+    int32_t rows, size;
+    const float *weights, *bias;
+    float epsilon;
+};
+
 // pool.c
 EXPORT void lf_start_threads(int count);
 int thread_count(void);
@@ -95,6 +104,12 @@ EXPORT void lf_attend(struct heads heads, const struct attention_state *states, 
 
 // encoder_attention.c: not causal. The output is (sequences, queries, heads, head_size).
 EXPORT void lf_encoder_attend(const struct encoder_attention *inputs, float *output);
+
+// rowwise.c: for an activation, the size is a multiple of COLUMN_STEP.
+EXPORT void lf_layer_norm(const struct rowwise *op);
+EXPORT void lf_rms_norm(const struct rowwise *op);
+EXPORT void lf_gelu(const struct rowwise *op);
+EXPORT void lf_gelu_tanh(const struct rowwise *op);
 
 // recurrence.c: the output is shaped like the values.
 EXPORT void lf_recur(const struct recurrence *inputs, const struct delta_state *states, int sequences, float *output);
