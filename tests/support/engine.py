@@ -125,8 +125,11 @@ class Driver:
         sampling = Sampling(**{"seed": 1, "temperature": 0} | sampling)
         job = Job(id="r", model="tiny", prompt=pack(prompt), max_tokens=length, stop_tokens=stop, sampling=sampling)
         job = job.model_copy(update={"constraints": constraints}) if constraints else job
+        return self.start_job(job, reply, restore)
+
+    def start_job(self, job, reply=(), restore=()):
         attempt = next(self._attempts)
-        self.replies[attempt] = Reply(attempt, list(prompt), list(reply))
+        self.replies[attempt] = Reply(attempt, unpack(job.prompt), list(reply))
         self.engine.obey(Start(attempt=attempt, job=job, reply=pack(reply), restore=restore, take=frozenset()))
         return self.replies[attempt]
 

@@ -108,13 +108,13 @@ _WRITES_RESIDUAL = ("o_proj", "out_proj", "down_proj", "fc2", "per_layer_project
 def tiny_model(kind="llama", *, seed=0, **config):
     """The folder of a model. `config` overrides config.json; another `seed` gives other weights of the same shape."""
     config = {"model_type": kind} | _COMMON | _SHAPES[kind] | config
-    return _cached(kind, [seed, config], lambda folder: _build_model(folder, config, seed))
+    return cached(kind, [seed, config], lambda folder: _build_model(folder, config, seed))
 
 
 def quantised_model(kind="llama", *, bits=4, group_size=32, dtype="float32", **config):
     source = tiny_model(kind, **config)
     form = bits, group_size, dtype
-    return _cached(f"{kind}-{bits}bit", [source.name, *form], lambda folder: _quantise(folder, source, *form))
+    return cached(f"{kind}-{bits}bit", [source.name, *form], lambda folder: _quantise(folder, source, *form))
 
 
 def lifelike_model(kind):
@@ -125,12 +125,12 @@ def lifelike_model(kind):
 def wordy_model(kind="llama", **config):
     """A model with as many tokens as Qwen. The extra ones are words in Cyrillic, so ASCII is still a token a byte."""
     source = tiny_model(kind, vocab_size=WORDY_VOCABULARY, **config)
-    return _cached(f"{kind}-wordy", [source.name], lambda folder: _add_words(folder, source))
+    return cached(f"{kind}-wordy", [source.name], lambda folder: _add_words(folder, source))
 
 
 def tiny_adapter(model, *, seed=0):
     """The folder of a LoRA adapter for the folder `model`, strong enough to change every reply."""
-    return _cached("adapter", [str(model), seed], lambda folder: _build_adapter(folder, model, seed))
+    return cached("adapter", [str(model), seed], lambda folder: _build_adapter(folder, model, seed))
 
 
 def write_tokenizer(folder, template=TEMPLATE):
@@ -149,7 +149,7 @@ def write_tokenizer(folder, template=TEMPLATE):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def _cached(name, arguments, build):
+def cached(name, arguments, build):
     digest = hashlib.sha256(Path(__file__).read_bytes() + json.dumps(arguments, sort_keys=True).encode()).hexdigest()
     root = Path(tempfile.gettempdir()) / f"lungfish-test-models-{os.getuid()}"
     root.mkdir(exist_ok=True)

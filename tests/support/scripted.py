@@ -12,7 +12,7 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 
-from tests.support.models import _cached, tiny_model
+from tests.support.models import cached, tiny_model
 from tests.support.syntaxes import BAR, DSML, FAMILIES, M3, deepseek
 
 _CHATML = {"special": ["<|im_end|>", "<|im_start|>", "<|endoftext|>"]}
@@ -65,7 +65,7 @@ def scripted_model(reply, template="qwen3", *, cues=None, context=131072):
     """
     scripts = {"": reply} | (cues or {})
     arguments = [_own_digest(), list(scripts.items()), template, context]
-    return _cached("scripted", arguments, lambda folder: _build(folder, scripts, template, context))
+    return cached("scripted", arguments, lambda folder: _build(folder, scripts, template, context))
 
 
 def templated_model(template):
@@ -78,7 +78,7 @@ def templated_model(template):
         eos = write_tokenizer(folder, template).token_to_id(_family(template)["special"][0])
         (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": eos}))
 
-    return _cached("templated", [_own_digest(), template], build)
+    return cached("templated", [_own_digest(), template], build)
 
 
 def write_tokenizer(folder, template, *, pieces=(), words=()):

@@ -31,7 +31,6 @@ from lungfish.messages.conversation import (
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string", "default": None}}}
 HI = [{"role": "user", "content": "Hi"}]
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
 DEFAULTS = {
     MessagesBody: {"messages": HI, "max_tokens": 9},
     ChatBody: {"messages": HI},
@@ -281,20 +280,6 @@ def test_a_custom_tools_text_is_read_however_its_json_is_cut(text, escaped, size
     assert "".join(reader.feed(arguments[at : at + size]) for at in range(0, len(arguments), size)) == text
 
 
-def test_an_image_in_a_tool_result_becomes_a_note():
-    result = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "Shot:"}, IMAGE]}
-    parts = [{"type": "text", "text": "Shot:"}, {"type": "image_url", "image_url": {"url": "data:"}}]
-    output = [{"type": "input_text", "text": "Shot:"}, {"type": "input_image", "image_url": "data:"}]
-    for conversation in (
-        prompt(MessagesBody, messages=[{"role": "user", "content": [result]}]),
-        prompt(ChatBody, messages=[{"role": "tool", "tool_call_id": "c", "content": parts}]),
-        prompt(ResponsesBody, input=[{"type": "function_call_output", "call_id": "c", "output": output}]),
-    ):
-        assert [turn.text for turn in conversation.turns] == [
-            "Shot:\n\n[An image was left out here: this model reads text only.]"
-        ]
-
-
 @pytest.mark.parametrize(
     ("kind", "fields", "expected"),
     [
@@ -332,12 +317,10 @@ def user(*content):
         (MessagesBody, {"messages": user({"type": "text"})}, "messages.0.content.0.text"),
         (MessagesBody, {"messages": user({"type": "text", "text": 1})}, "messages.0.content.0.text"),
         (MessagesBody, {"messages": user({"text": "x"})}, "messages.0.content.0.type"),
-        (MessagesBody, {"messages": user(IMAGE)}, "messages.0.content.0"),
         (MessagesBody, {"tools": [{"description": "x"}]}, "tools.0.name"),
         (MessagesBody, {"tool_choice": {"type": "tool", "name": "absent"}}, "tool_choice"),
         (MessagesBody, {"tool_choice": {"type": "any"}}, "tool_choice"),
         (ChatBody, {"messages": [{"role": "robot", "content": "x"}]}, "messages.0.role"),
-        (ChatBody, {"messages": user({"type": "image_url"})}, "messages.0.content.0"),
         (ChatBody, {"tools": [{"type": "function", "function": {}}]}, "tools.0.function.name"),
         (ChatBody, {"tool_choice": "sometimes"}, "tool_choice"),
         (ChatBody, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
@@ -353,7 +336,6 @@ def user(*content):
         (CompletionBody, {"prompt": ["a", "b"]}, "prompt"),
         (CompletionBody, {"prompt": [1, -1]}, "prompt.1"),
         (ResponsesBody, {"previous_response_id": "resp_1"}, "previous_response_id"),
-        (ResponsesBody, {"input": user({"type": "input_image"})}, "input.0.content.0"),
         (ResponsesBody, {"input": [{"type": "item_reference", "id": "x"}]}, "input.0"),
         (ResponsesBody, {"input": [{"type": "web_search_call"}]}, "input"),
     ],

@@ -1,15 +1,18 @@
 """What the dialects share in translating to a `Conversation`."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Protocol
+from typing import Any, Protocol
 
 from lungfish.api.body import MAX_TOOLS, EffortName, Other, ThinkingParam, check_values
-from lungfish.api.errors import ApiError, invalid
+from lungfish.api.errors import invalid
+from lungfish.api.images import ImageBlock, ImagePart
+from lungfish.images.notes import left_out
 from lungfish.message import Json
 from lungfish.messages.conversation import (
     AssistantTurn,
+    Attachment,
     NamedTool,
     SystemTurn,
     Thinking,
@@ -26,38 +29,48 @@ class _TextPart(Protocol):
     def text(self) -> str: ...
 
 
+_Part = _TextPart | ImageBlock | ImagePart | Other
+Piece = str | Attachment
+
+
 def paragraphs(texts: Iterable[str]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def text_only(path: str, kind: str) -> ApiError:
-    return invalid(path, f"this model reads text only, and cannot take content of type {kind!r}. Remove it.")
+def pieces(parts: Sequence[_Part], path: str) -> Iterator[Piece]:
+    return (piece(part, f"{path}.{index}") for index, part in enumerate(parts))
 
 
-def left_out(kind: str) -> str:
-    """Stands in for a tool's result that is not text. A refusal would end the conversation for good."""
-    what = "An image" if "image" in kind else f"Content of type {kind!r}"
-    return f"[{what} was left out here: this model reads text only.]"
+def piece(part: _Part, field: str) -> Piece:
+    if isinstance(part, ImageBlock | ImagePart):
+        return part.attachment(field)
+    return Attachment(field=field, kind=part.kind) if isinstance(part, Other) else part.text
 
 
-def message_text(role: str, parts: Sequence[_TextPart | Other], path: str) -> str:
-    texts = []
-    for index, part in enumerate(parts):
-        if isinstance(part, Other):
-            raise text_only(f"{path}.{index}", part.kind)
-        texts.append(part.text)
-    return "".join(texts) if role == "assistant" else paragraphs(texts)
+def answer_text(content: Iterable[Piece]) -> str:
+    """No model was trained on an answer with an attachment."""
+    return "".join(it if isinstance(it, str) else left_out(it.kind, "an answer is text only") for it in content)
 
 
-def text_turn(role: str, text: str) -> Turn:
+def message_turn(role: str, content: Iterable[Piece]) -> Turn:
     if role == "assistant":
-        return AssistantTurn(text=text)
-    return UserTurn(text=text) if role == "user" else SystemTurn(text=text)
+        return AssistantTurn(text=answer_text(content))
+    return UserTurn(**_fields(content)) if role == "user" else SystemTurn(**_fields(content))
 
 
-def tool_turn(call_id: str, parts: Sequence[_TextPart | Other]) -> ToolTurn:
-    texts = (left_out(part.kind) if isinstance(part, Other) else part.text for part in parts)
-    return ToolTurn(call_id=call_id, text=paragraphs(texts))
+def tool_turn(call_id: str, content: Iterable[Piece], is_error: bool = False) -> ToolTurn:
+    return ToolTurn(call_id=call_id, is_error=is_error, **_fields(content))
+
+
+def _fields(content: Iterable[Piece]) -> dict[str, Any]:
+    """Texts in a row are paragraphs. What parts them from an attachment depends on what becomes of it."""
+    texts, attachments, length = [], [], 0
+    for _, run in groupby(content, key=type):
+        alike = list(run)
+        texts.append(paragraphs(it for it in alike if isinstance(it, str)))
+        length += len(texts[-1])
+        attachments += [it.model_copy(update={"at": length}) for it in alike if isinstance(it, Attachment)]
+    return {"text": "".join(texts), "attachments": tuple(attachments)}
 
 
 def tool(name: str, description: str, parameters: Json, strict: bool, deferred: bool = False) -> Tool:

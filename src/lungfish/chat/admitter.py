@@ -1,19 +1,22 @@
 """From a request to a job, for one model. Any number of threads may use it."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import structlog
 
 from lungfish.chat.constraints import constrain
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.files import ModelDefaults, special_tokens
+from lungfish.chat.image_tokens import ShownImage
 from lungfish.chat.prefixes import Prefixes, shared_length
 from lungfish.chat.probing import ChatFormat, discover, reserved_markers, unreadable
 from lungfish.chat.rendering import Renderer
 from lungfish.chat.schema import to_json
 from lungfish.chat.template import load_template
+from lungfish.chat.viewer import NO_MEMORY, NO_TOWER, Viewer
 from lungfish.chat.vocabulary import Vocabulary
+from lungfish.images.sight import Blind
 from lungfish.memory.capacity import refusal_for
 from lungfish.message import Json
 from lungfish.messages.admission import (
@@ -28,7 +31,7 @@ from lungfish.messages.admission import (
     invalid,
 )
 from lungfish.messages.conversation import AssistantTurn, Conversation, TextPrompt, TokenPrompt
-from lungfish.messages.job import Job, Sampling
+from lungfish.messages.job import Image, Job, Sampling
 from lungfish.messages.refusal import TooLong
 from lungfish.messages.reply_format import ReplyFormat
 from lungfish.settings import ModelSpec
@@ -43,6 +46,8 @@ LONGEST_COUNTED = 1 << 21  # Tokens. No model reads more, so a higher count is a
 
 _SLICE = 1 << 16
 _BARRED = -1e4
+
+_Encoded = tuple["array[int]", tuple[Image, ...]]
 
 
 class Admitter:
@@ -59,6 +64,7 @@ class Admitter:
         self._stop_tokens = self._defaults.stop_tokens | self._ids(special_tokens(spec.path).get("eos_token", ""))
         self._turn_ends = self._find_turn_ends(self._chat) if self._chat else set()
         self._prefixes = Prefixes()
+        self._viewer = Viewer(spec, self._chat.template, self._encoder) if self._chat else None
 
     def answer(self, question: Question) -> Answer:
         try:
@@ -73,7 +79,8 @@ class Admitter:
         prompt = count.prompt
         try:
             if isinstance(prompt, Conversation):
-                tokens = self._encode(self._renderer(prompt, LONGEST_COUNTED).prompt()[0], LONGEST_COUNTED)
+                renderer, shown = self._renderer(prompt, LONGEST_COUNTED)
+                tokens, _ = self._encode(renderer.prompt()[0], LONGEST_COUNTED, shown)
             else:
                 tokens = self._plain(prompt, LONGEST_COUNTED)
         except AdmissionError as error:
@@ -87,26 +94,29 @@ class Admitter:
             for token in (max(biased), min(biased)):
                 self._check_id("logit_bias", token)
         if isinstance(admit.prompt, Conversation):
-            return self._admit_conversation(admit, admit.prompt)
+            return self._admit_conversation(admit, admit.prompt, None if admit.capacity.footprint.tower else NO_TOWER)
         job = self._job(admit, "prompt", self._plain(admit.prompt, admit.capacity.context))
         return Admitted(id=admit.id, job=job, reply_format=ReplyFormat())
 
-    def _admit_conversation(self, admit: Admit, conversation: Conversation) -> Admitted:
-        renderer = self._renderer(conversation, admit.capacity.context)
+    def _admit_conversation(self, admit: Admit, conversation: Conversation, blind: Blind | None) -> Admitted:
+        capacity = admit.capacity
+        renderer, shown = self._renderer(conversation, capacity.context, blind)
         text, stage = renderer.prompt()
         assert self._chat
-        tokens = self._encode(text, admit.capacity.context)
+        tokens, images = self._encode(text, capacity.context, shown)
         barred = self._ids(*self._chat.syntax.call_tokens) if conversation.forbids_calls else ()
-        job = self._job(admit, "messages", tokens, barred)
+        job = self._job(admit, "messages", tokens, barred).model_copy(update={"images": images})
+        if images and refusal_for(capacity, len(tokens), besides=capacity.footprint.to_start(job)):
+            return self._admit_conversation(admit, conversation, NO_MEMORY)
         # Only now, so that a prompt that is too long compiles nothing.
         constraints, reply_format = constrain(conversation, self._chat, stage, self._encoder, self._spec.thinking)
-        history_end = shared_length(tokens, self._encoder.encode(renderer.history()))
-        self._prefixes.follow(admit.id, conversation, renderer.arguments, tokens, history_end)
+        history_end = shared_length(tokens, self._tokens(renderer.history(), shown)[0])
+        self._prefixes.follow(admit.id, renderer.conversation, renderer.arguments, tokens, history_end)
         fields = {
             "stop_tokens": job.stop_tokens | self._turn_ends,
             "constraints": constraints,
             # The preamble's last token may merge with the first words of a conversation.
-            "system_end": shared_length(tokens, self._encoder.encode(renderer.preamble())[:-1]),
+            "system_end": shared_length(tokens, self._tokens(renderer.preamble(), shown)[0][:-1]),
             "history_end": history_end,
         }
         return Admitted(id=admit.id, job=job.model_copy(update=fields), reply_format=reply_format)
@@ -132,30 +142,39 @@ class Admitter:
             sampling=Sampling(seed=admit.seed, logprobs=admit.logprobs, **sampling),
         )
 
-    def _renderer(self, conversation: Conversation, context: int) -> Renderer:
-        if not self._chat:
+    def _renderer(
+        self, conversation: Conversation, context: int, blind: Blind | None = None
+    ) -> tuple[Renderer, Mapping[str, ShownImage]]:
+        if not (self._chat and self._viewer):
             raise invalid(
                 "model",
                 f"{self._spec.name} has no chat template, so it cannot hold a conversation. "
                 "Use /v1/completions, or serve an instruction-tuned model.",
             )
+        conversation, shown = self._viewer.view(conversation, context, blind)
         texts = [turn.text for turn in conversation.turns]
         if sum(map(len, extras := list(_extras(conversation)))) > LONG_EXTRAS:
             texts += extras
         if (turns := len(conversation.turns)) > MANY_TURNS or sum(map(len, texts)) > LONG_TEXT:
             self._refuse_far_past(context, self._encoder.guard, "".join(texts), besides=2 * turns)
-        return Renderer(conversation, self._chat, self._encoder, self._spec.thinking)
+        content = self._viewer.encoder.content if shown and self._viewer.encoder else str
+        return Renderer(conversation, self._chat, self._encoder, self._spec.thinking, content), shown
 
     def _plain(self, prompt: TextPrompt | TokenPrompt, context: int) -> "array[int]":
         if isinstance(prompt, TokenPrompt):
             return array("I", prompt.tokens)
-        tokens, leading = self._encode(prompt.text, context), array("I", self._encoder.leading)
+        tokens, leading = self._encode(prompt.text, context, {})[0], array("I", self._encoder.leading)
         return tokens if tokens[: len(leading)] == leading else leading + tokens
 
-    def _encode(self, text: str, context: int) -> "array[int]":
+    def _encode(self, text: str, context: int, shown: Mapping[str, ShownImage]) -> _Encoded:
         if len(text) > LONG_TEXT:
             self._refuse_far_past(context, str, text)
-        return self._encoder.encode(text)
+        return self._tokens(text, shown)
+
+    def _tokens(self, text: str, shown: Mapping[str, ShownImage]) -> _Encoded:
+        if shown and self._viewer and self._viewer.encoder:
+            return self._viewer.encoder.encode(text, shown)
+        return self._encoder.encode(text), ()
 
     def _refuse_far_past(self, context: int, prepare: Callable[[str], str], text: str, besides: int = 0) -> None:
         """Reads only as much as proves the text too long, and estimates the rest from that."""

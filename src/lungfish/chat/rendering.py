@@ -35,8 +35,15 @@ class Renderer:
     """For one request. All that it returns is guarded text, for the encoder."""
 
     def __init__(
-        self, conversation: Conversation, chat: ChatFormat, encoder: Encoder, settings: ThinkingSettings
+        self,
+        conversation: Conversation,
+        chat: ChatFormat,
+        encoder: Encoder,
+        settings: ThinkingSettings,
+        user_content: Callable[[str], str | list[Json]] = str,
     ) -> None:
+        self.conversation = conversation
+        self._user_content = user_content
         self._template, self._syntax, self._style = chat
         self._guard = encoder.guard
         self._turns = conversation.turns
@@ -140,7 +147,8 @@ class Renderer:
         return dict(self._guard({"id": identity, "type": "function", "function": function}))
 
     def _as_json(self, message: ChatMessage) -> Json:
-        fields: Json = {"role": message.role, "content": message.text}
+        content = self._user_content(message.text) if message.role == "user" else message.text
+        fields: Json = {"role": message.role, "content": content}
         thinking = message.thinking or (self._style.skipped_thought if self._thinking_off else "")
         if message.role == "assistant" and thinking:
             fields |= {"reasoning_content": thinking, "thinking": thinking}

@@ -32,7 +32,7 @@ class Template:
 
     def render(self, messages: list[Json], tools: list[Json], arguments: Json, prompt: bool = True) -> str:
         if self.wants_parts:
-            messages = [it | {"content": [{"type": "text", "text": it["content"]}]} for it in messages]
+            messages = [it | {"content": _as_parts(it["content"])} for it in messages]
         fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
         try:
             return self.function(**{"documents": None} | arguments | self.special_tokens | fixed)
@@ -44,6 +44,10 @@ class Template:
             return self.render(messages, tools, arguments, prompt)
         except RenderError:
             return ""
+
+
+def _as_parts(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def load_template(folder: Path) -> Template | None:

@@ -1,7 +1,6 @@
 """A runner's side of its links: what each command does, and what a new scheduler is told."""
 
 from collections.abc import Callable
-from typing import Literal
 
 import structlog
 
@@ -12,10 +11,12 @@ from lungfish.engine.measure import is_out_of_memory
 from lungfish.engine.reporting import Reporter
 from lungfish.engine.sequence import Sequence
 from lungfish.engine.state import AbsentError, RamTier, State
+from lungfish.engine.vision.vision import Vision
 from lungfish.messages.bulk import Packed
 from lungfish.messages.entry import Entry
 from lungfish.messages.job import Shared
 from lungfish.messages.runner import (
+    Cause,
     Command,
     Drop,
     DropShared,
@@ -36,7 +37,6 @@ from lungfish.messages.runner import (
     Start,
     Sync,
 )
-from lungfish.tokens import pack
 
 log = structlog.get_logger()
 
@@ -52,14 +52,14 @@ class Engine:
         self._node = node
         self._tier = RamTier(loaded.layout, loaded.setup)
         self._constrainers = Constrainers(loaded.spec, loaded.gauge.settings.home)
+        self._vision = Vision(loaded)
         self._shared: frozenset[Shared] = frozenset()
 
     def connect(self, to_scheduler: Callable[[Report], None]) -> None:
         loaded = self._loaded
         self._to_scheduler = to_scheduler
         parked = (
-            Parked(attempt=attempt, tokens=pack(sequence.tokens[: sequence.state.computed]))
-            for attempt, sequence in self.loop.sequences.items()
+            Parked(attempt=attempt, tokens=sequence.keyed_tokens()) for attempt, sequence in self.loop.sequences.items()
         )
         hello = Hello(
             model=loaded.spec.name,
@@ -118,6 +118,8 @@ class Engine:
             case DropShared(names=names):
                 if "tables" in names:
                     self._constrainers.drop_tables()
+                if "tower" in names:
+                    self._vision.drop()
                 self._loaded.gauge.release()
                 self._expect(self._shared - names)
             case Save(entry=entry, attempt=attempt):
@@ -145,7 +147,9 @@ class Engine:
         self._loaded.gauge.expect(self._loaded.footprint.shared(shared & {"tables"}))
 
     def _start(self, start: Start) -> None:
-        self._expect(self._shared | start.job.shared())
+        # The scheduler leaves out the files of the images that it expects to be restored.
+        restored = max((image.end for image in start.job.images if not image.file), default=0)
+        self._expect(self._shared | start.job.shared(restored))
         try:
             state = self._restore(start)
         except Exception as error:
@@ -154,8 +158,12 @@ class Engine:
                 raise
             self._refuse(start, error)
             return
+        if state.computed < restored:
+            message = "The cached state of this request's images could not be restored. Send it again."
+            self._report(Faulted(attempts=(start.attempt,), cause="miss", message=message))
+            return
         try:
-            sequence = Sequence(start, state, self._constrainers, self._loaded.vocabulary)
+            sequence = Sequence(start, state, self._constrainers, self._vision, self._loaded.vocabulary)
         except Exception as error:
             self._refuse(start, error)
         else:
@@ -165,7 +173,7 @@ class Engine:
 
     def _refuse(self, start: Start, error: Exception) -> None:
         log.warning("a sequence could not start", request=start.job.id, exc_info=error)
-        cause: Literal["memory", "exception"] = "memory" if is_out_of_memory(error) else "exception"
+        cause: Cause = "memory" if is_out_of_memory(error) else "exception"
         self._report(Faulted(attempts=(start.attempt,), cause=cause, message=str(error)))
 
     def _restore(self, start: Start) -> State:

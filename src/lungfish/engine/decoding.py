@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from lungfish.engine.arrays import to_host
 from lungfish.engine.backends import Backend
-from lungfish.engine.forward.batch import Batch, Row
+from lungfish.engine.forward.batch import Batch
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.sampling import Scores
 from lungfish.engine.sequence import Sequence
@@ -55,7 +55,7 @@ def launch(loaded: LoadedModel, batch: list[Sequence], width: int, after: Flight
     for sequence in batch:
         sequence.reserve()
     inputs = after.tokens if after else mx.array([[it.sequence.tokens[-1], *it.draft] for it in parts], mx.uint32)
-    rows = [Row(sequence.state, width, drafted=width > 1) for sequence in batch]
+    rows = [sequence.row(width, drafted=width > 1) for sequence in batch]
     with loaded.gauge.decode(loaded.model, loaded.footprint, len(batch), max(part.start for part in parts), width):
         output = loaded.forward(Batch(inputs.flatten(), rows))
     assert output.logits is not None

@@ -1,7 +1,7 @@
 """From a folder of weights to a model that is tuned, checked and measured."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ from lungfish.engine.measure import Gauge
 from lungfish.engine.sampling import warm_up
 from lungfish.engine.state import Layout, setup_of
 from lungfish.errors import StartupError
+from lungfish.images.footprint import tower_footprint
+from lungfish.images.sight import Sight, sight_of
 from lungfish.memory.geometry import context_limit, logits_at_start
 from lungfish.messages.control import Share
 from lungfish.messages.footprint import Footprint
@@ -55,6 +57,7 @@ class LoadedModel:
     dtype: mx.Dtype
     context_limit: int
     shard: Shard | None
+    sight: Sight | None = None
     ranks: RankGroup = field(default_factory=RankGroup)
 
 
@@ -108,7 +111,13 @@ def examine(
     )
     forward.separate()
     log.info("model loaded", model=spec.name, device=backend.device, path=backend.compute_path, steps=forward.steps)
-    return LoadedModel(spec, model, backend, gauge, layout, setup, forward, footprint, vocabulary, dtype, limit, shard)
+    loaded = LoadedModel(
+        spec, model, backend, gauge, layout, setup, forward, footprint, vocabulary, dtype, limit, shard
+    )
+    if not isinstance(sight := sight_of(spec.path), Sight):
+        return loaded
+    footprint = footprint.model_copy(update={"tower": tower_footprint(sight, gauge.device)})
+    return replace(loaded, sight=sight, footprint=footprint)
 
 
 def choose_forward(
@@ -182,7 +191,9 @@ def open_model(spec: ModelSpec) -> tuple[nn.Module, dict[str, Any]]:
     try:
         if "model_file" in utils.load_config(spec.path) and not spec.trust_remote_code:
             raise StartupError(f"{spec.name} brings Python code of its own. If you trust it, add --trust-remote-code.")
-        model, config = utils.load_model(spec.path, lazy=True, trust_remote_code=spec.trust_remote_code)
+        model, config = utils.load_model(
+            spec.path, lazy=True, get_model_classes=patches.model_classes, trust_remote_code=spec.trust_remote_code
+        )
     except StartupError:
         raise
     except Exception as error:

@@ -7,7 +7,6 @@ of a split model rely on that.
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
 
 import mlx.core as mx
 import structlog
@@ -20,8 +19,9 @@ from lungfish.engine.reporting import Reporter
 from lungfish.engine.sequence import Sequence
 from lungfish.engine.speculation import WIDTHS, Payoff
 from lungfish.engine.state import State
+from lungfish.engine.vision.vision import TowerError
 from lungfish.memory.chunks import MIN_CHUNK
-from lungfish.messages.runner import Advance, Chunk, Faulted, Halted, Plan, Stepped
+from lungfish.messages.runner import Advance, Cause, Chunk, Faulted, Halted, Plan, Stepped
 
 log = structlog.get_logger()
 
@@ -48,7 +48,7 @@ class Loop:
     @property
     def step_tokens(self) -> int:
         """The most tokens that the next step may compute."""
-        return len(self._planned) + max((min(it.prefill_room, it.lease.chunk) for it in self._planned), default=0)
+        return len(self._planned) + max((self._most_tokens(it, it.lease.chunk) for it in self._planned), default=0)
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.attempt] = sequence
@@ -152,9 +152,12 @@ class Loop:
         """Spends one chunk's worth of tokens. Short prompts share it, so that they start to decode together."""
         if any(sequence.prefill_room for sequence in self._planned):
             self.land()  # A chunk is measured on an idle device, and tokens should not wait for it.
+        if viewer := next((sequence for sequence in self._planned if sequence.awaits_tower), None):
+            with self._guard([viewer]):
+                viewer.images.view(viewer.state.computed)
         spent = 0
         while pieces := self._pieces(spent):
-            for group in [pieces] if self._loaded.forward.ragged else [[piece] for piece in pieces]:
+            for group in self._groups(pieces):
                 with self._guard([sequence for sequence, _ in group]):
                     self._compute(group)
             spent += sum(size for _, size in pieces)
@@ -163,20 +166,32 @@ class Loop:
         """Each prompt's next tokens, up to its next snapshot. Only the step's first piece may be cut to fit."""
         pieces = []
         for sequence in self._planned:
-            if (wanted := sequence.prefill_room) and (left := sequence.lease.chunk - spent) > 0:
+            left = sequence.lease.chunk - spent
+            if (wanted := sequence.prefill_room) and left > 0 and not sequence.awaits_tower:
                 if spent and wanted > left:
                     break
-                pieces.append((sequence, min(wanted, left)))
-                spent += min(wanted, left)
+                pieces.append((sequence, size := self._most_tokens(sequence, left)))
+                spent += size
         return pieces
+
+    @staticmethod
+    def _most_tokens(sequence: Sequence, chunk: int) -> int:
+        """The ledger holds the room for an image that cannot be cut, whatever the chunk."""
+        room = sequence.prefill_room
+        return room if sequence.images.whole(sequence.state.computed) else min(room, chunk)
+
+    def _groups(self, pieces: list[tuple[Sequence, int]]) -> list[list[tuple[Sequence, int]]]:
+        """Those that share a pass over the weights. An image's piece is made of embeddings, so it goes alone."""
+        ragged = self._loaded.forward.ragged
+        shared = [(it, size) for it, size in pieces if ragged and not it.images.inside(it.state.computed)]
+        return [*filter(None, [shared]), *([piece] for piece in pieces if piece not in shared)]
 
     def _compute(self, pieces: list[tuple[Sequence, int]]) -> None:
         loaded = self._loaded
         for sequence, _ in pieces:
             sequence.reserve()
         started = time.perf_counter()
-        tokens = [(it.state, it.tokens[it.state.computed : it.state.computed + size].tolist()) for it, size in pieces]
-        batch = Batch.of(tokens, wants_logits=False)
+        batch = _batch_of(pieces)
         size, context = len(batch.inputs), max(row.state.computed + row.length for row in batch.rows)
         states = [row.state for row in batch.rows]
         with loaded.gauge.chunk(loaded.model, states, loaded.footprint.prefill(size, context, len(pieces))) as cost:
@@ -202,12 +217,14 @@ class Loop:
                 raise  # The other ranks are still in the step.
             if is_out_of_memory(error):
                 self._fault(sequences, "memory", error)
+            elif isinstance(error, TowerError):
+                self._fault(sequences, "tower", error)
             elif isinstance(error, RuntimeError) or len(sequences) > 1:
                 raise
             else:
                 self._fault(sequences, "exception", error)
 
-    def _fault(self, sequences: list[Sequence], cause: Literal["memory", "exception"], error: Exception) -> None:
+    def _fault(self, sequences: list[Sequence], cause: Cause, error: Exception) -> None:
         attempts = []
         for sequence in sequences:
             if state := self.remove(sequence.attempt):
@@ -217,3 +234,11 @@ class Loop:
         self._loaded.gauge.release()
         if attempts:
             self._reporter.send(Faulted(attempts=tuple(attempts), cause=cause, message=str(error)))
+
+
+def _batch_of(pieces: list[tuple[Sequence, int]]) -> Batch:
+    first, size = pieces[0]
+    if first.images.inside(first.state.computed):
+        return first.images.batch(first.state, size)
+    ids = [token for it, size in pieces for token in it.tokens[it.state.computed : it.state.computed + size]]
+    return Batch(mx.array(ids, mx.uint32), [it.row(size, wants_logits=False) for it, size in pieces])

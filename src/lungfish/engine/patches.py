@@ -4,6 +4,7 @@ When either is upgraded, this is the file to check. No patch depends on another,
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import mlx.core as mx
 from mlx import nn
 from mlx.nn.layers import activations
 from mlx_lm import utils
-from mlx_lm.models import base, gated_delta
+from mlx_lm.models import base, gated_delta, llama
 
 Attend = Callable[..., mx.array]
 DeltaRule = Callable[..., tuple[mx.array, mx.array]]
@@ -43,8 +44,28 @@ def _replaced(owner: Any, **replacements: Any) -> Iterator[None]:
 
 def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
     """A model's class and that of its arguments. mlx-lm's public way to them needs the weights."""
+    if config.get("model_type") in ("idefics3", "smolvlm"):
+        return _mixed(_SmolVlmText, llama.Model, llama.Model), _SmolVlmText
     classes: tuple[Any, Any] = utils._get_classes(config)
     return classes
+
+
+class _SmolVlmText:
+    """mlx-lm does not know SmolVLM, whose language model is a Llama under other names."""
+
+    @staticmethod
+    def from_dict(config: dict[str, Any]) -> Any:
+        # transformers leaves out of the file what has its default value.
+        defaults = {"num_attention_heads": 32, "num_hidden_layers": 32, "tie_word_embeddings": False}
+        return llama.ModelArgs.from_dict(defaults | config["text_config"])
+
+    def sanitize(self, weights: dict[str, mx.array]) -> Any:
+        """The original has the language model's tensors under one name, and mlx-vlm's conversions under another."""
+        text = {}
+        for name, array in weights.items():
+            if found := re.fullmatch(r"(?:model\.text_model\.|language_model\.|(?=lm_head))(.+)", name):
+                text[found[1] if found[1].startswith("lm_head") else f"model.{found[1]}"] = array
+        return super().sanitize(text)  # type: ignore[misc]
 
 
 def decoded_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -218,6 +239,49 @@ def periods_of(rope: nn.Module) -> mx.array:
     """The inverse of a scaled RoPE's frequencies, which has no public name."""
     periods: mx.array = rope._freqs
     return periods
+
+
+# Images. mlx-lm's models take embeddings in place of ids, but make their own positions and masks.
+
+
+@contextmanager
+def around_rope(model: nn.Module, hook: Callable[..., mx.array]) -> Iterator[None]:
+    """Meanwhile a call to a layer's RoPE returns `hook(the RoPE, its input, offset)`."""
+    with ExitStack() as stack:
+        for attention in (layer.self_attn for layer in model.layers if "self_attn" in layer):
+            stack.enter_context(_replaced(attention, rope=partial(hook, attention.rope)))
+        yield
+
+
+@contextmanager
+def seeing_ahead(model: nn.Module) -> Iterator[None]:
+    """Meanwhile a chunk's tokens also see the later ones, in Gemma 4's layers with a window."""
+    trunk = model.language_model.model
+    causal_masks = trunk._make_masks
+
+    def opened(mask: mx.array | str | None, queries: int) -> mx.array | None:
+        if not isinstance(mask, mx.array):
+            return None
+        keys = mask.shape[-1]
+        return mask | (mx.arange(keys) > mx.arange(keys - queries, keys)[:, None])
+
+    def masks(stream: mx.array, caches: list[Any]) -> list[Any]:
+        layers = zip(causal_masks(stream, caches), trunk.layers, strict=True)
+        return [opened(mask, stream.shape[1]) if layer.self_attn.is_sliding else mask for mask, layer in layers]
+
+    with _replaced(trunk, _make_masks=masks):
+        yield
+
+
+def look_up_patch_positions(embedder: nn.Module) -> None:
+    """mlx-vlm multiplies Gemma 4's two tables of 10,240 positions by one-hot rows, which take 400 MB."""
+
+    def looked_up(positions: mx.array, _padding: mx.array) -> mx.array:
+        columns, rows = embedder.position_embedding_table
+        embedded: mx.array = columns[positions[..., 0]] + rows[positions[..., 1]]
+        return embedded
+
+    embedder._position_embeddings = looked_up
 
 
 # Sliding windows. mlx-lm's class is a ring buffer with a private cursor, and cannot be trimmed once it has wrapped.

@@ -3,17 +3,20 @@
 from array import array
 
 from lungfish.engine.constraints import Constrainers
+from lungfish.engine.forward.batch import Row
 from lungfish.engine.sampling import Adjuster
 from lungfish.engine.speculation import Drafter
 from lungfish.engine.state import State
+from lungfish.engine.vision.prompt import PromptImages
+from lungfish.engine.vision.vision import Vision
 from lungfish.messages.runner import Lease, Start
-from lungfish.tokens import count
+from lungfish.tokens import TOKEN_BYTES, count
 
 
 class Sequence:
     """`state.computed` catches up with `tokens`. The step that computes the last of them draws the next."""
 
-    def __init__(self, start: Start, state: State, constrainers: Constrainers, vocabulary: int) -> None:
+    def __init__(self, start: Start, state: State, constrainers: Constrainers, vision: Vision, vocabulary: int) -> None:
         self.attempt = start.attempt
         self.job = job = start.job
         self.state = state
@@ -26,6 +29,7 @@ class Sequence:
         self.constrainer = constrainers.start(job, reply)
         self.adjuster = Adjuster(job.sampling, prompt, reply, vocabulary)
         self.drafter = Drafter(job.prompt + start.reply)
+        self.images = PromptImages(job.images, vision)
         self.lease = Lease(attempt=start.attempt, until=0, chunk=0)
         self.halted = False
 
@@ -37,7 +41,11 @@ class Sequence:
     def prefill_room(self) -> int:
         """The last known token is left to a decode step, so that a chunk never needs the vocabulary head."""
         limit = min(len(self.tokens) - 1, self.lease.until, self._next_snapshot())
-        return 0 if self.halted else max(0, limit - self.state.computed)
+        return 0 if self.halted else self.images.room(self.state.computed, limit)
+
+    @property
+    def awaits_tower(self) -> bool:
+        return self.images.waiting(self.state.computed) and self.prefill_room > 0
 
     @property
     def decode_room(self) -> int:
@@ -57,6 +65,16 @@ class Sequence:
 
     def halt(self) -> None:
         self.halted = True
+        self.images.free()
+
+    def row(self, length: int, wants_logits: bool = True, drafted: bool = False) -> Row:
+        """Its next tokens, which are text."""
+        return Row(self.state, length, wants_logits, drafted, self.images.shift(self.state.computed))
+
+    def keyed_tokens(self) -> bytes:
+        """The computed ones, as the cache's keys hash them."""
+        keyed = self.job.keyed_prompt() + self.tokens[self.prompt_length :].tobytes()
+        return keyed[: self.state.computed * TOKEN_BYTES]
 
     def reserve(self) -> None:
         self.state.reserve(max(self.lease.reserved, self.lease.until))

@@ -5,7 +5,7 @@ So a prompt is counted, or refused, before anything is decoded. The tests hold t
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -13,8 +13,10 @@ from lungfish.message import Json
 
 # Qwen's own limit is four times this, where one image's attention in the tower would take minutes.
 MOST_TOKENS = 4096
+LARGEST_PASSED_ON = 2048 * 2048  # Pixels. Admission shrinks a larger image, so that no runner has to decode it.
+_LONGEST_RATIO = 200  # Of the sides that Qwen's processor takes.
 
-Spell = Callable[[int], str]
+Spellings = Mapping[int, str]
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,19 @@ class Family(ABC):
         self.config = config
         self.processor = processor  # The image processor's settings.
         self.pad = int(config["image_token_id"])
+        self.marks: tuple[int, ...] = (self.pad,)  # The tokens that it writes by their ids.
         self.patch = int(config["vision_config"]["patch_size"])
 
     @abstractmethod
     def framing(self, width: int, height: int) -> Framing: ...
 
     @abstractmethod
-    def text(self, framing: Framing, spell: Spell) -> str:
+    def text(self, framing: Framing, spellings: Spellings) -> str:
         """What stands for the image in a prompt, with one `pad` token for each run."""
 
-    def placeholder(self, spell: Spell) -> str:
+    def placeholder(self, spellings: Spellings) -> str:
         """What the chat template writes for an image."""
-        return spell(self.pad)
+        return spellings[self.pad]
 
 
 class Qwen(Family):
@@ -64,7 +67,7 @@ class Qwen(Family):
 
     def __init__(self, config: Json, processor: Json) -> None:
         super().__init__(config, processor)
-        self._marks = config["vision_start_token_id"], self.pad, config["vision_end_token_id"]
+        self.marks = config["vision_start_token_id"], self.pad, config["vision_end_token_id"]
         self._merged = int(config["vision_config"]["spatial_merge_size"])
         self._side = self.patch * self._merged
         bounds = processor.get("size") or {}
@@ -81,14 +84,15 @@ class Qwen(Family):
             growth = math.sqrt(self._least / (width * height))
             columns, rows = (math.ceil(it * growth / side) for it in (width, height))
         columns, rows = _within(columns, rows, MOST_TOKENS)
+        columns, rows = min(columns, _LONGEST_RATIO * rows), min(rows, _LONGEST_RATIO * columns)
         tokens = columns * rows
         return Framing((columns * side, rows * side), tokens, tokens * self._merged**2, grid=(rows, columns))
 
-    def text(self, framing: Framing, spell: Spell) -> str:
-        return self.placeholder(spell)
+    def text(self, framing: Framing, spellings: Spellings) -> str:
+        return self.placeholder(spellings)
 
-    def placeholder(self, spell: Spell) -> str:
-        return "".join(map(spell, self._marks))
+    def placeholder(self, spellings: Spellings) -> str:
+        return "".join(spellings[token] for token in self.marks)
 
 
 class Gemma(Family):
@@ -100,7 +104,7 @@ class Gemma(Family):
     def __init__(self, config: Json, processor: Json) -> None:
         super().__init__(config, processor)
         self.whole = config["text_config"].get("use_bidirectional_attention") == "vision"
-        self._marks = config["boi_token_id"], self.pad, config["eoi_token_id"]
+        self.marks = config["boi_token_id"], self.pad, config["eoi_token_id"]
         self._pooled = int(config["vision_config"].get("pooling_kernel_size", 3))
         self._tokens = int(processor.get("max_soft_tokens", 280))
 
@@ -111,8 +115,8 @@ class Gemma(Family):
         columns, rows = _within(columns, rows, self._tokens)
         return Framing((columns * side, rows * side), columns * rows, columns * rows * self._pooled**2)
 
-    def text(self, framing: Framing, spell: Spell) -> str:
-        return "".join(map(spell, self._marks))
+    def text(self, framing: Framing, spellings: Spellings) -> str:
+        return "".join(spellings[token] for token in self.marks)
 
 
 class Idefics(Family):
@@ -136,8 +140,8 @@ class Idefics(Family):
         split = self.processor.get("do_image_splitting", True) and rows * columns > 1
         return Framing((width, height), self._run, self._patches, tiles=(rows, columns) if split else (0, 0))
 
-    def text(self, framing: Framing, spell: Spell) -> str:
-        border, pad = "<fake_token_around_image>", spell(self.pad)
+    def text(self, framing: Framing, spellings: Spellings) -> str:
+        border, pad = "<fake_token_around_image>", spellings[self.pad]
         rows, columns = (range(1, count + 1) for count in framing.tiles)
         details = "\n".join("".join(f"{border}<row_{row}_col_{at}>{pad}" for at in columns) for row in rows)
         return "\n\n".join(filter(None, [details, f"{border}<global-img>{pad}{border}"]))

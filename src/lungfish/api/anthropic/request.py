@@ -27,17 +27,18 @@ from lungfish.api.body import (
     default_type,
 )
 from lungfish.api.errors import invalid
+from lungfish.api.images import ImageBlock
 from lungfish.front.stream import GenerationRequest, Stream
 from lungfish.message import Json
 from lungfish.messages.conversation import (
     AssistantTurn,
+    Attachment,
     Conversation,
     NamedTool,
     SystemTurn,
     Tool,
     ToolCall,
     ToolChoice,
-    ToolTurn,
     Turn,
 )
 
@@ -63,7 +64,7 @@ class ToolReference(JsonObject):
     tool_name: str
 
 
-_ResultBlock = Annotated[TextPart | Document | ToolReference | Other, BY_TYPE]
+_ResultBlock = Annotated[TextPart | ImageBlock | Document | ToolReference | Other, BY_TYPE]
 
 
 class ToolResult(JsonObject):
@@ -111,7 +112,9 @@ class ToolAddition(JsonObject):
     tool: AddedTool
 
 
-_AnyBlock = TextPart | Document | ToolReference | ToolAddition | ToolResult | ToolUse | ThinkingBlock | Other
+_AnyBlock = (
+    TextPart | ImageBlock | Document | ToolReference | ToolAddition | ToolResult | ToolUse | ThinkingBlock | Other
+)
 
 
 class MessageParam(JsonObject):
@@ -214,6 +217,8 @@ def _assistant_turn(message: MessageParam, path: str) -> AssistantTurn:
         match block:
             case TextPart():
                 texts.append(block.text)
+            case ImageBlock():
+                texts.append(turns.answer_text([block.attachment(path)]))
             case ThinkingBlock():
                 thoughts.append(block.thinking)
             case ToolUse():
@@ -226,43 +231,40 @@ def _assistant_turn(message: MessageParam, path: str) -> AssistantTurn:
 
 def _other_turns(message: MessageParam, path: str, announcer: _Announcer) -> Iterator[Turn]:
     """Results come first, since templates want them right after their calls."""
-    texts, results = [], 0
+    content, results = [], 0
     for index, block in enumerate(message.content):
+        field = f"{path}.{index}"
         if isinstance(block, ToolResult):
-            text = turns.paragraphs(_result_text(item, announcer) for item in block.content)
-            yield ToolTurn(call_id=block.tool_use_id, text=text, is_error=block.is_error)
+            items = (_piece(item, f"{field}.content.{at}", announcer) for at, item in enumerate(block.content))
+            yield turns.tool_turn(block.tool_use_id, items, block.is_error)
             results += 1
-        elif (shown := _text(block, announcer)) is not None:
-            texts.append(shown)
+        elif isinstance(block, ToolUse | ThinkingBlock) or _is_skipped(block):
+            _skip(block, field, message.role)
         else:
-            _skip(block, f"{path}.{index}", message.role)
-    if any(texts) or not results:
-        yield turns.text_turn(message.role, turns.paragraphs(texts))
+            content.append(_piece(block, field, announcer))
+    if any(content) or not results:
+        yield turns.message_turn(message.role, content)
 
 
-def _text(block: _AnyBlock, announcer: _Announcer) -> str | None:
+def _piece(block: _AnyBlock, field: str, announcer: _Announcer) -> turns.Piece:
     match block:
-        case TextPart():
-            return block.text
+        case TextPart() | ImageBlock() | Other():
+            return turns.piece(block, field)
         case Document(source=DocumentSource(type="text", data=data)):
             return turns.paragraphs([block.title, data])
         case ToolReference(tool_name=name) | ToolAddition(tool=AddedTool(definition=ToolParam(name=name))):
             return announcer.refer(name)
         case ToolAddition(tool=AddedTool(name=name)):
             return announcer.refer(name) if name else ""
-    return None
+    return Attachment(field=field, kind=block.type)
 
 
-def _result_text(block: _AnyBlock, announcer: _Announcer) -> str:
-    text = _text(block, announcer)
-    return turns.left_out(block.kind if isinstance(block, Other) else block.type) if text is None else text
+def _is_skipped(block: _AnyBlock) -> bool:
+    return isinstance(block, Other) and bool(_SKIPPED.fullmatch(block.kind))
 
 
 def _skip(block: _AnyBlock, path: str, role: str) -> None:
     """Passes over a block that a model can do without, and refuses any other."""
-    match block:
-        case Other(kind=kind) if _SKIPPED.fullmatch(kind):
-            return
-        case Other(kind=kind) | Document(type=kind):
-            raise turns.text_only(path, kind)
-    raise invalid(path, f"a {block.type} block cannot be in a message whose role is {role}.")
+    if not _is_skipped(block):
+        kind = block.kind if isinstance(block, Other) else block.type
+        raise invalid(path, f"a block of type {kind!r} cannot be in a message whose role is {role}.")

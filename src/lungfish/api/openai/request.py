@@ -27,6 +27,7 @@ from lungfish.api.body import (
     unsupported,
 )
 from lungfish.api.errors import invalid
+from lungfish.api.images import ImagePart
 from lungfish.api.openai.writer import ChatWriter, CompletionWriter
 from lungfish.front.stream import GenerationRequest, Stream
 from lungfish.message import Json
@@ -52,7 +53,7 @@ class RefusalPart(JsonObject):
     text: str = Field(alias="refusal")
 
 
-_Content = Annotated[Items[Annotated[TextPart | RefusalPart | Other, BY_TYPE]], AS_TEXT]
+_Content = Annotated[Items[Annotated[TextPart | RefusalPart | ImagePart | Other, BY_TYPE]], AS_TEXT]
 
 
 class CalledFunction(JsonObject):
@@ -210,12 +211,12 @@ class ChatBody(_ChoiceBody):
 
 
 def _turn(message: _Message, path: str) -> Turn:
+    content = turns.pieces(message.content, path)
     if isinstance(message, ToolMessage):
-        return turns.tool_turn(message.tool_call_id, message.content)
-    text = turns.message_text(message.role, message.content, path)
+        return turns.tool_turn(message.tool_call_id, content)
     if isinstance(message, PlainMessage):
-        return turns.text_turn(message.role, text)
-    calls = tuple(each.call() for each in message.tool_calls)
+        return turns.message_turn(message.role, content)
+    text, calls = turns.answer_text(content), tuple(each.call() for each in message.tool_calls)
     return AssistantTurn(text=text, thinking=message.reasoning_content or message.reasoning, calls=calls)
 
 

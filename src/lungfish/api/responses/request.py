@@ -27,6 +27,7 @@ from lungfish.api.body import (
     unsupported,
 )
 from lungfish.api.errors import invalid
+from lungfish.api.images import ImagePart
 from lungfish.api.openai.request import AS_MODE, AUTO, ChoiceMode, PlainFormat, RefusalPart
 from lungfish.api.responses.tools import AnyTool, Origin, as_function, custom_arguments, flatten
 from lungfish.api.responses.writer import ECHOED_SAMPLING, Echo, ResponseWriter, unseal
@@ -64,9 +65,9 @@ class ItemText(JsonObject):
 
 
 _Part = Annotated[
-    ItemText | RefusalPart | Other,
+    ItemText | RefusalPart | ImagePart | Other,
     Field(discriminator="type"),
-    other_types("input_text", "output_text", "text", "refusal"),
+    other_types("input_text", "output_text", "text", "refusal", "input_image", "image_url"),
 ]
 _Content = Annotated[Items[_Part], AS_TEXT]
 
@@ -241,7 +242,7 @@ def is_reply(item: _AnyItem) -> bool:
 def _item_turns(item: _AnyItem, path: str) -> Iterator[Turn]:
     match item:
         case MessageItem():
-            yield turns.text_turn(item.role, turns.message_text(item.role, item.content, f"{path}.content"))
+            yield turns.message_turn(item.role, turns.pieces(item.content, f"{path}.content"))
         case ReasoningItem():
             shown = turns.paragraphs(part.text for part in item.content or item.summary)
             if thought := unseal(item.encrypted_content) or shown:
@@ -251,7 +252,7 @@ def _item_turns(item: _AnyItem, path: str) -> Iterator[Turn]:
             name = Origin(item.name, item.namespace).flat_name
             yield AssistantTurn(calls=(ToolCall(id=item.call_id, name=name, arguments=arguments),))
         case CallOutputItem():
-            yield turns.tool_turn(item.call_id, item.output)
+            yield turns.tool_turn(item.call_id, turns.pieces(item.output, f"{path}.output"))
         case Other(kind="item_reference"):
             raise invalid(path, _STATELESS)
         case Other(kind=kind) if not kind.endswith(_SKIPPED_ENDINGS):

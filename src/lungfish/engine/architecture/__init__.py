@@ -10,6 +10,7 @@ from importlib import import_module
 
 from mlx import nn
 
+from lungfish.engine import patches
 from lungfish.engine.architecture.layers import Decoder
 from lungfish.engine.errors import UnsupportedError
 
@@ -22,7 +23,7 @@ READERS: dict[str, Callable[[nn.Module], Decoder]] = {
 
 def describe(model: nn.Module) -> Decoder:
     """Raises UnsupportedError, with the reason."""
-    family = type(model).__module__.removeprefix("mlx_lm.models.")
+    family = patches.class_of(model).__module__.removeprefix("mlx_lm.models.")
     if family not in READERS:
         raise UnsupportedError(f"the {family} architecture has no reader")
     return READERS[family](model)

@@ -84,12 +84,18 @@ class Norm:
         return cls(norm.weight, norm.eps)
 
 
+def axes_of(pairs: int, sections: tuple[int, int]) -> list[int]:
+    """The position that turns each pair: 0 is time, and an image's rows and columns take turns with it at first."""
+    return [pair % 3 if pair < 3 * (pairs, *sections)[pair % 3] else 0 for pair in range(pairs)]
+
+
 @dataclass(frozen=True, eq=False)
 class Rotary:
     """Rotates the first `size` features of a head. Feature i pairs with i + size / 2."""
 
     frequencies: mx.array  # For each pair, in radians a position.
     gain: float = 1.0
+    sections: tuple[int, int] = (0, 0)  # How many pairs follow an image's rows, and its columns.
 
     @classmethod
     def of(cls, rope: nn.Module) -> Self:

@@ -1,5 +1,7 @@
 """Qwen3.5 and later, dense or with experts: gated delta layers, with gated attention in every few."""
 
+from dataclasses import replace
+
 from mlx import nn
 
 from lungfish.engine.architecture import llama, qwen3_moe
@@ -9,14 +11,22 @@ FAMILIES = ("qwen3_5", "qwen3_5_moe")
 
 
 def read(model: nn.Module) -> Decoder:
-    layers = [llama.layer(block, _mixer(block), qwen3_moe.feed_forward(block.mlp)) for block in model.layers]
+    sections = sections_of(model)
+    layers = [llama.layer(block, _mixer(block, sections), qwen3_moe.feed_forward(block.mlp)) for block in model.layers]
     return llama.decoder(model.language_model, layers)
 
 
-def _mixer(block: nn.Module) -> Attention | GatedDelta:
+def sections_of(model: nn.Module) -> tuple[int, int]:
+    """As in `Rotary`. mlx-lm reads text alone, for which all three positions are the same."""
+    _, rows, columns = (model.language_model.args.rope_parameters or {}).get("mrope_section", (11, 11, 10))
+    return rows, columns
+
+
+def _mixer(block: nn.Module, sections: tuple[int, int]) -> Attention | GatedDelta:
     if not block.is_linear:
         module = block.self_attn
-        return llama.attention(module, module.num_attention_heads, module.num_key_value_heads, gated=True)
+        attention = llama.attention(module, module.num_attention_heads, module.num_key_value_heads, gated=True)
+        return replace(attention, rotary=replace(attention.rotary, sections=sections))
     module = block.linear_attn
     return GatedDelta(
         qkv=Linear.of(module.in_proj_qkv),

@@ -25,6 +25,9 @@ class Row:
     length: int
     wants_logits: bool = True  # For each of them.
     drafted: bool = False  # Whether only the first few may be committed.
+    shift: int = 0  # From a token's index to its position, which images before it may have moved.
+    grid: NDArray[np.int32] | None = None  # For an image's tokens instead: their positions in time, rows and columns.
+    mutual: bool = False  # Whether its tokens also see the later ones, in layers with a window.
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,11 @@ class Forward(ABC):
 
 
 def positions_of(rows: Sequence[Row]) -> NDArray[np.int32]:
-    """Each token's position for RoPE. Kernels take it separately from the token's place in the KV."""
-    return np.concatenate(
-        [np.arange(row.state.computed, row.state.computed + row.length, dtype=np.int32) for row in rows]
-    )
+    """Each token's three positions for RoPE. Kernels take them separately from the token's place in the KV."""
+    positions = np.empty((sum(row.length for row in rows), 3), np.int32)
+    for row, end in zip(rows, accumulate(row.length for row in rows), strict=True):
+        start = row.state.computed + row.shift
+        positions[end - row.length : end] = (
+            np.arange(start, start + row.length)[:, None] if row.grid is None else row.grid
+        )
+    return positions

@@ -16,7 +16,7 @@ from mlx_lm.models.cache import ArraysCache, CacheList
 
 from lungfish.engine import patches
 from lungfish.engine.forward.batch import Batch, Output, Tap
-from lungfish.engine.forward.plain import PlainForward
+from lungfish.engine.forward.plain import PlainForward, with_images
 
 _NO_KEYS = mx.array(0)
 
@@ -47,7 +47,8 @@ class BatchedForward(PlainForward):
                     self._stacks[id(states[0].cache)] = _RecurrentRows([state.cache for state in states])
         offsets = cache(mx.array)  # Most layers ask for the same ones.
         layers = [self._stand_in(rows, offsets) for rows in zip(*caches, strict=True)]
-        logits = self._call(mx.unflatten(batch.inputs, 0, (len(caches), length)), layers, tap)
+        with with_images(self._model, batch.rows):
+            logits = self._call(mx.unflatten(batch.inputs, 0, (len(caches), length)), layers, tap)
         for stack in self._stacks.values():
             stack.hand_out()
         return Output(logits, None, [array for row in batch.rows for array in row.state.side_arrays()])

@@ -1,7 +1,7 @@
 """mlx-lm's model, called for each sequence. It serves any model, and is the reference for the faster ways."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import count
 from typing import Any
@@ -10,8 +10,10 @@ import mlx.core as mx
 from mlx import nn
 
 from lungfish.engine import patches
+from lungfish.engine.architecture.qwen3_5 import sections_of
 from lungfish.engine.arrays import joined
-from lungfish.engine.forward.batch import Batch, Forward, Output, Tap
+from lungfish.engine.forward.batch import Batch, Forward, Output, Row, Tap
+from lungfish.engine.forward.rotation import on_grid
 from lungfish.messages.status import Steps
 
 
@@ -24,7 +26,8 @@ class PlainForward(Forward):
     def compute(self, batch: Batch, tap: Tap | None) -> Output:
         logits, state = [], []
         for row, span in batch.spans():
-            own = self._call(batch.inputs[span][None], row.state.caches(), tap, span.start)
+            with with_images(self._model, [row]):
+                own = self._call(batch.inputs[span][None], row.state.caches(), tap, span.start)
             # Without logits, evaluating the state spares the vocabulary head.
             state += row.state.side_arrays() if row.wants_logits else row.state.arrays()
             if row.wants_logits:
@@ -47,5 +50,23 @@ class PlainForward(Forward):
             if inputs.ndim == 2:
                 logits: mx.array = self._model(inputs, cache=caches)
             else:
-                logits = self._model(None, cache=caches, input_embeddings=inputs)
+                logits = self._model(no_ids(inputs), cache=caches, input_embeddings=inputs)
         return logits.flatten(0, 1)
+
+
+def no_ids(embeddings: mx.array) -> mx.array:
+    """Gemma 4 also looks up an input for each layer, which for an image is that of token 0."""
+    return mx.zeros(embeddings.shape[:2], mx.uint32)
+
+
+def with_images(model: nn.Module, rows: Sequence[Row]) -> AbstractContextManager[object]:
+    """Surrounds one call of the model for these rows. mlx-lm takes neither positions nor a mask."""
+    if rows[0].mutual:
+        return patches.seeing_ahead(model)
+    if rows[0].grid is not None:
+        grid, sections = mx.array(rows[0].grid), sections_of(model)
+        return patches.around_rope(model, lambda rope, x, offset: on_grid(rope, x, grid, rope.dims, sections))
+    if any(row.shift for row in rows):
+        shifts = mx.array([row.shift for row in rows])
+        return patches.around_rope(model, lambda rope, x, offset: rope(x, offset + shifts))
+    return nullcontext()

@@ -13,7 +13,7 @@ from lungfish.engine import patches
 from lungfish.engine.backends import Backend
 from lungfish.engine.distributed import RankGroup
 from lungfish.engine.forward.batch import Batch, Forward, Output, Tap
-from lungfish.engine.forward.plain import PlainForward
+from lungfish.engine.forward.plain import PlainForward, no_ids, with_images
 from lungfish.engine.loading import LoadedModel, examine, open_model
 from lungfish.engine.measure import Gauge
 from lungfish.engine.ranks.sharding import SplitError, split_model, trunk_of
@@ -50,15 +50,17 @@ class _RankForward(Forward):
 
     def __init__(self, model: nn.Module, forward: Forward) -> None:
         self.steps = forward.steps
-        self._trunk = trunk_of(model)
+        self._model, self._trunk = model, trunk_of(model)
         self._forward = forward
 
     def compute(self, batch: Batch, tap: Tap | None) -> Output:
         if batch.rows[0].wants_logits:
             output = self._forward.compute(batch, tap)
         else:
-            [row] = batch.rows
-            output = Output(None, self._trunk(batch.inputs[None], row.state.caches())[0], row.state.arrays())
+            [row], inputs = batch.rows, batch.inputs[None]
+            ids, options = (inputs, {}) if inputs.ndim == 2 else (no_ids(inputs), {"input_embeddings": inputs})
+            with with_images(self._model, batch.rows):
+                output = Output(None, self._trunk(ids, row.state.caches(), **options)[0], row.state.arrays())
         mx.eval(output.hidden if output.logits is None else output.logits)
         return output
 

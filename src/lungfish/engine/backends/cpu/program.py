@@ -69,6 +69,7 @@ class AttentionOp(Structure):
         ("heads", Heads),
         ("gain", c_float),
         *fields(c_int32, "layer pairs gated"),
+        ("sections", c_int32 * 2),
     )
 
 
@@ -120,7 +121,7 @@ class CpuOps:
         norms = map(self._norm, attention.head_norms) if attention.head_norms else (NormWeights(), NormWeights())
         heads = Heads(attention.heads, attention.kv_heads, size, attention.scale)
         rest = self._floats(rotary.frequencies), heads, rotary.gain, layer, rotary.size // 2, attention.gated
-        self._note("attention", AttentionOp(projected, queries, output, *norms, *rest))
+        self._note("attention", AttentionOp(projected, queries, output, *norms, *rest, rotary.sections))
         return output
 
     def gated_delta(self, projected: Buffer, delta: GatedDelta, layer: int) -> Buffer:

@@ -64,7 +64,7 @@ class StepTable:
 
     def __init__(self, arena: Arena, shape: StepShape, layers: int, experts: int) -> None:
         self._layer_bytes = shape.rows * ENTRY_BYTES
-        sizes = self._layer_bytes, layers * self._layer_bytes, 4 * shape.tokens, 4 * (1 + experts), 0
+        sizes = self._layer_bytes, layers * self._layer_bytes, 3 * 4 * shape.tokens, 4 * (1 + experts), 0
         # The counts are route.cu's, and start as zeros.
         self.rows, self._states, self.positions, self.counts, self._end = (Place(arena.take(size)) for size in sizes)
 
@@ -152,6 +152,8 @@ class CudaOps:
             EPSILON=norms[0].epsilon if norms else 0,
             ROTARY=rotary.size,
             GAIN=rotary.gain,
+            ROW_PAIRS=rotary.sections[0],
+            COLUMN_PAIRS=rotary.sections[1],
         )
         shape, table = self.shape, self.table
         tiles = ceil_div(shape.longest * attention.heads // attention.kv_heads, ATTENTION_TILE)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lungfish.engine.architecture.layers import Attention
 from lungfish.engine.arrays import joined
 from lungfish.engine.backends.mlx_ops.products import Projections, normed, product
+from lungfish.engine.forward.rotation import on_grid
 from lungfish.engine.state.kinds import LayerState
 from lungfish.engine.state.stack import Stack
 
@@ -46,10 +47,14 @@ class AttentionOps:
         mx.eval(self._periods, self._gains)
 
     def heads(self, x: mx.array, starts: mx.array) -> list[mx.array]:
-        """Queries, keys and values of shape (sequences, heads, length, size), and then any gate."""
+        """Queries, keys and values of shape (sequences, heads, length, size), and then any gate.
+
+        `starts` has each sequence's position. For a chunk of an image it is the row's `grid` instead.
+        """
         attention = self._attention
         counts = attention.heads, attention.kv_heads, attention.kv_heads
-        step = len(starts), len(x) // len(starts)
+        sequences = len(starts) if starts.ndim == 1 else 1
+        step = sequences, len(x) // sequences
         queries, keys, values = (it.reshape(*step, n, -1) for it, n in zip(self._inputs(x), counts, strict=True))
         gate = []
         if attention.gated:
@@ -81,4 +86,10 @@ class AttentionOps:
         rotary = self._attention.rotary
         if rotary.gain != 1:
             x = x * self._gains
-        return mx.fast.rope(x, rotary.size, traditional=False, base=None, scale=1, offset=starts, freqs=self._periods)
+        return (
+            self._rope(x, starts) if starts.ndim == 1 else on_grid(self._rope, x, starts, rotary.size, rotary.sections)
+        )
+
+    def _rope(self, x: mx.array, offset: mx.array) -> mx.array:
+        size = self._attention.rotary.size
+        return mx.fast.rope(x, size, traditional=False, base=None, scale=1, offset=offset, freqs=self._periods)

@@ -76,7 +76,8 @@ class MlxForward(Forward):
         states, length = [rows[number].state for number in order], rows[0].length
         runs = runs_of(states)
         spans = [Span([state.computed for state in run], length) for run in runs]
-        starts = mx.array([state.computed for state in states], mx.int32)
+        positions = [rows[number].state.computed + rows[number].shift for number in order]
+        starts = mx.array(positions if rows[0].grid is None else rows[0].grid, mx.int32)
         places = None
         if order != sorted(order):
             places = np.arange(len(stream), dtype=np.uint32).reshape(-1, length)[order].ravel()

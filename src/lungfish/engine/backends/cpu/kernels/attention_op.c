@@ -17,7 +17,8 @@ static void place(const void *arguments, const struct batch *batch, size_t token
     const struct heads h = op->heads;
     float turns[2 * op->pairs];
     for (int i = 0; i < op->pairs; i++) {
-        const float angle = batch->positions[token] * op->frequencies[i];
+        const int axis = i % 3 && i < 3 * op->sections[i % 3 - 1] ? i % 3 : 0;
+        const float angle = batch->positions[token][axis] * op->frequencies[i];
         turns[i] = op->gain * cosf(angle), turns[op->pairs + i] = op->gain * sinf(angle);
     }
 

@@ -18,7 +18,7 @@ struct sequence {
 
 struct batch {
     const struct sequence *sequences;
-    const int32_t *sequence_of, *positions;  // For each token.
+    const int32_t *sequence_of, (*positions)[3];  // For each token. An image's differ by row and column.
     float *stream, *scratch;
     int32_t count, tokens;
 };
@@ -62,6 +62,7 @@ struct attention_op {
     struct heads heads;
     float gain;
     int32_t layer, pairs, gated;
+    int32_t sections[2];  // How many pairs follow an image's rows, and its columns.
 };
 
 struct delta_op {

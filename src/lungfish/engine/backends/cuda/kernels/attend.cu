@@ -15,8 +15,16 @@ constexpr float LOG2_SCALE = SCALE * 1.4426950409;  // Scores are exponents of 2
 
 using Tile = bf16[KEYS][PITCH];
 
+struct Position {
+  int time, row, column;  // They differ only in an image.
+
+  int of(int pair) const {
+    return pair % 3 == 1 && pair < 3 * ROW_PAIRS ? row : pair % 3 == 2 && pair < 3 * COLUMN_PAIRS ? column : time;
+  }
+};
+
 // The first ROTARY features are rotated, and multiplied by GAIN.
-inline void rotate(const bf16* from, bf16* to, const float* gains, const float* frequencies, int position) {
+inline void rotate(const bf16* from, bf16* to, const float* gains, const float* frequencies, Position position) {
   const int lane = threadIdx.x % LANES;
   const bool turning = ROTARY == HEAD || lane * 16 < ROTARY;
   const int front = turning ? lane * 8 : lane * 16, back = front + (turning ? ROTARY / 2 : 8);
@@ -32,7 +40,8 @@ inline void rotate(const bf16* from, bf16* to, const float* gains, const float* 
   for (int i = 0; i < 8; i++) {
     const float x = QK_NORM ? a[i] * factor * gains[front + i] : a[i], y = QK_NORM ? b[i] * factor * gains[back + i] : b[i];
     // The fast sine is only accurate near zero. Whole turns come off in two steps, as a float cannot hold 2 pi.
-    const float angle = turning ? __fmul_rn(position, frequencies[front + i]) : 0, turns = rintf(angle * 0.15915494f);
+    const float angle = turning ? __fmul_rn(position.of(front + i), frequencies[front + i]) : 0;
+    const float turns = rintf(angle * 0.15915494f);
     float sine, cosine;
     __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &sine, &cosine);
     const float gain = turning ? float(GAIN) : 1;
@@ -110,7 +119,7 @@ struct Softmax {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_CORE) KERNEL(
     const bf16* qkv, const float* query_gains, const float* key_gains, const float* frequencies, const Row* table,
-    const KV* states, const int* positions, float* partials, bf16* out, int stages, int sequences, int longest) {
+    const KV* states, const Position* positions, float* partials, bf16* out, int stages, int sequences, int longest) {
   let_next_kernel_start();
   const int kv_head = blockIdx.y, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   Split split(table, sequences, gridDim.x);

@@ -1,0 +1,114 @@
+"""Decides what becomes of each part of a conversation that is not text: an image, a note, or a refusal.
+
+Agents send their whole history with every turn, so a refusal of anything in it would end the conversation for good.
+Only what its sender can still take back is refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from lungfish.chat.cancellation import check_cancelled
+from lungfish.chat.image_tokens import ShownImage, stand_in
+from lungfish.images.errors import BadImageError
+from lungfish.images.notes import left_out
+from lungfish.images.sight import Blind
+from lungfish.messages.admission import invalid
+from lungfish.messages.conversation import Attachment, Conversation, Turn
+
+if TYPE_CHECKING:
+    from lungfish.images.inspector import Inspector, Picture
+
+MAX_IMAGES = 1000
+_URL = "it is a URL or a file's id, and this server fetches nothing"
+_TOO_MANY = f"only the last {MAX_IMAGES} images of a request are read"
+_RESEND = "Remove it, or send a whole PNG, JPEG, WebP or GIF file within the limits, as base64."
+
+
+def unseen(conversation: Conversation, blind: Blind) -> Conversation:
+    """With a note for each attachment."""
+    attachments = _attachments(conversation)
+    if _is_one_question(conversation):
+        what = "an image" if (first := attachments[0]).kind == "image" else f"content of type {first.kind!r}"
+        advice = blind.advice if first.kind == "image" else "Send its text."
+        raise invalid(first.field, f"{blind.cause}, so it cannot take {what}. {advice}")
+    return _rewritten(conversation, {it.field: left_out(it.kind, blind.cause) for it in attachments}, {})
+
+
+def seen(conversation: Conversation, inspector: Inspector, context: int) -> tuple[Conversation, dict[str, ShownImage]]:
+    """With a stand-in for each image that can be shown, and those images by their digests.
+
+    None is decoded if they take more than the `context`, since the prompt will be refused.
+    """
+    notes: dict[str, str] = {}
+    pictures: dict[str, tuple[Attachment, Picture]] = {}
+    newest = {it.field for it in _newest(conversation)}
+
+    def leave_out(attachment: Attachment, cause: str) -> None:
+        if attachment.field in newest:
+            raise invalid(attachment.field, f"this image cannot be read: {cause}. {_RESEND}")
+        notes[attachment.field] = left_out(attachment.kind, cause)
+
+    attachments = _attachments(conversation)
+    images = [it for it in attachments if it.kind == "image"]
+    for other in (it for it in attachments if it.kind != "image"):
+        if _is_one_question(conversation):
+            raise invalid(other.field, f"this model cannot take content of type {other.kind!r}. Send its text.")
+        notes[other.field] = left_out(other.kind, "this model reads only text and images")
+    for place, image in enumerate(images):
+        check_cancelled()
+        try:
+            if place < len(images) - MAX_IMAGES or image.data is None:
+                raise BadImageError(_URL if image.data is None else _TOO_MANY)
+            pictures[image.field] = image, inspector.open(image.data)
+        except BadImageError as error:
+            leave_out(image, str(error))
+
+    fits = sum(picture.framing.runs * picture.framing.run for _, picture in pictures.values()) < context
+    shown, stand_ins = {}, {}
+    for image, picture in pictures.values():
+        check_cancelled()
+        try:
+            shown[picture.digest] = ShownImage(picture.framing, inspector.file_for_runner(picture) if fits else b"")
+            stand_ins[image.field] = stand_in(picture.digest)
+        except BadImageError as error:
+            leave_out(image, str(error))
+    return _rewritten(conversation, notes, stand_ins), shown
+
+
+def _attachments(conversation: Conversation) -> list[Attachment]:
+    return [it for turn in conversation.turns for it in turn.attachments]
+
+
+def _is_one_question(conversation: Conversation) -> bool:
+    asked = [turn.role for turn in conversation.turns if turn.role in ("user", "tool")]
+    return asked == ["user"] and not conversation.tools
+
+
+def _newest(conversation: Conversation) -> tuple[Attachment, ...]:
+    """Those of the user's last message, unless the model has answered it."""
+    turns = conversation.turns[:-1] if conversation.continue_last_turn else conversation.turns
+    last = next((turn for turn in reversed(turns) if turn.role != "system"), None)
+    return last.attachments if last and last.role == "user" else ()
+
+
+def _rewritten(conversation: Conversation, notes: Mapping[str, str], stand_ins: Mapping[str, str]) -> Conversation:
+    """A note is a paragraph of its own. An image touches the text around it, as templates write one."""
+
+    def rewrite(turn: Turn) -> Turn:
+        paragraphs: list[list[str]] = [[]]
+        start = 0
+        for attachment in turn.attachments:
+            paragraphs[-1].append(turn.text[start : attachment.at])
+            start = attachment.at
+            if attachment.field in notes:
+                paragraphs += [[notes[attachment.field]], []]
+            else:
+                paragraphs[-1].append(stand_ins[attachment.field])
+        paragraphs[-1].append(turn.text[start:])
+        text = "\n\n".join(filter(None, map("".join, paragraphs)))
+        return turn.model_copy(update={"text": text, "attachments": ()})
+
+    turns = tuple(rewrite(turn) if turn.attachments else turn for turn in conversation.turns)
+    return conversation.model_copy(update={"turns": turns})

@@ -1,0 +1,1 @@
+"""Images in a runner: the tower that makes their features, and where those go in a sequence."""
