@@ -1,5 +1,8 @@
 """Admission: turns each request into tokens, or says why it can never run."""
 
+from collections.abc import Callable
+from functools import partial
+
 import structlog
 import trio
 
@@ -9,10 +12,11 @@ from lungfish.errors import StartupError
 from lungfish.link import Link
 from lungfish.messages.admission import (
     TO_FRONT,
-    Admit,
+    AdmitTexts,
     Answer,
+    AnyQuestion,
+    Count,
     Lane,
-    Question,
     Refused,
     ToAdmission,
     Withdraw,
@@ -20,25 +24,30 @@ from lungfish.messages.admission import (
     lane_of,
 )
 from lungfish.messages.refusal import Broken
+from lungfish.pooling.admitter import TextAdmitter
 from lungfish.supervision.actor import Actor
 
 log = structlog.get_logger()
 
 # Enough that a few huge prompts do not hold up the rest. Those of the other lanes mostly wait, for the compiler or to
 # decode a large image, and a request whose schemas or images are remembered should not.
-THREADS: dict[Lane, int] = {"plain": 8, "grammar": 16, "images": 16}
+THREADS: dict[Lane, int] = {"plain": 8, "grammar": 16, "images": 16, "texts": 4, "many texts": 2}
 
 
 async def main(actor: Actor) -> None:
-    admitters = PerModel(Admitter)
+    admitters, text_admitters = PerModel(Admitter), PerModel(TextAdmitter)
     lanes = {lane: trio.CapacityLimiter(threads) for lane, threads in THREADS.items()}
 
-    async def answer(question: Question) -> Answer:
+    async def answer(question: AnyQuestion) -> Answer:
         try:
-            stamp = question.capacity.stamp if isinstance(question, Admit) else None
-            admitter = await admitters.get(question.model, stamp)
+            stamp = None if isinstance(question, Count) else question.capacity.stamp
+            work: Callable[[], Answer]
+            if isinstance(question, AdmitTexts):
+                work = partial((await text_admitters.get(question.model, stamp)).answer, question)
+            else:
+                work = partial((await admitters.get(question.model, stamp)).answer, question)
             threads = lanes[lane_of(question)]
-            return await trio.to_thread.run_sync(admitter.answer, question, limiter=threads, abandon_on_cancel=True)
+            return await trio.to_thread.run_sync(work, limiter=threads, abandon_on_cancel=True)
         except StartupError as error:
             return Refused(id=question.id, refusal=Broken(message=str(error)))
         except Exception as error:
@@ -49,7 +58,7 @@ async def main(actor: Actor) -> None:
     async def serve_front(link: Link[Answer, ToAdmission]) -> None:
         unanswered: dict[str, trio.CancelScope] = {}
 
-        async def reply(question: Question) -> None:
+        async def reply(question: AnyQuestion) -> None:
             result: Answer = Withdrawn(id=question.id)
             with unanswered[question.id]:
                 result = await answer(question)
@@ -66,6 +75,6 @@ async def main(actor: Actor) -> None:
                     unanswered[message.id].cancel()
             nursery.cancel_scope.cancel()
 
-    await admitters.get(actor.settings.model)
+    await (admitters if actor.settings.model.task == "chat" else text_admitters).get(actor.settings.model)
     actor.ready()
     await actor.serve(TO_FRONT, serve_front)

@@ -24,6 +24,7 @@ from lungfish.supervision.awake import stay_awake_while
 
 if TYPE_CHECKING:
     from lungfish.engine.commands import Engine
+    from lungfish.engine.pooling.commands import PoolingEngine
     from lungfish.engine.ranks.lockstep import Lockstep
 
 READING_INTERVAL = 0.5
@@ -69,7 +70,7 @@ async def main(actor: Actor) -> None:
         actor.ready()
 
 
-def stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Lockstep | None]]:
+def stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine | PoolingEngine, Lockstep | None]]:
     """Does a runner's imports, and gives the function that loads its model."""
     backend = select_backend(settings)
     # Only now may MLX be imported: it binds the libraries that the back end has just loaded.
@@ -78,8 +79,16 @@ def stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine, Lockstep | 
     from lungfish.engine.ranks.loading import prepare_rank
     from lungfish.engine.ranks.lockstep import Lockstep
 
-    def start(order: Assign) -> tuple[Engine, Lockstep | None]:
+    def start(order: Assign) -> tuple[Engine | PoolingEngine, Lockstep | None]:
         with stamped(order.model) as model:
+            if model.task != "chat":
+                from lungfish.engine.pooling.commands import (
+                    PoolingEngine,  # A chat model's start does not pay for these.
+                )
+                from lungfish.engine.pooling.loading import prepare_pooling
+
+                pooling = prepare_pooling(model, settings, backend, order.restarted, order.share)
+                return PoolingEngine(pooling, order.node), None
             record_spellings(model, settings.home)
             if not order.shard:
                 loaded = prepare(model, settings, backend, order.restarted, order.setups, order.share)

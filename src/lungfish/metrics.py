@@ -31,7 +31,10 @@ class Metrics:
             "first_token", "From a request's arrival to its first token.", _FIRST_TOKEN_BUCKETS
         )
         self._inter_token = _Latency("inter_token", "From one token of a reply to the next.", _INTER_TOKEN_BUCKETS)
-        self._requests = Counter("lungfish_requests", "Requests for a reply.", ["model"], registry=None)
+        self._requests = Counter(
+            "lungfish_requests", "Requests for a reply, vectors or scores.", ["model"], registry=None
+        )
+        self._inputs = Counter("lungfish_inputs", "Texts sent to be embedded or reranked.", ["model"], registry=None)
         self._mended = Counter("lungfish_mended_calls", "Tool calls read despite a slip.", ["model"], registry=None)
         self._malformed = Counter(
             "lungfish_malformed_calls", "Tool calls that were malformed or cut off.", ["model"], registry=None
@@ -46,6 +49,11 @@ class Metrics:
         calls = self._mended.labels(model), self._malformed.labels(model)
         return ReplyMeter(model, self._clock, self._first_token, self._inter_token, self._rate, *calls)
 
+    def pooling(self, model: str, inputs: int) -> None:
+        """Call it when a request to a pooling model arrives."""
+        self._requests.labels(model).inc()
+        self._inputs.labels(model).inc(inputs)
+
     def refused(self, reason: str) -> None:
         self._refusals[reason] += 1
 
@@ -57,6 +65,7 @@ class Metrics:
     def render(self, status: Status | None, actors: Sequence[ActorStatus]) -> bytes:
         families = [
             *self._requests.collect(),
+            *self._inputs.collect(),
             *self._mended.collect(),
             *self._malformed.collect(),
             *self._first_token.histogram.collect(),

@@ -5,6 +5,7 @@ every change, but differs between large copies, and names what the prompt cache 
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,12 +26,18 @@ _LOADED = (WEIGHT_FILES, _ADAPTER_WEIGHTS, "*.py", *_CONFIGS)
 _READ_IN_FULL = 1 << 30  # A folder of this size takes a fraction of a second, having just been loaded.
 _PIECE = 1 << 20
 _SAMPLE_SIZE = 1 << 14
+_ENCODER = re.compile("bert|mpnet|electra")
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """A model with other modalities keeps its language model's settings one level down."""
     inner = config.get("text_config")
     return {**config, **(inner if isinstance(inner, dict) else {})}
+
+
+def is_encoder(config: Mapping[str, Any]) -> bool:
+    """Whether it is of the BERT family, whose tokens all see each other, so that it cannot write text."""
+    return bool(_ENCODER.search(str(config.get("model_type"))))
 
 
 def weights_size(folder: Path, adapter: Path | None = None) -> int:

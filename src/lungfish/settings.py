@@ -8,6 +8,7 @@ from pydantic import Field
 from lungfish.message import Message
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
+Task = Literal["chat", "embedding", "reranking"]  # Models of the last two are pooling models.
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -38,6 +39,7 @@ class ModelSpec(Message):
 
     name: str
     path: Path
+    task: Task = "chat"
     adapter: Path | None = None
     kv_bits: Literal[4, 8, 16] = 16
     context: int | None = None

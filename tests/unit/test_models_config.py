@@ -60,6 +60,7 @@ def test_every_key_reaches_the_model_however_the_file_was_saved(tmp_path, monkey
     assert model.spec("coder", tmp_path, tmp_path).model_dump(exclude={"stamp"}) == {
         "name": "coder",
         "path": tmp_path,
+        "task": "chat",
         "adapter": tmp_path / "adapters/café",
         "kv_bits": 8,
         "context": 100_000,

@@ -5,7 +5,16 @@ from dataclasses import dataclass, field
 
 from lungfish.front.stream import Stopping
 from lungfish.message import Json
-from lungfish.messages.refusal import Broken, Invalid, OverBudget, QueueFull, Refusal, TooLong, WeightsChanged
+from lungfish.messages.refusal import (
+    Broken,
+    InputTooLong,
+    Invalid,
+    OverBudget,
+    QueueFull,
+    Refusal,
+    TooLong,
+    WeightsChanged,
+)
 from lungfish.sizes import format_size
 
 # Short, since Claude Code gives up on a long one.
@@ -67,6 +76,12 @@ def from_refusal(refusal: Refusal | Stopping, names: Mapping[str, str]) -> ApiEr
             )
             details = {"prompt_tokens": tokens, "context_tokens": context}
             return ApiError(400, TOO_LONG, message, names.get("messages", "messages"), details=details)
+        case InputTooLong(index=index, tokens=tokens, context=context, truncatable=truncatable):
+            param = f"{names['texts']}.{index}" if truncatable or "query" not in names else names["query"]
+            counted = f"makes an input of {tokens} tokens, and the model reads at most {context}"
+            step = 'Split it, or send "truncate": true to have its end cut off.' if truncatable else "Shorten it."
+            details = {"prompt_tokens": tokens, "context_tokens": context}
+            return ApiError(400, TOO_LONG, f"{param}: {counted}. {step}", param, details=details)
         case OverBudget(estimated=estimated, available=available, limit=limit):
             message = (
                 f"This request needs {format_size(estimated)} of memory, and the budget of {format_size(limit)} "

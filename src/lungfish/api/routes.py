@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -18,6 +18,7 @@ from lungfish.api import body, guards
 from lungfish.api.anthropic.request import CountBody, MessagesBody
 from lungfish.api.errors import ApiError, from_refusal, too_large
 from lungfish.api.openai.request import ChatBody, CompletionBody
+from lungfish.api.pooling import EmbeddingsBody, PoolingBody, RerankBody, pooled_answer
 from lungfish.api.responses.codex import CodexBody
 from lungfish.api.responses.request import ResponsesBody
 from lungfish.api.writer import dumps, streamed_answer, whole_answer
@@ -27,6 +28,7 @@ from lungfish.images.sight import sees
 from lungfish.message import Json
 from lungfish.messages.refusal import Broken
 from lungfish.metrics import CONTENT_TYPE, Metrics
+from lungfish.settings import ModelSpec
 from lungfish.sizes import format_size
 
 log = structlog.get_logger()
@@ -40,6 +42,7 @@ _LONG_BODY = 2**20  # Longer ones queue apart, since each may take seconds.
 _INTERNAL = Broken(message="The server failed on this request. Please report it, with the server's log.")
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
+T = TypeVar("T")
 _Replying = MessagesBody | ChatBody | CompletionBody | ResponsesBody
 _Body = TypeVar("_Body", bound=_Replying | CountBody)
 _REPLYING: dict[str, type[_Replying]] = {
@@ -97,9 +100,28 @@ async def _count() -> Response:
     return _json({"input_tokens": await _app.front.count(g.id, asked)})
 
 
+@_routes.post("/v1/embeddings")
+async def _embeddings() -> Response:
+    return await _pool(EmbeddingsBody)
+
+
+@_routes.post("/v1/rerank")
+async def _rerank() -> Response:
+    return await _pool(RerankBody)
+
+
+async def _pool(kind: type[PoolingBody]) -> Response:
+    g.names = kind.names
+    parsed = await _parse(lambda decoded: kind.parse(decoded))
+    nursery = cast(dict[str, trio.Nursery], request.scope)[NURSERY]
+    explain = partial(_explain, g.id, kind.names, _app.front.metrics)
+    pieces = await pooled_answer(parsed, partial(_app.front.pool, g.id, parsed.request()), nursery, explain)
+    return Response(pieces, content_type="application/json")
+
+
 @_routes.get("/v1/models")
 async def _models() -> Response:
-    data = await _model_entries()
+    data = await _model_entries(models.served(_app.front.settings))
     return _json(
         {"object": "list", "data": data, "has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
     )
@@ -107,9 +129,9 @@ async def _models() -> Response:
 
 @_routes.get("/v1/models/<anything:name>")
 async def _model(name: str) -> Response:
-    served_as = models.lookup(name, _app.front.settings).name
-    entries = await _model_entries()
-    return _json(next((entry for entry in entries if entry["id"] == served_as), entries[0]))
+    settings = _app.front.settings
+    [entry] = await _model_entries([models.find(name, settings) or settings.model])
+    return _json(entry)
 
 
 @_routes.get("/health")
@@ -179,11 +201,18 @@ async def _error(error: Exception) -> Response:
 
 
 async def _read(kind: type[_Body]) -> tuple[_Body, GenerationRequest]:
-    def parse() -> tuple[_Body, GenerationRequest]:
-        parsed = cast(_Body, kind.parse(body.decode(raw)))
+    def parse(decoded: Json) -> tuple[_Body, GenerationRequest]:
+        parsed = cast(_Body, kind.parse(decoded))
         return parsed, parsed.request()
 
     g.names = kind.names
+    return await _parse(parse)
+
+
+async def _parse(read: Callable[[Json], T]) -> T:
+    def parse() -> T:
+        return read(body.decode(raw))
+
     raw = await request.get_data(cache=False, as_text=False, parse_form_data=False)
     if len(raw) <= _PARSE_IN_PLACE:
         return parse()
@@ -210,25 +239,24 @@ def _explain(id: str, names: Mapping[str, str], metrics: Metrics, error: Excepti
     return explained
 
 
-async def _model_entries() -> list[Json]:
+async def _model_entries(specs: list[ModelSpec]) -> list[Json]:
     status = await _app.front.scheduler.status()
     contexts = {model.name: model.context for model in status.models} if status else {}
-    specs = models.served(_app.front.settings)
     seeing = await trio.to_thread.run_sync(lambda: {spec.name: sees(spec.path) for spec in specs})
-    return [_model_entry(it.name, contexts.get(it.name) or it.context, seeing[it.name], _app.started) for it in specs]
+    return [_model_entry(it, contexts.get(it.name) or it.context, seeing[it.name], _app.started) for it in specs]
 
 
 def _json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(dumps(value), status, dict(headers or {}), content_type="application/json")
 
 
-def _model_entry(name: str, context: int | None, images: bool, created: int) -> Json:
+def _model_entry(spec: ModelSpec, context: int | None, images: bool, created: int) -> Json:
     """With the fields of both dialects, since they share the route."""
-    openai = {"id": name, "object": "model", "created": created, "owned_by": "lungfish"}
+    openai = {"id": spec.name, "object": "model", "created": created, "owned_by": "lungfish"}
     created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created))
-    anthropic = {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
+    anthropic = {"type": "model", "display_name": spec.name, "created_at": created_at, "lifecycle": "active"}
     inputs = {"max_input_tokens": context, "input_modalities": ["text", "image"] if images else ["text"]}
-    return openai | anthropic | inputs
+    return openai | anthropic | inputs | {"task": spec.task}
 
 
 def _from_http(error: HTTPException) -> ApiError:

@@ -45,7 +45,7 @@ class Vocabulary:
     @classmethod
     def load(cls, spec: ModelSpec) -> Self:
         """Raises `StartupError` if the tokenizer is damaged, or garbles text."""
-        vocabulary = cls(_load_tokenizer(spec))
+        vocabulary = cls(load_tokenizer(spec))
         vocabulary._check_round_trip(spec)
         return vocabulary
 
@@ -112,7 +112,7 @@ def _folded(text: str) -> list[str]:
     return "".join(it for it in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(it)).split()
 
 
-def _load_tokenizer(spec: ModelSpec) -> Tokenizer:
+def load_tokenizer(spec: ModelSpec) -> Tokenizer:
     config = read_object(spec.path / "tokenizer_config.json")
     file = spec.path / "tokenizer.json"
     try:

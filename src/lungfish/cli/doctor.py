@@ -19,6 +19,7 @@ from lungfish.device import device_kind
 from lungfish.errors import StartupError
 from lungfish.models.catalogue import ModelEntry
 from lungfish.models.weights import Folder, check_adapter, folder_problem
+from lungfish.settings import ModelSpec
 from lungfish.sizes import format_size
 from lungfish.supervision.listener import is_loopback, listen
 
@@ -105,18 +106,23 @@ def _model(model: ModelEntry, home: Path, needed: bool) -> list[Finding]:
         faults, usable = [*faults, str(error)], False
     if folder := next(filter(None, (weights.local() for weights in model.weights)), None):
         try:
-            faults += _template_faults(folder)
+            faults += _file_faults(model.spec(model.name, folder, home))
         except StartupError as error:
             faults, usable = [*faults, str(error)], False
     stops = needed and not usable
     return [Finding("problem" if stops else "warning", "model", f"{model.name}: {fault}") for fault in faults]
 
 
-def _template_faults(folder: Path) -> list[str]:
+def _file_faults(spec: ModelSpec) -> list[str]:
+    """Raises `StartupError` for one that keeps it from being served."""
     from lungfish.chat.probing import discover, unreadable
     from lungfish.chat.template import load_template
+    from lungfish.pooling.admitter import TextAdmitter
 
-    template = load_template(folder)
+    if spec.task != "chat":
+        TextAdmitter(spec)
+        return []
+    template = load_template(spec.path)
     return [advice] if template and (advice := unreadable(discover(template, ()))) else []
 
 

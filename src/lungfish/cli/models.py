@@ -3,7 +3,8 @@
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 from lungfish.cli.flags import DEFAULT_HOME, AsJson, Flags, Home, MemoryBudget
 from lungfish.cli.table import table
@@ -11,6 +12,7 @@ from lungfish.errors import StartupError
 from lungfish.models.catalogue import ModelEntry
 from lungfish.models.resolve import SHORT_TIMEOUT, Resolver
 from lungfish.models.weights import HubUnreachableError
+from lungfish.settings import ModelSpec, Task
 from lungfish.sizes import format_size
 
 
@@ -26,6 +28,7 @@ class ListedModel:
     size: int | None = None
     context: int | None = None
     problem: str | None = None
+    task: Task | None = None  # None until it is downloaded.
 
 
 def models(as_json: AsJson = False, memory_budget: MemoryBudget = None, home: Home = DEFAULT_HOME) -> None:
@@ -37,8 +40,9 @@ def models(as_json: AsJson = False, memory_budget: MemoryBudget = None, home: Ho
     """
     machine = Flags.of_home(home, memory_budget=memory_budget).machine()
     resolver = Resolver(home, machine, warn=lambda _: None, timeout=SHORT_TIMEOUT)
+    listed = [*resolver.catalogue.models, *resolver.catalogue.pulled(home)]
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda model: _row(resolver, model), resolver.catalogue.models))
+        results = list(pool.map(lambda model: _row(resolver, model, home), listed))
     if as_json:
         print(json.dumps([asdict(row) for row, _ in results], indent=2))
         return
@@ -51,18 +55,36 @@ def models(as_json: AsJson = False, memory_budget: MemoryBudget = None, home: Ho
         print("?: the Hub cannot be asked just now.", file=sys.stderr)
 
 
-def _row(resolver: Resolver, model: ModelEntry) -> tuple[ListedModel, StartupError | None]:
+def _row(resolver: Resolver, model: ModelEntry, home: Path) -> tuple[ListedModel, StartupError | None]:
     identity = (model.name, model.table.aliases, model.built_in)
     try:
         fit = resolver.best(model)
     except StartupError as error:
-        return ListedModel(*identity, str(model.weights[0]), downloaded=False, problem=str(error)), error
+        return ListedModel(
+            *identity, str(model.weights[0]), downloaded=False, problem=str(error), task=model.task
+        ), error
     context = 0 if fit.context == 0 else model.table.context or fit.context
-    return ListedModel(*identity, str(fit.weights), fit.weights.local() is not None, fit.size, context), None
+    path = fit.weights.local()
+    row = ListedModel(*identity, str(fit.weights), path is not None, fit.size, context, task=model.task)
+    return _as_pooled(row, model.spec(model.name, path, home)) if path and model.task != "chat" else (row, None)
+
+
+def _as_pooled(row: ListedModel, spec: ModelSpec) -> tuple[ListedModel, StartupError | None]:
+    """A pooling model's own files limit its context, and may ask for what is not served."""
+    from lungfish.models.recipe import read_recipe  # Slow to import.
+
+    try:
+        recipe = read_recipe(spec)
+    except StartupError as error:
+        return replace(row, problem=str(error)), error
+    return replace(
+        row, context=row.context and min(row.context, recipe.positions if spec.context else recipe.length)
+    ), None
 
 
 def _cells(row: ListedModel) -> tuple[str, ...]:
     name = f"{row.name} ({', '.join(row.aliases)})" if row.aliases else row.name
     size = "?" if row.size is None else format_size(row.size)
     context = "?" if row.context is None else f"{row.context:,}" if row.context else "too large"
-    return name, size, "yes" if row.downloaded else "no", context, row.weights
+    weights = row.weights if row.task in ("chat", None) else f"{row.weights} ({row.task})"
+    return name, size, "yes" if row.downloaded else "no", context, weights

@@ -43,6 +43,13 @@ def pull(
             if not (path := weights.local()):
                 raise
             warn(f"The Hub cannot be asked just now whether {weights} has changed.")
+        if (spec := found.spec(found.name, path, home)).task != "chat":
+            from lungfish.models.recipe import read_recipe  # Slow to import.
+
+            try:
+                read_recipe(spec)
+            except StartupError as error:
+                warn(str(error))
         return {"model": found.name, "weights": str(weights), "path": str(path)}
 
     if not as_json:

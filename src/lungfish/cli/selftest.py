@@ -40,6 +40,8 @@ def selftest(model: Model = None, kernels: Kernels = None, as_json: AsJson = Fal
 
     began, given = time.monotonic(), Flags.of_home(home, model=model, kernels=kernels)
     spec = _downloaded(given)
+    if spec.task != "chat":
+        raise StartupError(f"{spec.name} is for {spec.task}, and selftest judges replies. Give --model a chat model.")
     taken = replace(given, **{name: getattr(Flags(), name) for name in _NOT_TAKEN}).updated(
         adapter=spec.adapter,
         context=spec.context,

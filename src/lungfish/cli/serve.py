@@ -16,9 +16,15 @@ from lungfish.cli.flags import Flags
 from lungfish.cli.progress import Bar
 from lungfish.errors import StartupError
 from lungfish.models.weights import HubUnreachableError
-from lungfish.settings import Settings
+from lungfish.settings import Settings, Task
 from lungfish.supervision.handover import HANDOVER_VARIABLE, Handover
 from lungfish.supervision.terminal import Terminal
+
+_EXAMPLES: dict[Task, tuple[str, dict[str, Any]]] = {
+    "chat": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}),
+    "embedding": ("/v1/embeddings", {"input": "Hello"}),
+    "reranking": ("/v1/rerank", {"query": "Which fish has lungs?", "documents": ["A trout", "A lungfish"]}),
+}
 
 
 def serve(**values: Any) -> None:
@@ -75,12 +81,17 @@ def prepare(flags: Flags, download: bool = True) -> Settings:
     resolver = flags.resolver(structlog.get_logger().warning)
     try:
         with Bar() as bar:
-            return flags.settings(resolver.resolve(flags.model, flags.model_overrides, bar.show))
+            spec = resolver.resolve(flags.model, flags.model_overrides, bar.show)
     except HubUnreachableError:
         if download:
             raise
         name = flags.model or "The model"
         raise StartupError(f"{name} is not downloaded, and a restart downloads nothing. Run `lungfish pull`.") from None
+    if spec.task != "chat":
+        from lungfish.models.recipe import read_recipe
+
+        read_recipe(spec)
+    return flags.settings(spec)
 
 
 def make_home(home: Path) -> None:
@@ -94,10 +105,11 @@ def make_home(home: Path) -> None:
 
 
 def _greeting(url: str, settings: Settings) -> str:
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64})
+    path, example = _EXAMPLES[settings.model.task]
+    body = json.dumps(example)
     key = ' -H "x-api-key: $LUNGFISH_API_KEY"' if settings.api_key else ""
     step = "put the key in LUNGFISH_API_KEY and try" if settings.api_key else "try"
-    route = shlex.quote(f"{url}/v1/chat/completions")  # To zsh, an IPv6 address is a pattern.
+    route = shlex.quote(f"{url}{path}")  # To zsh, an IPv6 address is a pattern.
     return (
         f"Lungfish is ready at {url} with {settings.model.name}. Open it in a browser, or {step}:\n"
         f"  curl {route}{key} -H 'content-type: application/json' -d {shlex.quote(body)}"

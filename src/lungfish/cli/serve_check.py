@@ -17,7 +17,9 @@ from lungfish.cluster.launch import check_launch
 from lungfish.errors import StartupError
 from lungfish.logs import open_log
 from lungfish.model_files import weights_size
+from lungfish.models.recipe import read_recipe
 from lungfish.models.weights import Folder, read_metadata
+from lungfish.pooling.admitter import TextAdmitter
 from lungfish.settings import ModelSpec
 from lungfish.sizes import format_size
 from lungfish.supervision.handover import CURRENT_VARIABLE, Current
@@ -39,11 +41,17 @@ def serve_check(**values: Any) -> None:
     _require_fit(flags, settings.model, current)
     for actor in pkgutil.iter_modules(actors.__path__):
         importlib.import_module(f"{actors.__name__}.{actor.name}")
-    Admitter(settings.model)
+    model = settings.model
+    (Admitter if model.task == "chat" else TextAdmitter)(model)
     stand_by(settings)
-    from lungfish.engine.loading import open_model  # Only now may MLX be imported.
+    # Only now may MLX be imported.
+    from lungfish.engine.loading import open_model
+    from lungfish.engine.pooling.loading import open_network
 
-    open_model(settings.model)
+    if model.task == "chat":
+        open_model(model)
+    else:
+        open_network(model, read_recipe(model))
 
 
 # typer reads the flags from here.

@@ -73,6 +73,11 @@ async def plan_launch(model: ModelSpec, settings: Settings, last: LaunchPlan | N
         return last
     split = None
     if settings.shards > 1:
+        if model.task != "chat":
+            raise StartupError(
+                f"{model.name} is for {model.task}, and only a chat model can be split by --shards. "
+                "Serve it from a second server, on another --port."
+            )
         counts = [settings.shards, *_SUGGESTED_SHARDS]
         verdicts = await probe_splits(read_metadata(model.path).config, counts, adapted=bool(model.adapter))
         split = require_split(model.name, verdicts, settings.shards, settings.split)

@@ -7,7 +7,7 @@ let history = [];
 let inFlight = null;
 
 export async function listModels() {
-  const names = (await get("v1/models")).data.map((model) => model.id);
+  const names = (await get("v1/models")).data.filter((model) => model.task === "chat").map((model) => model.id);
   const select = $("chat-model");
   if (JSON.stringify(names) === JSON.stringify([...select.options].map((option) => option.value))) return;
   const chosen = select.value;

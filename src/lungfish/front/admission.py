@@ -8,7 +8,7 @@ import trio
 
 from lungfish.front.stream import RefusedError
 from lungfish.link import Link
-from lungfish.messages.admission import Answer, Lane, Question, Refused, ToAdmission, Withdraw, lane_of
+from lungfish.messages.admission import Answer, AnyQuestion, Lane, Refused, ToAdmission, Withdraw, lane_of
 from lungfish.messages.control import ActorList
 from lungfish.messages.refusal import Broken
 from lungfish.messages.retries import MAX_FAILURES, Retries
@@ -26,7 +26,7 @@ _FATAL = Broken(
 
 @dataclass
 class _Pending:
-    question: Question
+    question: AnyQuestion
     lane: Lane
     retries: Retries = field(default_factory=Retries)
     answer: Answer | None = None
@@ -51,7 +51,7 @@ class AdmissionClient:
         self._started, self.failure = (actor.ready, actor.failure) if actor else (False, None)
         self._send()
 
-    async def ask(self, question: Question, expected: type[_Expected]) -> _Expected:
+    async def ask(self, question: AnyQuestion, expected: type[_Expected]) -> _Expected:
         pending = self._waiting[question.id] = _Pending(question, lane_of(question))
         try:
             self._send()

@@ -2,25 +2,35 @@
 
 import itertools
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 
+import structlog
 import trio
 
-from lungfish import models
+from lungfish import models, tokens
 from lungfish.chat.per_model import PerModel
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.errors import StartupError
 from lungfish.front.admission import AdmissionClient
 from lungfish.front.backlog import Backlog
+from lungfish.front.pooling import OutdatedError, Pooled, PoolingJob, PoolingRequest
 from lungfish.front.scheduler import SchedulerClient
 from lungfish.front.stream import GenerationRequest, RefusedError, Stopping, Stream
-from lungfish.messages.admission import Admit, Admitted, Count, Counted
+from lungfish.messages.admission import Admit, Admitted, AdmittedTexts, AdmitTexts, Count, Counted
 from lungfish.messages.control import ActorList, ActorStatus
 from lungfish.messages.footprint import Capacity
-from lungfish.messages.refusal import Broken
+from lungfish.messages.job import Job
+from lungfish.messages.refusal import Broken, Invalid
+from lungfish.messages.texts import Texts
 from lungfish.metrics import Metrics
-from lungfish.settings import ModelSpec, Settings
+from lungfish.models.recipe import read_recipe
+from lungfish.settings import ModelSpec, Settings, Task
+
+log = structlog.get_logger()
+
+_JOBS_PER_REPLICA = 2  # Of one request: one that runs, and one so that the runner does not wait when that ends.
 
 
 class Front:
@@ -34,6 +44,7 @@ class Front:
         self._backlog = Backlog()
         self._arrivals = itertools.count()
         self._vocabularies = PerModel(Vocabulary.load)
+        self._recipes = PerModel(read_recipe)
         self._on_stop: set[Callable[[], None]] = set()  # One for each request in progress.
 
     @property
@@ -48,7 +59,7 @@ class Front:
         """Raises `RefusedError` with the cause, where waiting alone will not help."""
         status = await self.scheduler.status()
         if status is not None and status.serving and self.admission.ready and not self._draining:
-            await self._vocabulary(self.settings.model)
+            await self._read_default()
             return True
         causes = [self.admission.failure]
         if status:
@@ -59,13 +70,13 @@ class Front:
 
     async def count(self, id: str, request: GenerationRequest) -> int:
         with trio.CancelScope() as scope, self._in_progress(scope.cancel):
-            question = Count(id=id, model=self._spec(request), prompt=request.prompt)
+            question = Count(id=id, model=self._spec(request.model, "chat"), prompt=request.prompt)
             return (await self.admission.ask(question, Counted)).tokens
         raise RefusedError(Stopping())
 
     async def serve(self, id: str, request: GenerationRequest, *, task_status: trio.TaskStatus[Stream]) -> None:
         """Gives the stream at once. Cancelling this frees the request's slot, wherever it has got to."""
-        spec = self._spec(request)
+        spec = self._spec(request.model, "chat")
         stream = Stream(id, spec.name, next(self._arrivals), self.metrics.meter(spec.name), self.scheduler.send)
         with closing(stream), self._in_progress(stream.stop):
             task_status.started(stream)
@@ -75,14 +86,33 @@ class Front:
                     async with self._backlog.turn(capacity.max_running + self.settings.max_queued_requests):
                         admitted = await self._admit(id, spec, capacity, request)
                         stream.start(request, admitted, await self._vocabulary(spec, capacity.stamp))
-                        await self.scheduler.serve(spec, stream)
+                        with self.scheduler.serving(spec, stream):
+                            await stream.outdated()
             except Exception as error:
                 stream.fail(error)
+
+    async def pool(self, id: str, request: PoolingRequest) -> Pooled:
+        """A vector or a score for each text. Cancelling this ends the request's jobs."""
+        spec, began = self._spec(request.model, request.texts.task), trio.current_time()
+        self.metrics.pooling(spec.name, len(request.texts.texts))
+        with trio.CancelScope() as scope, self._in_progress(scope.cancel):
+            try:
+                await self._recipes.get(spec)  # So that no runner is started only to say what is wrong.
+            except StartupError as error:
+                raise RefusedError(Invalid(field="model", message=str(error))) from None
+            while True:
+                with suppress(OutdatedError):
+                    pooled = await self._pool(id, spec, request.texts)
+                    sizes = {"inputs": len(pooled.results), "prompt_tokens": pooled.tokens}
+                    seconds = round(trio.current_time() - began, 3)
+                    log.info("pooled", request=id, model=spec.name, **sizes, seconds=seconds)
+                    return pooled
+        raise RefusedError(Stopping())
 
     async def warm_up(self) -> None:
         """Loads the vocabulary ahead of the first request. If this fails, so does that request, with the reason."""
         with suppress(RefusedError):
-            await self._vocabulary(self.settings.model)
+            await self._read_default()
 
     def catch_up(self) -> None:
         """The next requests have waited through a restart."""
@@ -105,11 +135,48 @@ class Front:
         finally:
             self._on_stop.remove(stop)
 
-    def _spec(self, request: GenerationRequest) -> ModelSpec:
+    def _spec(self, name: str | None, task: Task) -> ModelSpec:
         """The model that serves a new request. While draining, none does."""
         if self._draining:
             raise RefusedError(Stopping())
-        return self.scheduler.as_opened(models.lookup(request.model, self.settings))
+        try:
+            spec = self.scheduler.as_opened(models.lookup(name, self.settings, task))
+        except models.WrongModelError as error:
+            raise RefusedError(Invalid(field="model", message=str(error))) from None
+        if spec.task != task:
+            message = f"{spec.name} was loaded for {spec.task}. Run `lungfish restart` to take up its new settings."
+            raise RefusedError(Invalid(field="model", message=message))
+        return spec
+
+    async def _read_default(self) -> None:
+        if self.settings.model.task == "chat":
+            await self._vocabulary(self.settings.model)
+
+    async def _pool(self, id: str, spec: ModelSpec, texts: Texts) -> Pooled:
+        """Raises `OutdatedError`."""
+        capacity = await self.scheduler.capacity(spec)
+        ahead = _JOBS_PER_REPLICA * self.settings.replicas
+        async with self._backlog.turn((capacity.max_running + self.settings.max_queued_requests + ahead - 1) // ahead):
+            question = AdmitTexts(id=id, model=spec, capacity=capacity, texts=texts)
+            admitted = await self.admission.ask(question, AdmittedTexts)
+            results = await self._run_jobs(spec, admitted.jobs, ahead)
+        in_order = [result for _, result in sorted(zip(admitted.order, results, strict=True))]
+        return Pooled(id, spec.name, in_order, sum(tokens.count(job.prompt) for job in admitted.jobs))
+
+    async def _run_jobs(self, spec: ModelSpec, jobs: Sequence[Job], ahead: int) -> list[bytes]:
+        """Only `ahead` are submitted at a time, each at the end of the queue, so others get their turn in between."""
+        results: list[bytes] = []
+        submitted: deque[PoolingJob] = deque()
+        with ExitStack() as stack:
+            for number, job in enumerate(jobs):
+                submitted.append(own := PoolingJob(job, next(self._arrivals), number > 0, self.scheduler.send))
+                stack.enter_context(self.scheduler.serving(spec, own))
+                stack.callback(own.close)
+                if len(submitted) == ahead:
+                    results += await submitted.popleft().results()
+            for own in submitted:
+                results += await own.results()
+        return results
 
     async def _admit(self, id: str, spec: ModelSpec, capacity: Capacity, request: GenerationRequest) -> Admitted:
         question = Admit(

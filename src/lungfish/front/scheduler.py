@@ -1,9 +1,12 @@
 """The front's side of the scheduler's link. A new scheduler is told all that the last one knew."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import trio
 
+from lungfish.front.pooling import PoolingJob
 from lungfish.front.stream import RefusedError, Stream
 from lungfish.front.waiters import Waiters
 from lungfish.link import Link
@@ -29,7 +32,7 @@ class SchedulerClient:
         self._link: Link[FromFront, ToFront] | None = None
         self._models: dict[str, _Model] = {}
         self._opened: set[str] = set()  # On this link.
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, Stream | PoolingJob] = {}
         self._status: Status | None = None  # The last one on this link.
         self._inspecting = False
         self._waiters = Waiters()
@@ -60,13 +63,14 @@ class SchedulerClient:
             await self._waiters.until(lambda: not self._inspecting)
         return self._status
 
-    async def serve(self, spec: ModelSpec, stream: Stream) -> None:
-        """Submits a stream, and passes it the scheduler's messages until its job is outdated or this is cancelled."""
+    @contextmanager
+    def serving(self, spec: ModelSpec, stream: Stream | PoolingJob) -> Iterator[None]:
+        """Submits it, and meanwhile passes it the scheduler's messages."""
         self._open(spec)
         self._streams[stream.id] = stream
         try:
             stream.submit()
-            await stream.outdated()
+            yield
         finally:
             del self._streams[stream.id]
 
@@ -89,7 +93,7 @@ class SchedulerClient:
         self._inspecting = False
         self._waiters.wake()
 
-    def _scheduled(self) -> list[Stream]:
+    def _scheduled(self) -> list[Stream | PoolingJob]:
         return [stream for stream in self._streams.values() if stream.scheduled]
 
     def _open(self, spec: ModelSpec) -> _Model:

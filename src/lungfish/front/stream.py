@@ -26,6 +26,7 @@ from lungfish.messages.scheduler import (
     FromFront,
     Generated,
     Interrupted,
+    News,
     Pause,
     Prefilled,
     Resubmit,
@@ -163,7 +164,7 @@ class Stream:
         if self._paused:
             self._send(Pause(id=self.id, paused=True))
 
-    def receive(self, message: Accepted | Prefilled | Generated | Interrupted | Failed) -> None:
+    def receive(self, message: News) -> None:
         if not self._scheduled:
             return
         match message:

@@ -27,6 +27,7 @@ def step_peak(footprint: Footprint, sequences: int, longest: int, chunk_peak: in
 def working_memory(footprint: Footprint, tokens: int, sequences: int = 1, checkpoints: bool = False) -> int:
     """The least that sequences of that length can run in, beside the weights."""
     each = footprint.state(tokens) + (footprint.snapshot_at(tokens) if checkpoints else 0)
+    each += footprint.inputs.alone(tokens) if footprint.inputs else 0
     return sequences * each + step_peak(footprint, sequences, tokens)
 
 

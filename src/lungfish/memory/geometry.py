@@ -13,13 +13,15 @@ from lungfish.memory.ceiling import buffer_pool, interpreter_growth
 from lungfish.memory.fitting import PROBE_CHUNKS, PROBE_SPAN
 from lungfish.messages.entry import BLOCK
 from lungfish.messages.footprint import Footprint, WindowLayers
-from lungfish.model_files import text_config
+from lungfish.model_files import is_encoder, text_config
 
 Config = Mapping[str, Any]
 _LayerType = Literal["full", "window", "recurrent", "stateless"]
 
 _UNSTATED_LIMIT = 32768  # Purely recurrent models state none.
 _CPU_RUNNER = 128 * 2**20  # Python, MLX and their libraries.
+_CPU_ENCODER_IMPORTS = 32 * 2**20  # mlx-vlm and what it brings.
+_ENCODER_PROBE = 512  # Tokens.
 _FLOAT32 = 4
 _CHECKED_ROWS = 32
 _LIMIT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "seq_length", "n_ctx")
@@ -179,6 +181,10 @@ def start_needs(config: Config, weights: int, kv_bits: int, device: str) -> Star
         footprint = rough_footprint(config, weights, kv_bits, device)
     except UnknownGeometryError:
         return StartNeeds(loaded + weights // 2, loaded + 2 * weights)
+    if is_encoder(config):
+        loaded += _CPU_ENCODER_IMPORTS if device == "cpu" else 0
+        least = loaded + footprint.prefill(*[min(_ENCODER_PROBE, context_limit(config))] * 2)
+        return StartNeeds(least, least + weights)  # Without the kernels, a CPU widens them all.
     near = max((window.size for window in footprint.windows), default=0) + BLOCK
 
     def probe(chunk: int, context: int) -> int:

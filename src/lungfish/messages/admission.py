@@ -9,6 +9,7 @@ from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Job
 from lungfish.messages.refusal import Invalid, Refusal
 from lungfish.messages.reply_format import ReplyFormat
+from lungfish.messages.texts import Texts
 from lungfish.settings import ModelSpec, SamplingWishes
 
 
@@ -21,6 +22,13 @@ class Admit(Message):
     sampling: SamplingWishes
     seed: int
     logprobs: int | None
+
+
+class AdmitTexts(Message):
+    id: str
+    model: ModelSpec
+    capacity: Capacity
+    texts: Texts
 
 
 class Count(Message):
@@ -39,6 +47,12 @@ class Admitted(Message):
     id: str
     job: Job
     reply_format: ReplyFormat
+
+
+class AdmittedTexts(Message):
+    id: str
+    jobs: tuple[Job, ...]
+    order: tuple[int, ...]  # For each input of those jobs in turn, the index of its text.
 
 
 class Counted(Message):
@@ -66,19 +80,23 @@ def invalid(field: str, message: str) -> AdmissionError:
     return AdmissionError(Invalid(field=field, message=message))
 
 
-Question = Admit | Count
-ToAdmission = Question | Withdraw
-Answer = Admitted | Counted | Refused | Withdrawn
+Question = Admit | Count  # For a chat model.
+AnyQuestion = Question | AdmitTexts
+ToAdmission = AnyQuestion | Withdraw
+Answer = Admitted | AdmittedTexts | Counted | Refused | Withdrawn
 
 TO_ADMISSION = End[ToAdmission, Answer](peer="admission", receives=Answer)
 TO_FRONT = End[Answer, ToAdmission](peer="front", receives=ToAdmission)
 
 
-Lane = Literal["plain", "grammar", "images"]
+Lane = Literal["plain", "grammar", "images", "texts", "many texts"]
+_MANY_CHARACTERS = 1 << 16
 
 
-def lane_of(question: Question) -> Lane:
-    """Some questions may wait for the compiler or for an image's decoding, so both ends queue them apart."""
+def lane_of(question: AnyQuestion) -> Lane:
+    """Some questions may wait for the compiler or take long to decode or tokenise, so both ends queue them apart."""
+    if isinstance(question, AdmitTexts):
+        return "many texts" if sum(map(len, question.texts.texts)) > _MANY_CHARACTERS else "texts"
     if not isinstance(question.prompt, Conversation):
         return "plain"
     if question.prompt.has_attachments:

@@ -9,9 +9,11 @@ from math import ceil
 
 from lungfish.message import Message
 from lungfish.messages.entry import Entry, whole_blocks
-from lungfish.messages.job import Image, Job, Shared
+from lungfish.messages.job import Image, Inputs, Job, Shared
 
 _RUN_AHEAD = 128 * 2**20  # The most that a decode step's queued layers may hold, unless one alone needs more.
+_PER_INPUT = 2048  # Python's objects.
+_PER_RESULT = 24  # For each of its numbers, with the copies that sending it makes.
 
 
 class WindowLayers(Message):
@@ -33,6 +35,23 @@ class TowerFootprint(Message):
     def peak(self, image: Image) -> int:
         pixels, tokens = image.size[0] * image.size[1], image.end - image.start
         return self.scratch + pixels * self.per_pixel + image.patches * self.per_patch + tokens * self.per_token
+
+
+class InputCosts(Message):
+    """What a pooling model's inputs need. They leave no state, and those that share a batch fit the chunk's room."""
+
+    width: int  # The numbers in a result.
+    fixed: int = 0
+    per_token: int
+    per_pair: float = 0
+
+    def alone(self, tokens: int) -> int:
+        """To compute one input of that length."""
+        return self.fixed + ceil(tokens * (self.per_token + tokens * self.per_pair)) if tokens else 0
+
+    def of(self, inputs: Inputs) -> int:
+        """What a job holds: the room for its longest input, and its results."""
+        return self.alone(inputs.lengths[0]) + len(inputs.lengths) * (_PER_INPUT + _PER_RESULT * self.width)
 
 
 class Footprint(Message):
@@ -82,8 +101,12 @@ class Footprint(Message):
         """What a job needs beside its state, on a runner that holds those already and has nothing cached."""
         return self.extras(job) + self.seeing(job.images) + self.shared(job.shared() - held)
 
+    inputs: InputCosts | None = None  # Only a pooling model has them.
+
     def extras(self, job: Job) -> int:
         """What a job's sequence holds beside its state."""
+        if self.inputs and job.inputs:
+            return self.inputs.of(job.inputs)
         grammar = job.constraints.grammar
         matcher = self.matcher + len(grammar) * self.matcher_per_character if grammar else 0
         adjuster = self.adjuster + len(job.sampling.logit_bias) * self.host_per_bias if job.sampling.adjusts else 0

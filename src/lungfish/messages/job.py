@@ -58,6 +58,14 @@ class Image(Message):
         return self.runs[-1][1]
 
 
+class Inputs(Message):
+    """Makes a job one for a pooling model. Its prompt is these inputs, one after another, and it has no reply."""
+
+    lengths: tuple[int, ...]  # The longest first.
+    second_segments: tuple[int, ...]  # Where each pair's begins. 0 where there is none.
+    dimensions: int  # Of each one's result.
+
+
 class Job(Message):
     """Every actor can tell from the tokens alone where its reply ends."""
 
@@ -65,6 +73,7 @@ class Job(Message):
     model: str
     stamp: str | None = None  # Of the model's files. A runner that loaded others never gets this job.
     prompt: bytes
+    inputs: Inputs | None = None
     max_tokens: int  # At least 1, and clamped to the context.
     stop_tokens: frozenset[int]
     sampling: Sampling

@@ -19,6 +19,16 @@ class TooLong(Message):
     context: int
 
 
+class InputTooLong(Message):
+    """One of the texts for a pooling model."""
+
+    kind: Literal["input_too_long"] = "input_too_long"
+    index: int
+    tokens: int
+    context: int
+    truncatable: bool  # Not if a reranker's query leaves no room for it.
+
+
 class OverBudget(Message):
     """It cannot fit even alone, with the caches emptied."""
 
@@ -47,4 +57,6 @@ class Broken(Message):
     message: str
 
 
-Refusal = Annotated[Invalid | TooLong | OverBudget | QueueFull | WeightsChanged | Broken, Field(discriminator="kind")]
+Refusal = Annotated[
+    Invalid | TooLong | InputTooLong | OverBudget | QueueFull | WeightsChanged | Broken, Field(discriminator="kind")
+]

@@ -139,6 +139,7 @@ class Advance(Message):
     position: int = 0  # Of the first of `tokens`, counted from the start of the reply.
     tokens: bytes = b""
     logprobs: tuple[Logprobs, ...] = ()
+    results: bytes = b""  # They complete a pooling job.
 
 
 class Chunk(Message):

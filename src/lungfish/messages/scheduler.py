@@ -19,6 +19,7 @@ class Open(Message):
 class Submit(Message):
     job: Job
     arrival: int  # Its place in the queue.
+    follows: bool = False  # It is a later job of a request, which the queue's bound has let in already.
 
 
 class Resubmit(Message):
@@ -74,6 +75,13 @@ class Generated(Message):
     logprobs: tuple[Logprobs, ...] = ()
 
 
+class Results(Message):
+    """Ends a pooling job."""
+
+    id: str
+    values: bytes  # For each input in turn, its numbers as little-endian float32.
+
+
 class Interrupted(Message):
     """The request's `retries` have changed. It goes on, and its client need not know."""
 
@@ -89,7 +97,8 @@ class Failed(Message):
 
 
 FromFront = Open | Submit | Resubmit | Cancel | Pause | Inspect
-ToFront = Opened | NotOpened | Accepted | Prefilled | Generated | Interrupted | Failed | Status
+News = Accepted | Prefilled | Generated | Results | Interrupted | Failed  # Of one job.
+ToFront = Opened | NotOpened | News | Status
 
 TO_SCHEDULER = End[FromFront, ToFront](peer="scheduler", receives=ToFront)
 TO_FRONT = End[ToFront, FromFront](peer="front", receives=FromFront)

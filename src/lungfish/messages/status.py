@@ -3,12 +3,14 @@
 from typing import Literal
 
 from lungfish.message import Message
+from lungfish.settings import Task
 
 Steps = Literal["fast", "batched", "one at a time"]
 
 
 class ModelStatus(Message):
     name: str
+    task: Task = "chat"
     state: Literal["loading", "ready", "stopped"]
     failure: str | None = None  # Why it could not be loaded.
     device: str | None = None

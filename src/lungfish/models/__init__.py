@@ -1,5 +1,5 @@
 """Which models there are, which of their weights suit this machine, and how they get here."""
 
-from lungfish.models.serving import lookup, served
+from lungfish.models.serving import WrongModelError, find, lookup, served
 
-__all__ = ["lookup", "served"]
+__all__ = ["WrongModelError", "find", "lookup", "served"]

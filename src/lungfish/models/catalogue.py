@@ -7,8 +7,9 @@ from typing import Any
 
 from lungfish.errors import StartupError
 from lungfish.models.config import FILE_NAME, ModelTable, dotted, parse_config, read_config
+from lungfish.models.tasks import task_of
 from lungfish.models.weights import Folder, Repo, Weights, expand, is_repo_id, weights_from
-from lungfish.settings import ModelSpec, SamplingWishes, ThinkingSettings
+from lungfish.settings import ModelSpec, SamplingWishes, Task, ThinkingSettings
 
 # What is served when no model is named, best first. A first download is kept to a few gigabytes.
 CPU_DEFAULTS = ("SmolLM2-135M-Instruct",)
@@ -22,10 +23,19 @@ class ModelEntry:
     weights: tuple[Weights, ...]  # Best first.
     table: ModelTable
     built_in: bool = False
+    configured: bool = False  # In the user's models.toml.
 
     @property
     def names(self) -> tuple[str, ...]:
         return (self.name, *self.table.aliases)
+
+    @property
+    def task(self) -> Task | None:
+        """None where only a download would tell."""
+        if found := self.table.task or next(map(task_of, self.downloaded().values()), None):
+            return found
+        built_in = _built_in().get(self.name.casefold())
+        return (built_in.table.task or "chat") if built_in and built_in.weights == self.weights else None
 
     def downloaded(self) -> dict[Weights, Path]:
         return {weights: path for weights in self.weights if (path := weights.local())}
@@ -43,6 +53,7 @@ class ModelEntry:
         return ModelSpec(
             name=name,
             path=path,
+            task=table.task or task_of(path),
             adapter=self.adapter(home),
             kv_bits=table.kv_bits,
             context=table.context,
@@ -68,7 +79,7 @@ class Catalogue:
         owners: dict[str, str] = {}
         for name, table in read_config(home).models.items():
             where = f"{home / FILE_NAME}: {dotted(['models', name])}"
-            own.append(ModelEntry(name, _weights(name, table, home, where), table))
+            own.append(ModelEntry(name, _weights(name, table, home, where), table, configured=True))
             for taken in own[-1].names:
                 if (owner := owners.setdefault(taken.casefold(), name)) != name:
                     raise StartupError(f"{where} and {owner} both answer to {taken}. Change a name or the aliases.")
@@ -76,6 +87,20 @@ class Catalogue:
 
     def get(self, name: str) -> ModelEntry | None:
         return self._by_name.get(name.casefold())
+
+    def by_hub_id(self, id: str) -> ModelEntry | None:
+        """The named model that has no other weights than those, or else one of its own if they are downloaded."""
+        if not is_repo_id(id):
+            return None
+        for model in self.models:
+            if [str(weights).casefold() for weights in model.weights] == [id.casefold()]:
+                return model
+        return ModelEntry(id, (Repo(id),), ModelTable()) if Repo(id).local() else None
+
+    def pulled(self, home: Path) -> list[ModelEntry]:
+        """The pooling models that were pulled by their Hub id, and have no name."""
+        found = (self.by_hub_id(repo.id) for repo in Repo.recorded(home) if not self.get(repo.id))
+        return [model for model in found if model and model not in self.models and model.task != "chat"]
 
 
 def _weights(name: str, table: ModelTable, home: Path, where: str) -> tuple[Weights, ...]:

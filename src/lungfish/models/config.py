@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, S
 from pydantic_core import ErrorDetails
 
 from lungfish.errors import StartupError, unreadable
-from lungfish.settings import Effort, Penalty, Share
+from lungfish.settings import Effort, Penalty, Share, Task
 
 FILE_NAME = "models.toml"
 VERSION = 1
@@ -49,6 +49,7 @@ class ThinkingTable(Table):
 class ModelTable(Table):
     path: Text | None = None
     weights: Annotated[Texts, Field(min_length=1)] | None = None
+    task: Task | None = None  # None: what its files say.
     min_context: Annotated[int, Field(ge=1)] = 65536
     context: Annotated[int, Field(ge=2)] | None = None
     adapter: Text | None = None

@@ -1,5 +1,6 @@
 """Asking the Hugging Face Hub about a repository, without downloading it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from lungfish.models.weights import HubUnreachableError, Metadata, Repo, files_p
 
 # What mlx-lm may open. Python files are only run under --trust-remote-code.
 _NEEDED = (WEIGHT_FILES, "*.json", "*.jinja", "*.txt", "*.py", "*.tiktoken", "tokenizer.model", "tiktoken.model")
+_MODULE_CONFIG = re.compile(r"\d+_\w+/config\.json")  # That of a sentence-transformers module, such as 1_Pooling.
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ def list_repo(repo: Repo, timeout: float) -> Listing:
 
 
 def _is_needed(name: str) -> bool:
-    return "/" not in name and any(fnmatch(name, pattern) for pattern in _NEEDED)
+    if "/" in name:
+        return bool(_MODULE_CONFIG.fullmatch(name))
+    return any(fnmatch(name, pattern) for pattern in _NEEDED)
 
 
 @contextmanager

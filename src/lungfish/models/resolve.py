@@ -144,7 +144,7 @@ class Resolver:
         if isinstance(weights, Folder):
             raise StartupError(folder_problem(weights.path))
         try:
-            return Metadata(**json.loads(self._metadata_file(weights).read_bytes()))
+            return Metadata(**json.loads(weights.record(self._home).read_bytes()))
         except (OSError, ValueError, TypeError):
             return self._list(weights, quick).metadata
 
@@ -165,9 +165,6 @@ class Resolver:
             raise
         with contextlib.suppress(OSError):
             self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._metadata_file(repo).parent.mkdir(exist_ok=True)
-            self._metadata_file(repo).write_text(json.dumps(asdict(listing.metadata)))
+            repo.record(self._home).parent.mkdir(exist_ok=True)
+            repo.record(self._home).write_text(json.dumps(asdict(listing.metadata)))
         return listing
-
-    def _metadata_file(self, repo: Repo) -> Path:
-        return self._home / "hub-v1" / f"{repo.id.replace('/', '--')}.json"

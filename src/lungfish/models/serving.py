@@ -7,34 +7,92 @@ from lungfish.errors import StartupError
 from lungfish.models.catalogue import Catalogue, ModelEntry
 from lungfish.models.config import FILE_NAME
 from lungfish.models.machine import Machine, choose
-from lungfish.models.weights import read_metadata
-from lungfish.settings import ModelSpec, Settings
+from lungfish.models.weights import Folder, read_metadata
+from lungfish.settings import ModelSpec, Settings, Task
+
+_KINDS: dict[Task, str] = {"chat": "a chat model", "embedding": "an embedding model", "reranking": "a reranking model"}
+_ROUTES: dict[Task, str] = {"chat": "/v1/chat/completions", "embedding": "/v1/embeddings", "reranking": "/v1/rerank"}
+_SUGGESTED: dict[Task, str] = {
+    "chat": "SmolLM2-135M-Instruct",
+    "embedding": "all-MiniLM-L6-v2",
+    "reranking": "ms-marco-MiniLM-L6-v2",
+}
+_MOST_LISTED = 8
 
 
-def lookup(name: str | None, settings: Settings) -> ModelSpec:
-    """The configured, downloaded model with that name or alias, or else the default one."""
-    if not name or _answers_to(settings.model, name):
+class WrongModelError(Exception):
+    """A request names no model that can do what it asks. The text says what to name instead."""
+
+
+def lookup(name: str | None, settings: Settings, task: Task = "chat") -> ModelSpec:
+    """The downloaded model with that name or alias. Raises `WrongModelError`.
+
+    A chat goes to the default model under any unknown name. Texts never do, since two models' vectors do not mix.
+    """
+    default, found = settings.model, find(name, settings)
+    if found and found.task == task:
+        return found
+    entry = _entry(name, settings) if name and not found else None
+    actual = found.task if found else entry.task if entry else None
+    if actual and actual != task:
+        cause = f"{found.name if found else name} is {_KINDS[actual]}, which answers at {_ROUTES[actual]}."
+    elif default.task == task and (task == "chat" or not name):
+        return default
+    elif entry and not isinstance(entry.weights[0], Folder):
+        raise WrongModelError(f"{name} is not downloaded. Run `lungfish pull {entry.name}`.")
+    elif not name and task != "chat" and len(only := _able(task, settings)) == 1:
+        return only[0]
+    elif name and task != "chat":
+        cause = f"no model answers to {name[:100]!r}, and another's results would not match its own."
+    else:
+        cause = f"the default model, {default.name}, is {_KINDS[default.task]}."
+    if names := [spec.name for spec in _able(task, settings)[:_MOST_LISTED]]:
+        raise WrongModelError(f"{cause} Name {_KINDS[task]}: {', '.join(names)}.")
+    raise WrongModelError(f"{cause} Download {_KINDS[task]} and name it: try `lungfish pull {_SUGGESTED[task]}`.")
+
+
+def find(name: str | None, settings: Settings) -> ModelSpec | None:
+    """The downloaded model that answers to that name, whatever its task. Only a pooling model has its Hub id as one."""
+    if not name:
+        return None
+    if _answers_to(settings.model, name):
         return settings.model
-    model = _watcher(settings.home).catalogue().get(name)
-    return (model and _other(model, settings)) or settings.model
+    model = _entry(name, settings)
+    if not model or not (model.task != "chat" or _catalogue(settings).get(name)):
+        return None
+    return settings.model if _is_default(model, settings) else _spec(model, settings)
 
 
 def served(settings: Settings) -> list[ModelSpec]:
-    """The default model, then every other that `lookup` can give."""
-    others = (_other(model, settings) for model in _watcher(settings.home).catalogue().models)
-    return [settings.model, *filter(None, others)]
+    """The default model, then every other that is configured or was pulled, and that `find` can give."""
+    catalogue = _catalogue(settings)
+    others = (*catalogue.models, *catalogue.pulled(settings.home))
+    return [settings.model, *filter(None, (_spec(it, settings) for it in others if not _is_default(it, settings)))]
+
+
+def _able(task: Task, settings: Settings) -> list[ModelSpec]:
+    return [spec for spec in served(settings) if spec.task == task]
+
+
+def _entry(name: str, settings: Settings) -> ModelEntry | None:
+    catalogue = _catalogue(settings)
+    return catalogue.get(name) or catalogue.by_hub_id(name)
 
 
 def _answers_to(spec: ModelSpec, name: str) -> bool:
     return name.casefold() in (known.casefold() for known in (spec.name, *spec.aliases))
 
 
-def _other(model: ModelEntry, settings: Settings) -> ModelSpec | None:
-    """None if it is not downloaded, or is the default model by another name."""
-    here = model.downloaded()
-    if not here or _answers_to(settings.model, model.name):
-        return None
-    if model.built_in and settings.model.path in here.values():
+def _is_default(model: ModelEntry, settings: Settings) -> bool:
+    """Whether it is the default model, perhaps by another name."""
+    if _answers_to(settings.model, model.name):
+        return True
+    return not model.configured and settings.model.path in model.downloaded().values()
+
+
+def _spec(model: ModelEntry, settings: Settings) -> ModelSpec | None:
+    """None if it is not downloaded."""
+    if not (here := model.downloaded()):
         return None
     best = next(iter(here))
     if len(here) > 1:
@@ -44,6 +102,10 @@ def _other(model: ModelEntry, settings: Settings) -> ModelSpec | None:
         except StartupError:
             return None
     return model.spec(model.name, here[best], settings.home)
+
+
+def _catalogue(settings: Settings) -> Catalogue:
+    return _watcher(settings.home).catalogue()
 
 
 class _Watcher:

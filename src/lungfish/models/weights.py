@@ -11,6 +11,7 @@ from typing import Any
 from lungfish.errors import StartupError, unreadable
 from lungfish.model_files import ADAPTER_FILES, WEIGHT_FILES, weights_size
 
+_RECORDS = "hub-v1"
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json")
 
 
@@ -49,6 +50,16 @@ class Repo:
         """The repository that a folder is a snapshot of, in any machine's Hugging Face cache."""
         match = re.search(r"/models--([^/]+)--([^/]+)/snapshots/[^/]+$", str(snapshot))
         return Repo(name) if match and is_repo_id(name := f"{match[1]}/{match[2]}") else None
+
+    @staticmethod
+    def recorded(home: Path) -> "list[Repo]":
+        """Those that the Hub has been asked about from that home."""
+        names = (file.stem.replace("--", "/") for file in sorted((home / _RECORDS).glob("*.json")))
+        return [Repo(name) for name in names if is_repo_id(name)]
+
+    def record(self, home: Path) -> Path:
+        """Where the Hub's answer about it is kept."""
+        return home / _RECORDS / f"{self.id.replace('/', '--')}.json"
 
     @property
     def storage(self) -> Path:

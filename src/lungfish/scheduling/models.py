@@ -86,6 +86,7 @@ class Model:
         """Why a sequence of that length cannot take a step right now, even alone and with the caches emptied."""
         if not (replica := max(self.replicas.values(), key=self._available, default=None)):
             return None
+        tokens = 0 if job and job.inputs else tokens  # What its inputs need is among its extras.
         estimated, available = working_memory(replica.footprint, tokens), self._available(replica)
         if job:
             estimated += replica.footprint.to_start(job)

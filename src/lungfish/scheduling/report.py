@@ -86,6 +86,7 @@ def _model(settings: Settings, model: Model) -> ModelStatus:
     slots = capacity.max_running * settings.replicas if capacity else None
     return ModelStatus(
         name=model.name,
+        task=model.spec.task,
         state="stopped" if not model.started else "ready" if model.replicas else "loading",
         failure=model.failure,
         device=hello.device if hello else None,

@@ -10,7 +10,7 @@ from lungfish.messages.job import Job
 from lungfish.messages.refusal import Refusal
 from lungfish.messages.retries import Retries
 from lungfish.messages.runner import Advance
-from lungfish.messages.scheduler import Failed, Generated, Interrupted, Prefilled, Resubmit
+from lungfish.messages.scheduler import Failed, Generated, Interrupted, Prefilled, Resubmit, Results
 from lungfish.scheduling.chunk_size import MAX_CHUNK, round_chunk
 from lungfish.scheduling.world import World
 from lungfish.tokens import TOKEN_BYTES, count, unpack
@@ -111,7 +111,7 @@ class Requests(dict[str, Request]):
         self.queue.remove(request)
         request.cached = min(computed, request.prompt_length)
         self.totals.update(
-            looked_up_tokens=request.known,
+            looked_up_tokens=0 if request.job.inputs else request.known,
             ram_tokens=computed - from_disk,
             disk_tokens=from_disk,
             recomputed_tokens=max(0, request.retries.furthest - computed),
@@ -119,12 +119,15 @@ class Requests(dict[str, Request]):
         self._tell_prefill(request, computed)
 
     def advance(self, request: Request, computed_before: int, advance: Advance) -> None:
-        if request.known - computed_before > 1:
+        if request.known - computed_before > 1 or request.job.inputs:
             self.totals["prefill_tokens"] += max(0, min(request.known, advance.computed) - computed_before)
         failures = request.retries.failures
         request.retries = request.retries.reached(advance.computed)
         if request.retries.failures != failures:
             self._world.to_front(Interrupted(id=request.job.id, retries=request.retries))
+        if advance.results and not request.ended:
+            self._world.to_front(Results(id=request.job.id, values=advance.results))
+            self.end(request)
         if not advance.tokens:
             self._tell_prefill(request, advance.computed)
             return

@@ -134,8 +134,8 @@ class Scheduler:
         match message:
             case front.Open(model=spec):
                 self._open(spec)
-            case front.Submit(job=job, arrival=arrival):
-                self._submit(Request(job, arrival))
+            case front.Submit(job=job, arrival=arrival, follows=follows):
+                self._submit(Request(job, arrival), bounded=not follows)
             case front.Resubmit():
                 self.requests.resume(message)
             case front.Cancel(id=id) if id in self.requests:
@@ -154,10 +154,10 @@ class Scheduler:
         else:
             self.models.want(model, behind=max((request.arrival for request in self.requests.values()), default=-1))
 
-    def _submit(self, request: Request) -> None:
+    def _submit(self, request: Request, bounded: bool) -> None:
         model = self.models[request.job.model]
         refusal: Refusal | None = model.over_budget(request.known, request.job)
-        if not refusal and self._dispatcher.queue_is_full(model):
+        if not refusal and bounded and self._dispatcher.queue_is_full(model):
             refusal = QueueFull(limit=self._settings.max_queued_requests)
         self.requests.enqueue(request)
         if refusal:

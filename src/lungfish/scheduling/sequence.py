@@ -45,7 +45,7 @@ class Sequence:
 
     @property
     def prefilling(self) -> bool:
-        return self.remaining > 1
+        return self.remaining > 1 or self.request.job.inputs is not None
 
     @property
     def active(self) -> bool:

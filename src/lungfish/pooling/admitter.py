@@ -1,0 +1,105 @@
+"""From a request's texts to jobs, for one pooling model. Any number of threads may use it."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from lungfish.chat.cancellation import check_cancelled
+from lungfish.messages.admission import AdmissionError, AdmittedTexts, AdmitTexts, Refused, invalid
+from lungfish.messages.job import Inputs, Job, Sampling
+from lungfish.messages.refusal import InputTooLong
+from lungfish.messages.texts import Texts
+from lungfish.models.recipe import read_recipe
+from lungfish.pooling.framing import Framed, framing_of
+from lungfish.settings import ModelSpec
+from lungfish.tokens import pack
+
+MAX_TOKENS = 1 << 20  # In one request.
+# A job is what other requests may have to queue behind, and what a death loses.
+JOB_TOKENS = 8192
+JOB_INPUTS = 256
+_SLICE = 64  # Texts that are tokenised together.
+
+
+class TextAdmitter:
+    def __init__(self, spec: ModelSpec) -> None:
+        """Raises `StartupError` if the model cannot be served."""
+        self._spec = spec
+        self._recipe = read_recipe(spec)
+        self._framing = framing_of(spec, self._recipe)
+
+    def answer(self, admit: AdmitTexts) -> AdmittedTexts | Refused:
+        try:
+            dimensions = self._dimensions(admit)
+            inputs = self._frame(admit.texts, admit.capacity.context)
+        except AdmissionError as error:
+            return Refused(id=admit.id, refusal=error.refusal)
+        # So a batch holds inputs of about one length, and the job that needs the most memory is refused first.
+        order = sorted(range(len(inputs)), key=lambda index: -len(inputs[index].tokens))
+        jobs = (_job(admit, group, dimensions) for group in _groups([inputs[index] for index in order]))
+        return AdmittedTexts(id=admit.id, jobs=tuple(jobs), order=tuple(order))
+
+    def _dimensions(self, admit: AdmitTexts) -> int:
+        assert admit.capacity.footprint.inputs
+        width, asked = admit.capacity.footprint.inputs.width, admit.texts.dimensions
+        if asked and asked > width:
+            raise invalid("dimensions", f"{self._spec.name} gives {width} dimensions. Ask for that many or fewer.")
+        return asked or min(width, self._recipe.dimensions or width)
+
+    def _prompt(self, texts: Texts) -> str:
+        recipe, model = self._recipe, self._spec.name
+        name = texts.prompt_name or recipe.default_prompt
+        if name and name not in recipe.prompts:
+            step = f"Choose from {', '.join(recipe.prompts)}." if recipe.prompts else "It has none, so leave this out."
+            raise invalid("prompt_name", f"{model} has no prompt of that name. {step}")
+        prompt = texts.instruction or (recipe.prompts[name] if name else "")
+        if prompt and not recipe.pools_prompt:
+            raise invalid("prompt_name", f"{model} leaves its prompt out of its pooling, which is not served.")
+        return prompt
+
+    def _frame(self, texts: Texts, limit: int) -> list[Framed]:
+        frame = self._framing.prepare(self._prompt(texts), texts.query or "", limit)
+        inputs: list[Framed] = []
+        total = 0
+        for start in range(0, len(texts.texts), _SLICE):
+            check_cancelled()
+            for index, framed in enumerate(frame(texts.texts[start : start + _SLICE]), start):
+                truncated = 0 < len(framed.tokens) <= limit
+                if framed.length > limit and not (texts.truncate and truncated):
+                    too_long = InputTooLong(index=index, tokens=framed.length, context=limit, truncatable=truncated)
+                    raise AdmissionError(too_long)
+                if not framed.tokens:
+                    raise invalid("texts", f"item {index} is empty, and {self._spec.name} needs at least one token.")
+                if (total := total + len(framed.tokens)) > MAX_TOKENS:
+                    raise invalid(
+                        "texts",
+                        f"the first {index + 1} items hold more than {MAX_TOKENS} tokens, the most for one request. "
+                        "Send them in several.",
+                    )
+                inputs.append(framed)
+        return inputs
+
+
+def _groups(inputs: list[Framed]) -> Iterator[list[Framed]]:
+    group: list[Framed] = []
+    size = 0
+    for framed in inputs:
+        if group and (size + len(framed.tokens) > JOB_TOKENS or len(group) == JOB_INPUTS):
+            yield group
+            group, size = [], 0
+        group.append(framed)
+        size += len(framed.tokens)
+    yield group
+
+
+def _job(admit: AdmitTexts, group: list[Framed], dimensions: int) -> Job:
+    lengths, seconds = tuple(len(it.tokens) for it in group), tuple(it.second for it in group)
+    return Job(
+        id=admit.id,
+        model=admit.model.name,
+        stamp=admit.capacity.stamp,
+        prompt=pack(chain.from_iterable(it.tokens for it in group)),
+        inputs=Inputs(lengths=lengths, second_segments=seconds, dimensions=dimensions),
+        max_tokens=1,  # So every token of the prompt is computed.
+        stop_tokens=frozenset(),
+        sampling=Sampling(seed=0),
+    )
