@@ -8,6 +8,7 @@ import sys
 from functools import cache
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from mlx import nn
 from mlx.utils import tree_flatten
@@ -24,6 +25,7 @@ from lungfish.engine.backends.cuda.sampler import Sampler
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Row
 from lungfish.engine.forward.checking import Checker
+from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.forward.tuned import TunedForward
 from lungfish.engine.sampling import sample_on_host
 from lungfish.engine.state import Layout
@@ -217,6 +219,27 @@ def test_embeddings_do_as_their_ids_would(driver):
     output = forward(Batch(plain.embed_tokens(mx.array(ids)), [Row(new_state(), 3)]))
     assert mx.array_equal(output.logits, step(forward, (new_state(), ids))[0])
     assert_near(output.hidden, plain(mx.array([ids]))[0])
+
+
+def test_an_images_positions_turn_as_in_mlx_lms_model(driver):
+    plain = reference("qwen3_5", "4-bit")
+    embeddings, grid = (
+        plain.model.embed_tokens(mx.array(text(12, seed=8))),
+        np.arange(36, dtype=np.int32).reshape(12, 3),
+    )
+
+    def logits(forward, new_state, grid):
+        state = new_state()
+        image = forward(Batch(embeddings, [Row(state, 12, grid=grid)])).logits
+        mx.eval(image)
+        state.commit(12)
+        return mx.concatenate([image, forward(Batch(mx.array([1]), [Row(state, 1, shift=30)])).logits])
+
+    grid = grid * np.array([0, 5, -3], np.int32) + 200
+    expected = logits(PlainForward(plain), Layout(plain).new_state, grid)
+    assert_near(logits(*tuned(driver, build("qwen3_5", "4-bit")), grid), expected)
+    swapped = logits(PlainForward(plain), Layout(plain).new_state, grid[:, [0, 2, 1]])
+    assert errors(swapped, expected).mean() > MEAN_ERROR
 
 
 @gpu_only

@@ -38,7 +38,8 @@ def sight_of(folder: Path) -> Sight | Blind:
             return Blind("these weights have no vision tower", _DOWNLOAD)
         processor = _read(folder / "preprocessor_config.json")
         family = kind(config, processor | _read(folder / "processor_config.json").get("image_processor", {}))
-    except (OSError, SafetensorError, LookupError, TypeError, ValueError, AttributeError) as error:
+        family.framing(640, 480)  # Sizes that make no sense fail here, and not on a request.
+    except (OSError, SafetensorError, ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
         return Blind(f"this model's files do not say how it reads images ({error!r})", _DOWNLOAD)
     if not (find_spec("mlx_vlm") and find_spec("PIL")):
         return Blind("the server is installed without support for images", _INSTALL)
