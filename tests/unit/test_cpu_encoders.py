@@ -1,5 +1,7 @@
 """mlx-vlm's encoders and towers on the CPU back end, against stock MLX in float32."""
 
+import tracemalloc
+
 import mlx.core as mx
 import pytest
 from mlx import nn
@@ -8,10 +10,12 @@ from mlx_vlm.models import gemma4, idefics3, qwen3_5
 from mlx_vlm.models.base import ensure_fused_sdpa
 from mlx_vlm.models.bert import bert
 from mlx_vlm.models.modernbert import modernbert
+from mlx_vlm.models.xlm_roberta import xlm_roberta
 
 from lungfish.device import device_kind
 from lungfish.engine import patches
-from lungfish.engine.backends.cpu import CpuBackend, encoder_attention, encoders, native
+from lungfish.engine.backends.cpu import CpuBackend, native
+from lungfish.engine.backends.cpu.encoders import EncoderLinear, Encoders, attention
 from lungfish.settings import ModelSpec, Settings
 from tests.unit.test_cpu_kernels import FORMATS, stored_as
 
@@ -34,9 +38,9 @@ def never(*_, **__):
     raise AssertionError("this was left to MLX")
 
 
-def assert_close(got, expected, tolerance=1e-5):
+def assert_close(got, expected):
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-    assert mx.abs(got - expected).max() <= tolerance * mx.abs(expected).max()
+    assert mx.abs(got - expected).max() <= 1e-5 * mx.abs(expected).max()
 
 
 def padded(lengths):
@@ -46,7 +50,7 @@ def padded(lengths):
 def text_encoder(module, **options):
     model = module.Model(module.ModelConfig.from_dict({"model_type": "", "vocab_size": 96, **SIZES, **options}))
     tokens, mask = mx.random.randint(0, 96, (3, 70)), padded([70, 3, 41]).astype(mx.int32)
-    return model, lambda: model(tokens, mask).text_embeds
+    return model, lambda: model(tokens, mask).last_hidden_state * mask[..., None]
 
 
 def smolvlm_tower():
@@ -55,11 +59,11 @@ def smolvlm_tower():
     return model, lambda: model(pixels)[0]
 
 
-def qwen_tower():
+def qwen_tower(grids):
     sizes = {"depth": 2, "hidden_size": 144, "intermediate_size": 80, "num_heads": 2, "out_hidden_size": 32}
     model = qwen3_5.VisionModel(qwen3_5.VisionConfig(patch_size=4, num_position_embeddings=16, **sizes))
     pixels = mx.random.normal((24, 96))
-    return model, lambda: model(pixels, mx.array([[1, 4, 6]]))[0]
+    return model, lambda: model(pixels, mx.array(grids))[0]
 
 
 def gemma_tower():
@@ -70,9 +74,13 @@ def gemma_tower():
 
 MODELS = {
     "bert": lambda: text_encoder(bert, max_position_embeddings=70),
+    "bert with another activation": lambda: text_encoder(bert, max_position_embeddings=70, hidden_act="relu"),
+    "bert with heads of 4": lambda: text_encoder(bert, max_position_embeddings=70, num_attention_heads=16),
+    "xlm-roberta": lambda: text_encoder(xlm_roberta, max_position_embeddings=72, hidden_act="gelu_new"),
     "modernbert": lambda: text_encoder(modernbert, local_attention=8),
     "smolvlm": smolvlm_tower,
-    "qwen": qwen_tower,
+    "qwen": lambda: qwen_tower([[1, 4, 6]]),
+    "qwen with two pictures": lambda: qwen_tower([[1, 4, 4], [1, 2, 4]]),
     "gemma": gemma_tower,
 }
 
@@ -94,14 +102,30 @@ def test_a_tuned_model_agrees_with_mlx_vlm_in_float32(name, with_kernels):
     before = weight_bytes(model)
     backend.tune_encoder(model)
     with backend.encoding():
-        assert_close(run(), expected, 1e-4)
+        assert_close(run(), expected)
     assert weight_bytes(model) <= 1.25 * before or not with_kernels
     assert backend.compute_path == CpuBackend.compute_path
 
 
+@pytest.mark.parametrize("name", ["bert", "xlm-roberta", "smolvlm", "qwen"])
+def test_a_known_block_runs_whole_and_leaves_no_scratch(kernels, monkeypatch, name):
+    monkeypatch.setitem(SIZES, "intermediate_size", 784)  # More than a panel of weights, and not whole strips.
+    model, run = MODELS[name]()
+    mx.eval(expected := run())
+    encoders = Encoders(kernels)
+    encoders.tune(model)
+    tracemalloc.start()  # NumPy reports here.
+    with encoders.encoding(), patches.around_functions(scaled_dot_product_attention=never):
+        assert_close(run(), expected)
+        during = tracemalloc.get_traced_memory()[0]
+    after = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert during - after > 40_000
+
+
 def test_mlx_has_its_own_functions_back_after_an_error(kernels):
     before = mx.fast.scaled_dot_product_attention
-    with pytest.raises(AssertionError), encoders.encoding(kernels):
+    with pytest.raises(AssertionError), Encoders(kernels).encoding():
         never(during := mx.fast.scaled_dot_product_attention)
     assert during is not before is mx.fast.scaled_dot_product_attention
 
@@ -118,8 +142,8 @@ def test_a_product_agrees_with_mlx_and_is_the_same_in_any_batch(kernels, form):
         if layer.mode == "affine":
             scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
         weight = mx.dequantize(weight, scales, biases, layer.group_size, layer.bits, layer.mode)
-    encoders.tune(model, kernels)
-    assert isinstance(layer, encoders.EncoderLinear)
+    Encoders(kernels).tune(model)
+    assert isinstance(layer, EncoderLinear)
     assert_close(model(x), x @ weight.astype(mx.float32).T + layer.bias)
     assert mx.array_equal(model(x)[5:7], model(x[5:7]))
 
@@ -132,33 +156,33 @@ MASKS = {
     "none": lambda _: None,
     "padding": lambda _: hiding(padded([150, 7]), mx.finfo(mx.float32).min)[:, None, None],
     "padding first": lambda _: hiding(padded([150, 7])[:, ::-1], -mx.inf)[:, None, None],
-    "window": lambda queries: hiding(mx.abs(mx.arange(queries)[:, None] - mx.arange(150)) < 9, -1e9),
+    "window": lambda queries: hiding(mx.abs(mx.arange(queries)[:, None] // 2 - mx.arange(150)) < 9, -1e9),
     "bias": lambda queries: mx.random.normal((4, queries, 150)).astype(mx.bfloat16),
     "one zero": lambda _: mx.zeros((1, 1, 1, 1)),
 }
 
 
 @pytest.mark.parametrize("mask", MASKS)
-@pytest.mark.parametrize(("queries", "size"), [(1, 8), (30, 72), (105, 32)])
+@pytest.mark.parametrize(("queries", "size"), [(1, 8), (30, 72), (297, 16)])
 def test_native_attention_agrees_with_mlx(kernels, mask, queries, size):
     q = 3 * mx.random.normal((2, queries, 4, size)).swapaxes(1, 2)
     k, v = mx.random.normal((2, 2, 150, size)), mx.random.normal((2, 2, size, 150)).swapaxes(2, 3)
     options = {"scale": size**-0.5, "mask": MASKS[mask](queries)}
-    got = encoder_attention.attend(kernels, never, q, k, v, **options)
+    got = attention.attend(kernels, never, q, k, v, **options)
     assert_close(got, mx.fast.scaled_dot_product_attention(q, k, v, **options))
 
 
 def test_a_query_that_sees_no_key_has_a_finite_result(kernels):
     x = mx.random.normal((2, 1, 5, 8))
     for seen in (padded([5, 0])[:, None, None], padded([5, 0, 5, 5, 5])):
-        got = encoder_attention.attend(kernels, never, x, x, x, scale=1.0, mask=hiding(seen, -mx.inf))
+        got = attention.attend(kernels, never, x, x, x, scale=1.0, mask=hiding(seen, -mx.inf))
         assert mx.isfinite(got).all()
 
 
 @pytest.mark.parametrize("mask", [*MASKS, "causal", "boolean"])
 @pytest.mark.parametrize("rows", [7, 30])
 def test_attention_without_a_kernel_goes_in_slices(monkeypatch, mask, rows):
-    monkeypatch.setattr(encoder_attention, "SLICE_BYTES", rows * 4 * 150 * 4)
+    monkeypatch.setattr(attention, "SLICE_BYTES", rows * 4 * 150 * 4)
     q, (k, v) = mx.random.normal((2, 4, 20, 12)), mx.random.normal((2, 2, 2, 150, 12))
     others = {"causal": "causal", "boolean": padded([150, 7])[:, None, None]}
     options = {"scale": 0.3, "mask": others[mask] if mask in others else MASKS[mask](20)}
@@ -167,7 +191,7 @@ def test_attention_without_a_kernel_goes_in_slices(monkeypatch, mask, rows):
         assert part.shape[0] * part.shape[2] <= rows
         return mx.fast.scaled_dot_product_attention(part, *arguments, **keywords)
 
-    got = encoder_attention.attend(None, plain, q, k, v, **options)
+    got = attention.attend(None, plain, q, k, v, **options)
     assert_close(got, mx.fast.scaled_dot_product_attention(q, k, v, **options))
 
 
@@ -176,7 +200,7 @@ def test_attention_is_native_inside_a_function_that_mlx_vlm_compiles(kernels):
     expected = mx.fast.scaled_dot_product_attention(x, x, x, scale=0.1)
     with patches.uncompiled():  # Which afterwards restores the other tests' setting.
         mx.enable_compile()
-        with encoders.encoding(kernels):
+        with Encoders(kernels).encoding():
             assert_close(ensure_fused_sdpa(x, x, x, 0.1), expected)
         mx.disable_compile()
 
@@ -191,7 +215,7 @@ def test_norms_and_activations_agree_with_mlx(kernels, size):
         norms = [mx.fast.layer_norm(x, *given, 0.1) for given in ((weight, bias), (weight, None), (None, None))]
         return [*activations, *norms, mx.fast.rms_norm(x, weight, 0.1), mx.fast.rms_norm(x, None, eps=0.1)]
 
-    with encoders.encoding(kernels):
+    with Encoders(kernels).encoding():
         ours = results()
     for got, expected in zip(ours, results(), strict=True):
         assert mx.allclose(got, expected, rtol=2e-6, atol=2e-6)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import structlog
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from mlx import nn
 
     from lungfish.engine.architecture.layers import Decoder
+    from lungfish.engine.backends.cpu.encoders import Encoders
     from lungfish.engine.forward.tuned import Program
 
 log = structlog.get_logger()
@@ -96,14 +98,16 @@ class CpuBackend(Backend):
         self.compute_path = "float32, stock MLX"
 
     def tune_encoder(self, model: nn.Module) -> None:
-        from lungfish.engine.backends.cpu import encoders
-
-        encoders.tune(model, self._kernels)
+        self._encoders.tune(model)
 
     def encoding(self) -> AbstractContextManager[object]:
-        from lungfish.engine.backends.cpu import encoders
+        return self._encoders.encoding()
 
-        return encoders.encoding(self._kernels)
+    @cached_property
+    def _encoders(self) -> Encoders:
+        from lungfish.engine.backends.cpu.encoders import Encoders
+
+        return Encoders(self._kernels)
 
     def program(self, decoder: Decoder) -> Program:
         if not (self._kernels and self._tuned):

@@ -4,10 +4,14 @@ import ctypes
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from lungfish.engine.architecture.layers import Linear
 from lungfish.engine.backends.cpu.native import COLUMN_STEP, MAX_COLUMNS, Format, Matrix
 from lungfish.engine.errors import UnsupportedError
+
+Floats = NDArray[np.float32]
 
 _FLOAT_FORMATS = {mx.float32: Format.FLOAT32, mx.bfloat16: Format.BFLOAT16, mx.float16: Format.FLOAT16}
 

@@ -79,6 +79,10 @@ class Rowwise(Structure):
     )
 
 
+class Rotation(Structure):
+    _fields_ = fields(c_void_p, "heads cosines sines") + fields(c_int32, "tokens stride count pairs")
+
+
 class Recurrence(Structure):
     _fields_ = (
         *fields(c_void_p, "queries keys values decays strengths"),
@@ -118,7 +122,8 @@ def load(instruction_set: str, threads: int) -> Kernels:
     library.lf_matmul.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
     library.lf_unpack_rows.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p)
     library.lf_attend.argtypes = (Heads, POINTER(AttentionState), c_int, c_void_p, c_void_p)
-    library.lf_encoder_matmul.argtypes = library.lf_matmul.argtypes
+    library.lf_encoder_matmul.argtypes = (POINTER(Matrix), c_void_p, c_int, c_void_p, c_void_p)
+    library.lf_rotate.argtypes = (POINTER(Rotation),)
     library.lf_encoder_attend.argtypes = (POINTER(EncoderAttention), c_void_p)
     for function in (library.lf_layer_norm, library.lf_rms_norm, library.lf_gelu, library.lf_gelu_tanh):
         function.argtypes = (POINTER(Rowwise),)

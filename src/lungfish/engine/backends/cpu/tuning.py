@@ -3,7 +3,7 @@
 MLX has no way to put a CPU kernel into its graph from Python, so such layers evaluate their input and compute at once.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -15,7 +15,7 @@ from lungfish.engine import patches
 from lungfish.engine.architecture.layers import Linear
 from lungfish.engine.arrays import to_host
 from lungfish.engine.backends.cpu.matrices import address, format_of, matrix_of
-from lungfish.engine.backends.cpu.native import Format, Kernels
+from lungfish.engine.backends.cpu.native import Format, Kernels, Matrix
 
 # A longer chunk is a prompt, whose logits are mostly never read.
 _LONGEST_DRAFT = 32
@@ -26,9 +26,8 @@ class NativeLayer:
 
     kernels: Kernels
 
-    @property
-    def product(self) -> Callable[..., object]:
-        return self.kernels.library.lf_matmul
+    def run_kernel(self, matrix: Matrix, inputs: int, count: int, output: int) -> None:
+        self.kernels.library.lf_matmul(matrix, inputs, count, output)
 
     def multiply(self, x: mx.array) -> mx.array:
         matrix = matrix_of(Linear.of(self))
@@ -36,7 +35,7 @@ class NativeLayer:
         output = mx.empty((*x.shape[:-1], matrix.rows), mx.float32)
         if x.size:
             mx.eval(x, output)
-            self.product(matrix, address(x), x.size // matrix.columns, address(output))
+            self.run_kernel(matrix, address(x), x.size // matrix.columns, address(output))
         return output
 
     def logits(self: Any, x: mx.array) -> mx.array:

@@ -43,17 +43,20 @@ INLINE void score(floats *scores, int height, int width, const float *keys, int 
 
 // Turns a block's scores into weights, and works out the factor that rescales the earlier blocks.
 INLINE void weigh(floats *scores, int width, int first_key, int count, bool any_hidden, struct running *r) {
-    for (int v = 0; v < width; v++) {
-        floats peak = r->peak[v], total = splat(0);
-        for (int key = 0; key < count; key++) {
-            floats *s = &scores[key * width + v];
-            if (any_hidden) *s = choose(r->position[v] < first_key + key, splat(-INFINITY), *s);
-            peak = larger(peak, *s);
+    floats peak[WIDE], *s = scores;
+    UNROLL for (int v = 0; v < width; v++) peak[v] = r->peak[v];
+    for (int key = 0; key < count; key++, s += width)
+        UNROLL for (int v = 0; v < width; v++) {
+            if (any_hidden) s[v] = choose(r->position[v] < first_key + key, splat(-INFINITY), s[v]);
+            peak[v] = larger(peak[v], s[v]);
         }
-        for (int key = 0; key < count; key++) total += scores[key * width + v] = decay(scores[key * width + v] - peak);
-        r->fade[v] = decay(r->peak[v] - peak);
+    for (int v = 0; v < width; v++) {
+        const floats top = peak[v];
+        floats total = splat(0);
+        for (s = scores + v; s < scores + count * width; s += width) total += *s = decay(*s - top);
+        r->fade[v] = decay(r->peak[v] - top);
         r->total[v] = r->total[v] * r->fade[v] + total;
-        r->peak[v] = peak;
+        r->peak[v] = top;
     }
 }
 

@@ -4,7 +4,9 @@
 #include "attention.h"
 
 #define HIDDEN -1e8f  // Models hide a key with -1e9, the lowest float or minus infinity.
-#define TASK_QUERIES (WIDE * LANES)
+#define BLOCK_QUERIES (WIDE * LANES)
+#define TASK_BLOCKS 4  // They share the cost of fetching keys and values.
+#define TASK_QUERIES (TASK_BLOCKS * BLOCK_QUERIES)
 
 struct job {
     const struct encoder_attention *inputs;
@@ -47,13 +49,13 @@ static void from_lanes(const floats *columns, int width, int count, int size, fl
 }
 
 // Puts rows side by side, padded to whole tiles. Where they lie, their stride would crowd a few sets of the cache.
-static void gather(const float *rows, int64_t stride, int count, int size, float *block) {
-    for (int i = 0; i < count; i++)
-        for (int d = 0; d < size; d += 8) {
-            __builtin_prefetch(rows + (i + KEY_BLOCK) * stride + d, 0, 2);
-            memcpy(block + i * size + d, rows + i * stride + d, 8 * sizeof(float));
-        }
-    memset(block + count * size, 0, (-count & (MAX_HEIGHT - 1)) * size * sizeof(float));
+static void gather(const float *rows, int64_t stride, int count, size_t size, float *block) {
+    for (int i = 0; i < count; i++, rows += stride, block += size) {
+        size_t d = 0;
+        for (; d + LANES <= size; d += LANES) store(block + d, load(rows + d));
+        if (d < size) memcpy(block + d, rows + d, 8 * sizeof(float));
+    }
+    memset(block, 0, (-count & (MAX_HEIGHT - 1)) * size * sizeof(float));
 }
 
 // What a block of the mask does.
@@ -63,6 +65,7 @@ struct masking {
 };
 
 static struct masking inspect(const float *mask, int64_t stride, int queries, int keys) {
+    if (!mask) return (struct masking){keys, false};
     int32_t seen[KEY_BLOCK] = {0}, changed[KEY_BLOCK] = {0};
     for (int q = 0; q < (stride ? queries : 1); q++, mask += stride)
         for (int key = 0; key < keys; key++) seen[key] |= mask[key] > HIDDEN, changed[key] |= mask[key] != 0;
@@ -72,54 +75,92 @@ static struct masking inspect(const float *mask, int64_t stride, int queries, in
     return (struct masking){keys, any};
 }
 
-INLINE void attend_queries(const struct job *job, int sequence, int head, int first, int count, int height, int width) {
-    const struct encoder_attention *in = job->inputs;
-    const int size = in->heads.size, kv_head = head / (in->heads.query / in->heads.kv);
-    floats queries[size * width], mixed[size * width], scores[KEY_BLOCK * WIDE], added[KEY_BLOCK * WIDE];
-    _Alignas(floats) float block[KEY_BLOCK * size];
-    struct running r = {0};
-    for (int v = 0; v < width; v++) r.peak[v] = splat(-FLT_MAX);  // Finite, since a whole block may be hidden.
-    to_lanes(row_at(in->queries, sequence, head, first), in->queries.token, count, size, queries, width);
-    for (int i = 0; i < size * width; i++) queries[i] *= in->heads.scale, mixed[i] = splat(0);
+// Up to BLOCK_QUERIES queries of one head, and what they have gathered so far.
+struct query_block {
+    int first, count, width;
+    floats *queries, *mixed;
+    struct running softmax;
+};
 
-    for (int key = 0; key < in->key_count; key += KEY_BLOCK) {
-        const float *mask = in->mask.start ? row_at(in->mask, sequence, head, first) + key : NULL;
-        struct masking m = {MIN(KEY_BLOCK, in->key_count - key), false};
-        if (mask) m = inspect(mask, in->mask.token, count, m.keys);
-        if (!m.keys) continue;
-        gather(row_at(in->keys, sequence, kv_head, key), in->keys.token, m.keys, size, block);
-        score(scores, height, width, block, m.keys, queries, size);
-        if (m.changes_scores) {
-            to_lanes(mask, in->mask.token, count, m.keys, added, width);
-            for (int i = 0; i < m.keys * width; i++) scores[i] += added[i];
-        }
-        weigh(scores, width, key, m.keys, false, &r);
-        gather(row_at(in->values, sequence, kv_head, key), in->values.token, m.keys, size, block);
-        mix(mixed, height, width, block, m.keys, scores, r.fade, size);
-    }
+struct key_block {
+    const float *keys, *values;
+    int count;
+    const float *mask;  // Null where it changes no score.
+    int64_t mask_stride;
+};
 
-    // A query that sees no key is padding. Its result only has to be finite.
-    for (int v = 0; v < width; v++) {
-        const floats share = choose(r.total[v] == 0.0f, splat(0), 1 / r.total[v]);
-        for (int d = 0; d < size; d++) mixed[d * width + v] *= share;
+INLINE void attend_as(struct query_block *q, const struct key_block *k, int size, int height, int width) {
+    floats scores[KEY_BLOCK * WIDE], added[KEY_BLOCK * WIDE];
+    score(scores, height, width, k->keys, k->count, q->queries, size);
+    if (k->mask) {
+        to_lanes(k->mask, k->mask_stride, q->count, k->count, added, width);
+        for (int i = 0; i < k->count * width; i++) scores[i] += added[i];
     }
-    const int64_t stride = in->heads.query * size;
-    from_lanes(mixed, width, count, size, job->output + ((int64_t)sequence * in->query_count + first) * stride + head * size,
-               stride);
+    weigh(scores, width, 0, k->count, false, &q->softmax);
+    mix(q->mixed, height, width, k->values, k->count, scores, q->softmax.fade, size);
 }
 
-static void attend_task(const void *context, int task) {
-    const struct job *job = context;
-    const int blocks = CEIL_DIV(job->inputs->query_count, TASK_QUERIES), heads = job->inputs->heads.query;
-    const int sequence = task / blocks / heads, head = task / blocks % heads, first = task % blocks * TASK_QUERIES;
-    const int count = MIN(TASK_QUERIES, job->inputs->query_count - first);
-    switch (CEIL_DIV(count, LANES)) {
-#define CASE(height, width) case width: attend_queries(job, sequence, head, first, count, height, width); break;
+static void attend(struct query_block *q, const struct key_block *k, int size) {
+    switch (q->width) {
+#define CASE(height, width) case width: attend_as(q, k, size, height, width); break;
         CASE(MAX_HEIGHT, 1) CASE(4, 2) CASE(4, 3)
 #if WIDE == 4
         CASE(4, 4)
 #endif
 #undef CASE
+    }
+}
+
+static void attend_to_all(const struct encoder_attention *in, int sequence, int head, struct query_block *blocks,
+                          int count) {
+    const int size = in->heads.size, kv_head = head / (in->heads.query / in->heads.kv);
+    _Alignas(floats) float keys[KEY_BLOCK * size], values[KEY_BLOCK * size];
+    for (int key = 0; key < in->key_count; key += KEY_BLOCK) {
+        const int rows = MIN(KEY_BLOCK, in->key_count - key);
+        bool gathered = false;
+        for (struct query_block *q = blocks; q < blocks + count; q++) {
+            const float *mask = in->mask.start ? row_at(in->mask, sequence, head, q->first) + key : NULL;
+            const struct masking m = inspect(mask, in->mask.token, q->count, rows);
+            if (!m.keys) continue;
+            if (!gathered) {
+                gather(row_at(in->keys, sequence, kv_head, key), in->keys.token, rows, size, keys);
+                gather(row_at(in->values, sequence, kv_head, key), in->values.token, rows, size, values);
+                gathered = true;
+            }
+            attend(q, &(struct key_block){keys, values, m.keys, m.changes_scores ? mask : NULL, in->mask.token}, size);
+        }
+    }
+}
+
+static void attend_task(const void *context, int task) {
+    const struct job *job = context;
+    const struct encoder_attention *in = job->inputs;
+    const int parts = CEIL_DIV(in->query_count, TASK_QUERIES), heads = in->heads.query, size = in->heads.size;
+    const int sequence = task / parts / heads, head = task / parts % heads, first = task % parts * TASK_QUERIES;
+    const int count = MIN(TASK_BLOCKS, CEIL_DIV(in->query_count - first, BLOCK_QUERIES));
+    floats queries[count][WIDE * size], mixed[count][WIDE * size];
+    struct query_block blocks[TASK_BLOCKS];
+    for (int i = 0; i < count; i++) {
+        struct query_block *q = &blocks[i];
+        q->first = first + i * BLOCK_QUERIES, q->count = MIN(BLOCK_QUERIES, in->query_count - q->first);
+        q->width = CEIL_DIV(q->count, LANES), q->queries = queries[i], q->mixed = mixed[i];
+        const float *rows = row_at(in->queries, sequence, head, q->first);
+        to_lanes(rows, in->queries.token, q->count, size, q->queries, q->width);
+        for (int d = 0; d < size * q->width; d++) q->queries[d] *= in->heads.scale, q->mixed[d] = splat(0);
+        // The peak is finite, since a whole block may be hidden from some of the queries.
+        for (int v = 0; v < q->width; v++) q->softmax.peak[v] = splat(-FLT_MAX), q->softmax.total[v] = splat(0);
+    }
+
+    attend_to_all(in, sequence, head, blocks, count);
+
+    float *output = job->output + ((size_t)sequence * in->query_count * heads + head) * size;
+    for (const struct query_block *q = blocks; q < blocks + count; q++) {
+        for (int v = 0; v < q->width; v++) {
+            // A query that sees no key is padding. Its result only has to be finite.
+            const floats total = q->softmax.total[v], share = choose(total == 0.0f, splat(0), 1 / total);
+            for (int d = 0; d < size; d++) q->mixed[d * q->width + v] *= share;
+        }
+        from_lanes(q->mixed, q->width, q->count, size, output + (size_t)q->first * heads * size, heads * size);
     }
 }
 

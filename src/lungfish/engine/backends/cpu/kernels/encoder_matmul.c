@@ -12,6 +12,7 @@
 
 struct job {
     struct product product;
+    const float *residual;
     int task_inputs;
 };
 
@@ -25,7 +26,8 @@ INLINE void pack_as(const struct matrix *m, enum format format, const struct pan
     const int group_shift = is_grouped(format) ? __builtin_ctz(m->group_size) : 0;
     for (int vector = 0; vector < CEIL_DIV(p->rows, STRIP_ROWS) * TILE_VECTORS; vector++) {
         struct row rows[LANES];
-        for (int i = 0; i < LANES; i++) rows[i] = row_of(m, format, MIN(p->first_row + vector * LANES + i, m->rows - 1));
+        for (int i = 0; i < LANES; i++)
+            rows[i] = row_of(m, format, MIN(p->first_row + vector * LANES + i, m->rows - 1));
         floats *to = p->strips + vector / TILE_VECTORS * p->columns * TILE_VECTORS + vector % TILE_VECTORS;
         for (int column = p->first_column; column < p->first_column + p->columns; column += LANES) {
             floats square[LANES];
@@ -45,50 +47,58 @@ static void pack(const struct matrix *matrix, const struct panel *panel) {
     }
 }
 
-// Floats in rows. With a stride of 0, all rows are the same.
-struct grid {
-    float *start;
-    size_t stride;
+// output = inputs times strip + bias + before. The last may be null.
+struct tile {
+    const float *inputs[TILE_INPUTS], *bias, *before;
+    float *output;
+    size_t stride;  // Of the last two.
 };
 
-// output = before + inputs times strip, for a whole tile.
-static void multiply_tile(const float *inputs[TILE_INPUTS], const floats *strip, int columns, struct grid before,
-                          struct grid output) {
-    floats sums[TILE_INPUTS][TILE_VECTORS] = {0};
+static void multiply_tile(const struct tile *t, const floats *strip, int columns) {
+    floats sums[TILE_INPUTS][TILE_VECTORS];
+    UNROLL for (int i = 0; i < TILE_INPUTS; i++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[i][v] = load(t->bias + v * LANES);
     for (int column = 0; column < columns; column++, strip += TILE_VECTORS)
         UNROLL for (int i = 0; i < TILE_INPUTS; i++) {
-            const floats x = splat(inputs[i][column]);
+            const floats x = splat(t->inputs[i][column]);
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[i][v] += x * strip[v];
         }
+    const struct tile end = *t;
     UNROLL for (int i = 0; i < TILE_INPUTS; i++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-            store(output.start + i * output.stride + v * LANES,
-                  sums[i][v] + load(before.start + i * before.stride + v * LANES));
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            const size_t place = i * end.stride + v * LANES;
+            store(end.output + place, end.before ? sums[i][v] + load(end.before + place) : sums[i][v]);
+        }
 }
 
-static void copy(struct grid from, struct grid to, int height, int width) {
-    for (int i = 0; i < height; i++) memcpy(to.start + i * to.stride, from.start + i * from.stride, width * sizeof(float));
+// A tile that overhangs the output is computed whole, elsewhere.
+static void multiply_edge(struct tile t, const floats *strip, int columns, int height, int width) {
+    float whole[TILE_INPUTS][STRIP_ROWS];
+    const struct tile edge = t;
+    t.before = NULL, t.output = whole[0], t.stride = STRIP_ROWS;
+    multiply_tile(&t, strip, columns);
+    for (int i = 0; i < height; i++)
+        for (int row = 0; row < width; row++)
+            edge.output[i * edge.stride + row] = whole[i][row] + (edge.before ? edge.before[i * edge.stride + row] : 0);
 }
 
-static void multiply_panel(const struct product *product, const struct panel *p, float *bias, int first, int end) {
+static void multiply_panel(const struct job *job, const struct panel *p, int first, int end) {
+    const struct product *product = &job->product;
+    const struct matrix *m = product->matrix;
+    const float *before = p->first_column ? product->output : job->residual;
+    float bias[PANEL_ROWS] = {0};
+    if (m->bias && !p->first_column) memcpy(bias, m->bias + p->first_row, p->rows * sizeof(float));
     for (int input = first; input < end; input += TILE_INPUTS) {
-        const int height = MIN(TILE_INPUTS, end - input);
-        const float *inputs[TILE_INPUTS];
+        struct tile t = {.stride = product->stride};
         for (int i = 0; i < TILE_INPUTS; i++)
-            inputs[i] = product->input + (size_t)MIN(input + i, end - 1) * product->matrix->columns + p->first_column;
+            t.inputs[i] = product->input + (size_t)MIN(input + i, end - 1) * m->columns + p->first_column;
         for (int row = 0; row < p->rows; row += STRIP_ROWS) {
-            const int width = MIN(STRIP_ROWS, p->rows - row);
+            const int height = MIN(TILE_INPUTS, end - input), width = MIN(STRIP_ROWS, p->rows - row);
             const floats *strip = p->strips + row / LANES * p->columns;
-            const struct grid output = {product->output + input * product->stride + p->first_row + row, product->stride};
-            const struct grid before = p->first_column ? output : (struct grid){bias + row, 0};
-            if (height == TILE_INPUTS && width == STRIP_ROWS) {
-                multiply_tile(inputs, strip, p->columns, before, output);
-            } else {
-                const struct grid whole = {(float[TILE_INPUTS * STRIP_ROWS]){0}, STRIP_ROWS};
-                copy(before, whole, height, width);
-                multiply_tile(inputs, strip, p->columns, whole, whole);
-                copy(whole, output, height, width);
-            }
+            const size_t place = input * t.stride + p->first_row + row;
+            t.bias = bias + row, t.before = before ? before + place : NULL, t.output = product->output + place;
+            if (height == TILE_INPUTS && width == STRIP_ROWS) multiply_tile(&t, strip, p->columns);
+            else multiply_edge(t, strip, p->columns, height, width);
         }
     }
 }
@@ -99,19 +109,18 @@ static void multiply_task(const void *context, int task) {
     const int panels = CEIL_DIV(m->rows, PANEL_ROWS), first_row = task % panels * PANEL_ROWS;
     const int rows = MIN(PANEL_ROWS, m->rows - first_row), first = task / panels * job->task_inputs;
     floats strips[PANEL_ROWS * PANEL_COLUMNS / LANES];
-    float bias[PANEL_ROWS] = {0};
-    if (m->bias) memcpy(bias, m->bias + first_row, rows * sizeof(float));
     for (int column = 0; column < m->columns; column += PANEL_COLUMNS) {
         const struct panel panel = {strips, first_row, rows, column, MIN(PANEL_COLUMNS, m->columns - column)};
         pack(m, &panel);
-        multiply_panel(&job->product, &panel, bias, first, MIN(first + job->task_inputs, job->product.count));
+        multiply_panel(job, &panel, first, MIN(first + job->task_inputs, job->product.count));
     }
 }
 
-void lf_encoder_matmul(const struct matrix *matrix, const float *input, int count, float *output) {
+void lf_encoder_matmul(const struct matrix *matrix, const float *input, int count, const float *residual,
+                       float *output) {
     const int panels = CEIL_DIV(matrix->rows, PANEL_ROWS);
     const int shares = MIN(CEIL_DIV(TASKS_PER_THREAD * thread_count(), panels), CEIL_DIV(count, FEWEST_TASK_INPUTS));
-    const struct job job = {{matrix, input, count, output, matrix->rows},
-                            CEIL_DIV(count, shares * TILE_INPUTS) * TILE_INPUTS};
-    parallel(panels * CEIL_DIV(count, job.task_inputs), multiply_task, &job);
+    const int task_inputs = CEIL_DIV(count, shares * TILE_INPUTS) * TILE_INPUTS;
+    const struct job job = {{matrix, input, count, output, matrix->rows}, residual, task_inputs};
+    parallel(panels * CEIL_DIV(count, task_inputs), multiply_task, &job);
 }

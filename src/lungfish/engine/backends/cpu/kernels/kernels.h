@@ -83,6 +83,13 @@ struct rowwise {
     float epsilon;
 };
 
+// RoPE in place, for `count` heads of each token. A pair is an element of each half of a head.
+struct rotation {
+    float *heads;
+    const float *cosines, *sines;  // (tokens, pairs)
+    int32_t tokens, stride, count, pairs;
+};
+
 // pool.c
 EXPORT void lf_start_threads(int count);
 int thread_count(void);
@@ -95,8 +102,10 @@ void unpack_row(const struct matrix *matrix, int row, float *output);
 EXPORT void lf_unpack_rows(const struct matrix *matrix, const uint32_t *rows, int count, float *output);
 struct matrix matrix_in_stack(const struct matrix *first, size_t index);
 
-// encoder_matmul.c: the same product, summed in another order, which is faster for hundreds of inputs.
-EXPORT void lf_encoder_matmul(const struct matrix *matrix, const float *input, int count, float *output);
+// encoder_matmul.c: the same product, summed in another order, which is faster for hundreds of inputs. The residual is
+// added to it, and may be null or the output itself.
+EXPORT void lf_encoder_matmul(const struct matrix *matrix, const float *input, int count, const float *residual,
+                              float *output);
 
 // attention.c: causal. Queries and output are (tokens, heads, head_size), and the states hold the new tokens.
 EXPORT void lf_attend(struct heads heads, const struct attention_state *states, int sequences, const float *queries,
@@ -105,11 +114,12 @@ EXPORT void lf_attend(struct heads heads, const struct attention_state *states, 
 // encoder_attention.c: not causal. The output is (sequences, queries, heads, head_size).
 EXPORT void lf_encoder_attend(const struct encoder_attention *inputs, float *output);
 
-// rowwise.c: for an activation, the size is a multiple of COLUMN_STEP.
+// rowwise.c: input and output may be the same. For an activation, the size is a multiple of COLUMN_STEP.
 EXPORT void lf_layer_norm(const struct rowwise *op);
 EXPORT void lf_rms_norm(const struct rowwise *op);
 EXPORT void lf_gelu(const struct rowwise *op);
 EXPORT void lf_gelu_tanh(const struct rowwise *op);
+EXPORT void lf_rotate(const struct rotation *op);
 
 // recurrence.c: the output is shaped like the values.
 EXPORT void lf_recur(const struct recurrence *inputs, const struct delta_state *states, int sequences, float *output);

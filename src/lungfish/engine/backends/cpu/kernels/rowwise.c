@@ -1,4 +1,4 @@
-// An encoder's norms and activations. MLX computes them on one core, and mostly a number at a time.
+// An encoder's norms, activations and RoPE. MLX computes them on one core, and mostly a number at a time.
 #include <stdbool.h>
 
 #include "step.h"
@@ -6,21 +6,20 @@
 #define TASK_FLOATS 16384
 
 struct job {
-    void (*run)(const struct rowwise *op, const float *input, float *output);
-    const struct rowwise *op;
-    int task_rows;
+    void (*run)(const void *op, size_t row);
+    const void *op;
+    int rows, task_rows;
 };
 
 static void run_task(const void *context, int task) {
     const struct job *job = context;
-    const struct rowwise *op = job->op;
-    for (int64_t row = task * job->task_rows; row < MIN(op->rows, (task + 1) * job->task_rows); row++)
-        job->run(op, op->input + row * op->size, op->output + row * op->size);
+    for (int row = task * job->task_rows; row < MIN(job->rows, (task + 1) * job->task_rows); row++)
+        job->run(job->op, row);
 }
 
-static void each_row(void (*run)(const struct rowwise *, const float *, float *), const struct rowwise *op) {
-    const struct job job = {run, op, CEIL_DIV(TASK_FLOATS, op->size)};
-    parallel(CEIL_DIV(op->rows, job.task_rows), run_task, &job);
+static void each_row(void (*run)(const void *op, size_t row), const void *op, int rows, int size) {
+    const struct job job = {run, op, rows, CEIL_DIV(TASK_FLOATS, size)};
+    parallel(CEIL_DIV(rows, job.task_rows), run_task, &job);
 }
 
 // The sum of each float's distance from `centre`, or of its square.
@@ -36,40 +35,57 @@ INLINE float moment(const float *input, int size, float centre, bool squared) {
     return total;
 }
 
-INLINE void normalise(const struct rowwise *op, const float *input, float centre, float *restrict output) {
+INLINE void normalise(const struct rowwise *op, size_t row, bool centred) {
+    const float *input = op->input + row * op->size;
+    float *output = op->output + row * op->size;
+    const float centre = centred ? moment(input, op->size, 0, false) / op->size : 0;
     const float scale = 1 / sqrtf(moment(input, op->size, centre, true) / op->size + op->epsilon);
     for (int i = 0; i < op->size; i++)
         output[i] = (input[i] - centre) * scale * (op->weights ? op->weights[i] : 1) + (op->bias ? op->bias[i] : 0);
 }
 
-static void layer_norm_row(const struct rowwise *op, const float *input, float *output) {
-    normalise(op, input, moment(input, op->size, 0, false) / op->size, output);
-}
-
-static void rms_norm_row(const struct rowwise *op, const float *input, float *output) { normalise(op, input, 0, output); }
-
-// The normal distribution's tail is from Abramowitz and Stegun's 7.1.26, and within 1e-7.
-static void gelu_row(const struct rowwise *op, const float *input, float *output) {
+// The normal distribution's tail is from Abramowitz and Stegun's formula 7.1.26, and within 1e-7.
+INLINE floats gelu(floats x) {
     const float terms[] = {-1.453152027f / 2, 1.421413741f / 2, -0.284496736f / 2, 0.254829592f / 2};
-    for (int i = 0; i < op->size; i += LANES) {
-        const floats x = load(input + i), t = 1 / (1 + larger(x, -x) * (float)(0.3275911 * M_SQRT1_2));
-        floats series = splat(1.061405429f / 2);
-        UNROLL for (int n = 0; n < 4; n++) series = series * t + terms[n];
-        const floats tail = series * t * decay(x * x * -0.5f);
-        store(output + i, x * choose(x < 0.0f, tail, 1 - tail));
-    }
+    const floats t = 1 / (1 + larger(x, -x) * (float)(0.3275911 * M_SQRT1_2));
+    floats series = splat(1.061405429f / 2);
+    UNROLL for (int n = 0; n < 4; n++) series = series * t + terms[n];
+    const floats tail = series * t * decay(x * x * -0.5f);
+    return x * choose(x < 0.0f, tail, 1 - tail);
 }
 
 // (1 + tanh y) / 2 is the sigmoid of 2y.
-static void gelu_tanh_row(const struct rowwise *op, const float *input, float *output) {
+INLINE floats gelu_tanh(floats x) {
     const float slope = 2 * sqrt(2 / M_PI);
-    for (int i = 0; i < op->size; i += LANES) {
-        const floats x = load(input + i);
-        store(output + i, x * sigmoids(x * (slope + slope * 0.044715f * x * x)));
+    return x * sigmoids(x * (slope + slope * 0.044715f * x * x));
+}
+
+INLINE void activate(const struct rowwise *op, size_t row, floats (*function)(floats)) {
+    const float *input = op->input + row * op->size;
+    float *output = op->output + row * op->size;
+    for (int i = 0, size = op->size; i < size; i += LANES) store(output + i, function(load(input + i)));
+}
+
+static void layer_norm_row(const void *op, size_t row) { normalise(op, row, true); }
+static void rms_norm_row(const void *op, size_t row) { normalise(op, row, false); }
+static void gelu_row(const void *op, size_t row) { activate(op, row, gelu); }
+static void gelu_tanh_row(const void *op, size_t row) { activate(op, row, gelu_tanh); }
+
+static void rotate_row(const void *arguments, size_t token) {
+    const struct rotation *op = arguments;
+    const float *cosines = op->cosines + token * op->pairs, *sines = op->sines + token * op->pairs;
+    for (int head = 0; head < op->count; head++) {
+        float *first = op->heads + token * op->stride + head * 2 * op->pairs, *second = first + op->pairs;
+        for (int i = 0; i < op->pairs; i++) {
+            const float x = first[i], y = second[i];
+            first[i] = x * cosines[i] - y * sines[i];
+            second[i] = y * cosines[i] + x * sines[i];
+        }
     }
 }
 
-void lf_layer_norm(const struct rowwise *op) { each_row(layer_norm_row, op); }
-void lf_rms_norm(const struct rowwise *op) { each_row(rms_norm_row, op); }
-void lf_gelu(const struct rowwise *op) { each_row(gelu_row, op); }
-void lf_gelu_tanh(const struct rowwise *op) { each_row(gelu_tanh_row, op); }
+void lf_layer_norm(const struct rowwise *op) { each_row(layer_norm_row, op, op->rows, op->size); }
+void lf_rms_norm(const struct rowwise *op) { each_row(rms_norm_row, op, op->rows, op->size); }
+void lf_gelu(const struct rowwise *op) { each_row(gelu_row, op, op->rows, op->size); }
+void lf_gelu_tanh(const struct rowwise *op) { each_row(gelu_tanh_row, op, op->rows, op->size); }
+void lf_rotate(const struct rotation *op) { each_row(rotate_row, op, op->tokens, 2 * op->count * op->pairs); }

@@ -45,7 +45,6 @@ typedef float quad __attribute__((vector_size(16)));
 INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE floats to_floats(words x) { return __builtin_convertvector((ints)x, floats); }
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
-INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
 INLINE void store(float *to, floats x) { memcpy(to, &x, sizeof x); }
 
 INLINE floats load(const void *from) {
@@ -55,14 +54,18 @@ INLINE floats load(const void *from) {
 }
 
 #if LANES == 16
+INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
 INLINE words load_bytes(const void *from) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
 INLINE words load_shorts(const void *from) { return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
 INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 #elif LANES == 8
+INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE words load_bytes(const void *from) { return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
 INLINE words load_shorts(const void *from) { return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
 INLINE floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 #else
+INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+
 INLINE words load_bytes(const void *from) {
     uint32_t four;
     memcpy(&four, from, sizeof four);
@@ -122,5 +125,9 @@ INLINE floats decay(floats x) {
     floats series = splat(1.0f / 5040);
     const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     UNROLL for (int i = 0; i < 7; i++) series = series * rest + terms[i];
+#if LANES == 16
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-60), _CMP_NLT_UQ), series, twos);
+#else
     return choose(x < -60.0f, splat(0), series * (floats)(((words)rounded + 127) << 23));
+#endif
 }
