@@ -83,9 +83,10 @@ def from_refusal(refusal: Refusal | Stopping, names: Mapping[str, str]) -> ApiEr
             details = {"prompt_tokens": tokens, "context_tokens": context}
             return ApiError(400, TOO_LONG, f"{param}: {counted}. {step}", param, details=details)
         case OverBudget(estimated=estimated, available=available, limit=limit):
+            step = "Shorten its longest text" if "texts" in names else "Compact the conversation"
             message = (
                 f"This request needs {format_size(estimated)} of memory, and the budget of {format_size(limit)} "
-                f"leaves {format_size(available)}. Compact the conversation, or restart the server with --kv-bits 8 "
+                f"leaves {format_size(available)}. {step}, or restart the server with --kv-bits 8 "
                 "or a larger --memory-budget."
             )
             details = {"estimated_bytes": estimated, "available_bytes": available, "limit_bytes": limit}

@@ -63,7 +63,7 @@ class Inputs(Message):
 
     lengths: tuple[int, ...]  # The longest first.
     second_segments: tuple[int, ...]  # Where each pair's begins. 0 where there is none.
-    dimensions: int  # Of each one's result.
+    dimensions: int | None = None  # Each result is cut to these.
 
 
 class Job(Message):

@@ -48,7 +48,7 @@ class Recipe:
     modes: tuple[Mode, ...]
     normalised: bool = False
     activation: Activation = "Identity"
-    dimensions: int | None = None  # It is cut to these unless a request names others.
+    dimensions: int | None = None  # Its results are cut to these.
     lower_case: bool = False
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str | None = None
@@ -60,6 +60,12 @@ class Recipe:
     @property
     def encoder(self) -> bool:
         return self.config["model_type"] in ENCODERS
+
+    @property
+    def width(self) -> int:
+        """How many numbers a result has."""
+        whole: int = self.config["hidden_size"] * len(self.modes)
+        return min(whole, self.dimensions or whole)
 
 
 def read_recipe(spec: ModelSpec) -> Recipe:
@@ -155,7 +161,11 @@ class _Reader:
 
     def _reranking(self) -> dict[str, Any]:
         config, options = self._config, dict(self._network.get("processing_kwargs") or {})
-        own = {"activation": self._activation(), "template_arguments": options.pop("chat_template", {})}
+        own = {
+            "dimensions": 1,
+            "activation": self._activation(),
+            "template_arguments": options.pop("chat_template", {}),
+        }
         if options:
             raise self._unserved("prepares its texts with options of its own")
         if self._encoder:

@@ -29,21 +29,20 @@ class TextAdmitter:
 
     def answer(self, admit: AdmitTexts) -> AdmittedTexts | Refused:
         try:
-            dimensions = self._dimensions(admit)
+            self._check_dimensions(admit)
             inputs = self._frame(admit.texts, admit.capacity.context)
         except AdmissionError as error:
             return Refused(id=admit.id, refusal=error.refusal)
         # So a batch holds inputs of about one length, and the job that needs the most memory is refused first.
         order = sorted(range(len(inputs)), key=lambda index: -len(inputs[index].tokens))
-        jobs = (_job(admit, group, dimensions) for group in _groups([inputs[index] for index in order]))
+        jobs = (_job(admit, group) for group in _groups([inputs[index] for index in order]))
         return AdmittedTexts(id=admit.id, jobs=tuple(jobs), order=tuple(order))
 
-    def _dimensions(self, admit: AdmitTexts) -> int:
+    def _check_dimensions(self, admit: AdmitTexts) -> None:
         assert admit.capacity.footprint.inputs
         width, asked = admit.capacity.footprint.inputs.width, admit.texts.dimensions
         if asked and asked > width:
             raise invalid("dimensions", f"{self._spec.name} gives {width} dimensions. Ask for that many or fewer.")
-        return asked or min(width, self._recipe.dimensions or width)
 
     def _prompt(self, texts: Texts) -> str:
         recipe, model = self._recipe, self._spec.name
@@ -91,14 +90,14 @@ def _groups(inputs: list[Framed]) -> Iterator[list[Framed]]:
     yield group
 
 
-def _job(admit: AdmitTexts, group: list[Framed], dimensions: int) -> Job:
+def _job(admit: AdmitTexts, group: list[Framed]) -> Job:
     lengths, seconds = tuple(len(it.tokens) for it in group), tuple(it.second for it in group)
     return Job(
         id=admit.id,
         model=admit.model.name,
         stamp=admit.capacity.stamp,
         prompt=pack(chain.from_iterable(it.tokens for it in group)),
-        inputs=Inputs(lengths=lengths, second_segments=seconds, dimensions=dimensions),
+        inputs=Inputs(lengths=lengths, second_segments=seconds, dimensions=admit.texts.dimensions),
         max_tokens=1,  # So every token of the prompt is computed.
         stop_tokens=frozenset(),
         sampling=Sampling(seed=0),

@@ -82,9 +82,8 @@ class DecoderNetwork(Network):
         self._fast = loaded.forward.steps == "fast"
         self._forward = loaded.forward if self._fast else PlainForward(model.model)
         self.steps = self._forward.steps
-        hidden: int = recipe.config["hidden_size"]
-        self._hidden_bytes: int = _HIDDEN_COPIES * hidden * mx.float32.size
-        self.footprint = self._footprint(1 if spec.task == "reranking" else hidden * len(recipe.modes))
+        self._hidden_bytes: int = _HIDDEN_COPIES * recipe.config["hidden_size"] * mx.float32.size
+        self.footprint = self._footprint(recipe.width)
 
     def _footprint(self, width: int) -> Footprint:
         """An input alone always has room for the smallest chunk, and a larger one has to fit the chunk's room."""

@@ -80,13 +80,12 @@ class EncoderNetwork(Network):
         self._padding = recipe.config.get("pad_token_id") or 0
         self._per_token, self._per_pair, idle = self._measure(gauge)
         gauge.plan_for(idle)
-        width = 1 if self._scores else recipe.config["hidden_size"] * len(recipe.modes)
         self.footprint = Footprint(
             weights=idle,
             pool=gauge.pool,
             kv_per_token=0,
             scratch_per_token=self.peak(Shape(1, 1, long := min(_LONG, recipe.length))) // long,
-            inputs=InputCosts(width=width, per_token=self._per_token, per_pair=self._per_pair),
+            inputs=InputCosts(width=recipe.width, per_token=self._per_token, per_pair=self._per_pair),
         )
 
     def peak(self, shape: Shape) -> int:

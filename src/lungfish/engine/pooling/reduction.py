@@ -23,13 +23,14 @@ class Reduction:
         self._totals = {mode: self._total(mode, self._totals.get(mode), rows) for mode in self._recipe.modes}
         self._tokens += len(rows)
 
-    def result(self, dimensions: int) -> Floats:
+    def result(self, dimensions: int | None) -> Floats:
         count = self._tokens
         divisors = {"mean": count, "mean_sqrt_len_tokens": count**0.5, "weightedmean": count * (count + 1) / 2}
         parts = [self._totals[mode] / divisors.get(mode, 1) for mode in self._recipe.modes]
         vector: Floats = np.concatenate(parts)[:dimensions]
-        if self._recipe.normalised:  # After the cut, so that a shortened vector has unit length too.
+        if self._recipe.normalised:  # After a request's cut, as OpenAI does, and before the model's own.
             vector /= max(float(np.linalg.norm(vector)), _LEAST_NORM)
+        vector = vector[: self._recipe.dimensions]
         match self._recipe.activation:
             case "Sigmoid":
                 vector = np.exp(-np.logaddexp(0, -vector))
