@@ -229,7 +229,8 @@ class Replica:
         if not self._oldest_first:
             prefilling.sort(key=lambda each: each.remaining)
 
-        wanted = self._wanted_chunk(prefilling, beside_streams=bool(decoding))
+        # A query for a pooling model waits for the chunk under way, as a stream does, and may come at any time.
+        wanted = self._wanted_chunk(prefilling, beside_streams=bool(decoding or self.footprint.inputs))
         for sequence in active:
             sequence.reserve_checkpoints(wanted, self.ledger)
         chunk = self._fit_chunk(prefilling, wanted)
@@ -248,7 +249,7 @@ class Replica:
         """The prompts share one size, so it goes by the one whose chunks take longest."""
         if not prefilling:
             return MIN_CHUNK
-        timely = self._rates.chunk(max(each.computed for each in prefilling), beside_streams)
+        timely = self._rates.chunk(max(each.context for each in prefilling), beside_streams)
         return min(timely, *(each.request.chunk_limit for each in prefilling))
 
     def _fit_chunk(self, prefilling: list[Sequence], chunk: int) -> int:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from lungfish.cache.chain import Chain
 from lungfish.memory.ledger import Ledger, Urgency
@@ -42,6 +43,13 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return self.request.known - self.computed
+
+    @property
+    def context(self) -> int:
+        """The tokens that its next one attends to. Each of a pooling job's inputs starts from none."""
+        inputs = self.request.job.inputs
+        starts = accumulate(inputs.lengths, initial=0) if inputs else (0,)
+        return self.computed - max(start for start in starts if start <= self.computed)
 
     @property
     def prefilling(self) -> bool:
