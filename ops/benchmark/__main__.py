@@ -1,24 +1,20 @@
 """Measures Lungfish beside its peers, and writes results.json, results.md and results.png."""
 
 import argparse
-import os
-import platform
-import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-import psutil
 from huggingface_hub import snapshot_download
 
 from lungfish.device import device_kind
 from ops.benchmark import contenders
 from ops.benchmark.gguf_file import Unconvertible
 from ops.benchmark.lookup import measure_lookup
+from ops.benchmark.machine import describe_machine, executable
 from ops.benchmark.report import Report
 from ops.benchmark.runs import Effort, measure, measure_bounds
 from ops.benchmark.scenarios import CPU_SIZES, GPU_SIZES, SCENARIOS
@@ -26,12 +22,6 @@ from ops.benchmark.servers import Bench, describe_llama_build
 
 EVERYTHING = [*SCENARIOS, "bare", "lookup"]
 QUICK = ["mixed", "first-token", "decode-1", "decode-8", "edit", "kill", "bare"]
-
-
-def executable(name: str) -> Path:
-    if not (found := shutil.which(name)):
-        raise argparse.ArgumentTypeError(f"{name} is not a program that can be run")
-    return Path(found).absolute()
 
 
 def parse_arguments(options: list[str]) -> argparse.Namespace:
@@ -62,18 +52,10 @@ def parse_arguments(options: list[str]) -> argparse.Namespace:
 
 
 def describe(arguments: argparse.Namespace, backend: str) -> dict[str, str]:
-    processor = platform.machine()
-    with suppress(OSError, IndexError, subprocess.CalledProcessError):
-        if backend == "cuda":
-            processor = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True)
-        elif backend == "metal":
-            processor = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
-        else:
-            processor = Path("/proc/cpuinfo").read_text().split("model name\t:")[1].partition("\n")[0]
     return {
         "Model": (f"random weights of {arguments.shape}" if arguments.shape else arguments.model)
         + (f", {arguments.bits}-bit" if arguments.bits else ""),
-        "machine": f"{processor.strip()}, {os.cpu_count()} CPUs, {psutil.virtual_memory().total / 2**30:.0f} GiB",
+        "machine": describe_machine(backend),
         "versions": ", ".join(f"{name} {version(name)}" for name in ("mlx", "mlx-lm")),
     }
 

@@ -43,6 +43,20 @@ def get(port: int, path: str) -> Any:
         connection.close()
 
 
+def post(port: int, path: str, body: dict[str, Any]) -> Any:
+    """The JSON of an answer that is not streamed."""
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
+    try:
+        response = _post(connection, path, json.dumps(body))
+        if response.status != 200:
+            raise Failed(f"{path} answered {response.status}: {response.read().decode(errors='replace')}")
+        return json.load(response)
+    except (OSError, http.client.HTTPException) as error:
+        raise Failed(f"{path} gave no answer: {error}") from error
+    finally:
+        connection.close()
+
+
 def _post(connection: http.client.HTTPConnection, path: str, body: str) -> http.client.HTTPResponse:
     """Tries again after a reset: mlx_lm.server's backlog holds 5 connections, and up to 32 arrive at once."""
     for _ in range(CONNECTION_TRIES):

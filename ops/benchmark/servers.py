@@ -107,11 +107,15 @@ class Server:
             )
         try:
             wait_until(self._is_healthy, f"{self.name} to start")
-            self.stream("Hello", 1).finish()  # A server may call itself healthy before it has loaded the model.
+            self.greet()
             self.start_seconds = time.perf_counter() - began
         except BaseException:
             self.stop()
             raise
+
+    def greet(self) -> None:
+        """A server may call itself healthy before it has loaded the model."""
+        self.stream("Hello", 1).finish()
 
     def stop(self) -> None:
         self._process.terminate()

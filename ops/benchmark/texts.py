@@ -3,12 +3,15 @@
 import importlib
 import inspect
 import random
+import re
+from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
 MODULES = ("argparse", "configparser", "difflib", "ftplib", "logging", "mailbox", "smtplib", "tarfile", "zipfile")
+REFERENCE = "\n".join(dict.fromkeys(topics.values()))
 CHARACTERS_PER_TOKEN = 12  # More than any tokenizer manages, even on indented code.
 
 
@@ -17,10 +20,16 @@ class Texts:
 
     def __init__(self, model: Path, seed: str) -> None:
         self._tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
         self._random = random.Random(seed)
 
     def prose(self, tokens: int) -> str:
-        return self._passage("\n".join(dict.fromkeys(topics.values())), ". ", tokens)
+        return self._passage(REFERENCE, ". ", tokens)
+
+    def paragraph(self, tokens: int) -> str:
+        """Prose without its layout, as it would be indexed for search."""
+        return self._passage(_without_layout(), ". ", tokens)
 
     def code(self, tokens: int) -> str:
         source = "\n".join(inspect.getsource(importlib.import_module(name)) for name in MODULES)
@@ -32,6 +41,11 @@ class Texts:
         text = text[start : start + tokens * CHARACTERS_PER_TOKEN].lstrip()
         _, end = self._tokenizer.encode(text, add_special_tokens=False).offsets[tokens - 1]
         return text[:end]
+
+
+@cache
+def _without_layout() -> str:
+    return " ".join(re.sub(r"[-=*+~]{4,}|\|", " ", REFERENCE).split())
 
 
 def copied_share(prompt: str, reply: str) -> float:
