@@ -47,8 +47,9 @@ class Loop:
 
     @property
     def step_tokens(self) -> int:
-        """The most tokens that the next step may compute."""
-        return len(self._planned) + max((self._most_tokens(it, it.lease.chunk) for it in self._planned), default=0)
+        """The most tokens that the next step may compute. A block of the tower takes all of an image's at once."""
+        sizes = (it.images.left(it.state.computed) + min(it.prefill_room, it.lease.chunk) for it in self._planned)
+        return len(self._planned) + max(sizes, default=0)
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.attempt] = sequence

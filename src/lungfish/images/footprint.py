@@ -12,7 +12,7 @@ _LIBRARIES = 48 * 2**20  # mlx-vlm, Pillow and transformers' image processing.
 _DECODED_PIXEL = 12
 _PROCESSED_PIXEL = 24 * _FLOAT32  # Three channels, twice for Qwen's two frames, and the processor's copies.
 # The arrays of one block that MLX may hold at once, as multiples of its width and of its MLP's.
-_WIDTHS, _INNER_WIDTHS = 24, 4
+_WIDTHS, _INNER_WIDTHS = 16, 3
 
 
 def tower_footprint(sight: Sight, device: str) -> TowerFootprint:

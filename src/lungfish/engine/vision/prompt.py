@@ -44,8 +44,12 @@ class PromptImages:
         """What to add to the index of a token of text, for its position."""
         return self._shifts[bisect_right(self._ends, at)]
 
+    def left(self, at: int) -> int:
+        """The tokens to the end of the run that it is inside, if any."""
+        return run.end - at if (run := self._next_run(at)) and run.start <= at else 0
+
     def inside(self, at: int) -> bool:
-        return (run := self._next_run(at)) is not None and run.start <= at
+        return self.left(at) > 0
 
     def whole(self, at: int) -> bool:
         """Whether the next chunk must take all that is left of a run."""
