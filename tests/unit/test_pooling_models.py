@@ -61,6 +61,7 @@ def test_a_model_s_task_is_told_from_its_files(tmp_path, name, config, files, ta
         ({"model_type": "mpnet"}, {}, "mpnet architecture"),
         ({"position_embedding_type": "alibi"}, {}, "alibi position"),
         ({"model_type": "qwen2", "auto_map": {"AutoModel": "own.Model"}}, {}, "Python code"),
+        ({"model_file": "own.py"}, {}, "Python code"),
         ({"model_type": "llama", "is_causal": False}, {}, "another direction"),
         (CLASSIFIER | {"id2label": {"0": "no", "1": "yes"}}, BARE, "2 labels"),
         (CLASSIFIER | {"sbert_ce_default_activation_function": "torch.nn.ReLU"}, BARE, "through torch.nn.ReLU"),

@@ -12,7 +12,6 @@ from typing import Any, Literal, get_args
 from lungfish.errors import StartupError, unreadable
 from lungfish.memory.geometry import context_limit
 from lungfish.message import Json
-from lungfish.model_files import is_encoder
 from lungfish.models.tasks import MODULES_FILE, is_classifier, module_name
 from lungfish.settings import ModelSpec
 
@@ -120,12 +119,12 @@ class _Reader:
         if kind not in (*ENCODERS, *DECODERS):
             served = ", ".join((*ENCODERS, *DECODERS))
             raise self._unserved(f"is of the {kind} architecture", f"Choose a model of one of these: {served}.")
-        if any(name.startswith("AutoModel") for name in config.get("auto_map", ())):
+        if "model_file" in config or any(name.startswith("AutoModel") for name in config.get("auto_map", ())):
             raise self._unserved("brings a network of its own, as Python code")
         if config.get("position_embedding_type", "absolute") != "absolute" and kind != "modernbert":
             raise self._unserved(f"has {config['position_embedding_type']} position embeddings")
         causal = config.get("is_causal", not config.get("use_bidirectional_attention"))
-        if config.get("is_decoder") if is_encoder(config) else not causal:
+        if config.get("is_decoder") if self._encoder else not causal:
             raise self._unserved(f"attends in another direction than {kind} does")
         if setting := next(filter(self._network.get, _UNSERVED_SETTINGS), None):
             raise self._unserved(f"sets {setting}")

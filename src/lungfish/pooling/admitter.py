@@ -1,7 +1,8 @@
 """From a request's texts to jobs, for one pooling model. Any number of threads may use it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
+from typing import TypeVar
 
 from lungfish.chat.cancellation import check_cancelled
 from lungfish.messages.admission import AdmissionError, AdmittedTexts, AdmitTexts, Refused, invalid
@@ -13,11 +14,13 @@ from lungfish.pooling.framing import Framed, framing_of
 from lungfish.settings import ModelSpec
 from lungfish.tokens import pack
 
+T = TypeVar("T")
+
 MAX_TOKENS = 1 << 20  # In one request.
 # A job is what other requests may have to queue behind, and what a death loses.
 JOB_TOKENS = 8192
 JOB_INPUTS = 256
-_SLICE = 64  # Texts that are tokenised together.
+_SLICE = 1 << 17  # Characters that are tokenised together, so that a refusal comes early.
 
 
 class TextAdmitter:
@@ -35,8 +38,8 @@ class TextAdmitter:
             return Refused(id=admit.id, refusal=error.refusal)
         # So a batch holds inputs of about one length, and the job that needs the most memory is refused first.
         order = sorted(range(len(inputs)), key=lambda index: -len(inputs[index].tokens))
-        jobs = (_job(admit, group) for group in _groups([inputs[index] for index in order]))
-        return AdmittedTexts(id=admit.id, jobs=tuple(jobs), order=tuple(order))
+        groups = _runs([inputs[index] for index in order], lambda framed: len(framed.tokens), JOB_TOKENS)
+        return AdmittedTexts(id=admit.id, jobs=tuple(_job(admit, group) for group in groups), order=tuple(order))
 
     def _check_dimensions(self, admit: AdmitTexts) -> None:
         assert admit.capacity.footprint.inputs
@@ -59,9 +62,9 @@ class TextAdmitter:
         frame = self._framing.prepare(self._prompt(texts), texts.query or "", limit)
         inputs: list[Framed] = []
         total = 0
-        for start in range(0, len(texts.texts), _SLICE):
+        for own in _runs(texts.texts, lambda text: len(text) + len(texts.query or ""), _SLICE):
             check_cancelled()
-            for index, framed in enumerate(frame(texts.texts[start : start + _SLICE]), start):
+            for index, framed in enumerate(frame(own), len(inputs)):
                 truncated = 0 < len(framed.tokens) <= limit
                 if framed.length > limit and not (texts.truncate and truncated):
                     too_long = InputTooLong(index=index, tokens=framed.length, context=limit, truncatable=truncated)
@@ -78,16 +81,17 @@ class TextAdmitter:
         return inputs
 
 
-def _groups(inputs: list[Framed]) -> Iterator[list[Framed]]:
-    group: list[Framed] = []
+def _runs(items: Sequence[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Each holds as many as a job may, within that size, or else one."""
+    run: list[T] = []
     size = 0
-    for framed in inputs:
-        if group and (size + len(framed.tokens) > JOB_TOKENS or len(group) == JOB_INPUTS):
-            yield group
-            group, size = [], 0
-        group.append(framed)
-        size += len(framed.tokens)
-    yield group
+    for item in items:
+        if run and (size + size_of(item) > most or len(run) == JOB_INPUTS):
+            yield run
+            run, size = [], 0
+        run.append(item)
+        size += size_of(item)
+    yield run
 
 
 def _job(admit: AdmitTexts, group: list[Framed]) -> Job:
