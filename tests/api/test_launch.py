@@ -1,11 +1,14 @@
 """`lungfish launch` against a real server. A stand-in for each client reports how it was started."""
 
+import contextlib
 import json
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import tomllib
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -13,6 +16,7 @@ from lungfish.cli.agents import AGENTS, Target
 from tests.support.cli import complaint, lungfish, variables
 from tests.support.models import tiny_model
 from tests.support.server import Server
+from tests.support.vision import vision_model
 
 KEY = 'a "secret" $key'
 STAND_IN = f"""#!{sys.executable}
@@ -29,6 +33,8 @@ def server(tmp_path_factory):
     (home / "models.toml").write_text(
         f"[models.'org/one.5']\npath = '{tiny_model(seed=0)}'\ncontext = 1000\n"
         f"[models.two]\npath = '{tiny_model(seed=1)}'\n"
+        f"[models.vectors]\npath = '{tiny_model(seed=1)}'\ntask = 'embedding'\n"
+        f"[models.eyes]\npath = '{vision_model('idefics3')}'\ncontext = 1000\n"
     )
     with Server("org/one.5", home=home, api_key=KEY, env={"HF_HOME": str(home / "hf")}) as server:
         yield server
@@ -108,7 +114,7 @@ def test_what_is_printed_hides_the_key_and_starts_the_client_in_the_same_way(lau
     pasted = started(subprocess.run(["/bin/sh", "-c", printed], env=shell, capture_output=True, text=True))
     direct = started(launch(client, "--", "it's $x", **theirs))
     assert pasted[0] == direct[0]
-    names = AGENTS[client].invocation(Target("", "", 2, keyed=True)).variables
+    names = AGENTS[client].invocation(Target("", "", 2, keyed=True, sees=False)).variables
     assert [pasted[1].get(name) for name in names] == [direct[1].get(name) for name in names]
 
 
@@ -118,6 +124,54 @@ def test_a_model_that_is_not_loaded_is_loaded_to_learn_its_context(launch, serve
     assert "Waiting for two" in result.stderr
     [context] = [model["context"] for model in server.status()["models"] if model["name"] == "two"]
     assert (given["ANTHROPIC_MODEL"], given["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == ("two", str(context))
+
+
+@pytest.mark.parametrize(("model", "sees"), [("eyes", True), ("org/one.5", False)])
+def test_the_client_and_the_user_are_told_whether_the_model_sees(launch, model, sees):
+    result = launch("opencode", "--model", model)
+    settings = json.loads(started(result)[1]["OPENCODE_CONFIG_CONTENT"])["provider"]["lungfish"]["models"][model]
+    assert (settings["attachment"], "image" in settings["modalities"]["input"]) == (sees, sees)
+    assert f"{model} {'sees' if sees else 'does not see'} images." in result.stderr
+
+
+@pytest.mark.parametrize(("sees", "features"), [(True, None), (False, {"view_image": False})])
+def test_codex_loses_its_tool_for_images_only_where_the_model_does_not_see(sees, features):
+    setup = AGENTS["codex"].invocation(Target("http://127.0.0.1:1", "m", 8, keyed=False, sees=sees))
+    assert codex_settings(setup.arguments).get("features") == features
+
+
+@contextlib.contextmanager
+def listing(*entries):
+    """The URL of a server that only lists these models."""
+    body = json.dumps({"data": [{"owned_by": "lungfish", "max_input_tokens": 1000} | it for it in entries]}).encode()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def test_a_model_of_an_earlier_release_chats_and_does_not_see(launch):
+    with listing({"id": "old"}) as url:
+        result = launch("claude", "--url", url)
+    assert started(result)[1]["ANTHROPIC_MODEL"] == "old"
+    assert "old does not see images." in result.stderr
+
+
+def test_a_default_model_that_does_not_chat_is_passed_over(launch):
+    vectors = {"id": "vectors", "task": "embedding"}
+    with listing(vectors, {"id": "talker", "task": "chat"}) as url:
+        assert started(launch("claude", "--url", url))[1]["ANTHROPIC_MODEL"] == "talker"
+    with listing(vectors) as url:
+        assert "no chat model" in complaint(launch("claude", "--url", url))
 
 
 def test_the_server_is_reached_past_a_proxy(launch, server):
@@ -134,6 +188,7 @@ def test_each_mistake_is_one_line_with_the_next_step(launch, programs):
     assert "npm i -g @openai/codex" in complaint(launch("codex", PATH=""))
     assert "'claude', 'codex', 'opencode'" in complaint(launch("cursor"))
     assert "one of: org/one.5, two" in complaint(launch("codex", "--model", "three"))
+    assert "no chat model named 'vectors'" in complaint(launch("codex", "--model", "vectors"))
     assert "LUNGFISH_API_KEY" in complaint(launch("codex", LUNGFISH_API_KEY="wrong"))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -143,7 +198,7 @@ def test_each_mistake_is_one_line_with_the_next_step(launch, programs):
 
 
 def test_a_models_name_stays_text_in_each_clients_settings():
-    target = Target("http://127.0.0.1:1", 'é "🐟" \\ {env:HOME} {file:x}', 8, keyed=False)
+    target = Target("http://127.0.0.1:1", 'é "🐟" \\ {env:HOME} {file:x}', 8, keyed=False, sees=False)
     assert codex_settings(AGENTS["codex"].invocation(target).arguments)["model"] == target.model
     text = AGENTS["opencode"].invocation(target).variables["OPENCODE_CONFIG_CONTENT"]
     assert "{env:" not in text
@@ -152,12 +207,12 @@ def test_a_models_name_stays_text_in_each_clients_settings():
 
 
 def test_without_a_key_no_client_is_left_to_ask_for_one():
-    target = Target("http://127.0.0.1:1", "m", 8, keyed=False)
+    target = Target("http://127.0.0.1:1", "m", 8, keyed=False, sees=False)
     assert "env_key" not in codex_settings(AGENTS["codex"].invocation(target).arguments)["model_providers"]["lungfish"]
     assert AGENTS["claude"].invocation(target).variables["ANTHROPIC_AUTH_TOKEN"] == "none"
 
 
 @pytest.mark.parametrize(("context", "compaction"), [(8192, {"auto": False}), (32768, None)])
 def test_opencode_does_not_compact_where_that_could_never_make_room(context, compaction):
-    setup = AGENTS["opencode"].invocation(Target("http://127.0.0.1:1", "m", context, keyed=False))
+    setup = AGENTS["opencode"].invocation(Target("http://127.0.0.1:1", "m", context, keyed=False, sees=False))
     assert json.loads(setup.variables["OPENCODE_CONFIG_CONTENT"]).get("compaction") == compaction

@@ -28,6 +28,7 @@ class Target:
     model: str
     context: int
     keyed: bool
+    sees: bool
 
     @property
     def reply_room(self) -> int:
@@ -50,6 +51,7 @@ class Agent:
 
 
 def _claude(target: Target) -> Invocation:
+    """It has no setting for a model that does not see. It sends every image, and the server makes each a note."""
     roles = ["MODEL", *(f"DEFAULT_{size}_MODEL" for size in ("FABLE", "OPUS", "SONNET", "HAIKU"))]
     clouds = ("BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "GATEWAY")
     return Invocation(
@@ -84,19 +86,25 @@ def _codex(target: Target) -> Invocation:
         "model_auto_compact_token_limit": target.context - target.reply_room,
         "web_search": "disabled",
     }
-    # A value is read as TOML, which writes these strings and numbers as JSON does.
+    if not target.sees:
+        # Only a catalogue file could stop it from sending a pasted image too, and that replaces its instructions.
+        settings["features.view_image"] = False
+    # A value is read as TOML, which writes these values as JSON does.
     pairs = (("-c", f"{name}={json.dumps(value, ensure_ascii=False)}") for name, value in settings.items())
     return Invocation({KEY_VARIABLE: Secret.KEY} if target.keyed else {}, [word for pair in pairs for word in pair])
 
 
 def _opencode(target: Target) -> Invocation:
     limit = {"context": target.context, "output": target.reply_room}
+    # Unless "image" is listed, opencode replaces each one with an error for the model to read.
+    modalities = {"input": ["text", "image"] if target.sees else ["text"], "output": ["text"]}
+    abilities = {"reasoning": True, "tool_call": True, "attachment": target.sees, "modalities": modalities}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "name": "Lungfish",
         "env": [KEY_VARIABLE],
         "options": {"baseURL": f"{target.url}/v1"},
-        "models": {target.model: {"limit": limit, "reasoning": True, "tool_call": True}},
+        "models": {target.model: {"limit": limit, **abilities}},
     }
     model = f"{_PROVIDER}/{target.model}"
     config: dict[str, object] = {"provider": {_PROVIDER: provider}, "enabled_providers": [_PROVIDER]}

@@ -43,6 +43,10 @@ def launch(
             f"{agent.title} needs a context of about {agent.least_context:,} tokens, and {target.model} has "
             f"{target.context:,}. Restart the server with a larger --context, --kv-bits 8 or another model."
         )
+    if target.sees:
+        _note(f"{target.model} sees images.")
+    else:
+        _note(f"{target.model} does not see images. That takes a vision model, on a server with `lungfish[vlm]`.")
     invocation = agent.invocation(target)
     variables = {**invocation.variables, **_no_proxy_variables(server.url)}
     command = [client, *invocation.arguments, *(arguments or ())]
@@ -60,17 +64,21 @@ def _target(server: ServerClient, name: str | None) -> Target:
         entry = _model(server, name)
     if entry["max_input_tokens"] is None:
         raise StartupError(f"The server at {server.url} is restarting. Try again; `lungfish status` shows its state.")
-    return Target(server.url, entry["id"], entry["max_input_tokens"], keyed=server.key is not None)
+    sees = "image" in entry.get("input_modalities", ())  # A server of an earlier release has no such field.
+    return Target(server.url, entry["id"], entry["max_input_tokens"], keyed=server.key is not None, sees=sees)
 
 
 def _model(server: ServerClient, name: str | None) -> dict[str, Any]:
     match server.get("/v1/models"):
         case {"data": [{"owned_by": "lungfish"}, *_] as entries}:
-            for entry in entries:
+            chatting = [entry for entry in entries if entry.get("task", "chat") == "chat"]
+            if not chatting:
+                raise StartupError("The server has no chat model. Choose one from `lungfish models`, and pull it.")
+            for entry in chatting:
                 if name is None or entry["id"].casefold() == name.casefold():
                     return dict(entry)
-            served = ", ".join(entry["id"] for entry in entries)
-            raise StartupError(f"The server has no model named {name!r}. Give --model one of: {served}.")
+            served = ", ".join(entry["id"] for entry in chatting)
+            raise StartupError(f"The server has no chat model named {name!r}. Give --model one of: {served}.")
     raise StartupError(f"The server at {server.url} is not Lungfish. Check --url.")
 
 
