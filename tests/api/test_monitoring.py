@@ -1,17 +1,21 @@
 """`/metrics`, `lungfish status` and the dashboard, on one real server."""
 
+import base64
 import json
 import re
 import shutil
 import subprocess
+from io import BytesIO
 
 import pytest
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.browser import CHROMIUM, browser
 from tests.support.cli import complaint, lungfish
 from tests.support.scripted import scripted_model
 from tests.support.server import Server, wait_until
+from tests.support.vision import file_of, picture
 
 KEY = "test-key"
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
@@ -23,8 +27,12 @@ def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("monitoring") / "home"
     home.mkdir()
     model = scripted_model(f"<think>\nPondering.\n</think>\n\n{ANSWER}")
-    (home / "models.toml").write_text(f"[models.{json.dumps(MARKUP)}]\npath = '{model}'")
-    with Server(MARKUP, home=home, api_key=KEY, gated=True) as server:
+    (home / "models.toml").write_text(
+        f"[models.{json.dumps(MARKUP)}]\npath = '{model}'\n"
+        f"[models.vectors]\npath = '{model}'\ntask = 'embedding'\n"
+        f"[models.eyes]\npath = '{scripted_model('No picture.', on_image='I see it.')}'\n"
+    )
+    with Server(MARKUP, home=home, api_key=KEY, gated=True, env={"HF_HOME": str(home / "hf")}) as server:
         yield server
 
 
@@ -130,7 +138,94 @@ def test_the_dashboard_fits_a_phone_follows_the_theme_and_works_by_keyboard(serv
 
     page.value("document.getElementById('theme').focus()")
     reached = set()
-    for _ in range(8):
+    for _ in range(9):
         page.press("Tab")
         reached.add(page.focused())
-    assert reached >= {"copy", "Claude Code", "chat-model", "clear", "prompt", "send"}
+    assert reached >= {"copy", "Claude Code", "chat-model", "clear", "prompt", "attach", "send"}
+
+
+def open_chat(page, server, model):
+    unlock(page, server)
+    choose(page, model)
+
+
+def choose(page, model):
+    select = "document.getElementById('chat-model')"
+    page.value(f"{select}.value = {json.dumps(model)}, {select}.dispatchEvent(new Event('change'))")
+    page.value("document.getElementById('prompt').focus()")
+
+
+def wait_for_tray(page, count):
+    wait_until(lambda: len(page.texts("#tray canvas")) == count and page.texts("#tray-note") != ["Reading…"], "images")
+
+
+def send(page, text=""):
+    """Returns the reply, with the line under it."""
+    earlier = len(page.texts(".assistant"))
+    page.type(text)
+    page.press("Enter")
+    return wait_until(lambda: page.texts(".assistant[aria-busy=false]")[earlier:], "a reply")[0]
+
+
+def images_sent(page):
+    """The data URLs of the last request for a reply."""
+    *_, last = (it for it in page.events("Network.requestWillBeSent") if it["request"]["method"] == "POST")
+    body = json.loads(page.call("Network.getRequestPostData", requestId=last["requestId"])["postData"])
+    parts = [part for turn in body["messages"] if isinstance(turn["content"], list) for part in turn["content"]]
+    return [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+
+
+def test_a_pasted_image_is_seen_and_stays_in_the_history_even_of_a_model_that_does_not_see(server, page):
+    open_chat(page, server, "eyes")
+    assert page.value("[...document.getElementById('chat-model').options].map((it) => it.value)") == [MARKUP, "eyes"]
+    page.paste({"image/png": file_of(Image.new("RGB", (30, 20), "red"))})
+    wait_for_tray(page, 1)
+    assert "I see it." in send(page)
+    shown = "[...document.querySelector('.user canvas').getContext('2d').getImageData(5, 5, 1, 1).data]"
+    assert (page.value(shown), page.texts("#tray canvas")) == ([255, 0, 0, 255], [])
+    assert "I see it." in send(page, "And now?")
+    choose(page, MARKUP)
+    assert "did not see the images" in send(page, "And you?")
+    assert page.events("Runtime.exceptionThrown") == []
+    assert not [it for it in page.events("Log.entryAdded") if it["entry"]["source"] == "security"]
+
+
+def test_images_are_dropped_picked_and_removed_and_a_large_one_is_shrunk(server, page, tmp_path):
+    small, large, damaged = (tmp_path / name for name in ("small.gif", "large.png", "<b>damaged.png"))
+    picture().save(small)
+    Image.new("RGB", (4096, 1100)).save(large, compress_level=0)
+    damaged.write_bytes(b"no image")
+    open_chat(page, server, "eyes")
+    page.drop(large, damaged, small)
+    wait_for_tray(page, 2)
+    assert page.texts("#tray-error")[0].startswith("Cannot read <b>damaged.png.")
+    page.pick("#attach", small)
+    wait_for_tray(page, 3)
+    page.click("#tray li:nth-child(2) button")
+    assert "I see it." in send(page, "Look.")
+    shrunk, unchanged = (base64.b64decode(url.partition(",")[2]) for url in images_sent(page))
+    assert (Image.open(BytesIO(shrunk)).size, unchanged) == ((3952, 1061), small.read_bytes())
+
+
+def test_an_image_that_cannot_be_taken_is_explained_and_the_chat_goes_on_without_it(server, page, tmp_path):
+    Image.new("1", (70_000, 1)).save(tmp_path / "wide.png")
+    open_chat(page, server, MARKUP)
+    page.drop(tmp_path / "wide.png")
+    wait_for_tray(page, 1)
+    page.type("Look.")
+    page.press("Enter")
+    assert page.texts("#tray-note")[0].startswith(f"{MARKUP} does not see images.")
+    assert page.texts(".turn") == []
+
+    choose(page, "eyes")
+    assert "70000 by 1 pixels" in send(page)
+    page.click("#tray button")
+    assert "No picture." in send(page)
+    assert (page.texts(".user"), images_sent(page)) == (["Look.", "Look."], [])
+
+
+def test_text_that_is_copied_with_a_picture_of_it_is_pasted_as_text(server, page):
+    open_chat(page, server, "eyes")
+    page.paste({"text/plain": b"A cell", "text/html": b"<td>A cell</td>", "image/png": file_of(picture())})
+    assert page.value("document.getElementById('prompt').value") == "A cell"
+    assert page.texts("#tray li, #tray-note:not(:empty)") == []

@@ -75,8 +75,8 @@ class Page:
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=0, mobile=False)
         self.call("Page.navigate", url=url)
 
-    def value(self, expression):
-        result = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
+    def value(self, expression, **options):
+        result = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True, **options)
         assert "exceptionDetails" not in result, result
         return result["result"].get("value")
 
@@ -97,6 +97,38 @@ class Page:
     def press(self, key):
         for kind in ("keyDown", "keyUp"):
             self.call("Input.dispatchKeyEvent", type=kind, key=key, **_KEYS[key])
+
+    def click(self, selector):
+        self.value(f"document.querySelector({json.dumps(selector)}).click()", userGesture=True)
+
+    def paste(self, items):
+        """Through the browser's own clipboard. `items` maps each type to its bytes."""
+        self.call("Browser.grantPermissions", permissions=["clipboardReadWrite", "clipboardSanitizedWrite"])
+        self.call("Emulation.setFocusEmulationEnabled", enabled=True)
+        blobs = (
+            f"'{kind}': new Blob([new Uint8Array({list(data)})], {{type: '{kind}'}})" for kind, data in items.items()
+        )
+        self.value(f"navigator.clipboard.write([new ClipboardItem({{{', '.join(blobs)}}})])")
+        self.call("Input.dispatchKeyEvent", type="keyDown", commands=["paste"])
+
+    def drop(self, *paths):
+        data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
+        for kind in ("dragEnter", "dragOver", "drop"):
+            self.call("Input.dispatchDragEvent", type=kind, x=100, y=100, data=data)
+
+    def pick(self, button, *paths):
+        """Answers the file dialog that the button opens."""
+        self.call("Page.enable")
+        self.call("Page.setInterceptFileChooserDialog", enabled=True)
+        earlier = len(self.events("Page.fileChooserOpened"))
+        self.click(button)
+
+        def opened():
+            self.value("0")  # Events are read only during a call.
+            return self.events("Page.fileChooserOpened")[earlier:]
+
+        [dialog] = wait_until(opened, "a file dialog")
+        self.call("DOM.setFileInputFiles", files=list(map(str, paths)), backendNodeId=dialog["backendNodeId"])
 
     def screenshot(self):
         return base64.b64decode(self.call("Page.captureScreenshot")["data"])

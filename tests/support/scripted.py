@@ -1,7 +1,8 @@
 """Real llama models that recite a script, under the chat template of a real model.
 
 The layers add nothing to a token's one-hot embedding, and the head maps each token of a script to the next. After any
-other token a script starts: one attention head looks for cues in the context, and so chooses which.
+other token a script starts: one attention head looks for cues in the context, and so chooses which. A vision
+tower makes every image one more cue.
 """
 
 import hashlib
@@ -49,6 +50,8 @@ _FAMILIES = {
     "": _CHATML,
 }
 _HEAD = 32  # The size of the one attention head, and so a bound on the number of cues.
+_IMAGE = "an-image-from-the-tower"  # The cue whose embedding a tower writes.
+_TOWER_TOKENS = 8  # That `with_tower` adds.
 
 
 def real_template(name):
@@ -56,16 +59,23 @@ def real_template(name):
     return (Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
 
 
-def scripted_model(reply, template="qwen3", *, cues=None, context=131072):
+def scripted_model(reply, template="qwen3", *, cues=None, on_image=None, context=131072):
     """The folder of a model that answers `reply`, exactly as written, and ends its turn.
 
     `cues` maps a word to the reply to give instead when that word is anywhere in the prompt. A later cue beats an
     earlier one. For a tool loop, let a word of the call's own arguments be the cue for the final answer.
     A reply is a string, which is cut into short tokens, or a list of its tokens, no two of which are alike.
+    With `on_image` the model is a SmolVLM, and that is its reply when its tower's output is in the prompt.
     """
-    scripts = {"": reply} | (cues or {})
+    scripts = {"": reply} | (cues or {}) | ({_IMAGE: on_image} if on_image else {})
     arguments = [_own_digest(), list(scripts.items()), template, context]
-    return cached("scripted", arguments, lambda folder: _build(folder, scripts, template, context))
+    text = cached("scripted", arguments, lambda folder: _build(folder, scripts, template, context))
+    if not on_image:
+        return text
+    from tests.support.vision import with_tower  # It needs the extra.
+
+    towered = with_tower(text)
+    return cached("scripted-vision", [str(towered)], lambda folder: _make_images_a_cue(folder, towered))
 
 
 def templated_model(template):
@@ -143,7 +153,7 @@ def _build(folder, scripts, template, context):
     import numpy as np
 
     family, cues = _family(template), list(scripts)[1:]
-    assert len(scripts) < _HEAD and all(re.fullmatch(r"[\w-]{2,}", cue) for cue in cues)  # noqa: PT018
+    assert len(scripts) < _HEAD and all(re.fullmatch(r"[\w -]{2,}", cue) for cue in cues)  # noqa: PT018
     used = {*family["special"], *family.get("added", []), *cues}
     chains = [_cut(script, used) if isinstance(script, str) else script for script in scripts.values()]
     pieces = [piece for chain in chains for piece in chain]
@@ -157,9 +167,13 @@ def _build(folder, scripts, template, context):
 
     # Channels: 0 is set in every token, then one for each cue, one for each cue that was found, one for each piece.
     cue_at, found_at, piece_at = 0, len(scripts), 2 * len(scripts)
-    size, hidden = tokenizer.get_vocab_size(), -(-(piece_at + len(pieces) + 1) // 32) * 32
+    size, hidden = tokenizer.get_vocab_size(), -(-(piece_at + len(pieces) + 1) // _HEAD) * _HEAD
+    heads = 1
+    if _IMAGE in scripts:  # mlx-vlm takes a head to be its share of the width, so idle heads fill the rest.
+        size, heads = size + _TOWER_TOKENS, hidden // _HEAD
     embed, head = np.zeros((size, hidden)), np.zeros((size, hidden))
-    query, key, value, out = (np.zeros(shape) for shape in [(_HEAD, hidden)] * 3 + [(hidden, _HEAD)])
+    query, key, value = (np.zeros((rows, hidden)) for rows in (heads * _HEAD, _HEAD, _HEAD))
+    out = np.zeros((hidden, heads * _HEAD))
     unit = (2 / hidden) ** 0.5  # Undoes the norm of an embedding, in which two channels are set.
     embed[:, 0] = embed[:, -1] = 1
     slowest = _HEAD // 2 - 1  # The rotary embedding all but leaves this dimension alone.
@@ -184,6 +198,23 @@ def _build(folder, scripts, template, context):
     arrays = {f"{name}.weight": mx.array(weight.astype(np.float32)) for name, weight in weights.items()}
     mx.save_safetensors(str(folder / "model.safetensors"), arrays, {"format": "mlx"})
     config = {"model_type": "llama", "vocab_size": size, "hidden_size": hidden, "intermediate_size": 32}
-    config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": _HEAD}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": heads, "num_key_value_heads": 1, "head_dim": _HEAD}
     config |= {"rms_norm_eps": 1e-9, "rope_theta": 1e12, "max_position_embeddings": context, "dtype": "float32"}
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False, "eos_token_id": eos}))
+
+
+def _make_images_a_cue(folder, towered):
+    """The tower's last norm gives ones for any image, and the connector makes those the cue's embedding."""
+    import mlx.core as mx
+    from tokenizers import Tokenizer
+
+    shutil.copytree(towered, folder, dirs_exist_ok=True)
+    weights = mx.load(str(towered / "model.safetensors"))
+    token = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id(_IMAGE)
+    cue = weights["model.text_model.embed_tokens.weight"][token]
+    norm, connector = "vision_model.post_layernorm", "connector.modality_projection.proj.weight"
+    ones = mx.ones_like(weights[f"{norm}.bias"])
+    weights |= {f"{norm}.weight": 0 * ones, f"{norm}.bias": ones}
+    inputs = weights[connector].shape[1]
+    weights[connector] = mx.outer(cue, mx.ones(inputs) / inputs)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})

@@ -1,18 +1,28 @@
 // The chat box.
 
 import { $, duration, element, plural, setText } from "./dom.js";
+import { thumbnail } from "./pictures.js";
 import { events, get } from "./server.js";
+import * as tray from "./tray.js";
 
 let history = [];
 let inFlight = null;
+let seeing = new Set();
 
 export async function listModels() {
-  const names = (await get("v1/models")).data.filter((model) => model.task === "chat").map((model) => model.id);
+  const models = (await get("v1/models")).data.filter((model) => model.task === "chat");
+  const names = models.map((model) => model.id);
   const select = $("chat-model");
-  if (JSON.stringify(names) === JSON.stringify([...select.options].map((option) => option.value))) return;
-  const chosen = select.value;
-  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  if (JSON.stringify(names) !== JSON.stringify([...select.options].map((option) => option.value))) {
+    const chosen = select.value;
+    select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  }
+  seeing = new Set(models.filter((model) => model.input_modalities.includes("image")).map((model) => model.id));
+  tellTray();
 }
+
+const sees = () => seeing.has($("chat-model").value);
+const tellTray = () => tray.setBlindModel(sees() ? null : $("chat-model").value || "This server");
 
 /** Makes a change, and follows the conversation's end unless the reader has scrolled away from it. */
 function following(change) {
@@ -35,6 +45,7 @@ function addReply() {
 async function stream(messages, view, signal) {
   const request = { model: $("chat-model").value, messages, stream: true, stream_options: { include_usage: true } };
   const start = performance.now();
+  const unseen = !sees() && messages.some((message) => Array.isArray(message.content));
   let usage, finish;
   for await (const event of events("v1/chat/completions", request, signal)) {
     const { content, reasoning_content } = event.choices?.[0]?.delta ?? {};
@@ -51,13 +62,19 @@ async function stream(messages, view, signal) {
     `${plural(usage.completion_tokens, "token")} in ${duration((performance.now() - start) / 1000)}`,
     cached && `${plural(cached, "prompt token")} cached`,
     finish === "length" && "the context is full",
+    unseen && "this model did not see the images",
   ].filter(Boolean).join(" · ");
 }
 
-async function ask(content) {
+function userMessage(text, pictures) {
+  const images = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: images.length ? [...images, ...(text ? [{ type: "text", text }] : [])] : text };
+}
+
+async function ask(text, pictures) {
   const conversation = history; // Clear starts another.
-  const question = { role: "user", content };
-  $("turns").append(element("div.turn.user", content));
+  const question = userMessage(text, pictures);
+  $("turns").append(element("div.turn.user", pictures.length ? element("div.pictures", ...pictures.map(thumbnail)) : null, text));
   const view = addReply();
   inFlight = new AbortController();
   setText($("send"), "Stop");
@@ -66,7 +83,11 @@ async function ask(content) {
     footer = element("p.note", await stream([...conversation, question], view, inFlight.signal));
   } catch (error) {
     footer = inFlight.signal.aborted ? element("p.note", "Stopped") : element("p.error", error.message);
-    if (!inFlight.signal.aborted && !view.text.hasChildNodes()) $("prompt").value ||= content;
+    if (!inFlight.signal.aborted && !view.text.hasChildNodes()) {
+      // What was refused stays out of the history, and comes back to be changed.
+      $("prompt").value ||= text;
+      tray.putBack(pictures);
+    }
   }
   if (view.text.hasChildNodes()) {
     const reasoning_content = view.thought.textContent || undefined;
@@ -80,14 +101,16 @@ async function ask(content) {
 
 $("ask").addEventListener("submit", (event) => {
   event.preventDefault();
-  const content = $("prompt").value;
+  const text = $("prompt").value;
   if (inFlight) {
     inFlight.abort();
-  } else if (content.trim()) {
+  } else if ((text.trim() || !tray.isEmpty()) && !tray.holdsBack()) {
     $("prompt").value = "";
-    ask(content);
+    ask(text, tray.take());
   }
 });
+
+$("chat-model").addEventListener("change", tellTray);
 
 $("prompt").addEventListener("keydown", (event) => {
   // Safari sends the Enter that ends a composition after it has ended, and only the key code tells.
@@ -99,6 +122,7 @@ $("prompt").addEventListener("keydown", (event) => {
 $("clear").addEventListener("click", () => {
   inFlight?.abort();
   history = [];
+  tray.take();
   $("turns").replaceChildren();
   $("prompt").focus();
 });
