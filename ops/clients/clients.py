@@ -1,16 +1,21 @@
 """The real clients: how each is installed, kept to itself, and run without a terminal."""
 
+import base64
+import json
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from lungfish.build import PACKAGE
 from lungfish.cli.agents import AGENTS
 from tests.support.cli import command
 from tests.support.server import Server
 
 KEY = "not-a-secret"
+_SERVERS_NOTE = "was left out here"
 
 # Telemetry, update checks, model lists, plugins and downloads.
 _SWITCHES = (
@@ -35,15 +40,44 @@ remote_plugin = false
 
 
 @dataclass(frozen=True)
+class Prompt:
+    """What one run of a client is given."""
+
+    arguments: tuple[str, ...]
+    stdin: str = ""
+    files: Mapping[str, str] = field(default_factory=dict)  # Written to its project first.
+
+
+@dataclass(frozen=True)
 class Client:
     name: str
     arguments: tuple[str, ...]  # Before the prompt.
     again: tuple[str, ...]  # Between those and the prompt, to go on with the last session.
     shell: tuple[str, str]  # The tool that runs a command, and its argument.
     write: tuple[str, str] | None  # The tool that writes a file, and its argument for the path.
+    view: tuple[str, str]  # The same for the one that reads an image.
+    paste: Callable[[str, Path], Prompt]  # Puts a PNG in the user's message, as a paste in its terminal does.
+    compact: Callable[[str, int], Prompt]  # Makes it compact now, given the model and the size of its last prompt.
+    # What a model that does not see reads in the place of a pasted image, and of one that it asked a tool for.
+    unseen: tuple[str, str]
     # With a token a byte: a context in which it works without compacting, and the kB of tool output that overflow it.
     context: int
     flood: int
+
+
+def _as_blocks(text: str, image: Path) -> Prompt:
+    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(image.read_bytes()).decode()}
+    content = [{"type": "text", "text": text}, {"type": "image", "source": source}]
+    line = json.dumps({"type": "user", "message": {"role": "user", "content": content}})
+    return Prompt(("--input-format=stream-json", "--output-format=stream-json", "--verbose"), stdin=f"{line}\n")
+
+
+def _with_limit(model: str, tokens: int) -> Prompt:
+    """`opencode run` has no /compact. Its limit must leave room for a summary, or it would compact for ever."""
+    limit = {"context": tokens, "input": tokens, "output": 1}
+    config = {"provider": {"lungfish": {"models": {model: {"limit": limit}}}}}
+    compaction = {"reserved": 0, "tail_turns": 0}
+    return Prompt(("Please go on.",), files={"opencode.json": json.dumps(config | {"compaction": compaction})})
 
 
 CLIENTS = {
@@ -53,8 +87,12 @@ CLIENTS = {
             "claude",
             ("--allowedTools=Write,Bash(cat:*)", "--permission-mode=dontAsk", "--print"),
             ("--continue",),
-            ("Bash", "command"),
-            ("Write", "file_path"),
+            shell=("Bash", "command"),
+            write=("Write", "file_path"),
+            view=("Read", "file_path"),
+            paste=_as_blocks,
+            compact=lambda *_: Prompt(("/compact",)),
+            unseen=(_SERVERS_NOTE, _SERVERS_NOTE),
             context=112_000,
             flood=56,
         ),
@@ -62,12 +100,28 @@ CLIENTS = {
             "codex",
             ("exec", "--skip-git-repo-check", "--sandbox=workspace-write"),
             ("resume", "--last"),
-            ("exec_command", "cmd"),
-            None,
+            shell=("exec_command", "cmd"),
+            write=None,
+            view=("view_image", "path"),
+            paste=lambda text, image: Prompt((text, f"--image={image}")),
+            compact=lambda *_: Prompt(("-c", "model_auto_compact_token_limit=1000", "Please go on.")),
+            unseen=(_SERVERS_NOTE, "unsupported call"),
             context=84_000,
             flood=56,  # Enough that its request for a summary overflows too.
         ),
-        Client("opencode", ("run",), ("--continue",), ("bash", "command"), ("write", "filePath"), 64_000, flood=32),
+        Client(
+            "opencode",
+            ("run",),
+            ("--continue",),
+            shell=("bash", "command"),
+            write=("write", "filePath"),
+            view=("read", "filePath"),
+            paste=lambda text, image: Prompt((text, f"--file={image}")),
+            compact=_with_limit,
+            unseen=("does not support image input", "does not support image input"),
+            context=64_000,
+            flood=32,
+        ),
     )
 }
 
@@ -116,16 +170,25 @@ class Session:
     def output(self) -> str:
         return self.answer + (self.folder / "stderr").read_text()
 
-    def start(self, server: Server, prompt: str, *, again: bool = False) -> subprocess.Popen:
+    def start(self, server: Server, prompt: Prompt, *, again: bool = False) -> subprocess.Popen:
         client = self.client
-        arguments = [*client.arguments, *(client.again if again else ()), prompt]
+        arguments = [*client.arguments, *(client.again if again else ()), *prompt.arguments]
         variables = environment(self.installed, self.folder / "home")
-        with (self.folder / "stdout").open("a") as stdout, (self.folder / "stderr").open("a") as stderr:
+        # So that `launch` is this checkout's, whichever one is installed.
+        variables |= {"PYTHONPATH": str(PACKAGE.parent), "LUNGFISH_API_KEY": KEY, "PWD": str(self.project)}
+        for name, text in prompt.files.items():
+            (self.project / name).write_text(text)
+        (self.folder / "stdin").write_text(prompt.stdin)
+        with (
+            (self.folder / "stdin").open() as stdin,
+            (self.folder / "stdout").open("a") as stdout,
+            (self.folder / "stderr").open("a") as stderr,
+        ):
             return subprocess.Popen(
                 command("launch", client.name, "--url", server.url, "--", *arguments),
-                env=variables | {"LUNGFISH_API_KEY": KEY, "PWD": str(self.project)},
+                env=variables,
                 cwd=self.project,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
                 start_new_session=True,

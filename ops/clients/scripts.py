@@ -10,6 +10,9 @@ FILE = "lungfish-note.txt"
 CONTENT = '2024\n  "quoted" \\n <b>é 🐟</b>\n\n' + "".join(f"line {number}\n" for number in range(150))
 ANSWER = "The work is ALL-DONE."
 PART_SIZE = 8000  # No client cuts a tool's output this short.
+SCREENSHOT = "lungfish-screenshot.png"
+# The answers when the prompt has the tower's output, a note in the place of an image, and neither.
+SEEN, NOTED, NOTHING = "I saw it, and am ALL-DONE.", "I read a note, so ALL-DONE.", "No picture, ALL-DONE."
 
 _TEMPLATE = "qwen3_8"
 
@@ -40,6 +43,27 @@ def parts(client: Client) -> list[str]:
 
 def talker() -> Path:
     return scripted_model(_after_thought("Nothing to do.", ANSWER), _TEMPLATE)
+
+
+def onlooker(note: str | None) -> Path:
+    """Says what became of an image. It sees, unless it is given the note to look for."""
+    return _looking(_after_thought("Only words.", NOTHING), {}, note)
+
+
+def viewer(client: Client, note: str | None) -> Path:
+    """The same, once it has asked a tool for the screenshot."""
+    tool, path = client.view
+    call = _after_thought("A look is wanted.", _call(tool, {path: SCREENSHOT}))
+    # Its answer, which also serves as a summary, keeps it from asking again after a compaction.
+    cues = {"lungfish-screenshot": _after_thought("Only words.", NOTHING)}
+    cues["ALL-DONE"] = _after_thought("It has gone.", f"{NOTHING} Not now.")
+    return _looking(call, cues, note)
+
+
+def _looking(first: str, cues: dict[str, str], note: str | None) -> Path:
+    if note:
+        return scripted_model(first, _TEMPLATE, cues=cues | {note: _after_thought("A pity.", NOTED)})
+    return scripted_model(first, _TEMPLATE, cues=cues, on_image=_after_thought("Colours!", SEEN))
 
 
 def _after_thought(thought: str, reply: str) -> str:

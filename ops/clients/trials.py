@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ops.clients import scripts
-from ops.clients.clients import KEY, Session
+from ops.clients.clients import KEY, Prompt, Session
 from tests.support.server import Server, wait_until
+from tests.support.vision import picture
 
 PATIENCE = 600
 LEAST_REUSE = 0.95
@@ -19,7 +20,10 @@ LEAST_REUSE = 0.95
 LONG_WAIT = 640
 HEADER_PATIENCE = 300  # How long the clients wait for an answer to begin.
 _START_UP = 40  # Seconds in which a client sends its first request.
-_TASK = "Please do the task."
+_TASK = Prompt(("Please do the task.",))
+_GO_ON = Prompt(("Please go on.",))
+_LONG = Prompt(("Please go on. " * 300,))  # So that a summary is shorter than what it replaces.
+_SCREEN = 2880, 1800
 
 
 class Failure(Exception):
@@ -31,7 +35,7 @@ def loop(session: Session) -> str:
     with _serving(session, scripts.writer(session.client)) as server:
         _run(session, server)
         _check_written(session)
-        _run(session, server, again=True)
+        _run(session, server, _GO_ON, again=True)
         turns = _turns(server)
     _check(len(turns) == 3, f"{len(turns)} requests were made, and not 3")
     first, second, third = turns
@@ -77,7 +81,7 @@ def overflow(session: Session) -> str:
         _check(scripts.ANSWER in session.answer, "the client did not show the answer")
         # `opencode run` exits with 1 after any error, even one that it has recovered from.
         _check(status == 0 or client.name == "opencode", f"the client exited with {status}")
-        _run(session, server, again=True)
+        _run(session, server, _GO_ON, again=True)
         _check(_went_on(server), "the client's next prompt failed")
     return "compacts, goes on and takes the next prompt" + (f", but exits with {status}" if status else "")
 
@@ -93,6 +97,30 @@ def small(session: Session) -> str:
     return f"says so and stops; requests refused: {refusals}"
 
 
+def paste(session: Session) -> str:
+    """A screenshot is pasted, on a model that sees. Then come another prompt, a compaction and one more prompt."""
+    prompt = session.client.paste("What is this?", _screenshot(session))
+    return _with_image(session, scripts.onlooker(None), prompt, scripts.SEEN)
+
+
+def paste_blind(session: Session) -> str:
+    """The same, on a model that does not see."""
+    prompt = session.client.paste("What is this?", _screenshot(session))
+    return _with_image(session, scripts.onlooker(session.client.unseen[0]), prompt, scripts.NOTED)
+
+
+def view(session: Session) -> str:
+    """As paste, but the client reads the screenshot with a tool."""
+    _screenshot(session)
+    return _with_image(session, scripts.viewer(session.client, None), _TASK, scripts.SEEN)
+
+
+def view_blind(session: Session) -> str:
+    """The same, on a model that does not see."""
+    _screenshot(session)
+    return _with_image(session, scripts.viewer(session.client, session.client.unseen[1]), _TASK, scripts.NOTED)
+
+
 def wait(session: Session) -> str:
     """The runner is frozen for longer than any client bears silence."""
     return _frozen(session, "runner", LONG_WAIT)
@@ -103,8 +131,34 @@ def late(session: Session) -> str:
     return _frozen(session, "scheduler", HEADER_PATIENCE)
 
 
-TRIALS = {trial.__name__: trial for trial in (loop, kill, overflow, small, wait, late)}
+TRIALS = {
+    trial.__name__.replace("_", "-"): trial
+    for trial in (loop, kill, overflow, small, paste, paste_blind, view, view_blind, wait, late)
+}
 SLOW = ("wait", "late")
+
+
+def _screenshot(session: Session) -> Path:
+    path = session.project / scripts.SCREENSHOT
+    picture(size=_SCREEN).save(path)
+    return path
+
+
+def _with_image(session: Session, model: Path, first: Prompt, answer: str) -> str:
+    with _serving(session, model) as server:
+        _check(answer in _run(session, server, first), f"the first answer was not {answer!r}")
+        towers = len(server.logged("vision tower loaded"))
+        _check(towers == (answer == scripts.SEEN), f"the tower was loaded {towers} times")
+        _check(answer in _run(session, server, _LONG, again=True), f"the second answer was not {answer!r}")
+        *_, before, later = _turns(server)
+        share = min(1, later["cached_tokens"] / before["prompt_tokens"])
+        _check(share >= LEAST_REUSE, f"only {share:.1%} of the prompt with the image was reused")
+
+        _run(session, server, session.client.compact(str(model), later["prompt_tokens"]), again=True)
+        _check(scripts.NOTHING in _run(session, server, _GO_ON, again=True), "the image outlived the compaction")
+        refusals = [line["cause"] for line in server.logged("refused")]
+    _check(not refusals, f"the server's refusals were {refusals}")
+    return f"answers {answer!r} twice, with {share:.1%} of {before['prompt_tokens']:,} tokens reused; compacts; goes on"
 
 
 def _frozen(session: Session, role: str, seconds: float) -> str:
@@ -126,8 +180,10 @@ def _serving(session: Session, model: Path, *flags: object) -> Server:
 
 
 @contextlib.contextmanager
-def _running(session: Session, server: Server, *, again: bool = False) -> Iterator[subprocess.Popen]:
-    process = session.start(server, "Please go on." if again else _TASK, again=again)
+def _running(
+    session: Session, server: Server, prompt: Prompt = _TASK, *, again: bool = False
+) -> Iterator[subprocess.Popen]:
+    process = session.start(server, prompt, again=again)
     try:
         yield process
     finally:
@@ -136,9 +192,12 @@ def _running(session: Session, server: Server, *, again: bool = False) -> Iterat
         process.wait()
 
 
-def _run(session: Session, server: Server, *, again: bool = False) -> None:
-    with _running(session, server, again=again) as process:
+def _run(session: Session, server: Server, prompt: Prompt = _TASK, *, again: bool = False) -> str:
+    """Returns what this run added to the client's answer."""
+    earlier = len(session.answer) if again else 0
+    with _running(session, server, prompt, again=again) as process:
         _check(process.wait(PATIENCE) == 0, "the client failed")
+    return session.answer[earlier:]
 
 
 def _is_turn(request: dict) -> bool:
