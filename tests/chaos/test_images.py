@@ -100,10 +100,38 @@ def test_a_reply_survives_kills_inside_its_image_and_after_it_and_the_image_is_t
     assert len(server.logged("vision tower loaded")) == loads
 
 
+def test_gemmas_image_is_never_cut_by_a_chunk_or_a_kill(tmp_path):
+    """Its replies are not all ASCII, so their scores are compared."""
+    content = [{"type": "text", "text": OPENING}, {"type": "image"}, {"type": "text", "text": "What?"}]
+    folder, image = vision_model("gemma4-mutual"), picture(3, SIZE)
+    _, reply = mlx_vlm_greedy(folder, [{"role": "user", "content": content}], [image], LENGTH)
+    content[1] = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded(image)}"}}
+    body = {
+        "messages": [{"role": "user", "content": content}],
+        "max_tokens": LENGTH,
+        "temperature": 0,
+        "logprobs": True,
+    }
+
+    def scores():
+        answer = server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
+        return [token["logprob"] for token in answer["choices"][0]["logprobs"]["content"]]
+
+    with Server(folder, home=tmp_path / "home", gated=True) as server:
+        with server.gate(reply=10):
+            future = background(scores)
+            server.wait_for(saved(replied(10)))
+            server.signal("runner")
+        assert future.result() == pytest.approx([score for _, score in reply], abs=2e-4)
+        assert len(server.logged("vision tower loaded")) == 1
+
+
 def test_a_tower_that_does_not_load_ends_no_conversation(server):
     history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     (text, _), _ = chat(server, 1, "What?", history, model="broken")
     assert len(text) == LENGTH
-    assert [line["cause"] for line in server.logged("images are left out")] == ["its vision tower could not be loaded"]
+    assert [line["cause"] for line in server.logged("attachments are left out")] == [
+        "its vision tower could not be loaded"
+    ]
     with pytest.raises(openai.BadRequestError, match="tower could not be loaded"):
         chat(server, 1, "What?", model="broken")

@@ -1,20 +1,19 @@
 """From a request to a job, for one model. Any number of threads may use it."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 import structlog
 
 from lungfish.chat.constraints import constrain
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.files import ModelDefaults, special_tokens
-from lungfish.chat.image_tokens import ShownImage
 from lungfish.chat.prefixes import Prefixes, shared_length
 from lungfish.chat.probing import ChatFormat, discover, reserved_markers, unreadable
 from lungfish.chat.rendering import Renderer
 from lungfish.chat.schema import to_json
 from lungfish.chat.template import load_template
-from lungfish.chat.viewer import NO_MEMORY, NO_TOWER, Viewer
+from lungfish.chat.viewer import NO_MEMORY, NO_TOWER, View, Viewer
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.images.sight import Blind
 from lungfish.memory.capacity import refusal_for
@@ -79,8 +78,8 @@ class Admitter:
         prompt = count.prompt
         try:
             if isinstance(prompt, Conversation):
-                renderer, shown = self._renderer(prompt, LONGEST_COUNTED)
-                tokens, _ = self._encode(renderer.prompt()[0], LONGEST_COUNTED, shown)
+                renderer, view = self._renderer(prompt, LONGEST_COUNTED)
+                tokens, _ = self._encode(renderer.prompt()[0], LONGEST_COUNTED, view)
             else:
                 tokens = self._plain(prompt, LONGEST_COUNTED)
         except AdmissionError as error:
@@ -100,23 +99,23 @@ class Admitter:
 
     def _admit_conversation(self, admit: Admit, conversation: Conversation, blind: Blind | None) -> Admitted:
         capacity = admit.capacity
-        renderer, shown = self._renderer(conversation, capacity.context, blind)
+        renderer, view = self._renderer(conversation, capacity.context, blind)
         text, stage = renderer.prompt()
         assert self._chat
-        tokens, images = self._encode(text, capacity.context, shown)
+        tokens, images = self._encode(text, capacity.context, view)
         barred = self._ids(*self._chat.syntax.call_tokens) if conversation.forbids_calls else ()
         job = self._job(admit, "messages", tokens, barred).model_copy(update={"images": images})
         if images and refusal_for(capacity, len(tokens), besides=capacity.footprint.to_start(job)):
             return self._admit_conversation(admit, conversation, NO_MEMORY)
         # Only now, so that a prompt that is too long compiles nothing.
         constraints, reply_format = constrain(conversation, self._chat, stage, self._encoder, self._spec.thinking)
-        history_end = shared_length(tokens, self._tokens(renderer.history(), shown)[0])
-        self._prefixes.follow(admit.id, renderer.conversation, renderer.arguments, tokens, history_end)
+        history_end = shared_length(tokens, self._tokens(renderer.history(), view)[0])
+        self._prefixes.follow(admit.id, view.conversation, renderer.arguments, tokens, history_end)
         fields = {
             "stop_tokens": job.stop_tokens | self._turn_ends,
             "constraints": constraints,
             # The preamble's last token may merge with the first words of a conversation.
-            "system_end": shared_length(tokens, self._tokens(renderer.preamble(), shown)[0][:-1]),
+            "system_end": shared_length(tokens, self._tokens(renderer.preamble(), view)[0][:-1]),
             "history_end": history_end,
         }
         return Admitted(id=admit.id, job=job.model_copy(update=fields), reply_format=reply_format)
@@ -142,38 +141,37 @@ class Admitter:
             sampling=Sampling(seed=admit.seed, logprobs=admit.logprobs, **sampling),
         )
 
-    def _renderer(
-        self, conversation: Conversation, context: int, blind: Blind | None = None
-    ) -> tuple[Renderer, Mapping[str, ShownImage]]:
+    def _renderer(self, conversation: Conversation, context: int, blind: Blind | None = None) -> tuple[Renderer, View]:
         if not (self._chat and self._viewer):
             raise invalid(
                 "model",
                 f"{self._spec.name} has no chat template, so it cannot hold a conversation. "
                 "Use /v1/completions, or serve an instruction-tuned model.",
             )
-        conversation, shown = self._viewer.view(conversation, context, blind)
+        view = self._viewer.view(conversation, context, blind)
+        conversation = view.conversation
         texts = [turn.text for turn in conversation.turns]
         if sum(map(len, extras := list(_extras(conversation)))) > LONG_EXTRAS:
             texts += extras
         if (turns := len(conversation.turns)) > MANY_TURNS or sum(map(len, texts)) > LONG_TEXT:
             self._refuse_far_past(context, self._encoder.guard, "".join(texts), besides=2 * turns)
-        content = self._viewer.encoder.content if shown and self._viewer.encoder else str
-        return Renderer(conversation, self._chat, self._encoder, self._spec.thinking, content), shown
+        content = view.encoder.content if view.encoder else str
+        return Renderer(conversation, self._chat, self._encoder, self._spec.thinking, content), view
 
     def _plain(self, prompt: TextPrompt | TokenPrompt, context: int) -> "array[int]":
         if isinstance(prompt, TokenPrompt):
             return array("I", prompt.tokens)
-        tokens, leading = self._encode(prompt.text, context, {})[0], array("I", self._encoder.leading)
+        tokens, leading = self._encode(prompt.text, context)[0], array("I", self._encoder.leading)
         return tokens if tokens[: len(leading)] == leading else leading + tokens
 
-    def _encode(self, text: str, context: int, shown: Mapping[str, ShownImage]) -> _Encoded:
+    def _encode(self, text: str, context: int, view: View | None = None) -> _Encoded:
         if len(text) > LONG_TEXT:
             self._refuse_far_past(context, str, text)
-        return self._tokens(text, shown)
+        return self._tokens(text, view)
 
-    def _tokens(self, text: str, shown: Mapping[str, ShownImage]) -> _Encoded:
-        if shown and self._viewer and self._viewer.encoder:
-            return self._viewer.encoder.encode(text, shown)
+    def _tokens(self, text: str, view: View | None = None) -> _Encoded:
+        if view and view.encoder:
+            return view.encoder.encode(text, view.shown)
         return self._encoder.encode(text), ()
 
     def _refuse_far_past(self, context: int, prepare: Callable[[str], str], text: str, besides: int = 0) -> None:

@@ -47,7 +47,8 @@ def seen(conversation: Conversation, inspector: Inspector, context: int) -> tupl
 
     def leave_out(attachment: Attachment, cause: str) -> None:
         if attachment.field in newest:
-            raise invalid(attachment.field, f"this image cannot be read: {cause}. {_RESEND}")
+            # Claude Code knows these words, and then leaves the image out.
+            raise invalid(attachment.field, f"Could not process image: {cause}. {_RESEND}")
         notes[attachment.field] = left_out(attachment.kind, cause)
 
     attachments = _attachments(conversation)

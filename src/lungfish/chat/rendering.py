@@ -42,7 +42,6 @@ class Renderer:
         settings: ThinkingSettings,
         user_content: Callable[[str], str | list[Json]] = str,
     ) -> None:
-        self.conversation = conversation
         self._user_content = user_content
         self._template, self._syntax, self._style = chat
         self._guard = encoder.guard

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -28,36 +30,44 @@ NO_MEMORY = Blind(
 _NO_TOKENS = Blind("this model's tokenizer has no tokens for images", "Download the model again.")
 
 
-class Viewer:
-    def __init__(self, spec: ModelSpec, template: Template, encoder: Encoder) -> None:
-        self._name = spec.name
-        self._logged: set[Blind] = set()
-        self._sight = sight_of(spec.path)
-        self.encoder: ImageEncoder | None = None
-        if not isinstance(self._sight, Blind):
-            try:
-                self.encoder = ImageEncoder(self._sight.family, template, encoder)
-            except KeyError:
-                self._sight = _NO_TOKENS
+@dataclass(frozen=True)
+class View:
+    """A conversation as text alone, with a stand-in for each image that is `shown`."""
 
-    def view(
-        self, conversation: Conversation, context: int, blind: Blind | None = None
-    ) -> tuple[Conversation, dict[str, ShownImage]]:
-        """The conversation as text alone, and the images that it has stand-ins for. It may be `blind` for a time."""
+    conversation: Conversation
+    shown: Mapping[str, ShownImage] = field(default_factory=dict)
+    encoder: ImageEncoder | None = None  # If any is.
+
+
+class Viewer:
+    """It reads and imports nothing until the first attachment."""
+
+    def __init__(self, spec: ModelSpec, template: Template, encoder: Encoder) -> None:
+        self._spec, self._template, self._encoder = spec, template, encoder
+        self._logged: set[Blind] = set()
+
+    def view(self, conversation: Conversation, context: int, blind: Blind | None = None) -> View:
+        """A model that can see may be `blind` for this request."""
         if not conversation.has_attachments:
-            return conversation, {}
-        if not (blind := self._sight if isinstance(self._sight, Blind) else blind):
-            return attachments.seen(conversation, self._inspector, context)
-        if blind not in self._logged and any(
-            it.kind == "image" for turn in conversation.turns for it in turn.attachments
-        ):
+            return View(conversation)
+        if isinstance(self._tools, Blind):
+            blind = self._tools
+        elif not blind:
+            inspector, encoder = self._tools
+            conversation, shown = attachments.seen(conversation, inspector, context)
+            return View(conversation, shown, encoder if shown else None)
+        if blind not in self._logged:
             self._logged.add(blind)
-            log.warning("images are left out", model=self._name, cause=blind.cause, advice=blind.advice)
-        return attachments.unseen(conversation, blind), {}
+            log.warning("attachments are left out", model=self._spec.name, cause=blind.cause, advice=blind.advice)
+        return View(attachments.unseen(conversation, blind))
 
     @cached_property
-    def _inspector(self) -> Inspector:
-        from lungfish.images.inspector import Inspector  # With Pillow, which text alone does not pay for.
+    def _tools(self) -> tuple[Inspector, ImageEncoder] | Blind:
+        if isinstance(sight := sight_of(self._spec.path), Blind):
+            return sight
+        from lungfish.images.inspector import Inspector
 
-        assert not isinstance(self._sight, Blind)
-        return Inspector(self._sight.family)
+        try:
+            return Inspector(sight.family), ImageEncoder(sight.family, self._template, self._encoder)
+        except KeyError:
+            return _NO_TOKENS

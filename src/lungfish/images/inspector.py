@@ -14,7 +14,7 @@ from lungfish.images import pixels
 from lungfish.images.errors import BadImageError
 from lungfish.images.families import LARGEST_PASSED_ON, Family, Framing
 
-REMEMBERED_BYTES = 64 * 2**20
+REMEMBERED_BYTES = 128 * 2**20
 _ENTRY_BYTES = 1024
 
 _one_large = threading.Lock()  # Decoding one can take most of a gigabyte.

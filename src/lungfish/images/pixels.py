@@ -44,11 +44,11 @@ def scaled(file: bytes, size: tuple[int, int], resample: str) -> Image.Image:
 
 
 def shrunk(file: bytes, size: tuple[int, int], resample: str) -> bytes:
-    """The same as a file. A photo stays a JPEG, which is a fifth of the bytes."""
+    """The same as a file. A photo becomes a JPEG, which is a fifth of the bytes."""
     smaller = BytesIO()
     with _opened(file) as image:
-        if image.format in ("JPEG", "MPO"):
-            image.draft(None, (max(size), max(size)))  # The decoder can halve it, for a quarter of the work.
+        if image.format not in ("PNG", "GIF"):
+            image.draft(None, (max(size), max(size)))  # JPEG's decoder can halve it, for a quarter of the work.
             _scaled(image, size, resample).save(smaller, "JPEG", quality=95, subsampling=0)
         else:
             _scaled(image, size, resample).save(smaller, "PNG", compress_level=1)

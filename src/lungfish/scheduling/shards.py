@@ -71,6 +71,8 @@ class Group:
             for name, value in footprints[0]
             if isinstance(value, int | float)
         }
+        towers = [each.tower for each in footprints]
+        tower = towers[0] if all(towers) else None  # A worker may lack the extra.
         fullest = max(footprints, key=lambda each: each.state(hellos[0].context_limit))
         room = min(self._share(rank, rank.hello.ceiling) - rank.hello.footprint.weights for rank in self.members)
         return hellos[0].model_copy(
@@ -79,7 +81,7 @@ class Group:
                 "device": _JOIN.join(hello.device for hello in hellos),
                 "reuse": max((hello.reuse for hello in hellos), key=_REUSE.index),
                 "ceiling": room + self.weights,
-                "footprint": fullest.model_copy(update=largest),
+                "footprint": fullest.model_copy(update=largest | {"tower": tower}),
                 "reading": self.reading(),
             }
         )
