@@ -7,7 +7,7 @@
 #define STRIP_ROWS (TILE_VECTORS * LANES)
 #define PANEL_ROWS 128
 #define PANEL_COLUMNS 768
-#define FEWEST_TASK_INPUTS 256  // Each task transposes its own panels.
+#define FEWEST_TASK_INPUTS 64  // Each task transposes its own panels, which costs as much as about 16 inputs.
 #define TASKS_PER_THREAD 3
 
 struct job {
@@ -116,10 +116,17 @@ static void multiply_task(const void *context, int task) {
     }
 }
 
+// Whether there are enough to make up for a slow thread, and the last of them leave few threads idle.
+static bool is_balanced(int tasks) {
+    const int threads = thread_count(), idle = CEIL_DIV(tasks, threads) * threads - tasks;
+    return tasks >= TASKS_PER_THREAD * threads && 16 * idle <= tasks;
+}
+
 void lf_encoder_matmul(const struct matrix *matrix, const float *input, int count, const float *residual,
                        float *output) {
     const int panels = CEIL_DIV(matrix->rows, PANEL_ROWS);
-    const int shares = MIN(CEIL_DIV(TASKS_PER_THREAD * thread_count(), panels), CEIL_DIV(count, FEWEST_TASK_INPUTS));
+    int shares = 1;
+    while (!is_balanced(panels * shares) && count / (shares + 1) >= FEWEST_TASK_INPUTS) shares++;
     const int task_inputs = CEIL_DIV(count, shares * TILE_INPUTS) * TILE_INPUTS;
     const struct job job = {{matrix, input, count, output, matrix->rows}, residual, task_inputs};
     parallel(panels * CEIL_DIV(count, task_inputs), multiply_task, &job);

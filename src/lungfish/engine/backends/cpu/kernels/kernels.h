@@ -102,8 +102,8 @@ void unpack_row(const struct matrix *matrix, int row, float *output);
 EXPORT void lf_unpack_rows(const struct matrix *matrix, const uint32_t *rows, int count, float *output);
 struct matrix matrix_in_stack(const struct matrix *first, size_t index);
 
-// encoder_matmul.c: the same product, summed in another order, which is faster for hundreds of inputs. The residual is
-// added to it, and may be null or the output itself.
+// encoder_matmul.c: the same product, summed in another order, which is faster for hundreds of inputs. The count is not
+// 0. The residual is added, and may be null or the output itself.
 EXPORT void lf_encoder_matmul(const struct matrix *matrix, const float *input, int count, const float *residual,
                               float *output);
 
