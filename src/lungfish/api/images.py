@@ -3,9 +3,14 @@
 import re
 from typing import Annotated, Literal
 
-from lungfish.api.body import Echoed, JsonObject, string_as
+from lungfish.api.body import MAX_BYTES, Echoed, JsonObject, string_as
 from lungfish.messages.conversation import Attachment
+from lungfish.sizes import format_size
 
+DROPPED_URL = "dropped:"  # Takes the place of an image that made its body too long.
+
+_DROPPED = f"with it the request is larger than {format_size(MAX_BYTES)}"
+_ELSEWHERE = "it is a URL or a file's id, and this server fetches nothing"
 _DATA_URL = re.compile(r"\s*data:[^,]{0,256},", re.IGNORECASE)
 _OTHER_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,32}:", re.IGNORECASE)
 
@@ -23,7 +28,7 @@ class ImageBlock(JsonObject):
 
     def attachment(self, field: str) -> Attachment:
         source = self.source or _Source()
-        return Attachment(field=field, data=_base64(source.data) if source.type == "base64" else None)
+        return _image(field, source.data) if source.type == "base64" else Attachment(field=field, fault=_ELSEWHERE)
 
 
 class _Url(JsonObject):
@@ -39,10 +44,13 @@ class ImagePart(JsonObject):
 
     def attachment(self, field: str) -> Attachment:
         url = (self.image_url or _Url()).url
-        return Attachment(field=field, data=None if self.file_id and not url else _base64(url))
+        return Attachment(field=field, fault=_ELSEWHERE) if self.file_id and not url else _image(field, url)
 
 
-def _base64(text: str) -> str | None:
+def _image(field: str, text: str) -> Attachment:
+    """From base64, with or without the header of a data URL."""
     if header := _DATA_URL.match(text):
-        return text[header.end() :]
-    return None if _OTHER_URL.match(text) else text
+        return Attachment(field=field, data=text[header.end() :])
+    if _OTHER_URL.match(text):
+        return Attachment(field=field, fault=_DROPPED if text == DROPPED_URL else _ELSEWHERE)
+    return Attachment(field=field, data=text)

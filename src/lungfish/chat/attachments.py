@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from lungfish.images.inspector import Inspector, Picture
 
 MAX_IMAGES = 1000
-_URL = "it is a URL or a file's id, and this server fetches nothing"
 _TOO_MANY = f"only the last {MAX_IMAGES} images of a request are read"
 _RESEND = "Remove it, or send a whole PNG, JPEG, WebP or GIF file within the limits, as base64."
 
@@ -60,8 +59,8 @@ def seen(conversation: Conversation, inspector: Inspector, context: int) -> tupl
     for place, image in enumerate(images):
         check_cancelled()
         try:
-            if place < len(images) - MAX_IMAGES or image.data is None:
-                raise BadImageError(_URL if image.data is None else _TOO_MANY)
+            if image.fault or place < len(images) - MAX_IMAGES:
+                raise BadImageError(image.fault or _TOO_MANY)
             pictures[image.field] = image, inspector.open(image.data)
         except BadImageError as error:
             leave_out(image, str(error))

@@ -19,7 +19,8 @@ class Attachment(Message):
 
     field: str  # Its path in the request.
     kind: str = "image"  # Or else the type that the client gave it.
-    data: str | None = Field(default=None, repr=False)  # Base64, not yet checked. None for a URL or a file's id.
+    data: str = Field(default="", repr=False)  # Base64, not yet checked.
+    fault: str = ""  # Why an image has no data, as a clause.
     at: int = 0  # Its place in the turn's text.
 
 

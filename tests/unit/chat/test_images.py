@@ -15,7 +15,9 @@ from PIL import Image
 from structlog.testing import capture_logs
 from tokenizers import Tokenizer
 
+from lungfish.api import long_bodies
 from lungfish.api.anthropic.request import MessagesBody
+from lungfish.api.errors import ApiError
 from lungfish.api.openai.request import ChatBody
 from lungfish.api.responses.request import ResponsesBody
 from lungfish.cache.chain import Chain
@@ -319,3 +321,20 @@ def test_a_real_template_renders_an_image_as_it_would_itself_and_shows_one_in_a_
     tools = [{"function": {"name": "f"}}]
     job = ask("chat", user("chat", "Go"), call, result("chat", "Shot:", (GOOD,)), folder=folder, tools=tools).job
     assert tokenizer.decode(unpack(job.prompt)[: job.images[0].start]).endswith("Shot:")
+
+
+def test_a_long_body_loses_its_oldest_images_and_the_same_ones_for_several_turns(monkeypatch):
+    monkeypatch.setattr(long_bodies, "MAX_BYTES", 16 * len(GOOD))
+    monkeypatch.setattr(long_bodies, "_STEP", 4 * len(GOOD))
+    quoted = user("chat", '{"url": "data:image/png;base64,AAAA"}')
+
+    def left_out(count):
+        body = json.dumps([quoted, *[user("chat", (GOOD,)), ANSWER] * count, user("chat", (GOOD,))]).encode()
+        text = shown(ask("chat", *json.loads(long_bodies.within_limit(body))))
+        assert "base64,AAAA" in text
+        assert "larger than" not in text.partition("#")[2]
+        return text.count("larger than 32")
+
+    assert [left_out(count) for count in range(14, 21)] == [0, 4, 4, 4, 4, 8, 8]
+    with pytest.raises(ApiError, match="larger than"):
+        long_bodies.within_limit(json.dumps([user("chat", (GOOD,), "x" * 16 * len(GOOD))]).encode())
