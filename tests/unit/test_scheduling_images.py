@@ -39,6 +39,15 @@ def test_another_question_starts_after_the_same_image_and_needs_no_tower(reuse):
     assert world.ask(**about("blue")).cached < START
 
 
+def test_a_cached_image_needs_no_room_for_the_tower():
+    world = seeing(room=6000 * KV, budgeted=False)
+    world.ask(**about("red"))
+    world.restart_everything()
+    world.taken_by_others = 3200 * KV
+    world.run_for(5)
+    assert world.ask(**about("red", question=2)).cached == END
+
+
 def test_the_towers_peak_is_held_only_until_the_image_is_computed():
     world = seeing()
     client = world.submit(**about("red"), max_tokens=100)
@@ -53,7 +62,7 @@ def test_an_idle_tower_makes_way_for_text_and_an_image_that_cannot_fit_is_refuse
     world.ask(**about("red"))
     world.ask(text(3000, seed=5))
     assert not world.runners[0].shared
-    client = world.submit(text(2500), images=about("red")["images"])
+    client = world.submit(text(2500), images=about("blue")["images"])
     world.settle()
     assert isinstance(client.refusal, OverBudget)
 

@@ -23,8 +23,8 @@ _DATA_URL = re.compile(rb'url"\s{0,64}:\s{0,64}"(data:image)')  # Inside a strin
 
 class LimitedRequest(TrioRequest):
     def __init__(self, method: str, scheme: str, path: str, *arguments: Any, **options: Any) -> None:
-        limit = MAX_WITH_IMAGES if path.rstrip("/") in _ROUTES else MAX_BYTES
-        super().__init__(method, scheme, path, *arguments, **options | {"max_content_length": limit})
+        options["max_content_length"] = MAX_WITH_IMAGES if path.rstrip("/") in _ROUTES else MAX_BYTES
+        super().__init__(method, scheme, path, *arguments, **options)
 
 
 def too_long() -> ApiError:

@@ -13,9 +13,8 @@ from lungfish.chat.probing import ChatFormat, discover, reserved_markers, unread
 from lungfish.chat.rendering import Renderer
 from lungfish.chat.schema import to_json
 from lungfish.chat.template import load_template
-from lungfish.chat.viewer import NO_MEMORY, NO_TOWER, View, Viewer
+from lungfish.chat.viewer import View, Viewer
 from lungfish.chat.vocabulary import Vocabulary
-from lungfish.images.sight import Blind
 from lungfish.memory.capacity import refusal_for
 from lungfish.message import Json
 from lungfish.messages.admission import (
@@ -30,10 +29,12 @@ from lungfish.messages.admission import (
     invalid,
 )
 from lungfish.messages.conversation import AssistantTurn, Conversation, TextPrompt, TokenPrompt
+from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Image, Job, Sampling
 from lungfish.messages.refusal import TooLong
 from lungfish.messages.reply_format import ReplyFormat
 from lungfish.settings import ModelSpec
+from lungfish.tokens import TOKEN_BYTES
 
 log = structlog.get_logger()
 
@@ -93,20 +94,22 @@ class Admitter:
             for token in (max(biased), min(biased)):
                 self._check_id("logit_bias", token)
         if isinstance(admit.prompt, Conversation):
-            return self._admit_conversation(admit, admit.prompt, None if admit.capacity.footprint.tower else NO_TOWER)
+            return self._admit_conversation(admit, admit.prompt)
         job = self._job(admit, "prompt", self._plain(admit.prompt, admit.capacity.context))
         return Admitted(id=admit.id, job=job, reply_format=ReplyFormat())
 
-    def _admit_conversation(self, admit: Admit, conversation: Conversation, blind: Blind | None) -> Admitted:
+    def _admit_conversation(
+        self, admit: Admit, conversation: Conversation, too_costly: frozenset[str] = frozenset()
+    ) -> Admitted:
         capacity = admit.capacity
-        renderer, view = self._renderer(conversation, capacity.context, blind)
+        renderer, view = self._renderer(conversation, capacity.context, bool(capacity.footprint.tower), too_costly)
         text, stage = renderer.prompt()
         assert self._chat
         tokens, images = self._encode(text, capacity.context, view)
         barred = self._ids(*self._chat.syntax.call_tokens) if conversation.forbids_calls else ()
         job = self._job(admit, "messages", tokens, barred).model_copy(update={"images": images})
-        if images and refusal_for(capacity, len(tokens), besides=capacity.footprint.to_start(job)):
-            return self._admit_conversation(admit, conversation, NO_MEMORY)
+        if more := _too_costly(job, capacity):
+            return self._admit_conversation(admit, conversation, too_costly | more)
         # Only now, so that a prompt that is too long compiles nothing.
         constraints, reply_format = constrain(conversation, self._chat, stage, self._encoder, self._spec.thinking)
         history_end = shared_length(tokens, self._tokens(renderer.history(), view)[0])
@@ -141,14 +144,16 @@ class Admitter:
             sampling=Sampling(seed=admit.seed, logprobs=admit.logprobs, **sampling),
         )
 
-    def _renderer(self, conversation: Conversation, context: int, blind: Blind | None = None) -> tuple[Renderer, View]:
+    def _renderer(
+        self, conversation: Conversation, context: int, tower: bool = True, too_costly: frozenset[str] = frozenset()
+    ) -> tuple[Renderer, View]:
         if not (self._chat and self._viewer):
             raise invalid(
                 "model",
                 f"{self._spec.name} has no chat template, so it cannot hold a conversation. "
                 "Use /v1/completions, or serve an instruction-tuned model.",
             )
-        view = self._viewer.view(conversation, context, blind)
+        view = self._viewer.view(conversation, context, tower, too_costly)
         conversation = view.conversation
         texts = [turn.text for turn in conversation.turns]
         if sum(map(len, extras := list(_extras(conversation)))) > LONG_EXTRAS:
@@ -194,6 +199,18 @@ class Admitter:
         """A converted model's configuration may not list them."""
         closers = [it for it in self._encoder.control if chat.style.after_answer.lstrip().startswith(it)]
         return self._ids(*closers, *chat.syntax.stop_tokens)
+
+
+def _too_costly(job: Job, capacity: Capacity) -> frozenset[str]:
+    """The digests of the images that memory has no room for: those that do not fit alone, or else all."""
+
+    def fit(*images: Image) -> bool:
+        besides = capacity.footprint.to_start(job.model_copy(update={"images": images}))
+        return not refusal_for(capacity, len(job.prompt) // TOKEN_BYTES, besides)
+
+    if not job.images or fit(*job.images):
+        return frozenset()
+    return frozenset(image.digest for image in [it for it in job.images if not fit(it)] or job.images)
 
 
 def _extras(conversation: Conversation) -> Iterator[str]:

@@ -6,7 +6,7 @@ Only what its sender can still take back is refused.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING
 
 from lungfish.chat.cancellation import check_cancelled
@@ -24,21 +24,28 @@ MAX_IMAGES = 1000
 _TOO_MANY = f"only the last {MAX_IMAGES} images of a request are read"
 _RESEND = "Remove it, or send a whole PNG, JPEG, WebP or GIF file within the limits, as base64."
 
+NO_MEMORY = Blind(
+    "the server's memory has no room for it",
+    "Send a smaller one, close other programs, or restart with a larger --memory-budget or a smaller --model.",
+)
+_NO_CONTEXT = Blind(
+    "it alone would fill the model's context", "Send a smaller one, or restart with a larger --context."
+)
+_OTHER_KIND = Blind("this model reads only text and images", advice="")
+
 
 def unseen(conversation: Conversation, blind: Blind) -> Conversation:
     """With a note for each attachment."""
-    attachments = _attachments(conversation)
-    if _is_one_question(conversation):
-        what = "an image" if (first := attachments[0]).kind == "image" else f"content of type {first.kind!r}"
-        advice = blind.advice if first.kind == "image" else "Send its text."
-        raise invalid(first.field, f"{blind.cause}, so it cannot take {what}. {advice}")
-    return _rewritten(conversation, {it.field: left_out(it.kind, blind.cause) for it in attachments}, {})
+    lone = _is_one_question(conversation)
+    return _rewritten(conversation, {it.field: _unseen(it, blind, lone) for it in _attachments(conversation)}, {})
 
 
-def seen(conversation: Conversation, inspector: Inspector, context: int) -> tuple[Conversation, dict[str, ShownImage]]:
-    """With a stand-in for each image that can be shown, and those images by their digests.
+def seen(
+    conversation: Conversation, inspector: Inspector, context: int, too_costly: Container[str]
+) -> tuple[Conversation, dict[str, ShownImage]]:
+    """With a stand-in for each image that can be shown, and those images. Both they and the `too_costly` go by digest.
 
-    None is decoded if they take more than the `context`, since the prompt will be refused.
+    None is decoded if together they take more than the `context`, since the prompt will be refused.
     """
     notes: dict[str, str] = {}
     pictures: dict[str, tuple[Attachment, Picture]] = {}
@@ -50,22 +57,24 @@ def seen(conversation: Conversation, inspector: Inspector, context: int) -> tupl
             raise invalid(attachment.field, f"Could not process image: {cause}. {_RESEND}")
         notes[attachment.field] = left_out(attachment.kind, cause)
 
-    attachments = _attachments(conversation)
+    attachments, lone = _attachments(conversation), _is_one_question(conversation)
     images = [it for it in attachments if it.kind == "image"]
-    for other in (it for it in attachments if it.kind != "image"):
-        if _is_one_question(conversation):
-            raise invalid(other.field, f"this model cannot take content of type {other.kind!r}. Send its text.")
-        notes[other.field] = left_out(other.kind, "this model reads only text and images")
+    notes |= {it.field: _unseen(it, _OTHER_KIND, lone) for it in attachments if it.kind != "image"}
     for place, image in enumerate(images):
         check_cancelled()
         try:
             if image.fault or place < len(images) - MAX_IMAGES:
                 raise BadImageError(image.fault or _TOO_MANY)
-            pictures[image.field] = image, inspector.open(image.data)
+            picture = inspector.open(image.data)
         except BadImageError as error:
             leave_out(image, str(error))
+            continue
+        if picture.framing.tokens >= context or picture.digest in too_costly:
+            notes[image.field] = _unseen(image, NO_MEMORY if picture.digest in too_costly else _NO_CONTEXT, lone)
+        else:
+            pictures[image.field] = image, picture
 
-    fits = sum(picture.framing.runs * picture.framing.run for _, picture in pictures.values()) < context
+    fits = sum(picture.framing.tokens for _, picture in pictures.values()) < context
     shown, stand_ins = {}, {}
     for image, picture in pictures.values():
         check_cancelled()
@@ -75,6 +84,17 @@ def seen(conversation: Conversation, inspector: Inspector, context: int) -> tupl
         except BadImageError as error:
             leave_out(image, str(error))
     return _rewritten(conversation, notes, stand_ins), shown
+
+
+def _unseen(attachment: Attachment, blind: Blind, lone: bool) -> str:
+    """The note for what is sound, but is not for this model. A `lone` question has no conversation to save."""
+    if not lone:
+        return left_out(attachment.kind, blind.cause)
+    if attachment.kind == "image":
+        raise invalid(attachment.field, f"this image cannot be shown: {blind.cause}. {blind.advice}")
+    raise invalid(
+        attachment.field, f"content of type {attachment.kind!r} cannot be shown: {blind.cause}. Send its text."
+    )
 
 
 def _attachments(conversation: Conversation) -> list[Attachment]:

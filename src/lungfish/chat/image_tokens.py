@@ -38,6 +38,8 @@ class ImageEncoder:
         spellings = {token: text for text, token in encoder.control.items()}
         self._spellings = {token: spellings[token] for token in family.marks}
         self._placeholder = family.placeholder(self._spellings)
+        # Where the template has written its own placeholder, the image takes that place.
+        self._place = re.compile(rf"(?:{re.escape(self._placeholder)}(\s*))?{_STAND_IN.pattern}")
         probe = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Q1"}]}]
         self._takes_parts = self._placeholder in template.try_render(probe, [], {})
 
@@ -54,8 +56,7 @@ class ImageEncoder:
     def encode(self, text: str, shown: Mapping[str, ShownImage]) -> "tuple[array[int], tuple[Image, ...]]":
         """From what the template rendered."""
         family, digests = self._family, _STAND_IN.findall(text)
-        text = text.replace(self._placeholder, "")
-        text = _STAND_IN.sub(lambda found: family.text(shown[found[1]].framing, self._spellings), text)
+        text = self._place.sub(lambda it: family.text(shown[it[2]].framing, self._spellings) + (it[1] or ""), text)
         brief, taken = self._encoder.encode(text), 0
         tokens, images = array("I"), []
         for digest in digests:

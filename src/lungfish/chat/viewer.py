@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -22,11 +22,7 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-NO_TOWER = Blind("its vision tower could not be loaded", "The server's log has the cause.")
-NO_MEMORY = Blind(
-    "the memory budget has no room for the images",
-    "Send smaller ones, or restart the server with a larger --memory-budget or a smaller --model.",
-)
+_NO_TOWER = Blind("its vision tower could not be loaded", "The server's log has the cause.")
 _NO_TOKENS = Blind("this model's tokenizer has no tokens for images", "Download the model again.")
 
 
@@ -46,20 +42,23 @@ class Viewer:
         self._spec, self._template, self._encoder = spec, template, encoder
         self._logged: set[Blind] = set()
 
-    def view(self, conversation: Conversation, context: int, blind: Blind | None = None) -> View:
-        """A model that can see may be `blind` for this request."""
+    def view(self, conversation: Conversation, context: int, tower: bool, too_costly: Collection[str]) -> View:
+        """`tower` tells whether the runners have one. The images with the digests `too_costly` do not fit in memory."""
         if not conversation.has_attachments:
             return View(conversation)
-        if isinstance(self._tools, Blind):
-            blind = self._tools
-        elif not blind:
-            inspector, encoder = self._tools
-            conversation, shown = attachments.seen(conversation, inspector, context)
-            return View(conversation, shown, encoder if shown else None)
+        if isinstance(tools := self._tools, Blind) or not tower:
+            self._log_once(blind := tools if isinstance(tools, Blind) else _NO_TOWER)
+            return View(attachments.unseen(conversation, blind))
+        if too_costly:
+            self._log_once(attachments.NO_MEMORY)
+        inspector, encoder = tools
+        conversation, shown = attachments.seen(conversation, inspector, context, too_costly)
+        return View(conversation, shown, encoder if shown else None)
+
+    def _log_once(self, blind: Blind) -> None:
         if blind not in self._logged:
             self._logged.add(blind)
             log.warning("attachments are left out", model=self._spec.name, cause=blind.cause, advice=blind.advice)
-        return View(attachments.unseen(conversation, blind))
 
     @cached_property
     def _tools(self) -> tuple[Inspector, ImageEncoder] | Blind:

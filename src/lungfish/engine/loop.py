@@ -155,13 +155,23 @@ class Loop:
             self.land()  # A chunk is measured on an idle device, and tokens should not wait for it.
         if viewer := next((sequence for sequence in self._planned if sequence.awaits_tower), None):
             with self._guard([viewer]):
-                viewer.images.view(viewer.state.computed)
+                self._view(viewer)
         spent = 0
         while pieces := self._pieces(spent):
             for group in self._groups(pieces):
                 with self._guard([sequence for sequence, _ in group]):
                     self._compute(group)
             spent += sum(size for _, size in pieces)
+
+    def _view(self, sequence: Sequence) -> None:
+        """Each rank runs a tower of its own, and all give the sequence up if any cannot."""
+        failure = None
+        try:
+            sequence.images.view(sequence.state.computed)
+        except TowerError as error:
+            failure = error
+        if not self._loaded.ranks.all_min(failure is None):
+            self._fault([sequence], "tower", failure or TowerError("The vision tower does not run on another rank."))
 
     def _pieces(self, spent: int) -> list[tuple[Sequence, int]]:
         """Each prompt's next tokens, up to its next snapshot. Only the step's first piece may be cut to fit."""
@@ -218,8 +228,6 @@ class Loop:
                 raise  # The other ranks are still in the step.
             if is_out_of_memory(error):
                 self._fault(sequences, "memory", error)
-            elif isinstance(error, TowerError):
-                self._fault(sequences, "tower", error)
             elif isinstance(error, RuntimeError) or len(sequences) > 1:
                 raise
             else:

@@ -31,6 +31,10 @@ class Framing:
     def runs(self) -> int:
         return 1 + math.prod(self.tiles)
 
+    @property
+    def tokens(self) -> int:
+        return self.runs * self.run
+
 
 class Family(ABC):
     """Its constructor raises LookupError, TypeError or ValueError for files that lack what it needs."""

@@ -11,6 +11,7 @@ _SCORES = 64 * 2**20
 _LIBRARIES = 48 * 2**20  # mlx-vlm, Pillow and transformers' image processing.
 _DECODED_PIXEL = 12
 _PROCESSED_PIXEL = 24 * _FLOAT32  # Three channels, twice for Qwen's two frames, and the processor's copies.
+_HELD_PIXEL = 8 * _FLOAT32
 # The arrays of one block that MLX may hold at once, as multiples of its width and of its MLP's.
 _WIDTHS, _INNER_WIDTHS = 16, 3
 
@@ -25,6 +26,6 @@ def tower_footprint(sight: Sight, device: str) -> TowerFootprint:
         weights=sum(count * sizes.get(kind, _FLOAT32) for kind, count in sight.numbers.items()),
         scratch=_SCORES + (_LIBRARIES + LARGEST_PASSED_ON * _DECODED_PIXEL) * cpu,
         per_pixel=_PROCESSED_PIXEL,
-        per_patch=(_WIDTHS * width + _INNER_WIDTHS * inner) * _FLOAT32,
+        per_patch=(_WIDTHS * width + _INNER_WIDTHS * inner) * _FLOAT32 + _HELD_PIXEL * sight.family.patch**2,
         per_token=3 * text_config(config)["hidden_size"] * _FLOAT32,
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from lungfish.images.errors import BadImageError
 
@@ -23,6 +23,8 @@ _TO_UPRIGHT = {
 _SIDEWAYS = (5, 6, 7, 8)
 
 Image.MAX_IMAGE_PIXELS = None  # The limits here are lower, and their error tells the size.
+# An editor's history in a PNG can pass Pillow's limit for one piece of metadata. Its limit for all is needlessly high.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = 16 * 2**20
 
 
 def upright_size(file: bytes) -> tuple[int, int]:
@@ -34,7 +36,7 @@ def upright_size(file: bytes) -> tuple[int, int]:
 def decode(file: bytes) -> None:
     """Raises BadImageError for damage that the header does not show."""
     with _opened(file) as image:
-        image.load()
+        _in_rgb(image).load()
 
 
 def scaled(file: bytes, size: tuple[int, int], resample: str) -> Image.Image:

@@ -29,12 +29,12 @@ class TowerFootprint(Message):
     weights: int
     scratch: int
     per_pixel: int  # An image's copies on its way through the processor.
-    per_patch: int  # One block's activations.
+    per_patch: int  # Afterwards: its pixels, and one block's activations.
     per_token: int  # Its features, which are held until they have been prefilled.
 
     def peak(self, image: Image) -> int:
         pixels, tokens = image.size[0] * image.size[1], image.end - image.start
-        return self.scratch + pixels * self.per_pixel + image.patches * self.per_patch + tokens * self.per_token
+        return self.scratch + max(pixels * self.per_pixel, image.patches * self.per_patch) + tokens * self.per_token
 
 
 class InputCosts(Message):
@@ -85,32 +85,31 @@ class Footprint(Message):
     host_per_bias: int = 0  # Each entry of its logit_bias.
     host_per_token: int = 0  # A sequence's lists of tokens.
     tower: TowerFootprint | None = None  # None if the model cannot see.
+    inputs: InputCosts | None = None  # Only a pooling model has them.
 
     def shared(self, names: Iterable[Shared]) -> int:
         sizes: dict[Shared, int] = {"tables": self.tables, "tower": self.tower.weights if self.tower else 0}
         return sum(sizes[name] for name in names)
 
-    def seeing(self, images: Sequence[Image]) -> int:
-        """What a sequence needs until it has computed these images, which it takes one at a time."""
-        if not (self.tower and images):
+    def seeing(self, images: Sequence[Image], computed: int = 0) -> int:
+        """What a sequence needs for those that it has yet to compute. It takes them one at a time."""
+        if not (self.tower and (images := [image for image in images if image.end > computed])):
             return 0
         chunks = (self.prefill(image.end - image.start, image.end) for image in images if image.whole)
         return max(map(self.tower.peak, images)) + max(chunks, default=0)
 
-    def to_start(self, job: Job, held: frozenset[Shared] = frozenset()) -> int:
-        """What a job needs beside its state, on a runner that holds those already and has nothing cached."""
-        return self.extras(job) + self.seeing(job.images) + self.shared(job.shared() - held)
+    def to_start(self, job: Job, cached: int = 0, held: frozenset[Shared] = frozenset()) -> int:
+        """What a job needs beside its state, with that many tokens cached, on a runner that holds those already."""
+        return self.extras(job, cached) + self.seeing(job.images, cached) + self.shared(job.shared(cached) - held)
 
-    inputs: InputCosts | None = None  # Only a pooling model has them.
-
-    def extras(self, job: Job) -> int:
+    def extras(self, job: Job, cached: int = 0) -> int:
         """What a job's sequence holds beside its state."""
         if self.inputs and job.inputs:
             return self.inputs.of(job.inputs)
         grammar = job.constraints.grammar
         matcher = self.matcher + len(grammar) * self.matcher_per_character if grammar else 0
         adjuster = self.adjuster + len(job.sampling.logit_bias) * self.host_per_bias if job.sampling.adjusts else 0
-        return matcher + adjuster + sum(len(image.file) for image in job.images)
+        return matcher + adjuster + sum(len(image.file) for image in job.images if image.end > cached)
 
     def state(self, tokens: int) -> int:
         """A live sequence with that many tokens computed, spare capacity included."""

@@ -94,7 +94,7 @@ class Dispatcher:
 
     def _give_up(self, model: Model, request: Request, awaited: Collection[str]) -> bool:
         """Ends a request if nothing of ours holds the memory that it waits for. Otherwise it frees what is idle."""
-        if not (refusal := model.over_budget(request.known, request.job)):
+        if not (refusal := model.over_budget(request.known, request)):
             request.stop_waiting(Wait.MEMORY)
             if not any(replica.drop_shared() for replica in self._models.replicas):
                 self._models.stop_idlest(spared=awaited)

@@ -11,12 +11,12 @@ from lungfish.memory.geometry import StartNeeds
 from lungfish.memory.ledger import Ledger, Urgency
 from lungfish.messages.control import StartModel, StopModel
 from lungfish.messages.footprint import Capacity
-from lungfish.messages.job import Job
 from lungfish.messages.refusal import OverBudget
 from lungfish.messages.runner import Hello
 from lungfish.messages.scheduler import Opened
 from lungfish.scheduling.rates import Rates
 from lungfish.scheduling.replica import Replica
+from lungfish.scheduling.requests import Request
 from lungfish.scheduling.world import World
 from lungfish.settings import ModelSpec, Settings
 
@@ -82,14 +82,14 @@ class Model:
         """What a limit leaves to one of its runners, once its others on that device have their weights."""
         return limit - self.weights * (list(self.devices.values()).count(device) - 1)
 
-    def over_budget(self, tokens: int, job: Job | None = None) -> OverBudget | None:
+    def over_budget(self, tokens: int, request: Request | None = None) -> OverBudget | None:
         """Why a sequence of that length cannot take a step right now, even alone and with the caches emptied."""
         if not (replica := max(self.replicas.values(), key=self._available, default=None)):
             return None
-        tokens = 0 if job and job.inputs else tokens  # What its inputs need is among its extras.
+        tokens = 0 if request and request.job.inputs else tokens  # What its inputs need is among its extras.
         estimated, available = working_memory(replica.footprint, tokens), self._available(replica)
-        if job:
-            estimated += replica.footprint.to_start(job)
+        if request:
+            estimated += replica.footprint.to_start(request.job, request.matched)
         if estimated <= available:
             return None
         return OverBudget(estimated=estimated, available=max(0, available), limit=available + replica.weights)

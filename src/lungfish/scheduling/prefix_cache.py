@@ -132,18 +132,24 @@ class PrefixCache:
     def unpin(self) -> None:
         self._pinned.clear()
 
-    def claim(self, request: Request, entries: list[Entry], size: int) -> Hit | Wait:
-        """Brings a match into RAM, and makes room for a sequence of `size` bytes."""
+    def fetch(self, request: Request, entries: list[Entry]) -> list[Entry] | Wait:
+        """Brings a match into RAM. Where that is not worth it, or there is no room, it gives the part that is there."""
         if missing := [entry for entry in entries if entry.key not in self._ram and not self._holder(entry)]:
             in_ram = self._match(request.chain, [self._ram])
             self._pinned.update(entry.key for entry in in_ram)
-            if self._rates.prefers_loading(self._size(missing), end_of(entries) - end_of(in_ram)):
+            # The rates know nothing of the tower, which takes far longer than an image's tokens.
+            saves_image = any(end_of(in_ram) < image.end <= end_of(entries) for image in request.job.images)
+            if saves_image or self._rates.prefers_loading(self._size(missing), end_of(entries) - end_of(in_ram)):
                 for entry in missing:
                     if entry.key not in self._loading and not self._load(entry):
                         break
                 if self.in_transit:
                     return Wait.CACHE
-            entries = in_ram
+            return in_ram
+        return entries
+
+    def claim(self, request: Request, entries: list[Entry], size: int) -> Hit | Wait:
+        """Makes room for a sequence of `size` bytes that starts from what was fetched."""
         if isinstance(moved := self._make_room(request, entries, size), Wait):
             return moved
 

@@ -8,7 +8,6 @@ from lungfish.memory.capacity import MODEST_REPLY, step_peak
 from lungfish.memory.chunks import MIN_CHUNK, ChunkPredictor
 from lungfish.memory.ledger import Ledger, Urgency, Usage
 from lungfish.messages.entry import whole_blocks
-from lungfish.messages.job import Job
 from lungfish.messages.runner import Chunk, Command, DropShared, Halt, Hello, Plan, Reading, Start, Stepped, Sync
 from lungfish.scheduling.chunk_size import MAX_CHUNK
 from lungfish.scheduling.disk import DiskTier
@@ -111,8 +110,8 @@ class Replica:
             return 0
         return step_peak(self.footprint, len(lengths), max(lengths), chunk_peak)
 
-    def _cost_to_start(self, job: Job, reserved: int) -> int:
-        return self._cost(reserved) + self.footprint.to_start(job, self._shared)
+    def _cost_to_start(self, request: Request, reserved: int) -> int:
+        return self._cost(reserved) + self.footprint.to_start(request.job, request.matched, self._shared)
 
     def _cost(self, reserved: int, growing: Sequence | None = None) -> int:
         """The extra bytes to reserve that many tokens for a sequence, which is new unless it is `growing`."""
@@ -126,10 +125,17 @@ class Replica:
         """Starts a request from as much cached state as can be had, or says what it waits for."""
         if isinstance(entries := self.cache.match(request.chain), Wait):
             return entries
-        if not (reserved := self._reservation(request)):
+        request.expect_cached(end_of(entries))
+        if reserved := self._reservation(request):
+            if isinstance(entries := self.cache.fetch(request, entries), Wait):
+                return entries
+            if end_of(entries) < request.matched:  # It may now have an image to compute.
+                request.expect_cached(end_of(entries))
+                reserved = self._reservation(request)
+        if not reserved:
             # Entries on their way in hold more memory than they will once they have arrived.
             return Wait.CACHE if self.cache.loading else Wait.MEMORY
-        if isinstance(hit := self.cache.claim(request, entries, self._cost_to_start(request.job, reserved)), Wait):
+        if isinstance(hit := self.cache.claim(request, entries, self._cost_to_start(request, reserved)), Wait):
             return hit
         computed, keys = end_of(hit.entries), tuple(entry.key for entry in hit.entries)
         wanted, periodic = self.cache.checkpoints_for(request), self.cache.needs_checkpoints
@@ -145,7 +151,7 @@ class Replica:
     def _reservation(self, request: Request) -> int | None:
         """The prompt and a modest reply, if that fits with the caches emptied. Alone, a request may do with less."""
         modest = min(request.last_position, whole_blocks(request.known + MODEST_REPLY))
-        room, cost = self.ledger.obtainable(Urgency.FORCED), partial(self._cost_to_start, request.job)
+        room, cost = self.ledger.obtainable(Urgency.FORCED), partial(self._cost_to_start, request)
         if cost(modest) <= room:
             return modest
         if self.ledger.usage().live:

@@ -33,6 +33,7 @@ class Request:
     retries: Retries = field(default_factory=Retries)
     chunk_limit: int = MAX_CHUNK
     cached: int = 0  # Prompt tokens that its last start took from the cache.
+    matched: int = field(init=False)  # Tokens that its next start is expected to. Their images then cost nothing.
     paused: bool = False
     ended: bool = False
     chain: Chain = field(init=False)
@@ -40,6 +41,7 @@ class Request:
 
     def __post_init__(self) -> None:
         self.chain = Chain(self.job.keyed_prompt(), self.job.system_end)
+        self.matched = self.prompt_length
 
     @property
     def prompt_length(self) -> int:
@@ -62,6 +64,9 @@ class Request:
     def complete(self) -> bool:
         [last] = unpack(bytes(self.chain.tokens[-TOKEN_BYTES:]))
         return self.job.ends_at(self.known - self.prompt_length, last)
+
+    def expect_cached(self, tokens: int) -> None:
+        self.matched = tokens
 
     def pause(self, paused: bool) -> None:
         self.paused = paused

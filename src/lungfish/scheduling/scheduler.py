@@ -156,7 +156,7 @@ class Scheduler:
 
     def _submit(self, request: Request, bounded: bool) -> None:
         model = self.models[request.job.model]
-        refusal: Refusal | None = model.over_budget(request.known, request.job)
+        refusal: Refusal | None = model.over_budget(request.known, request)
         if not refusal and bounded and self._dispatcher.queue_is_full(model):
             refusal = QueueFull(limit=self._settings.max_queued_requests)
         self.requests.enqueue(request)

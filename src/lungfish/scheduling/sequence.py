@@ -34,7 +34,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.leased = self.computed
-        self._extras = self.footprint.extras(self.request.job.after(self.computed))
+        self._extras = self.footprint.extras(self.request.job, self.computed)
 
     @property
     def chain(self) -> Chain:
@@ -61,7 +61,7 @@ class Sequence:
 
     @property
     def bytes(self) -> int:
-        seeing = self.footprint.seeing([image for image in self.request.job.images if image.end > self.computed])
+        seeing = self.footprint.seeing(self.request.job.images, self.computed)
         return self.footprint.state(self.reserved) + self._extras + seeing + sum(self._checkpoints.values())
 
     @property

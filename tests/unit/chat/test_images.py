@@ -11,7 +11,7 @@ from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from structlog.testing import capture_logs
 from tokenizers import Tokenizer
 
@@ -31,7 +31,7 @@ from lungfish.settings import ModelSpec, SamplingWishes
 from lungfish.tokens import count, unpack
 from tests.support.models import tiny_model
 from tests.support.scripted import real_template
-from tests.support.vision import encoded, file_of, picture, vision_model
+from tests.support.vision import TEMPLATE, encoded, file_of, picture, vision_model
 
 TOWER = TowerFootprint(weights=1000, scratch=0, per_pixel=1, per_patch=0, per_token=0)
 GOOD = encoded(picture())
@@ -40,10 +40,19 @@ URL = "http://127.0.0.1:9/cat.png"
 DIALECTS = ("anthropic", "chat", "responses")
 
 
+def png(width, height, colours, *chunks):
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, colours, 0, 0, 0)
+    framed = (struct.pack(">I", len(it) - 4) + it + struct.pack(">I", zlib.crc32(it)) for it in (header, *chunks))
+    return base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(framed)).decode()
+
+
 def header_only(width, height):
-    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    chunks = (struct.pack(">I", len(it) - 4) + it + struct.pack(">I", zlib.crc32(it)) for it in (header, b"IDATx"))
-    return base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(chunks)).decode()
+    return png(width, height, 2, b"IDATx")
+
+
+def with_long_transparency():
+    """It decodes, and fails only when it is converted."""
+    return png(1, 1, 3, b"PLTEabc", b"tRNS" + b"\x80" * 300, b"IDAT" + zlib.compress(b"\0\0"), b"IEND")
 
 
 def parts(dialect, *items):
@@ -146,11 +155,12 @@ def test_text_that_spells_an_images_tokens_stays_text():
         ("AAAA", "not a PNG, JPEG, WebP or GIF"),
         (encoded(picture(), "TIFF"), "not a PNG, JPEG, WebP or GIF"),
         ("A", "not valid base64"),
+        (with_long_transparency(), "damaged"),
         (URL, "fetches nothing"),
         (header_only(9000, 9000), "9000 by 9000 pixels"),
         (header_only(1, 70_000), "1 by 70000 pixels"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_image_is_refused_only_in_the_newest_user_message(dialect, data, cause):
     bad = user(dialect, (GOOD,), (data,), "x")
@@ -177,6 +187,22 @@ def test_images_that_cannot_fit_the_context_are_refused_before_any_is_decoded():
     assert (refusal.kind, refusal.tokens) == ("too_long", 3 * (400 + 2) + 19)
 
 
+@pytest.mark.parametrize(("limit", "cause"), [({"budget": 20_000}, "no room for it"), ({"context": 400}, "would fill")])
+def test_an_image_that_is_too_much_for_the_server_costs_no_other_its_place(limit, cause):
+    large = (encoded(picture(1, (160, 160))),)
+    text = shown(ask("chat", user("chat", (GOOD,)), ANSWER, user("chat", large, (GOOD,)), **limit))
+    assert cause in text.split("#")[1]
+    assert text.count("#") == 2
+
+
+def test_what_a_template_writes_around_an_image_stays_around_it(tmp_path):
+    folder = shutil.copytree(vision_model("qwen3_5"), tmp_path / "m")
+    (folder / "chat_template.jinja").write_text(
+        TEMPLATE.replace("IMAGE", "\\n<|vision_start|><|image_pad|><|vision_end|>\\n\\n")
+    )
+    assert "a\n#\n\nb" in shown(ask("chat", user("chat", "a", (GOOD,), "b"), folder=folder))
+
+
 def without_tower(folder):
     from safetensors.numpy import load_file, save_file
 
@@ -192,7 +218,7 @@ def without_tower(folder):
         (lambda folder: {"folder": shutil.copytree(tiny_model(), folder)}, "reads text only", "Choose a model that"),
         (without_tower, "have no vision tower", "Download"),
         (None, "installed without support for images", "pip install 'lungfish[vlm]'"),
-        (lambda _: {"budget": 2000}, "no room for the images", "--memory-budget"),
+        (lambda _: {"budget": 2000}, "has no room for it", "--memory-budget"),
         (lambda _: {"tower": None}, "could not be loaded", "log"),
     ],
     ids=["text model", "text weights", "no extra", "no memory", "failed tower"],
@@ -200,7 +226,9 @@ def without_tower(folder):
 def test_a_model_that_cannot_see_refuses_only_a_lone_question(tmp_path, monkeypatch, setup, cause, advice):
     if not setup:
         monkeypatch.setattr(sight, "find_spec", lambda _: None)
-    options = setup(tmp_path / "m") if setup else {"folder": shutil.copytree(vision_model("qwen3_5"), tmp_path / "m")}
+    # A folder of its own, since each model logs a cause once.
+    options = {"folder": shutil.copytree(vision_model("qwen3_5"), tmp_path / "own")}
+    options |= setup(tmp_path / "m") if setup else {}
     for dialect in DIALECTS:
         question = user(dialect, "Shot:", (GOOD,))
         with capture_logs() as logged:
@@ -257,6 +285,8 @@ def on_black_glass():
 HALF_WHITE = picture()
 HALF_WHITE.paste("white", (36, 0, 72, 40))
 GREY = picture().convert("L")
+HISTORY = PngImagePlugin.PngInfo()
+HISTORY.add_itxt("XML:com.adobe.xmp", "x" * 2**21, zip=True)
 PHOTOS = {
     **{f"orientation {it}": (turned(it, "JPEG"), picture()) for it in range(2, 9)},
     **{f"turned {it}": (turned(6, it), picture()) for it in ("PNG", "WEBP")},
@@ -265,6 +295,7 @@ PHOTOS = {
     "transparent GIF": (file_of(on_black_glass(), "GIF"), HALF_WHITE),
     "animated": (file_of(picture(), "GIF", save_all=True, append_images=[picture(1)]), picture()),
     "from a phone": (file_of(picture(), "MPO", save_all=True, append_images=[picture(1)]), picture()),
+    "much metadata": (file_of(picture(), pnginfo=HISTORY), picture()),
     "grey": (file_of(GREY, "JPEG"), GREY),
     "16 bits": (file_of(Image.fromarray(np.array(GREY).astype(np.uint16) * 257)), GREY),
     "CMYK": (file_of(picture().convert("CMYK"), "JPEG"), picture()),

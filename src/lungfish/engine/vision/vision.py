@@ -11,6 +11,7 @@ import structlog
 from lungfish.engine.arrays import require_memory
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.measure import is_out_of_memory
+from lungfish.images.errors import BadImageError
 from lungfish.messages.job import Image
 from lungfish.model_files import last_writes
 
@@ -41,7 +42,7 @@ class Vision:
         try:
             yield from self._view(image)
         except Exception as error:
-            if self._has_worked or is_out_of_memory(error):
+            if self._has_worked or is_out_of_memory(error) or isinstance(error, BadImageError):
                 raise
             raise TowerError(f"The vision tower of {self._loaded.spec.name} does not run: {error}") from error
 
