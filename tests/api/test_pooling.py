@@ -1,6 +1,7 @@
 """`/v1/embeddings` and `/v1/rerank` on a real server, beside chat, and through deaths."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
@@ -47,7 +48,8 @@ def server(folder):
     (home := folder / "home").mkdir()
     tables = (f"[models.{name}]\npath = '{folder / name}'\n" for name in ("finder", "ranker", "dense"))
     (home / "models.toml").write_text(f"[models.talker]\npath = '{tiny_model()}'\n{''.join(tables)}")
-    with Server("talker", "--max-running-requests", 3, home=home, env={"HF_HOME": str(home / "hf")}, gated=True) as it:
+    flags = ("--max-running-requests", 4, "--max-queued-requests", 2)
+    with Server("talker", *flags, home=home, env={"HF_HOME": str(home / "hf")}, gated=True) as it:
         yield it
 
 
@@ -85,7 +87,8 @@ def test_the_sdk_gets_each_text_s_vector_in_either_encoding(server, folder):
     assert (listed["finder"], listed["talker"][0], listed["ranker"][0]) == (("embedding", LENGTH), "chat", "reranking")
 
 
-def test_documents_come_back_best_first(server, folder):
+@pytest.mark.parametrize("route", ["/v1/rerank", "/v2/rerank"])
+def test_documents_come_back_best_first(server, folder, route):
     documents = passages(9, longest=60)
     scores = [sigmoid(encoder_logit(folder / "ranker", "which", it)) for it in documents]
     body = {
@@ -94,7 +97,7 @@ def test_documents_come_back_best_first(server, folder):
         "top_n": 4,
         "return_documents": True,
     }
-    assert server.http.post("/v1/rerank", json=body).json()["results"] == [
+    assert server.http.post(route, json=body).json()["results"] == [
         {"index": index, "relevance_score": approx(scores[index], abs=1e-4), "document": {"text": documents[index]}}
         for index in np.argsort(scores)[::-1][:4]
     ]
@@ -114,6 +117,7 @@ def test_documents_come_back_best_first(server, folder):
         ("embeddings", {"input": "a", "model": "dense"}, "model", "Dense module"),
         ("rerank", {"query": "a", "documents": ["b"]}, "model", "is an embedding model"),
         ("rerank", {"query": "a", "documents": ["b", "c" * 200], "model": "ranker"}, "documents.1", "truncate"),
+        ("rerank", {"query": "a" * 200, "documents": ["b"], "model": "ranker"}, "query", "204 tokens"),
         ("rerank", {"documents": ["b"]}, "query", "required"),
         ("chat/completions", CHAT, "model", "is an embedding model"),
         ("messages/count_tokens", CHAT, "model", "is an embedding model"),
@@ -133,6 +137,20 @@ def test_a_large_request_holds_up_neither_a_query_nor_a_chat_and_ends_with_its_c
         assert server.http.post("/v1/chat/completions", json=CHAT).json()["usage"]["completion_tokens"] == 8
         leaving.close()
         server.wait_for(lambda it: not it["requests"] and not it["memory"]["live"])
+
+
+def test_a_burst_of_requests_fills_neither_the_slots_nor_the_queue(server):
+    def admitted():
+        return float(re.search(r'inputs_total{model="finder"} (.*)', server.http.get("/metrics").text)[1])
+
+    embed(server, "loaded")
+    before, texts = admitted(), ["a" * 90] * 80
+    with ThreadPoolExecutor(10) as pool:
+        with server.gate(computed=100):
+            answers = [pool.submit(embed, server, texts) for _ in range(10)]
+            server.wait_for(lambda it: len(it["requests"]) >= 3 and admitted() == before + 800)
+            assert server.http.post("/v1/chat/completions", json=CHAT).status_code == 200
+        assert [len(answer.result().data) for answer in answers] == [80] * 10
 
 
 def test_killed_runners_and_schedulers_lose_no_request(server):

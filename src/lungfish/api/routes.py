@@ -106,6 +106,7 @@ async def _embeddings() -> Response:
 
 
 @_routes.post("/v1/rerank")
+@_routes.post("/v2/rerank")  # Where Cohere's current SDK sends it.
 async def _rerank() -> Response:
     return await _pool(RerankBody)
 

@@ -2,9 +2,9 @@
 
 import itertools
 import secrets
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from math import ceil
 
 import structlog
 import trio
@@ -15,13 +15,13 @@ from lungfish.chat.vocabulary import Vocabulary
 from lungfish.errors import StartupError
 from lungfish.front.admission import AdmissionClient
 from lungfish.front.backlog import Backlog
-from lungfish.front.pooling import OutdatedError, Pooled, PoolingJob, PoolingRequest
+from lungfish.front.pooling import OutdatedError, Pooled, PoolingRequest
+from lungfish.front.pooling_queue import PoolingQueue
 from lungfish.front.scheduler import SchedulerClient
 from lungfish.front.stream import GenerationRequest, RefusedError, Stopping, Stream
 from lungfish.messages.admission import Admit, Admitted, AdmittedTexts, AdmitTexts, Count, Counted
 from lungfish.messages.control import ActorList, ActorStatus
 from lungfish.messages.footprint import Capacity
-from lungfish.messages.job import Job
 from lungfish.messages.refusal import Broken, Invalid
 from lungfish.messages.texts import Texts
 from lungfish.metrics import Metrics
@@ -29,8 +29,6 @@ from lungfish.models.recipe import read_recipe
 from lungfish.settings import ModelSpec, Settings, Task
 
 log = structlog.get_logger()
-
-_JOBS_PER_REPLICA = 2  # Of one request: one that runs, and one so that the runner does not wait when that ends.
 
 
 class Front:
@@ -43,6 +41,7 @@ class Front:
         self._draining = False
         self._backlog = Backlog()
         self._arrivals = itertools.count()
+        self._pooling = PoolingQueue(settings, self.scheduler, self._arrivals)
         self._vocabularies = PerModel(Vocabulary.load)
         self._recipes = PerModel(read_recipe)
         self._on_stop: set[Callable[[], None]] = set()  # One for each request in progress.
@@ -155,28 +154,13 @@ class Front:
     async def _pool(self, id: str, spec: ModelSpec, texts: Texts) -> Pooled:
         """Raises `OutdatedError`."""
         capacity = await self.scheduler.capacity(spec)
-        ahead = _JOBS_PER_REPLICA * self.settings.replicas
-        async with self._backlog.turn((capacity.max_running + self.settings.max_queued_requests + ahead - 1) // ahead):
+        places = capacity.max_running + self.settings.max_queued_requests
+        async with self._backlog.turn(ceil(places / self._pooling.per_request)):
             question = AdmitTexts(id=id, model=spec, capacity=capacity, texts=texts)
             admitted = await self.admission.ask(question, AdmittedTexts)
-            results = await self._run_jobs(spec, admitted.jobs, ahead)
+            results = await self._pooling.run(spec, admitted.jobs)
         in_order = [result for _, result in sorted(zip(admitted.order, results, strict=True))]
         return Pooled(id, spec.name, in_order, sum(tokens.count(job.prompt) for job in admitted.jobs))
-
-    async def _run_jobs(self, spec: ModelSpec, jobs: Sequence[Job], ahead: int) -> list[bytes]:
-        """Only `ahead` are submitted at a time, each at the end of the queue, so others get their turn in between."""
-        results: list[bytes] = []
-        submitted: deque[PoolingJob] = deque()
-        with ExitStack() as stack:
-            for number, job in enumerate(jobs):
-                submitted.append(own := PoolingJob(job, next(self._arrivals), number > 0, self.scheduler.send))
-                stack.enter_context(self.scheduler.serving(spec, own))
-                stack.callback(own.close)
-                if len(submitted) == ahead:
-                    results += await submitted.popleft().results()
-            for own in submitted:
-                results += await own.results()
-        return results
 
     async def _admit(self, id: str, spec: ModelSpec, capacity: Capacity, request: GenerationRequest) -> Admitted:
         question = Admit(
