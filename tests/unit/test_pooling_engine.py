@@ -148,14 +148,25 @@ def test_only_a_text_past_the_length_is_refused_or_cut(bert):
     assert cut == approx(np.array([encoder_vector(bert.spec.path, fits)] * 2), abs=1e-5)
 
 
-def test_a_request_is_cut_into_bounded_jobs_and_its_tokens_are_bounded(bert):
+def test_a_huge_text_with_hardly_any_tokens_is_not_read_to_its_end(tmp_path):
+    folder = encoder(tmp_path / "model")
+    dropping = {"normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": ""}}
+    pooler = Pooler(write(folder, {"tokenizer.json": json.loads((folder / "tokenizer.json").read_text()) | dropping}))
+    assert pooler(["a" + " " * 10**4 + "b"])[0] == approx(encoder_vector(folder, "ab"), abs=1e-5)
+    huge = "a" + " " * 10**6 + "b"
+    assert pooler.admit([huge]).refusal.truncatable
+    assert pooler([huge], truncate=True)[0] == approx(encoder_vector(folder, "a"), abs=1e-5)
+
+
+def test_a_request_is_cut_into_bounded_jobs_and_its_tokens_are_bounded(bert, monkeypatch):
     texts = passages(600)
     admitted = bert.admit(texts)
     assert max(sum(job.inputs.lengths) for job in admitted.jobs) <= JOB_TOKENS < sum(map(len, texts))
     lengths = [length for job in admitted.jobs for length in job.inputs.lengths]
     assert lengths == [len(texts[index]) + 2 for index in admitted.order] == sorted(lengths, reverse=True)
-    refused = bert.admit(["a" * 4094] * (MAX_TOKENS // 4096 + 1), context=4096)
-    assert f"more than {MAX_TOKENS} tokens" in refused.refusal.message
+    assert MAX_TOKENS >= 1000 * 4000  # LangChain's batch of its splitter's chunks, at a token for each character.
+    monkeypatch.setattr("lungfish.pooling.admitter.MAX_TOKENS", 100)
+    assert "the first 3 items hold more than 100 tokens" in bert.admit(["a" * 48] * 4).refusal.message
 
 
 def test_queries_share_a_batch_unless_padding_would_cost_more(bert):

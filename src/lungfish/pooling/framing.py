@@ -16,6 +16,7 @@ from lungfish.models.recipe import Recipe
 from lungfish.settings import ModelSpec
 
 _CHARACTERS_PER_TOKEN = 8  # Few texts have more, so few are read twice.
+_MOST_READ = 1 << 18  # Characters, the second time. A tokenizer holds about 70 bytes for each.
 _LONGEST_WORD = 1 << 15  # Characters.
 _MARGIN = 64  # Tokens past the limit, which a cut may have changed.
 _QWEN_END = "<|endoftext|>"
@@ -32,6 +33,7 @@ class Framed(NamedTuple):
     tokens: list[int]  # Truncated to the limit.
     length: int  # Before that. It is an estimate for a text that is far too long.
     second: int = 0  # Where the second segment of a pair begins, for a model that tells the two apart.
+    long_query: bool = False  # The query is too long beside any document.
 
 
 class _Read(NamedTuple):
@@ -59,12 +61,15 @@ def framing_of(spec: ModelSpec, recipe: Recipe) -> Framing:
 
 def _read(encode: Callable[[list[str]], list[list[int]]], texts: Sequence[str], limit: int) -> list[_Read]:
     """Tokenises only as much of each text as passes the limit."""
-    heads = [_head(text, _CHARACTERS_PER_TOKEN * (limit + _MARGIN)) for text in texts]
+    enough = limit + _MARGIN
+    heads = [_head(text, _CHARACTERS_PER_TOKEN * enough) for text in texts]
     results = []
     for text, head, tokens in zip(texts, heads, encode(heads), strict=True):
-        while len(head) < len(text) and len(tokens) < limit + _MARGIN:
-            [tokens] = encode([head := _head(text, 4 * len(head))])
-        results.append(_Read(tokens, len(tokens) * len(text) // len(head) if head else len(tokens)))
+        if len(head) < len(text) and len(tokens) < enough:
+            [tokens] = encode([head := _head(text, max(_MOST_READ, 4 * len(head)))])
+        # One that is not read to its end is too long, even if all that was read is spaces.
+        length = max(len(tokens), enough) * len(text) // len(head) if len(head) < len(text) else len(tokens)
+        results.append(_Read(tokens, length))
     return results
 
 
@@ -136,7 +141,7 @@ class _Pair(_Plain):
             kept = first.tokens[: shorter if first.length <= second.length else room - shorter]
             tokens = self._before + kept + self._between + second.tokens[: room - len(kept)] + self._after
             start = 0 if self._first_specials is None else self._first_specials + len(kept)
-            return Framed(tokens, first.length + second.length + specials, start)
+            return Framed(tokens, first.length + second.length + specials, start, long_query=first.length >= room)
 
         return lambda texts: list(map(framed, _read(self._encode, texts, limit)))
 
@@ -168,7 +173,7 @@ class _Prompted(Framing):
         [asked] = _read(lambda queries: encode([guard(it) for it in queries]), [query], limit)
         ending = len(self._encoder.encode(self._render(task, "", self._mark).rpartition(self._mark)[2]))
         if asked.length >= limit or overhead(query) >= limit:  # Only documents are truncated.
-            return lambda texts: [Framed([], asked.length + overhead("")) for _ in texts]
+            return lambda texts: [Framed([], asked.length + overhead(""), long_query=True)] * len(texts)
         guarded = guard(query)
 
         def prompts(documents: list[str]) -> list[list[int]]:
