@@ -58,6 +58,8 @@ def test_a_model_s_task_is_told_from_its_files(tmp_path, name, config, files, ta
         ({}, {"sentence_bert_config.json": {"modality_config": {"message": {}}}}, "with a template"),
         ({}, {"sentence_bert_config.json": {"query_length": 32}}, "sets query_length"),
         ({"quantization": {"bits": 4}}, BARE, "no modules.json"),
+        ({"model_type": "qwen3"}, {"1_Pooling/config.json": None}, "no 1_Pooling/config.json"),
+        ({"model_type": "qwen3"}, {"modules.json": modules("LogitScore")}, "no 1_LogitScore/config.json"),
         ({"model_type": "mpnet"}, {}, "mpnet architecture"),
         ({"position_embedding_type": "alibi"}, {}, "alibi position"),
         ({"model_type": "qwen2", "auto_map": {"AutoModel": "own.Model"}}, {}, "Python code"),
@@ -79,6 +81,12 @@ def test_older_files_and_the_tables_of_positions_are_read(tmp_path):
     assert (recipe.modes, recipe.length) == (("cls", "mean"), 512)
     recipe = read_recipe(spec_of(tmp_path / "b", BARE | {"tokenizer_config.json": {"model_max_length": 300}}))
     assert (recipe.modes, recipe.normalised, recipe.length) == (("mean",), False, 300)
+
+
+def test_qwen_s_own_models_need_no_folders_of_modules(tmp_path):
+    embedder = spec_of(tmp_path / "Qwen3-Embedding-8bit", {"1_Pooling/config.json": None}, model_type="qwen3")
+    reranker = spec_of(tmp_path / "Qwen3-Reranker-8bit", {"modules.json": modules("LogitScore")}, model_type="qwen3")
+    assert [read_recipe(it).modes for it in (embedder, reranker)] == [("lasttoken",)] * 2
 
 
 def test_only_an_encoder_needs_the_extra(tmp_path, monkeypatch):
@@ -148,6 +156,16 @@ def test_a_pulled_model_has_its_files_and_answers_to_its_hub_id(tmp_path, settin
 
     listed = json.loads(lungfish(tmp_path, "models", "--json").stdout)[-1]
     assert (listed["name"], listed["task"], listed["context"]) == ("org/finder", "embedding", 96)
+
+
+def test_a_snapshot_is_pooled_by_a_guess_only_once_the_hub_is_known_to_have_no_more(tmp_path, settings):
+    spec_of(tmp_path / "hf/hub/models--org--bare/snapshots/abc", BARE)  # All that transformers downloads.
+    with pytest.raises(StartupError, match=r"no modules\.json.*lungfish pull"):
+        read_recipe(lookup("org/bare", settings, "embedding"))
+    with Hub() as hub:
+        hub.repos["org/bare"] = model_files(model_type="bert")
+        lungfish(tmp_path, "pull", "org/bare", **hub.variables)
+    assert read_recipe(lookup("org/bare", settings, "embedding")).modes == ("mean",)
 
 
 def test_commands_say_at_once_what_is_wrong_with_such_a_model(tmp_path):

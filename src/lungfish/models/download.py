@@ -25,7 +25,8 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from lungfish.errors import StartupError
 from lungfish.model_files import WEIGHT_FILES
 from lungfish.models.hub import Listing, explain_errors
-from lungfish.models.weights import Progress, Repo
+from lungfish.models.tasks import MODULES_FILE
+from lungfish.models.weights import Progress, Repo, absence_mark
 from lungfish.sizes import format_size
 
 _SPARE_DISK = 256 * 2**20
@@ -33,6 +34,7 @@ _SPARE_DISK = 256 * 2**20
 
 def download(listing: Listing, progress: Progress) -> Path:
     repo = listing.repo
+    snapshot = repo.storage / "snapshots" / listing.commit
     disable_progress_bars()
     with explain_errors(repo):
         (repo.storage / "blobs").mkdir(parents=True, exist_ok=True)
@@ -45,6 +47,9 @@ def download(listing: Listing, progress: Progress) -> Path:
             done[name] = position
             progress(repo.id, sum(done.values()), total)
 
+        if MODULES_FILE not in listing.sizes:
+            (mark := absence_mark(snapshot, MODULES_FILE)).parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
         # Weights come last, so that a snapshot which has them is whole.
         for name in sorted(listing.sizes, key=lambda name: name in blobs):
             if name in blobs:
@@ -53,7 +58,7 @@ def download(listing: Listing, progress: Progress) -> Path:
             reached(name, listing.sizes[name])
         (repo.storage / "refs").mkdir(exist_ok=True)
         (repo.storage / "refs" / "main").write_text(listing.commit)
-    return repo.storage / "snapshots" / listing.commit
+    return snapshot
 
 
 def _blob(listing: Listing, name: str) -> Path:

@@ -12,7 +12,8 @@ from typing import Any, Literal, get_args
 from lungfish.errors import StartupError, unreadable
 from lungfish.memory.geometry import context_limit
 from lungfish.message import Json
-from lungfish.models.tasks import MODULES_FILE, is_classifier, module_name
+from lungfish.models.tasks import MODULES_FILE, is_classifier, module_name, qwen_task
+from lungfish.models.weights import Repo, absence_mark
 from lungfish.settings import ModelSpec
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -36,7 +37,6 @@ _MODE_FLAGS: dict[str, Mode] = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 _UNSERVED_SETTINGS = ("query_length", "document_length", "query_expansion")
-_ORIGINAL = "Run `lungfish pull` again, or copy it from the original model."
 
 
 @dataclass(frozen=True)
@@ -138,17 +138,18 @@ class _Reader:
         own = {"dimensions": self._model.get("truncate_dim"), "normalised": "Normalize" in paths}
         if self._modules and "Pooling" not in paths:
             raise self._unserved("has no Pooling module")
-        if self._modules and (pooling := self._read(f"{paths['Pooling']}/config.json")) is not None:
+        if self._modules and (pooling := self._module_config(paths["Pooling"])) is not None:
             return own | {"modes": self._modes(pooling), "pools_prompt": pooling.get("include_prompt", True)}
-        if self._config["model_type"] == "qwen3" or not (self._modules or self._encoder):
+        if not self._encoder:
             return own | {
                 "modes": ("lasttoken",),
                 "normalised": own["normalised"] or not self._modules,
                 "assumed": True,
             }
-        if self._modules or self._network or self._model or "quantization" in self._config:
-            lacking = f"{paths['Pooling']}/config.json" if self._modules else MODULES_FILE
-            raise StartupError(f"{self._spec.path} has no {lacking}, which says how to pool its vectors. {_ORIGINAL}")
+        # transformers downloads none of sentence-transformers' files, so a snapshot may lack what its commit has.
+        partial = Repo.holding(self._spec.path) and not absence_mark(self._spec.path, MODULES_FILE).exists()
+        if partial or self._network or self._model or "quantization" in self._config:
+            raise self._lacks(MODULES_FILE)
         return own | {"modes": ("mean",), "assumed": True}
 
     def _modes(self, pooling: Json) -> tuple[Mode, ...]:
@@ -177,7 +178,7 @@ class _Reader:
         if is_classifier(config):
             raise self._unserved("is a decoder with a classifier's head", "Choose the model that it was made from.")
         path = self._paths("LogitScore").get("LogitScore")
-        if path is not None and (scoring := self._read(f"{path}/config.json")):
+        if path is not None and (scoring := self._module_config(path)):
             no = scoring.get("false_token_id")
             own["answers"] = (scoring["true_token_id"],) + (() if no is None else (no,))
         return own | {"modes": ("lasttoken",)}
@@ -201,6 +202,20 @@ class _Reader:
             if name not in remaining or (name == "Transformer" and path):
                 raise self._unserved(f"has a {name} module in {path or 'its folder'}")
         return dict(self._modules)
+
+    def _module_config(self, folder: str) -> Json | None:
+        """Conversions leave out the modules' folders. That is None only for a model whose recipe is known."""
+        config: Json | None = self._read(name := f"{folder}/config.json")
+        if config is None and qwen_task(self._spec.path, self._config) != self._spec.task:
+            raise self._lacks(name)
+        return config
+
+    def _lacks(self, name: str) -> StartupError:
+        repo = Repo.holding(self._spec.path)
+        step = f"Run `lungfish pull {repo}`. If it is still missing, copy" if repo else "Copy"
+        return StartupError(
+            f"{self._spec.path} has no {name}, which says how to make its results. {step} it from the original model."
+        )
 
     def _unserved(self, what: str, step: str = "Choose another model.") -> StartupError:
         return StartupError(f"{self._spec.name} {what}, which Lungfish does not serve for {self._spec.task}. {step}")

@@ -23,9 +23,14 @@ def task_of(folder: Path) -> Task:
         return "embedding"
     if "LogitScore" in modules or is_classifier(config):
         return "reranking"
+    return qwen_task(folder, config) or ("embedding" if modules or is_encoder(config) else "chat")
+
+
+def qwen_task(folder: Path, config: dict[str, Any]) -> Task | None:
+    """If its name says that it is Qwen3-Embedding or Qwen3-Reranker, whose recipes are known without their files."""
     if config.get("model_type") == "qwen3" and (named := _QWEN.search(str(Repo.holding(folder) or folder.name))):
         return "embedding" if named[1].lower() == "embedding" else "reranking"
-    return "embedding" if modules or is_encoder(config) else "chat"
+    return None
 
 
 def module_name(module: dict[str, Any]) -> str:

@@ -83,6 +83,11 @@ Weights = Folder | Repo
 Progress = Callable[[str, int, int], None]  # Takes the repository, the bytes downloaded, and the total.
 
 
+def absence_mark(snapshot: Path, name: str) -> Path:
+    """The file by which the Hugging Face cache notes that a snapshot's commit has none of that name."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / name
+
+
 def expand(text: str, base: Path) -> Path:
     return base / os.path.expanduser(text)  # noqa: PTH111  (pathlib raises for an unknown ~user)
 
