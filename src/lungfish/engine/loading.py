@@ -177,13 +177,18 @@ def load_model(spec: ModelSpec, backend: Backend, room_bytes: int) -> tuple[nn.M
     """The model with its adapter, in memory and tuned for the device, and its config."""
     with patches.noting_files() as stored:
         model, config = open_model(spec)
+    read_weights(model, stored, backend)
+    backend.tune(model, room_bytes)
+    return model, config
+
+
+def read_weights(model: nn.Module, stored: list[patches.TensorSource], backend: Backend) -> None:
+    """It empties `stored`, which would keep alive what tuning replaces."""
     # Tensors that mlx-lm stacks or cuts would otherwise stay in memory beside their results.
     parameters = {id(array) for _, array in tree_flatten(model.parameters())}
     stored[:] = [source for source in stored if id(source.array) in parameters]
     backend.read_weights(model, stored)
-    del stored  # It would keep alive what tuning replaces.
-    backend.tune(model, room_bytes)
-    return model, config
+    stored.clear()
 
 
 def open_model(spec: ModelSpec) -> tuple[nn.Module, dict[str, Any]]:
@@ -197,12 +202,16 @@ def open_model(spec: ModelSpec) -> tuple[nn.Module, dict[str, Any]]:
     except StartupError:
         raise
     except Exception as error:
-        raise StartupError(
-            f"Cannot load the model in {spec.path} ({_cause(error)}). Download it again, or choose another --model."
-        ) from error
+        raise unloadable(spec, error) from error
     if spec.adapter:
         _add_adapter(model, spec.adapter, spec.name)
     return model, config
+
+
+def unloadable(spec: ModelSpec, error: Exception) -> StartupError:
+    return StartupError(
+        f"Cannot load the model in {spec.path} ({_cause(error)}). Download it again, or choose another --model."
+    )
 
 
 def _add_adapter(model: nn.Module, folder: Path, name: str) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_flatten
 from mlx_lm import utils
 
 from lungfish.chat.vocabulary import load_tokenizer
@@ -59,20 +58,9 @@ class DecoderNetwork(Network):
     divisible = True
 
     def __init__(
-        self,
-        spec: ModelSpec,
-        recipe: Recipe,
-        model: nn.Module,
-        stored: list[patches.TensorSource],
-        backend: Backend,
-        gauge: Gauge,
-        room: int,
+        self, spec: ModelSpec, recipe: Recipe, model: nn.Module, backend: Backend, gauge: Gauge, room: int
     ) -> None:
-        """It empties `stored`, which would keep alive what tuning replaces. Tuning may add `room` bytes."""
-        parameters = {id(array) for _, array in tree_flatten(model.parameters())}
-        stored[:] = [source for source in stored if id(source.array) in parameters]
-        backend.read_weights(model, stored)
-        stored.clear()
+        """Tuning may add `room` bytes."""
         self._direction = _direction(model, spec, recipe) if spec.task == "reranking" else None
         backend.tune(model, room)
         loaded = examine(spec, model, recipe.config, backend, gauge, setups=())

@@ -7,18 +7,16 @@ from mlx import nn
 
 from lungfish.engine import patches
 from lungfish.engine.backends import Backend
+from lungfish.engine.loading import read_weights, unloadable
 from lungfish.engine.measure import Gauge
 from lungfish.engine.pooling.decoder import DecoderNetwork, open_decoder
 from lungfish.engine.pooling.encoder import EncoderNetwork, open_encoder
 from lungfish.engine.pooling.network import Network
-from lungfish.errors import StartupError
 from lungfish.messages.control import Share
 from lungfish.models.recipe import Recipe, read_recipe
 from lungfish.settings import ModelSpec, Settings
 
 log = structlog.get_logger()
-
-_LONGEST_CAUSE = 200
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,8 @@ def prepare_pooling(
         network = EncoderNetwork(spec, recipe, model, backend, gauge)
         log.info("model loaded", model=spec.name, device=backend.device, path=backend.compute_path, steps=network.steps)
     else:
-        network = DecoderNetwork(spec, recipe, model, stored, backend, gauge, room)
+        read_weights(model, stored, backend)
+        network = DecoderNetwork(spec, recipe, model, backend, gauge, room)
     return PoolingModel(spec, recipe, network, backend, gauge)
 
 
@@ -54,7 +53,4 @@ def open_network(spec: ModelSpec, recipe: Recipe) -> nn.Module:
     try:
         return open_encoder(spec, recipe) if recipe.encoder else open_decoder(spec)
     except Exception as error:
-        cause = " ".join(str(error).split()).rstrip(".")[:_LONGEST_CAUSE]
-        raise StartupError(
-            f"Cannot load the model in {spec.path} ({cause}). Download it again, or choose another model."
-        ) from error
+        raise unloadable(spec, error) from error
