@@ -60,9 +60,8 @@ def _row(resolver: Resolver, model: ModelEntry, home: Path) -> tuple[ListedModel
     try:
         fit = resolver.best(model)
     except StartupError as error:
-        return ListedModel(
-            *identity, str(model.weights[0]), downloaded=False, problem=str(error), task=model.task
-        ), error
+        row = ListedModel(*identity, str(model.weights[0]), downloaded=False, problem=str(error), task=model.task)
+        return row, error
     context = 0 if fit.context == 0 else model.table.context or fit.context
     path = fit.weights.local()
     row = ListedModel(*identity, str(fit.weights), path is not None, fit.size, context, task=model.task)
@@ -77,9 +76,8 @@ def _as_pooled(row: ListedModel, spec: ModelSpec) -> tuple[ListedModel, StartupE
         recipe = read_recipe(spec)
     except StartupError as error:
         return replace(row, problem=str(error)), error
-    return replace(
-        row, context=row.context and min(row.context, recipe.positions if spec.context else recipe.length)
-    ), None
+    longest = recipe.positions if spec.context else recipe.length
+    return replace(row, context=row.context and min(row.context, longest)), None
 
 
 def _cells(row: ListedModel) -> tuple[str, ...]:
