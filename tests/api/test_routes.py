@@ -209,7 +209,7 @@ def test_only_loopback_names_are_taken_as_host_and_origin(server, headers, statu
 
 
 def test_a_wrong_route_or_method_is_an_error_in_json(server):
-    assert error_of(server.http.post("/v1/embeddings"), "")["code"] == "not_found"
+    assert error_of(server.http.post("/v1/moderations"), "")["code"] == "not_found"
     assert error_of(server.http.post("/v1/messages/batches"), MESSAGES)["type"] == "not_found_error"
     assert error_of(server.http.get(CHAT), CHAT)["code"] == "method_not_allowed"
 
@@ -226,6 +226,19 @@ def test_a_body_too_large_is_refused_before_it_is_sent_and_also_in_chunks(server
     with connect(server.url, head.encode()) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
     assert server.http.post(CHAT, content=(b" " * 2**20 for _ in range(33))).status_code == 413
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES])
+def test_a_history_of_screenshots_may_pass_the_bodys_limit(server, route):
+    url = "data:image/png;base64," + "A" * 2**23
+    part = (
+        {"type": "image_url", "image_url": {"url": url}} if route == CHAT else {"type": "input_image", "image_url": url}
+    )
+    history = [{"role": "user", "content": [part]}, {"role": "assistant", "content": "I see."}] * 5
+    body = body_for(route) | {
+        "messages" if route == CHAT else "input": [*history, {"role": "user", "content": "Go on."}]
+    }
+    assert server.http.post(route, json=body).status_code == 200
 
 
 def test_the_deepest_body_that_is_allowed_crosses_the_links(server):

@@ -18,7 +18,7 @@ from lungfish.messages import admission, scheduler
 from lungfish.messages.control import ActorList, ActorStatus
 from lungfish.messages.ends import ActorName
 from lungfish.messages.footprint import Capacity, Footprint
-from lungfish.messages.job import Job, Sampling
+from lungfish.messages.job import Image, Job, Sampling
 from lungfish.messages.refusal import Broken, OverBudget
 from lungfish.messages.reply_format import ReplyFormat
 from lungfish.messages.retries import Retries
@@ -245,6 +245,24 @@ async def test_a_stop_string_cancels_the_request_and_later_tokens_are_not_counte
         assert await anext(link) == Cancel(id=id)
         answer = (await call.result()).json()
     assert (answer["content"][0]["text"], answer["stop_sequence"], answer["usage"]["output_tokens"]) == ("ab", "cd", 4)
+
+
+@with_rig
+async def test_images_that_no_longer_fit_are_admitted_once_more_with_the_memory_that_is_left(rig):
+    budgets, image = [], Image(digest="d", runs=((1, 2),), size=(1, 1), patches=1)
+    async with rig.admission() as admitter, rig.scheduler() as link:
+        call = rig.post(CHAT)
+        await anext(link)
+        link.send(Opened(model="m", capacity=CAPACITY))
+        for _ in range(2):
+            asked = await anext(admitter)
+            budgets.append(asked.capacity.budget)
+            fields = {"prompt": pack(range(3)), "max_tokens": 1, "stop_tokens": (), "sampling": Sampling(seed=0)}
+            job = Job(id=asked.id, model="m", images=(image,), **fields)
+            admitter.send(admission.Admitted(id=asked.id, job=job, reply_format=ReplyFormat()))
+            link.send(Failed(id=await submitted(link), refusal=OverBudget(estimated=9, available=6, limit=7)))
+        assert (await call.result()).status_code == 503
+    assert budgets == [CAPACITY.budget, FOOTPRINT.weights + 6]
 
 
 @with_rig

@@ -14,9 +14,9 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound, Reque
 from werkzeug.routing import PathConverter
 
 from lungfish import dashboard, models
-from lungfish.api import body, guards
+from lungfish.api import body, body_limit, guards
 from lungfish.api.anthropic.request import CountBody, MessagesBody
-from lungfish.api.errors import ApiError, from_refusal, too_large
+from lungfish.api.errors import ApiError, from_refusal
 from lungfish.api.openai.request import ChatBody, CompletionBody
 from lungfish.api.pooling import EmbeddingsBody, PoolingBody, RerankBody, pooled_answer
 from lungfish.api.responses.codex import CodexBody
@@ -29,7 +29,6 @@ from lungfish.message import Json
 from lungfish.messages.refusal import Broken
 from lungfish.metrics import CONTENT_TYPE, Metrics
 from lungfish.settings import ModelSpec
-from lungfish.sizes import format_size
 
 log = structlog.get_logger()
 
@@ -61,6 +60,8 @@ class _Anything(PathConverter):
 
 
 class App(QuartTrio):
+    request_class = body_limit.LimitedRequest
+
     def __init__(self, front: Front, loopback: bool) -> None:
         super().__init__("lungfish", static_folder=None)
         self.front = front
@@ -68,7 +69,7 @@ class App(QuartTrio):
         self.started = int(time.time())
         # Two threads, so that no body waits for one other. Each takes the interpreter's lock from the event loop.
         self.short_bodies, self.long_bodies = trio.CapacityLimiter(2), trio.CapacityLimiter(2)
-        self.config.update(MAX_CONTENT_LENGTH=body.MAX_BYTES, BODY_TIMEOUT=_BODY_TIMEOUT, RESPONSE_TIMEOUT=None)
+        self.config.update(BODY_TIMEOUT=_BODY_TIMEOUT, RESPONSE_TIMEOUT=None)
         self.url_map.strict_slashes = False
         self.url_map.merge_slashes = False
         self.url_map.converters["anything"] = _Anything
@@ -212,7 +213,7 @@ async def _read(kind: type[_Body]) -> tuple[_Body, GenerationRequest]:
 
 async def _parse(read: Callable[[Json], T]) -> T:
     def parse() -> T:
-        return read(body.decode(raw))
+        return read(body.decode(body_limit.within_limit(raw)))
 
     raw = await request.get_data(cache=False, as_text=False, parse_form_data=False)
     if len(raw) <= _PARSE_IN_PLACE:
@@ -263,7 +264,7 @@ def _model_entry(spec: ModelSpec, context: int | None, images: bool, created: in
 def _from_http(error: HTTPException) -> ApiError:
     match error:
         case RequestEntityTooLarge():
-            return too_large(f"The body is larger than {format_size(body.MAX_BYTES)}. Send a shorter request.")
+            return body_limit.too_long()
         case NotFound():
             message = f"There is no such route. Replies come from POST {', '.join(_REPLYING)}. Check the base URL."
             return ApiError(404, "not_found", message)

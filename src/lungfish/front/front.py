@@ -80,8 +80,10 @@ class Front:
         with closing(stream), self._in_progress(stream.stop):
             task_status.started(stream)
             try:
-                while True:  # Again, if the model is loaded from other files before the first token.
+                while True:  # Again, if its job is outdated before the first token.
                     capacity = await self.scheduler.capacity(spec)
+                    if stream.room is not None:  # Admission then leaves out the images that do not fit.
+                        capacity = capacity.model_copy(update={"budget": capacity.footprint.weights + stream.room})
                     async with self._backlog.turn(capacity.max_running + self.settings.max_queued_requests):
                         admitted = await self._admit(id, spec, capacity, request)
                         stream.start(request, admitted, await self._vocabulary(spec, capacity.stamp))

@@ -17,7 +17,7 @@ from lungfish.front.waiters import Waiters
 from lungfish.messages.admission import Admitted
 from lungfish.messages.conversation import Prompt
 from lungfish.messages.job import Logprobs, Sampling
-from lungfish.messages.refusal import Broken, Refusal, TooLong, WeightsChanged
+from lungfish.messages.refusal import Broken, OverBudget, Refusal, TooLong, WeightsChanged
 from lungfish.messages.retries import Retries
 from lungfish.messages.scheduler import (
     Accepted,
@@ -104,6 +104,7 @@ class Stream:
         self.model = model
         self.arrival = arrival  # Its place in the queue.
         self.created = int(time.time())
+        self.room: int | None = None  # What memory was left beside the weights, if its images did not fit in that.
         self._meter = meter
         self._send = send
         self._log = log.bind(request=id, model=model)
@@ -182,8 +183,12 @@ class Stream:
             case Interrupted(retries=retries):
                 self._retries = retries
             case Failed(refusal=WeightsChanged()) if not self._reply:
-                self._scheduled, self._retries, self._cached, self._computed = False, Retries(), None, 0
-                self._outdated.set()
+                self._outdate()
+            case Failed(refusal=OverBudget(available=room)) if (
+                self._job.images and not self._reply and self.room is None
+            ):
+                self.room = room
+                self._outdate()
             case Failed(refusal=refusal):
                 self._scheduled = False
                 self.fail(RefusedError(refusal))
@@ -196,7 +201,7 @@ class Stream:
             self._raise_if_failed()
 
     async def outdated(self) -> None:
-        """Returns if its job was made for weights that are gone, and has no token yet. `start` then takes another."""
+        """Returns if its job has no token yet, and its weights or its `room` are gone. `start` takes another."""
         await self._outdated.wait()
         self._outdated = trio.Event()
 
@@ -256,6 +261,10 @@ class Stream:
     @property
     def _tokens_read(self) -> int:
         return len(self._reply) - len(self._unread)
+
+    def _outdate(self) -> None:
+        self._scheduled, self._retries, self._cached, self._computed = False, Retries(), None, 0
+        self._outdated.set()
 
     def _append(self, message: Generated) -> None:
         """Takes only the tokens that are new, since a resumed sequence may repeat some."""

@@ -15,7 +15,7 @@ from PIL import Image, PngImagePlugin
 from structlog.testing import capture_logs
 from tokenizers import Tokenizer
 
-from lungfish.api import long_bodies
+from lungfish.api import body_limit
 from lungfish.api.anthropic.request import MessagesBody
 from lungfish.api.errors import ApiError
 from lungfish.api.openai.request import ChatBody
@@ -355,17 +355,17 @@ def test_a_real_template_renders_an_image_as_it_would_itself_and_shows_one_in_a_
 
 
 def test_a_long_body_loses_its_oldest_images_and_the_same_ones_for_several_turns(monkeypatch):
-    monkeypatch.setattr(long_bodies, "MAX_BYTES", 16 * len(GOOD))
-    monkeypatch.setattr(long_bodies, "_STEP", 4 * len(GOOD))
+    monkeypatch.setattr(body_limit, "MAX_BYTES", 16 * len(GOOD))
+    monkeypatch.setattr(body_limit, "_STEP", 4 * len(GOOD))
     quoted = user("chat", '{"url": "data:image/png;base64,AAAA"}')
 
     def left_out(count):
         body = json.dumps([quoted, *[user("chat", (GOOD,)), ANSWER] * count, user("chat", (GOOD,))]).encode()
-        text = shown(ask("chat", *json.loads(long_bodies.within_limit(body))))
+        text = shown(ask("chat", *json.loads(body_limit.within_limit(body))))
         assert "base64,AAAA" in text
         assert "larger than" not in text.partition("#")[2]
         return text.count("larger than 32")
 
     assert [left_out(count) for count in range(14, 21)] == [0, 4, 4, 4, 4, 8, 8]
     with pytest.raises(ApiError, match="larger than"):
-        long_bodies.within_limit(json.dumps([user("chat", (GOOD,), "x" * 16 * len(GOOD))]).encode())
+        body_limit.within_limit(json.dumps([user("chat", (GOOD,), "x" * 16 * len(GOOD))]).encode())
