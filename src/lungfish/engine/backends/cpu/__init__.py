@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
+_WIDENED = "float32, stock MLX"
 _LOSS = "so models run over ten times slower"
 _MAKE_ROOM = "Raise --memory-budget, or choose a smaller --model."
 _REMEDY = (
@@ -47,7 +48,7 @@ class CpuBackend(Backend):
     report_seconds = 0.1  # A process that reads a report takes a core, and the model's other threads must wait.
 
     def __init__(self, settings: Settings) -> None:
-        self._tuned = False
+        self._tuned = self._has_decoder = False
         self._kernels: native.Kernels | None = None
         self.mlx_ops = not settings.kernels
         self._shortfall = shortfall()
@@ -63,6 +64,7 @@ class CpuBackend(Backend):
     def tune(self, model: nn.Module, room_bytes: int) -> None:
         from lungfish.engine.backends.cpu import mixing, tuning
 
+        self._has_decoder = True
         if self.mlx_ops:
             if (growth := tuning.growth(model, native=False)) <= room_bytes:
                 self._widen(model)  # The kernels compute in float32, and the prompt cache keeps precisions apart.
@@ -82,7 +84,7 @@ class CpuBackend(Backend):
             tuning.tune(model, self._kernels)
             mixing.install(model, self._kernels)
             self._tuned = True
-            self.compute_path = f"float32, native {self._kernels.instruction_set} kernels and OpenBLAS"
+            self.compute_path = self._float32_path
         if not self._tuned and tuning.has_narrow_experts(model):
             if (growth := tuning.growth(model, native=False)) > room_bytes:
                 raise StartupError(
@@ -95,10 +97,16 @@ class CpuBackend(Backend):
         from lungfish.engine.backends.cpu import tuning
 
         tuning.widen(model, native=False)
-        self.compute_path = "float32, stock MLX"
+        self.compute_path = _WIDENED
 
     def tune_encoder(self, model: nn.Module) -> None:
         self._encoders.tune(model)
+        if not self._has_decoder:  # A tower leaves the path as its language model has it.
+            self.compute_path = self._float32_path
+
+    @property
+    def _float32_path(self) -> str:
+        return f"float32, native {self._kernels.instruction_set} kernels and OpenBLAS" if self._kernels else _WIDENED
 
     def encoding(self) -> AbstractContextManager[object]:
         return self._encoders.encoding()
