@@ -104,7 +104,7 @@ def test_a_tuned_model_agrees_with_mlx_vlm_in_float32(name, with_kernels):
     with backend.encoding():
         assert_close(run(), expected)
     assert weight_bytes(model) <= 1.25 * before or not with_kernels
-    assert backend.compute_path == CpuBackend.compute_path
+    assert ("native" in backend.compute_path) == with_kernels
 
 
 @pytest.mark.parametrize("name", ["bert", "xlm-roberta", "smolvlm", "qwen"])
