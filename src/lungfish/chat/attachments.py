@@ -53,7 +53,7 @@ def seen(
 
     def leave_out(attachment: Attachment, cause: str) -> None:
         if attachment.field in newest:
-            # Claude Code knows these words, and then leaves the image out.
+            # Claude Code tells an image's fault by these words.
             raise invalid(attachment.field, f"Could not process image: {cause}. {_RESEND}")
         notes[attachment.field] = left_out(attachment.kind, cause)
 

@@ -13,7 +13,7 @@ _DECODED_PIXEL = 12
 _PROCESSED_PIXEL = 24 * _FLOAT32  # Three channels, twice for Qwen's two frames, and the processor's copies.
 _HELD_PIXEL = 8 * _FLOAT32
 # The arrays of one block that MLX may hold at once, as multiples of its width and of its MLP's.
-_WIDTHS, _INNER_WIDTHS = 16, 3
+_WIDTHS, _INNER_WIDTHS = 20, 3
 
 
 def tower_footprint(sight: Sight, device: str) -> TowerFootprint:
