@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from lungfish.engine.backends import select_backend
+from lungfish.engine.lean_import import import_mlx_lm
 from lungfish.engine.spellings import record_spellings
 from lungfish.engine.thread import EngineThread
 from lungfish.link import Link
@@ -74,6 +75,7 @@ def stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine | PoolingEng
     """Does a runner's imports, and gives the function that loads its model."""
     backend = select_backend(settings)
     # Only now may MLX be imported: it binds the libraries that the back end has just loaded.
+    import_mlx_lm()
     from lungfish.engine.commands import Engine
     from lungfish.engine.loading import prepare
     from lungfish.engine.ranks.loading import prepare_rank
@@ -82,9 +84,8 @@ def stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine | PoolingEng
     def start(order: Assign) -> tuple[Engine | PoolingEngine, Lockstep | None]:
         with stamped(order.model) as model:
             if model.task != "chat":
-                from lungfish.engine.pooling.commands import (
-                    PoolingEngine,  # A chat model's start does not pay for these.
-                )
+                # Here, so that a chat model's start does not pay for them.
+                from lungfish.engine.pooling.commands import PoolingEngine
                 from lungfish.engine.pooling.loading import prepare_pooling
 
                 pooling = prepare_pooling(model, settings, backend, order.restarted, order.share)

@@ -29,7 +29,7 @@ def fill_cache(server, prompts):
 
 
 def test_a_start_and_a_first_schema_beside_a_full_cache_stay_within_the_budget(tmp_path):
-    with Server(wordy_model(**HEAVY), "--memory-budget", "330MiB", home=tmp_path / "home") as server:
+    with Server(wordy_model(**HEAVY), "--memory-budget", "310MiB", home=tmp_path / "home") as server:
         assert high_water_mark(server.actor("runner")["pid"]) < server.status()["memory"]["weights"] + 32 * MIB
         fill_cache(server, prompts=3)
         reply = chat(server, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}})
@@ -38,14 +38,14 @@ def test_a_start_and_a_first_schema_beside_a_full_cache_stay_within_the_budget(t
         server.http.post(COMPLETIONS, json=completion(1500, seed=9, reply=1)).raise_for_status()
         runner = server.actor("runner")
         assert (runner["restarts"], server.http.get("/health").status_code) == (0, 200)
-        assert high_water_mark(runner["pid"]) <= 330 * MIB
+        assert high_water_mark(runner["pid"]) <= 310 * MIB
 
 
 def test_a_second_model_starts_beside_a_full_cache_within_the_budget(tmp_path):
     (home := tmp_path / "home").mkdir()
     (home / "models.toml").write_text(f"[models.one]\npath = '{heavy_model()}'\n[models.two]\npath = '{wordy_model()}'")
     with Server("one", "--memory-budget", "430MiB", home=home) as server:
-        fill_cache(server, prompts=8)
+        fill_cache(server, prompts=11)
         with RunnersMemory(server) as memory:
             assert chat(server, model="two")["content"]
         assert [model["state"] for model in server.status()["models"]] == ["ready", "ready"]

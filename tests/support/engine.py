@@ -1,5 +1,6 @@
 """Drives a real engine in this process, as a scheduler would, and holds it to the protocol."""
 
+import gc
 import tempfile
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -183,3 +184,9 @@ class Driver:
         assert reply.computed <= advance.computed < len(reply.prompt) + len(reply.tokens)
         assert advance.computed <= reply.until
         reply.computed = advance.computed
+
+
+def live_bytes():
+    """What MLX holds, without the arrays that earlier tests left for the collector."""
+    gc.collect()
+    return mx.get_active_memory()

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -66,3 +68,17 @@ def test_a_folder_that_is_no_adapter_is_refused(tmp_path):
 
 def test_another_models_adapter_is_refused():
     assert "does not match" in refusal(tiny_model(), adapter=tiny_adapter(tiny_model(intermediate_size=64)))
+
+
+def test_a_runner_stands_by_without_transformers_or_the_extra_and_can_import_them_later():
+    program = """
+import sys
+from lungfish.actors.runner import stand_by
+from lungfish.settings import ModelSpec, Settings
+stand_by(Settings(model=ModelSpec(name="m", path="m"), home="home"))
+print(sorted({"mlx_lm", "transformers", "mlx_vlm", "PIL"} & sys.modules.keys()))
+from transformers import AutoTokenizer
+print(hasattr(AutoTokenizer, "from_pretrained"))
+"""
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert printed.splitlines() == ["['mlx_lm']", "True"]

@@ -9,7 +9,7 @@ import pytest
 from lungfish.engine.forward.batch import Batch
 from lungfish.engine.loading import load_model
 from lungfish.settings import ModelSpec
-from tests.support.engine import Driver, PlainBackend, TunedBackend, mlx_lm_greedy, text
+from tests.support.engine import Driver, PlainBackend, TunedBackend, live_bytes, mlx_lm_greedy, text
 from tests.support.models import DESCRIBED, KINDS, quantised_model, tiny_adapter, tiny_model
 
 PROMPTS = [text(length) for length in (1, 3, 40, 270)]
@@ -112,7 +112,7 @@ def test_experts_that_are_stacked_as_they_load_are_never_all_held_twice(tmp_path
         experts = enumerate(array) if "switch_mlp" in name else [(0, array)]
         apart |= {name.replace("switch_mlp", f"experts.{number}"): expert for number, expert in experts}
     mx.save_safetensors(str(tmp_path / "model.safetensors"), apart)
-    size, before = (tmp_path / "model.safetensors").stat().st_size, mx.get_active_memory()
+    size, before = (tmp_path / "model.safetensors").stat().st_size, live_bytes()
     mx.reset_peak_memory()
     load_model(ModelSpec(name="apart", path=tmp_path), PlainBackend(), 0)
     assert size * 0.9 < mx.get_peak_memory() - before < size * 1.5

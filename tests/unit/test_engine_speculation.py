@@ -6,7 +6,7 @@ from lungfish.engine.speculation import WIDTHS, Drafter, Payoff
 from lungfish.memory.capacity import working_memory
 from lungfish.messages.runner import Keep, Missed
 from lungfish.tokens import pack
-from tests.support.engine import Driver, MlxOpsBackend, PlainBackend, TunedBackend, text
+from tests.support.engine import Driver, MlxOpsBackend, PlainBackend, TunedBackend, live_bytes, text
 from tests.support.models import KINDS, tiny_model
 
 # Few tokens, so that drafts are often right and often wrong.
@@ -54,7 +54,7 @@ def test_the_widest_drafts_of_a_large_vocabulary_stay_within_the_footprint(optio
     monkeypatch.setattr(Payoff, "best_width", lambda self, confidences, widths: max(widths, default=1))
     driver = Driver(tiny_model(vocab_size=32768), backend=TunedBackend, pipelined=False, speculation=True, lease=40)
     replies = [driver.start([65] * 20, 40, logit_bias={65: 100}, **options) for _ in range(2)]
-    before = mx.get_active_memory()
+    before = live_bytes()
     mx.reset_peak_memory()
     driver.finish()
     footprint = driver.loaded.footprint

@@ -22,7 +22,7 @@ from lungfish.memory.fitting import FUSING_CHUNKS
 from lungfish.memory.geometry import UnknownGeometryError, context_limit, context_within, rough_footprint
 from lungfish.messages.control import Share
 from lungfish.settings import Settings
-from tests.support.engine import TunedBackend, prepared, text
+from tests.support.engine import TunedBackend, live_bytes, prepared, text
 from tests.support.models import KINDS, tiny_model
 
 MIB, GIB = 2**20, 2**30
@@ -45,7 +45,7 @@ def prefill(loaded, chunks):
 )
 def test_the_estimate_covers_a_longer_chunk_and_context_than_were_measured(kind, kv_bits):
     loaded = prepared(tiny_model(kind), kv_bits=kv_bits)
-    before = mx.get_active_memory()
+    before = live_bytes()
     state, cost = prefill(loaded, [448] * 6)
     footprint = loaded.footprint
     assert cost.peak <= footprint.prefill(448, state.computed) <= 1.3 * cost.peak

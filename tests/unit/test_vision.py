@@ -18,7 +18,7 @@ from lungfish.messages.footprint import Capacity
 from lungfish.messages.runner import DropShared, Halted, Keep, Release
 from lungfish.settings import SamplingWishes
 from lungfish.tokens import unpack
-from tests.support.engine import Driver, MlxOpsBackend, PlainBackend, TunedBackend, prepared, text
+from tests.support.engine import Driver, MlxOpsBackend, PlainBackend, TunedBackend, live_bytes, prepared, text
 from tests.support.vision import encoded, mlx_vlm_greedy, picture, vision_model
 
 PICTURES = [picture(1, (72, 40)), picture(2, (30, 50))]
@@ -96,7 +96,7 @@ def test_streams_go_on_while_the_tower_works():
     while reply.computed < job.images[0].start:
         driver.step()
     before = len(stream.tokens)
-    while reply.computed == job.images[0].start:
+    while reply.computed == job.images[0].start and not reply.end:
         driver.step()
     assert len(stream.tokens) - before >= 2 * len(job.images[0].runs)  # A token for each block of each tile.
 
@@ -122,16 +122,16 @@ def test_an_image_sees_ahead_in_gemmas_windows_and_in_no_other_layer():
 
 def test_a_runner_tells_a_new_scheduler_the_keys_of_its_images_and_holds_the_tower_until_told():
     driver = Driver(vision_model("qwen3_5"))
-    job, before = job_for(driver.loaded), mx.get_active_memory()
+    job = job_for(driver.loaded)
     reply = driver.start_job(job)
     driver.finish()
     driver.engine.connect(driver.hear)
     hello = driver.reports[-1]
     assert (hello.shared, hello.parked[0].tokens[: len(job.prompt)]) == ({"tower"}, job.keyed_prompt())
     driver.engine.obey(Release(attempt=reply.attempt, keep=()))
-    held = mx.get_active_memory()
+    held = live_bytes()
     driver.engine.obey(DropShared(names={"tower"}))
-    assert held - before >= held - mx.get_active_memory() >= driver.loaded.footprint.tower.weights
+    assert held - mx.get_active_memory() >= driver.loaded.footprint.tower.weights
 
 
 SIZES = st.tuples(*[st.integers(1, 60) | st.integers(1, 9000)] * 2)

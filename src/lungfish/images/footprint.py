@@ -8,7 +8,7 @@ from lungfish.model_files import text_config
 _FLOAT32 = 4
 _NARROW = {"BF16": 2, "F16": 2, "U8": 1}
 _SCORES = 64 * 2**20
-_LIBRARIES = 48 * 2**20  # mlx-vlm, Pillow and transformers' image processing.
+_LIBRARIES = 96 * 2**20  # mlx-vlm, Pillow and transformers.
 _DECODED_PIXEL = 12
 _PROCESSED_PIXEL = 24 * _FLOAT32  # Three channels, twice for Qwen's two frames, and the processor's copies.
 _HELD_PIXEL = 8 * _FLOAT32
