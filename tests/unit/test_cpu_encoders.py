@@ -14,7 +14,7 @@ from mlx_vlm.models.xlm_roberta import xlm_roberta
 
 from lungfish.device import device_kind
 from lungfish.engine import patches
-from lungfish.engine.backends.cpu import CpuBackend, native
+from lungfish.engine.backends.cpu import CpuBackend
 from lungfish.engine.backends.cpu.encoders import EncoderLinear, Encoders, attention
 from lungfish.settings import ModelSpec, Settings
 from tests.unit.test_cpu_kernels import FORMATS, stored_as
@@ -22,11 +22,6 @@ from tests.unit.test_cpu_kernels import FORMATS, stored_as
 pytestmark = pytest.mark.skipif(device_kind() != "cpu", reason="these are about the CPU back end")
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-
-
-@pytest.fixture(scope="module", params=list(native.usable_builds()))
-def kernels(request):
-    return native.load(request.param, threads=3)
 
 
 @pytest.fixture(autouse=True)

@@ -39,11 +39,6 @@ FORMATS = {
 }
 
 
-@pytest.fixture(scope="module", params=list(native.usable_builds()))
-def kernels(request):
-    return native.load(request.param, threads=3)
-
-
 @pytest.fixture(scope="module")
 def fastest():
     return native.load(next(iter(native.usable_builds())), threads=3)

@@ -7,15 +7,9 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
 from lungfish.device import device_kind
 from lungfish.engine import patches
-from lungfish.engine.backends.cpu import native
 from lungfish.engine.backends.cpu.mixing import NativeAttention, NativeDeltaRule
 
 pytestmark = pytest.mark.skipif(device_kind() != "cpu", reason="these are about the CPU back end")
-
-
-@pytest.fixture(scope="module", params=list(native.usable_builds()))
-def kernels(request):
-    return native.load(request.param, threads=3)
 
 
 @pytest.fixture(autouse=True)

@@ -34,7 +34,7 @@ from lungfish.messages.job import Image, Job, Sampling
 from lungfish.messages.refusal import TooLong
 from lungfish.messages.reply_format import ReplyFormat
 from lungfish.settings import ModelSpec
-from lungfish.tokens import TOKEN_BYTES
+from lungfish.tokens import count
 
 log = structlog.get_logger()
 
@@ -75,8 +75,8 @@ class Admitter:
             too_deep = invalid("messages", "A schema or a call's arguments are nested too deeply. Flatten them.")
             return Refused(id=question.id, refusal=too_deep.refusal)
 
-    def _count(self, count: Count) -> Counted:
-        prompt = count.prompt
+    def _count(self, question: Count) -> Counted:
+        prompt = question.prompt
         try:
             if isinstance(prompt, Conversation):
                 renderer, view = self._renderer(prompt, LONGEST_COUNTED)
@@ -86,8 +86,8 @@ class Admitter:
         except AdmissionError as error:
             if not isinstance(error.refusal, TooLong):
                 raise
-            return Counted(id=count.id, tokens=error.refusal.tokens)
-        return Counted(id=count.id, tokens=len(tokens))
+            return Counted(id=question.id, tokens=error.refusal.tokens)
+        return Counted(id=question.id, tokens=len(tokens))
 
     def _admit(self, admit: Admit) -> Admitted:
         if biased := admit.sampling.logit_bias:
@@ -206,7 +206,7 @@ def _too_costly(job: Job, capacity: Capacity) -> frozenset[str]:
 
     def fit(*images: Image) -> bool:
         besides = capacity.footprint.to_start(job.model_copy(update={"images": images}))
-        return not refusal_for(capacity, len(job.prompt) // TOKEN_BYTES, besides)
+        return not refusal_for(capacity, count(job.prompt), besides)
 
     if not job.images or fit(*job.images):
         return frozenset()
