@@ -34,6 +34,14 @@ class ThinkingSettings(Message):
     effort_values: dict[Effort, str] = {}
 
 
+class DraftSpec(Message):
+    """What drafts a model's tokens: a smaller model, or an MTP head, which may lie in the model's own folder."""
+
+    name: str
+    path: Path
+    required: bool = True  # The user named it. Otherwise it yields to anything that it would hinder.
+
+
 class ModelSpec(Message):
     """A model whose weights are on this machine."""
 
@@ -41,6 +49,7 @@ class ModelSpec(Message):
     path: Path
     task: Task = "chat"
     adapter: Path | None = None
+    draft: DraftSpec | None = None
     kv_bits: Literal[4, 8, 16] = 16
     context: int | None = None
     sampling: SamplingWishes = SamplingWishes()

@@ -119,6 +119,7 @@ class Hello(Message):
     device: str  # The same for all runners that share memory.
     compute_path: str
     steps: Steps
+    drafter: str | None = None  # The name of the head or the model that it drafts with.
     reuse: Literal["anywhere", "checkpoints", "never"]  # Where state can be taken up again.
     context_limit: int
     positions: int | None = None  # The same, if the model cannot run at all past it.
@@ -139,6 +140,8 @@ class Advance(Message):
     position: int = 0  # Of the first of `tokens`, counted from the start of the reply.
     tokens: bytes = b""
     logprobs: tuple[Logprobs, ...] = ()
+    drafted: int = 0  # Tokens that were checked on the way to these.
+    accepted: int = 0  # Of those, the ones that were right.
     results: bytes = b""  # They complete a pooling job.
 
 
