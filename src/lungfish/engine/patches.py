@@ -5,7 +5,7 @@ When either is upgraded, this is the file to check. No patch depends on another,
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -227,6 +227,26 @@ def around_layers(model: nn.Module, hook: LayerHook) -> Iterator[None]:
         _hooks.pop()
         for layer, kind in layers:
             recast(layer, kind)
+
+
+class _Intercepted:
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return _interceptors[id(self)](super().__call__, *arguments, **keywords)  # type: ignore[misc]
+
+
+_interceptors: dict[int, Callable[..., Any]] = {}
+
+
+@contextmanager
+def around_calls(hooks: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
+    """Meanwhile a call to one of these modules returns `its hook(the module's own function, *the arguments)`."""
+    with ExitStack() as stack:
+        for module, hook in hooks:
+            stack.callback(recast, module, type(module))
+            stack.callback(_interceptors.pop, id(module))
+            _interceptors[id(module)] = hook
+            mix_in(module, _Intercepted)
+        yield
 
 
 def as_layer(arguments: list[Any], run: Callable[[], mx.array]) -> mx.array:

@@ -274,14 +274,28 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
+class Fusion:
+    """An MTP head's first stream: the projection of a token's normed embedding and the normed state before it."""
+
+    embedding_norm: Norm
+    hidden_norm: Norm
+    projection: Linear
+
+    def __post_init__(self) -> None:
+        sizes = 2 * self.embedding_norm.weight.size, 2 * self.hidden_norm.weight.size, self.projection.columns
+        _require_sizes("a head's input", *((size, 2 * self.projection.rows) for size in sizes))
+
+
+@dataclass(frozen=True, eq=False)
 class Decoder:
     embedding: Linear
     layers: list[Layer]
     norm: Norm
     head: Linear
+    fusion: Fusion | None = None
 
     def __post_init__(self) -> None:
-        widths = [self.norm.weight.size, self.head.columns]
+        widths = [self.norm.weight.size, self.head.columns, *([self.fusion.projection.rows] if self.fusion else [])]
         for layer in self.layers:
             widths += [layer.mixer_norm.weight.size, layer.feed_forward_norm.weight.size, layer.feed_forward.width]
             widths += [layer.mixer.output.rows, *(linear.columns for linear in layer.mixer.inputs)]
@@ -290,3 +304,12 @@ class Decoder:
     @property
     def width(self) -> int:
         return self.embedding.columns
+
+    @property
+    def recurrent(self) -> bool:
+        return any(isinstance(layer.mixer, GatedDelta) for layer in self.layers)
+
+    @property
+    def outer_linears(self) -> list[Linear]:
+        """The projections that are in no layer."""
+        return [self.head, self.fusion.projection] if self.fusion else [self.head]

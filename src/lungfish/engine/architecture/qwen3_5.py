@@ -5,15 +5,17 @@ from dataclasses import replace
 from mlx import nn
 
 from lungfish.engine.architecture import llama, qwen3_moe
-from lungfish.engine.architecture.layers import Attention, Decoder, GatedDelta, Linear, Norm
+from lungfish.engine.architecture.layers import Attention, Decoder, GatedDelta, Layer, Linear, Norm
 
 FAMILIES = ("qwen3_5", "qwen3_5_moe")
 
 
 def read(model: nn.Module) -> Decoder:
-    sections = sections_of(model)
-    layers = [llama.layer(block, _mixer(block, sections), qwen3_moe.feed_forward(block.mlp)) for block in model.layers]
-    return llama.decoder(model.language_model, layers)
+    return llama.decoder(model.language_model, [layer(block, sections_of(model)) for block in model.layers])
+
+
+def layer(block: nn.Module, sections: tuple[int, int] = (0, 0)) -> Layer:
+    return llama.layer(block, _mixer(block, sections), qwen3_moe.feed_forward(block.mlp))
 
 
 def sections_of(model: nn.Module) -> tuple[int, int]:

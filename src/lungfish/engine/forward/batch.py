@@ -10,11 +10,14 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from lungfish.engine.arrays import joined
 from lungfish.engine.state import State
 from lungfish.messages.status import Steps
 
 # Called after each layer with its number, the index of the first token, and its output. Gives the next layer's input.
 Tap = Callable[[int, int, mx.array], mx.array]
+# Given how many of each row's tokens were right, leaves recurrent state as it was after those. It reads no weights.
+Replay = Callable[[Sequence[int]], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +27,6 @@ class Row:
     state: State
     length: int
     wants_logits: bool = True  # For each of them.
-    drafted: bool = False  # Whether only the first few may be committed.
     shift: int = 0  # From a token's index to its position, which images before it may have moved.
     grid: NDArray[np.int32] | None = None  # For an image's tokens instead: their positions in time, rows and columns.
     mutual: bool = False  # Whether its tokens also see the later ones, in layers with a window.
@@ -34,6 +36,9 @@ class Row:
 class Batch:
     inputs: mx.array  # One row after another: ids, or embeddings of shape (tokens, width).
     rows: Sequence[Row]
+    drafted: bool = False  # Whether a row's last tokens may be taken back. Such a batch has at most MIN_CHUNK tokens.
+    last_only: bool = False  # Whether a row that wants logits gets only those of its last token.
+    hidden: mx.array | None = None  # For an MTP head: the state of the token before each id.
 
     def __post_init__(self) -> None:
         lengths = [row.length for row in self.rows]
@@ -50,26 +55,35 @@ class Batch:
         for row, end in zip(self.rows, accumulate(row.length for row in self.rows), strict=True):
             yield row, slice(end - row.length, end)
 
+    def asked(self, tokens: mx.array) -> mx.array | None:
+        """Of an array with a row for each token, the rows of those that get logits."""
+        spans = [slice(at.stop - 1, at.stop) if self.last_only else at for row, at in self.spans() if row.wants_logits]
+        if sum(at.stop - at.start for at in spans) == len(tokens):
+            return tokens
+        return mx.contiguous(joined([tokens[at] for at in spans])) if spans else None
+
 
 @dataclass(frozen=True)
 class Output:
     """Its arrays may be lazy."""
 
     logits: mx.array | None  # For the tokens of the rows that want them.
-    hidden: mx.array | None  # For every token, after the final norm. mlx-lm's models do not give them out.
+    hidden: mx.array | None  # For every token, after the final norm. Not all of mlx-lm's models give them out.
     state: list[mx.array]  # Evaluate these too, on every step: an array left lazy keeps its whole history alive.
+    replay: Replay = lambda kept: None  # After a drafted step, call it before the next step and before any commit.
 
 
 class Forward(ABC):
     steps: Steps
     ragged = False  # Whether rows of unequal lengths share a pass over the weights.
     in_place = False  # Whether it writes to `State.buffers`, unseen by MLX.
+    replays = False  # Whether `Output.replay` serves the model's recurrent layers.
     moved_per_sequence = 0  # The bytes that it may hold twice between two steps, as it rearranges their state.
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Output:
         """Begins a step in each row's state, which the caller commits."""
         for row in batch.rows:
-            row.state.begin(row.length, row.drafted)
+            row.state.begin(row.length, batch.drafted, self.replays)
         return self.compute(batch, tap)
 
     @abstractmethod

@@ -15,6 +15,7 @@ from mlx import nn
 from mlx_lm.models.cache import ArraysCache, CacheList
 
 from lungfish.engine import patches
+from lungfish.engine.arrays import joined
 from lungfish.engine.forward.batch import Batch, Output, Tap
 from lungfish.engine.forward.plain import PlainForward, with_images
 
@@ -26,8 +27,8 @@ class BatchedForward(PlainForward):
 
     steps = "batched"
 
-    def __init__(self, model: nn.Module, wide: bool) -> None:
-        super().__init__(model)
+    def __init__(self, model: nn.Module, wide: bool, replays: bool = False) -> None:
+        super().__init__(model, replays)
         self._wide = wide
         self._latent = any("embed_q" in module for module in model.modules())
         self._members: list[list[Any]] = []
@@ -47,11 +48,13 @@ class BatchedForward(PlainForward):
                     self._stacks[id(states[0].cache)] = _RecurrentRows([state.cache for state in states])
         offsets = cache(mx.array)  # Most layers ask for the same ones.
         layers = [self._stand_in(rows, offsets) for rows in zip(*caches, strict=True)]
-        with with_images(self._model, batch.rows):
-            logits = self._call(mx.unflatten(batch.inputs, 0, (len(caches), length)), layers, tap)
+        recording = self._recording(batch, batch.rows)
+        with with_images(self._model, batch.rows), recording.running():
+            logits, hidden = self._call(mx.unflatten(self._inputs(batch), 0, (len(caches), length)), layers, tap)
         for stack in self._stacks.values():
             stack.hand_out()
-        return Output(logits, None, [array for row in batch.rows for array in row.state.side_arrays()])
+        state = [array for row in batch.rows for array in row.state.side_arrays()]
+        return Output(batch.asked(logits), joined(hidden) if hidden else None, state, recording.replay)
 
     def separate(self) -> None:
         """Gives each sequence its own recurrent state, where it had a view that keeps the whole batch's alive."""

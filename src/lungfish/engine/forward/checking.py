@@ -5,8 +5,8 @@ later layers, and the tolerance can be tight enough for a mistake in one layer t
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, chain, count
 
@@ -25,6 +25,7 @@ from lungfish.engine.state import Layout, State
 _PROMPTS = (5, 5)
 _DECODING = ((1, 1), (1, 1), (1, 1), (3, 3)) * 4  # Only these give logits.
 _CHUNKS = ((13, 1), (1, 20), (1, 70))
+_DRAFTED, _KEPT = (4, 4), (1, 2)
 _LONG = 64  # A chunk past this is judged in halves.
 _BEFORE_BLOCK_END = 245  # The steps from here cross a block boundary.
 _BEFORE_WRAP = 11  # The steps from this far short of a window's size wrap it, in the midst of single tokens.
@@ -101,6 +102,42 @@ class Checker:
         finally:
             forward.separate()
         return next(chain.from_iterable(map(self._flaws, self._scripts, found, expected)), None)
+
+    def replay_flaw(self, forward: Forward) -> str | None:
+        """What is wrong with the recurrent state that it leaves after a wrong draft, if anything.
+
+        That must lie much nearer to the state of the right tokens alone than the state of the whole draft does.
+        """
+        try:
+            right, whole, replayed = (
+                self._recurrent_state(forward, lengths, kept)
+                for lengths, kept in ((_KEPT, None), (_DRAFTED, None), (_DRAFTED, _KEPT))
+            )
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return f"{type(error).__name__}: {error}"
+        finally:
+            forward.separate()
+        sound = (_length(c - a) <= _length(b - a) / 2 for a, b, c in zip(right, whole, replayed, strict=True))
+        return None if all(sound) else "a replay leaves other state than the right tokens do"
+
+    def _recurrent_state(
+        self, forward: Forward, lengths: Sequence[int], kept: Sequence[int] | None
+    ) -> list[NDArray[np.float32]]:
+        """A sample of each array, after a short prompt and one more step."""
+        states = [self._layout.new_state() for _ in self._scripts]
+        for step, counts in ((_PROMPTS, None), (lengths, kept)):
+            rows = zip(states, self._scripts, step, strict=True)
+            batch = Batch.of([(state, script.tokens[state.computed :][:length]) for state, script, length in rows])
+            output = forward(replace(batch, drafted=bool(counts)))
+            mx.eval(output.logits, output.state)
+            if counts:
+                output.replay(counts)
+            for state, tokens in zip(states, counts or step, strict=True):
+                state.commit(tokens)
+        arrays = (array for state in states for array in state.side_arrays())
+        return [to_host(array.flatten()[:: array.size // _COLUMNS | 1].astype(mx.float32) + 0) for array in arrays]
 
     @cached_property
     def _expected(self) -> list[Results]:

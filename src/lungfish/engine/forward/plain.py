@@ -13,6 +13,7 @@ from lungfish.engine import patches
 from lungfish.engine.architecture.qwen3_5 import sections_of
 from lungfish.engine.arrays import joined
 from lungfish.engine.forward.batch import Batch, Forward, Output, Row, Tap
+from lungfish.engine.forward.replay import Recording, mixers_of
 from lungfish.engine.forward.rotation import on_grid
 from lungfish.messages.status import Steps
 
@@ -20,23 +21,49 @@ from lungfish.messages.status import Steps
 class PlainForward(Forward):
     steps: Steps = "one at a time"
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, replays: bool = False) -> None:
+        self.replays = replays
         self._model = model
+        self._mixers = mixers_of(model) if replays else []
+        self._final_norm = getattr(getattr(model, "model", None), "norm", None)
 
     def compute(self, batch: Batch, tap: Tap | None) -> Output:
-        logits, state = [], []
+        inputs, logits, hidden, state, recordings = self._inputs(batch), [], [], [], []
         for row, span in batch.spans():
-            with with_images(self._model, [row]):
-                own = self._call(batch.inputs[span][None], row.state.caches(), tap, span.start)
+            recordings.append(self._recording(batch, [row]))
+            with with_images(self._model, [row]), recordings[-1].running():
+                own, normed = self._call(inputs[span][None], row.state.caches(), tap, span.start)
+            hidden += normed
             # Without logits, evaluating the state spares the vocabulary head.
             state += row.state.side_arrays() if row.wants_logits else row.state.arrays()
             if row.wants_logits:
-                logits.append(own)
-        return Output(joined(logits) if logits else None, None, state)
+                logits.append(own[-1:] if batch.last_only else own)
 
-    def _call(self, inputs: mx.array, caches: list[Any], tap: Tap | None, first: int = 0) -> mx.array:
-        """From inputs of shape (sequences, length), or their embeddings, to a row of logits for each token."""
-        numbers = count()
+        def replay(kept: Sequence[int]) -> None:
+            for recording, tokens in zip(recordings, kept, strict=True):
+                recording.replay([tokens])
+
+        return Output(joined(logits) if logits else None, joined(hidden) if hidden else None, state, replay)
+
+    def _inputs(self, batch: Batch) -> mx.array:
+        return batch.inputs if batch.hidden is None else self._model.fused(batch.inputs, batch.hidden)
+
+    def _recording(self, batch: Batch, rows: Sequence[Row]) -> Recording:
+        return Recording(self._mixers if batch.drafted else [], rows)
+
+    def _call(
+        self, inputs: mx.array, caches: list[Any], tap: Tap | None, first: int = 0
+    ) -> tuple[mx.array, list[mx.array]]:
+        """From inputs of shape (sequences, length), or their embeddings, to a row of logits for each token.
+
+        Beside them it gives what the final norm did, if the model has one under the usual name.
+        """
+        numbers, hidden = count(), []
+
+        def note(norm: Callable[..., mx.array], *arguments: Any) -> mx.array:
+            result = norm(*arguments)
+            hidden.append(result.flatten(0, -2))
+            return result
 
         def hook(tap: Tap, _: list[Any], run: Callable[[], Any]) -> Any:
             result = run()
@@ -46,12 +73,15 @@ class PlainForward(Forward):
             stream = tap(next(numbers), first, stream.flatten(0, 1)).reshape(stream.shape)
             return (stream, *rest) if isinstance(result, tuple) else stream
 
-        with patches.around_layers(self._model, partial(hook, tap)) if tap else nullcontext():
+        with (
+            patches.around_layers(self._model, partial(hook, tap)) if tap else nullcontext(),
+            patches.around_calls([(self._final_norm, note)] if isinstance(self._final_norm, nn.Module) else []),
+        ):
             if inputs.ndim == 2:
                 logits: mx.array = self._model(inputs, cache=caches)
             else:
                 logits = self._model(no_ids(inputs), cache=caches, input_embeddings=inputs)
-        return logits.flatten(0, 1)
+        return logits.flatten(0, 1), hidden
 
 
 def no_ids(embeddings: mx.array) -> mx.array:

@@ -8,10 +8,10 @@ import mlx.core as mx
 from mlx import nn
 
 from lungfish.engine.architecture import describe
-from lungfish.engine.architecture.layers import Decoder
+from lungfish.engine.architecture.layers import Decoder, Linear, Norm
 from lungfish.engine.arrays import joined
 from lungfish.engine.errors import UnsupportedError
-from lungfish.engine.forward.batch import Batch, Forward, Output, Row, Tap
+from lungfish.engine.forward.batch import Batch, Forward, Output, Replay, Row, Tap
 from lungfish.engine.state import Buffers, Layout
 
 
@@ -27,15 +27,20 @@ class Program(Protocol):
     def run(self, stream: mx.array, rows: Sequence[Row], layers: range) -> mx.array:
         """Writes the rows' state in place. That is done once the result has been evaluated."""
 
-    def norm(self, stream: mx.array) -> mx.array: ...
+    def run_drafted(self, stream: mx.array, rows: Sequence[Row]) -> tuple[mx.array, Replay]:
+        """Through all layers. Recurrent ones keep their projections, and leave their state for the replay to write."""
 
-    def head(self, hidden: mx.array) -> mx.array: ...
+    def norm(self, x: mx.array, norm: Norm) -> mx.array:
+        """This and `project` are for what lies outside the layers."""
+
+    def project(self, x: mx.array, linear: Linear) -> mx.array: ...
 
 
 class TunedForward(Forward):
     steps = "fast"
     ragged = True
     in_place = True
+    replays = True
 
     def __init__(self, model: nn.Module, layout: Layout, program_for: Callable[[Decoder], Program]) -> None:
         """Raises UnsupportedError."""
@@ -46,14 +51,19 @@ class TunedForward(Forward):
         likes = [layer.like for layer in layout.new_state().layers]
         if misfit := misfit_of(self._decoder, likes, 0, self._program.dtype):
             raise UnsupportedError(misfit)
+        self._recurrent = self._decoder.recurrent
         self._checked: WeakSet[Buffers] = WeakSet()
 
     def compute(self, batch: Batch, tap: Tap | None) -> Output:
         program, spans = self._program, list(batch.spans())
         for row in batch.rows:
             self._check(row)
-        stream = self._embedded(batch.inputs)
-        if len(spans) <= program.most_rows:
+        stream, replay = self._embedded(batch.inputs), Output.replay
+        if batch.hidden is not None:
+            stream = self._fused(stream, self._embedded(batch.hidden))
+        if batch.drafted and self._recurrent:
+            stream, replay = program.run_drafted(stream, batch.rows)
+        elif len(spans) <= program.most_rows:
             stream = self._through_layers(stream, batch.rows, tap, 0)
         else:
             results = []
@@ -62,12 +72,16 @@ class TunedForward(Forward):
                 start, stop = places[0].start, places[-1].stop
                 results.append(self._through_layers(stream[start:stop], rows, tap, start))
             stream = joined(results)
-        hidden = program.norm(stream)
-        wanted = [span for row, span in spans if row.wants_logits]
-        if not wanted:
-            return Output(None, hidden, [stream])
-        asked = hidden if len(wanted) == len(spans) else mx.contiguous(joined([hidden[span] for span in wanted]))
-        return Output(program.head(asked), hidden, [])
+        hidden = program.norm(stream, self._decoder.norm)
+        if (asked := batch.asked(hidden)) is None:
+            return Output(None, hidden, [stream], replay)
+        return Output(program.project(asked, self._decoder.head), hidden, [], replay)
+
+    def _fused(self, embedded: mx.array, hidden: mx.array) -> mx.array:
+        program, fusion = self._program, self._decoder.fusion
+        assert fusion
+        halves = [program.norm(embedded, fusion.embedding_norm), program.norm(hidden, fusion.hidden_norm)]
+        return program.project(mx.concatenate(halves, axis=1), fusion.projection)
 
     def _embedded(self, inputs: mx.array) -> mx.array:
         if inputs.ndim == 1:

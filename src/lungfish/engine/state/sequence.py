@@ -34,6 +34,7 @@ class State:
         self._positions = positions
         self._buffers: Buffers | None = None
         self._step = 0
+        self._divisible = False
         self._before_step: Snapshot | None = None
 
     @property
@@ -83,15 +84,15 @@ class State:
             for layer in self.full_attention:
                 layer.reserve(capacity)
 
-    def begin(self, tokens: int, drafted: bool = False) -> None:
-        """Only a `drafted` step can be committed in part."""
+    def begin(self, tokens: int, drafted: bool = False, replayed: bool = False) -> None:
+        """Only a `drafted` step can be committed in part. Recurrent layers can do that if they are `replayed` first."""
         end = self.computed + tokens
         # MLX does not check an index, and would read outside the table.
         if self._positions is not None and end > self._positions:
             raise ValueError(f"The model has {self._positions} positions, and this sequence needs {end}.")
         self.reserve(end)
-        self._step = tokens
-        if drafted and not self._commits_part:
+        self._step, self._divisible = tokens, self._commits_part or (drafted and replayed)
+        if drafted and not self._divisible:
             self._before_step = self.capture()
 
     def commit(self, tokens: int) -> None:
@@ -99,7 +100,7 @@ class State:
         before, self._before_step = self._before_step, None
         if tokens < self._step and before:
             self.resume(before.position, before)
-        elif tokens == self._step or (0 < tokens < self._step and self._commits_part):
+        elif tokens == self._step or (0 < tokens < self._step and self._divisible):
             self.resume(self.computed + tokens)
         else:
             raise ValueError(f"this state cannot keep {tokens} of a step's {self._step} tokens")

@@ -16,7 +16,7 @@ from lungfish.engine.backends.arena import Arena
 from lungfish.engine.backends.cpu.matrices import address, matrix_of
 from lungfish.engine.backends.cpu.native import COLUMN_STEP, LARGEST_HEAD, Heads, Kernels, Matrix, fields
 from lungfish.engine.errors import UnsupportedError
-from lungfish.engine.forward.batch import Row, positions_of
+from lungfish.engine.forward.batch import Replay, Row, positions_of
 from lungfish.engine.state import Buffers
 
 MAX_EXPERTS = 4096
@@ -33,7 +33,7 @@ class NativeBatch(Structure):
     _fields_ = (
         ("sequences", POINTER(SequenceRow)),
         *fields(c_void_p, "sequence_of positions stream scratch"),
-        *fields(c_int32, "count tokens"),
+        *fields(c_int32, "count tokens drafted"),
     )
 
 
@@ -93,11 +93,25 @@ class ExpertsOp(Structure):
 class CpuOps:
     """`Ops` that are noted in `listed`. They point into this object, and into the description."""
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, decoder: Decoder, kernels: Kernels, drafted: bool) -> None:
+        """A `drafted` step's list goes on, after the last layer, with the ops of its replay."""
         self.listed: list[Op] = []
+        self.starts = [0]  # Of each layer's ops.
         self.arena = Arena(CACHE_LINE)
         self._library = kernels.library
         self._held: list[object] = []
+        self._drafted = drafted
+        self._to_replay: list[tuple[Buffer, GatedDelta, int]] = []
+        for number, layer in enumerate(decoder.layers):
+            run_layer(self, Buffer(STREAM, decoder.width), layer, number)
+            self.starts.append(len(self.listed))
+        for arguments in self._to_replay:
+            self._note_delta(*arguments)
+            self.arena.release()
+        self._list = (Op * len(self.listed))(*self.listed)
+
+    def run(self, first: int, end: int, batch: NativeBatch) -> None:
+        self._library.lf_run(ctypes.byref(self._list[first]), end - first, ctypes.byref(batch))
 
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
         self._note("norm", NormOp(x, output := self._buffer(x.width), self._norm(norm)))
@@ -127,6 +141,12 @@ class CpuOps:
     def gated_delta(self, projected: Buffer, delta: GatedDelta, layer: int) -> Buffer:
         if delta.key_size % COLUMN_STEP or delta.value_size % COLUMN_STEP or delta.key_size > LARGEST_HEAD:
             raise UnsupportedError(f"gated delta with heads of {delta.key_size} by {delta.value_size} has no kernel")
+        if self._drafted:
+            self.arena.keep()
+            self._to_replay.append((projected, delta, layer))
+        return self._note_delta(projected, delta, layer)
+
+    def _note_delta(self, projected: Buffer, delta: GatedDelta, layer: int) -> Buffer:
         keys, values, heads = delta.key_heads * delta.key_size, delta.gate.rows, delta.value_heads
         buffers = [self._buffer(width) for width in (keys, keys, values, heads, heads, values)]
         vectors = map(self._floats, (delta.convolution[..., 0].T, delta.log_rates, delta.step_bias))
@@ -172,13 +192,10 @@ class CpuProgram:
     def __init__(self, decoder: Decoder, kernels: Kernels) -> None:
         self._decoder = decoder
         self._library = kernels.library
-        self._embedding, self._head = matrix_of(decoder.embedding), matrix_of(decoder.head)
-        self._ops = CpuOps(kernels)
-        self._starts = [0]  # Of each layer's ops.
-        for number, layer in enumerate(decoder.layers):
-            run_layer(self._ops, Buffer(STREAM, decoder.width), layer, number)
-            self._starts.append(len(self._ops.listed))
-        self._list = (Op * len(self._ops.listed))(*self._ops.listed)
+        self._embedding = matrix_of(decoder.embedding)
+        self._matrices = {it: matrix_of(it) for it in decoder.outer_linears}
+        self._ops = CpuOps(decoder, kernels, drafted=False)
+        self._drafted_ops = CpuOps(decoder, kernels, drafted=True) if decoder.recurrent else self._ops
         self._addresses: WeakKeyDictionary[Buffers, ctypes.Array[ctypes.c_void_p]] = WeakKeyDictionary()
 
     def embed(self, ids: mx.array) -> mx.array:
@@ -190,8 +207,36 @@ class CpuProgram:
         return mx.array(embedded)
 
     def run(self, stream: mx.array, rows: Sequence[Row], layers: range) -> mx.array:
-        stream = mx.asarray(stream, copy=True)
-        scratch = mx.zeros(self._ops.arena.size * len(stream) + CACHE_LINE)
+        ops = self._ops
+        batch = self._batch(stream := mx.asarray(stream, copy=True), rows, ops)
+        ops.run(ops.starts[layers.start], ops.starts[layers.stop], batch)
+        return stream
+
+    def run_drafted(self, stream: mx.array, rows: Sequence[Row]) -> tuple[mx.array, Replay]:
+        ops = self._drafted_ops
+        batch = self._batch(stream := mx.asarray(stream, copy=True), rows, ops)
+        batch.drafted = True
+        ops.run(0, ops.starts[-1], batch)
+
+        def replay(kept: Sequence[int]) -> None:
+            batch.drafted = False
+            for number, length in enumerate(kept):
+                batch.sequences[number].length = length
+            ops.run(ops.starts[-1], len(ops.listed), batch)
+
+        return stream, replay
+
+    def norm(self, x: mx.array, norm: Norm) -> mx.array:
+        return mx.fast.rms_norm(x, norm.weight, norm.epsilon)
+
+    def project(self, x: mx.array, linear: Linear) -> mx.array:
+        result = mx.zeros((len(x), linear.rows))
+        mx.eval(x, result)
+        self._library.lf_matmul(self._matrices[linear], address(x), len(x), address(result))
+        return result
+
+    def _batch(self, stream: mx.array, rows: Sequence[Row], ops: CpuOps) -> NativeBatch:
+        scratch = mx.zeros(ops.arena.size * len(stream) + CACHE_LINE)
         mx.eval(stream, scratch)
         lengths = [row.length for row in rows]
         sequences = (SequenceRow * len(rows))(*map(self._sequence, rows, accumulate(lengths, initial=0)))
@@ -200,18 +245,8 @@ class CpuProgram:
         batch = NativeBatch(
             sequences, address(sequence_of), address(positions), address(stream), aligned, len(rows), len(stream)
         )
-        first, end = self._starts[layers.start], self._starts[layers.stop]
-        self._library.lf_run(ctypes.byref(self._list[first]), end - first, ctypes.byref(batch))
-        return stream
-
-    def norm(self, stream: mx.array) -> mx.array:
-        return mx.fast.rms_norm(stream, self._decoder.norm.weight, self._decoder.norm.epsilon)
-
-    def head(self, hidden: mx.array) -> mx.array:
-        logits = mx.zeros((len(hidden), self._head.rows))
-        mx.eval(hidden, logits)
-        self._library.lf_matmul(self._head, address(hidden), len(hidden), address(logits))
-        return logits
+        batch.pointed_to = stream, scratch, sequence_of, positions
+        return batch
 
     def _sequence(self, row: Row, first: int) -> SequenceRow:
         if (buffers := row.state.buffers()) not in self._addresses:

@@ -63,10 +63,11 @@ class StepShape:
     tokens: int
     rows: int
     longest: int  # The most tokens in a row.
+    drafted: bool = False  # Whether recurrent state waits for a replay.
 
     @classmethod
-    def of(cls, lengths: Sequence[int]) -> Self:
-        return cls(sum(lengths), len(lengths), max(lengths))
+    def of(cls, lengths: Sequence[int], drafted: bool = False) -> Self:
+        return cls(sum(lengths), len(lengths), max(lengths), drafted)
 
     @property
     def few(self) -> bool:

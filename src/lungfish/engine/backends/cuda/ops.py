@@ -73,20 +73,25 @@ class StepTable:
 
     def filled(self, rows: Sequence[Row], addresses: list[NDArray[np.uint64]]) -> bytes:
         """What to put at `rows`. Each row's `addresses` are those of its state, two for each layer."""
-        firsts = accumulate((row.length for row in rows), initial=0)
-        entries = [
-            (first, row.length, row.state.computed, row.state.buffers().capacity)
-            for row, first in zip(rows, firsts, strict=False)
-        ]
         table = bytearray(self._end.offset - self.rows.offset)
         for place, values in (
-            (self.rows, np.array(entries, np.int32)),
+            (self.rows, self.entries(rows, [row.length for row in rows])),
             (self._states, np.stack(addresses, axis=1)),
             (self.positions, positions_of(rows)),
         ):
             start = place.offset - self.rows.offset
             table[start : start + values.nbytes] = values.tobytes()
         return bytes(table)
+
+    @staticmethod
+    def entries(rows: Sequence[Row], lengths: Sequence[int]) -> NDArray[np.int32]:
+        """The start of the table, for kernels that take only that many of each row's tokens."""
+        firsts = accumulate((row.length for row in rows), initial=0)
+        entries = [
+            (first, length, row.state.computed, row.state.buffers().capacity)
+            for row, first, length in zip(rows, firsts, lengths, strict=False)
+        ]
+        return np.array(entries, np.int32)
 
 
 class CudaOps:
@@ -102,6 +107,15 @@ class CudaOps:
         self.arena.keep()
         self._compiler = compiler
         self._constants = constants
+        self._to_replay: list[tuple[Activations, GatedDelta, int]] = []
+
+    def replay(self) -> list[Launch]:
+        """After a drafted step's last layer: the launches that write its recurrent state."""
+        launches = []
+        for projected, delta, layer in self._to_replay:
+            launches += self._recurrence(projected, delta, layer, drafted=False)[0]
+            self.arena.release()
+        return launches
 
     def norm(self, x: Activations, norm: Norm) -> Activations:
         out = self._activations(x.stride)
@@ -178,21 +192,14 @@ class CudaOps:
         size, heads, shape = delta.key_size, delta.value_heads, self.shape
         if size not in DELTA_HEADS or delta.value_size != size or not 1 < delta.taps <= SPAN:
             raise UnsupportedError(f"gated delta with heads of {size} by {delta.value_size} has no kernel")
-        sizes = {"KEY_HEADS": delta.key_heads, "VALUE_HEADS": heads, "SIZE": size}
-        mixed = self._take(4 * padded_tokens(shape.tokens) * (delta.qkv.rows + 4 * heads))
-        read = self._take(4 * padded_tokens(shape.tokens) * heads * size)
+        if shape.drafted:
+            self.arena.keep()
+            self._to_replay.append((projected, delta, layer))
+        launches, read = self._recurrence(projected, delta, layer, shape.drafted)
         out = self._activations(heads * size)
-        table = self.table.rows, self.table.states_in(layer)
-
-        convolve = self._compiler.kernel("convolve", **sizes, TAPS=delta.taps, SPAN=SPAN)
-        weights = map(self._constants.of, (delta.convolution, delta.log_rates, delta.step_bias))
-        blocks = 2 * delta.key_heads + heads, ceil_div(shape.longest, SPAN), shape.rows
-        self.work.append(Launch(convolve, [projected.place, *weights, *table, mixed], [projected.stride], blocks, WARP))
-        recur = self._compiler.kernel("recur", **sizes)
-        self.work.append(Launch(recur, [mixed, *table, read], [], (size // DELTA_ROWS, heads, shape.rows), THREADS))
-        gate = self._compiler.kernel("gate", **sizes, EPSILON=delta.norm.epsilon)
+        gate = self._compiler.kernel("gate", **_delta_sizes(delta), EPSILON=delta.norm.epsilon)
         pointers = read, projected.place, self._constants.of(delta.norm.weight), out.place
-        self.work.append(Launch(gate, pointers, [projected.stride], (shape.tokens, heads, 1), WARP))
+        self.work += [*launches, Launch(gate, pointers, [projected.stride], (shape.tokens, heads, 1), WARP)]
         return out
 
     def add_projection(self, stream: Activations, x: Activations, linear: Linear) -> Activations:
@@ -228,6 +235,23 @@ class CudaOps:
         self.work.append(Launch(combine, pointers, [experts.width, scores.stride], blocks, THREADS))
         self.arena.release()
         return stream
+
+    def _recurrence(
+        self, projected: Activations, delta: GatedDelta, layer: int, drafted: bool
+    ) -> tuple[list[Launch], Place]:
+        """The launches that use a layer's state, and where they leave what its heads read."""
+        size, heads, shape = delta.key_size, delta.value_heads, self.shape
+        mixed = self._take(4 * padded_tokens(shape.tokens) * (delta.qkv.rows + 4 * heads))
+        read = self._take(4 * padded_tokens(shape.tokens) * heads * size)
+        table = self.table.rows, self.table.states_in(layer)
+        convolve = self._compiler.kernel("convolve", **_delta_sizes(delta), TAPS=delta.taps, SPAN=SPAN)
+        weights = map(self._constants.of, (delta.convolution, delta.log_rates, delta.step_bias))
+        blocks = 2 * delta.key_heads + heads, ceil_div(shape.longest, SPAN), shape.rows
+        recur = self._compiler.kernel("recur", **_delta_sizes(delta))
+        return [
+            Launch(convolve, [projected.place, *weights, *table, mixed], [projected.stride, drafted], blocks, WARP),
+            Launch(recur, [mixed, *table, read], [drafted], (size // DELTA_ROWS, heads, shape.rows), THREADS),
+        ], read
 
     def _note_experts(self, x: Activations, stacks: list[Linear], routes: Routes, chosen: int) -> Activations:
         """A row for each choice. Two stacks are a gate and its up projection."""
@@ -266,6 +290,10 @@ class CudaOps:
     def _activations(self, width: int) -> Activations:
         stride = 8 * ceil_div(width, 8)
         return Activations(self._take(2 * stride * padded_tokens(self.shape.tokens)), stride)
+
+
+def _delta_sizes(delta: GatedDelta) -> dict[str, int]:
+    return {"KEY_HEADS": delta.key_heads, "VALUE_HEADS": delta.value_heads, "SIZE": delta.key_size}
 
 
 def most_parts(sequences: int, blocks_per_part: int, busy_blocks: int) -> int:

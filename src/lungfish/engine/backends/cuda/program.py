@@ -7,13 +7,14 @@ neither may be read on the host, which would move it.
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from lungfish.engine.architecture.layers import Decoder
+from lungfish.engine.architecture.layers import Decoder, Linear, Norm
 from lungfish.engine.architecture.ops import run_layer
 from lungfish.engine.backends.cuda.driver import Driver, Graph
 from lungfish.engine.backends.cuda.launches import (
@@ -29,16 +30,24 @@ from lungfish.engine.backends.cuda.launches import (
 from lungfish.engine.backends.cuda.ops import CudaOps, StepTable
 from lungfish.engine.backends.cuda.projection import THREADS, norm_launch, project_launch, unpack_launch
 from lungfish.engine.errors import UnsupportedError
-from lungfish.engine.forward.batch import Row
+from lungfish.engine.forward.batch import Replay, Row
 from lungfish.engine.state import Buffers
+from lungfish.memory.chunks import MIN_CHUNK
 
 KEPT_GRAPHS = 64  # One for each shape of step.
 KEPT_CHUNKS = 4
 WEIGHT_ALIGNMENT = 16  # The widest load.
 # Between them they use every kernel. The third needs the most scratch of any graph.
 _SAMPLE_SHAPES = [StepShape.of(lengths) for lengths in ([1], [16], [33] + [1] * (MOST_ROWS - 1), [FEW_TOKENS + 1])]
+_WIDEST_DRAFTS = StepShape.of([MIN_CHUNK], drafted=True)  # Or this does, since it keeps its projections.
 
 submit: Callable[..., None] = mx.async_eval
+
+
+class _Recorded(NamedTuple):
+    table: StepTable
+    graph: Graph
+    replay: Graph | None
 
 
 class CudaProgram:
@@ -49,12 +58,15 @@ class CudaProgram:
         """Compiles all that any step will need."""
         self._decoder, self._driver, self._compiler = decoder, driver, driver.compiler
         self._constants = Constants()
-        self._gains = self._constants.of(decoder.norm.weight, self.dtype)
+        self._layers = range(len(decoder.layers))
         self._copy_in, self._copy_out = (self._compiler.kernel("copy", IN_PLACE=it) for it in (True, False))
-        steps = [self._list_ops(shape, range(len(decoder.layers))) for shape in _SAMPLE_SHAPES]
+        steps = [self._list_ops(shape, self._layers) for shape in (*_SAMPLE_SHAPES, _WIDEST_DRAFTS)]
+        steps[-1].replay()
         for shape in _SAMPLE_SHAPES:
             ids = mx.zeros(shape.tokens, mx.uint32)
-            self._embedding(ids), self._norm(ids), self._head(ids)  # Making a launch starts to compile its kernel.
+            self._embedding(ids), self._norm(ids, decoder.norm)  # Making a launch starts to compile its kernel.
+            for linear in decoder.outer_linears:
+                self._projection(ids, linear)
         self._compiler.wait()
 
         pointers = (pointer for step in steps for work in step.work for pointer in work.pointers)
@@ -74,17 +86,33 @@ class CudaProgram:
     def embed(self, ids: mx.array) -> mx.array:
         return self._driver.as_op(self._embedding(ids), (len(ids), self._decoder.width))
 
-    def norm(self, stream: mx.array) -> mx.array:
-        return self._driver.as_op(self._norm(stream), stream.shape)
+    def norm(self, x: mx.array, norm: Norm) -> mx.array:
+        return self._driver.as_op(self._norm(x, norm), x.shape)
 
-    def head(self, hidden: mx.array) -> mx.array:
-        return self._driver.as_op(self._head(hidden), (len(hidden), self._decoder.head.rows))
+    def project(self, x: mx.array, linear: Linear) -> mx.array:
+        return self._driver.as_op(self._projection(x, linear), (len(x), linear.rows))
 
     def run(self, stream: mx.array, rows: Sequence[Row], layers: range) -> mx.array:
-        driver, shape = self._driver, StepShape.of([row.length for row in rows])
+        return self._run(stream, rows, StepShape.of([row.length for row in rows]), layers)
+
+    def run_drafted(self, stream: mx.array, rows: Sequence[Row]) -> tuple[mx.array, Replay]:
+        """The replay finds the projections, and the rest of the table, still in the scratch."""
+        driver, shape = self._driver, StepShape.of([row.length for row in rows], drafted=True)
+        table, _, graph = self._graph(shape, self._layers)
+
+        def replay(kept: Sequence[int]) -> None:
+            assert graph
+            with driver.in_order():
+                driver.upload(self._scratch_address + table.rows.offset, table.entries(rows, kept).tobytes())
+                driver.replay(graph)
+
+        return self._run(stream, rows, shape, self._layers), replay
+
+    def _run(self, stream: mx.array, rows: Sequence[Row], shape: StepShape, layers: range) -> mx.array:
+        driver = self._driver
         states = [self._state_addresses(row.state.buffers()) for row in rows]
         if shape.few:
-            table, graph = self._graph(shape, layers)
+            table, graph, _ = self._graph(shape, layers)
             scratch, base = self._scratch, self._scratch_address
         else:
             ops = self._chunk(shape, layers)
@@ -107,12 +135,11 @@ class CudaProgram:
     def _embedding(self, ids: mx.array) -> Launch:
         return unpack_launch(self._compiler, self._decoder.embedding, ids, None)
 
-    def _norm(self, stream: mx.array) -> Launch:
-        return norm_launch(self._compiler, stream, self._gains, self._decoder.norm.epsilon, None, len(stream))
+    def _norm(self, x: mx.array, norm: Norm) -> Launch:
+        return norm_launch(self._compiler, x, self._constants.of(norm.weight, self.dtype), norm.epsilon, None, len(x))
 
-    def _head(self, hidden: mx.array) -> Launch:
-        head = self._decoder.head
-        return project_launch(self._compiler, hidden, [(head, 0)], None, head.rows, len(hidden))
+    def _projection(self, x: mx.array, linear: Linear) -> Launch:
+        return project_launch(self._compiler, x, [(linear, 0)], None, linear.rows, len(x))
 
     def _list_ops(self, shape: StepShape, layers: range) -> CudaOps:
         ops = CudaOps(self._decoder, shape, self._compiler, self._constants)
@@ -120,11 +147,15 @@ class CudaProgram:
             run_layer(ops, ops.stream, self._decoder.layers[number], number)
         return ops
 
-    def _record(self, shape: StepShape, layers: range) -> tuple[StepTable, Graph]:
+    def _record(self, shape: StepShape, layers: range) -> _Recorded:
+        def graph_of(work: Sequence[Launch | Product]) -> Graph:
+            launches = [it for it in work if isinstance(it, Launch)]
+            return self._driver.record([(it, self._resolved(it, self._scratch_address)) for it in launches])
+
         ops = self._list_ops(shape, layers)
+        replay = ops.replay()
         assert ops.arena.size <= self._scratch.nbytes
-        launches = [(it, self._resolved(it, self._scratch_address)) for it in ops.work if isinstance(it, Launch)]
-        return ops.table, self._driver.record(launches)
+        return _Recorded(ops.table, graph_of(ops.work), graph_of(replay) if replay else None)
 
     def _resolved(self, work: Launch | Product, base: int) -> list[int]:
         return [

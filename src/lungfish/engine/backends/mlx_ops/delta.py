@@ -36,8 +36,8 @@ class DeltaOps:
         self._to_unit_length = mx.full(delta.key_size, delta.key_size**-0.5, dtype)
         mx.eval(self._taps, self._key_taps, self._value_taps, self._to_unit_length)
 
-    def __call__(self, x: mx.array, past: mx.array, matrices: mx.array) -> tuple[mx.array, mx.array, mx.array]:
-        """Gives the layer's result, and then the state after it."""
+    def __call__(self, x: mx.array, past: mx.array, matrices: mx.array) -> list[mx.array]:
+        """Gives the layer's result, the two arrays of the state after it, and then what `replay` takes."""
         delta, count, length = self._delta, len(past), len(x) // len(past)
         qkv, gate, strength, step = self._inputs(x)
         window = mx.concatenate([past, qkv.reshape(count, length, -1)], axis=1)
@@ -46,15 +46,21 @@ class DeltaOps:
         queries, keys = mx.split(mx.fast.rms_norm(pairs, self._to_unit_length, _LENGTH_EPSILON / delta.key_size), 2)
         values = values.reshape(count, length, delta.value_heads, delta.value_size)
         # mlx-lm picks the kernel: its own on Metal, and elsewhere the one that the back end has given it.
-        rates = step.reshape(count, length, -1), strength.reshape(count, length, -1), delta.log_rates, delta.step_bias
-        mixed, matrices = gated_delta_update(queries, keys, values, *rates, matrices)
+        rates = step.reshape(count, length, -1), strength.reshape(count, length, -1)
+        mixed, matrices = gated_delta_update(queries, keys, values, *rates, delta.log_rates, delta.step_bias, matrices)
         # The queries were not divided by the root of their size. The norm undoes that, given an epsilon to match.
         mixed = mx.fast.rms_norm(mixed, delta.norm.weight, delta.norm.epsilon * delta.key_size)
         result, past = product(_gated(mixed.reshape(gate.shape), gate), delta.output), window[:, length:]
         if length > 1:  # The view would keep every token's input alive, and so would a copy that is left lazy.
             past = mx.contiguous(past)
             result = mx.depends(result, past)
-        return result, past, matrices
+        return [result, past, matrices, window, keys, values, *rates]
+
+    def replay(self, right: mx.array, last: mx.array, matrices: mx.array, *inputs: mx.array) -> list[mx.array]:
+        """The state after only the tokens that are `right`. `last` are the places in the window of the inputs to keep."""
+        delta, (window, keys, *rest) = self._delta, inputs
+        _, matrices = gated_delta_update(keys, keys, *rest, delta.log_rates, delta.step_bias, matrices, right)
+        return [mx.take_along_axis(window, last, axis=1), matrices]
 
     def _convolved(self, window: mx.array, length: int) -> tuple[mx.array, mx.array]:
         """All queries followed by all keys, and the values. Each is contiguous, or the next kernel would copy it."""

@@ -1,6 +1,8 @@
 """Whole layers. All of one is compiled but its attention, whose shapes change as sequences grow."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import mlx.core as mx
@@ -14,9 +16,21 @@ from lungfish.engine.state.kinds import LayerState
 from lungfish.engine.state.stack import Stack
 
 Holders = Sequence[LayerState | Stack]
-# From the residual stream, each sequence's position, the spans of their KV and the layer's state, to the next stream.
-Run = Callable[[mx.array, mx.array, list[Span], Holders], mx.array]
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Step:
+    """What all layers share."""
+
+    starts: mx.array  # Each sequence's position.
+    spans: list[Span]
+    # For a drafted step: each recurrent layer adds a function, which takes `DeltaOps.replay`'s first two arguments.
+    replays: list[Callable[[mx.array, mx.array], list[mx.array]]] | None = None
+
+
+# From the residual stream, with the layer's state, to the next stream.
+Run = Callable[[mx.array, Step, Holders], mx.array]
 
 
 class LayerOps:
@@ -39,15 +53,24 @@ class LayerOps:
 
     def _with_delta(self, mixer: DeltaOps, compiled: bool) -> Run:
         def layer(stream: mx.array, past: mx.array, matrices: mx.array) -> list[mx.array]:
-            mixed, *state = mixer(normed(stream, self._layer.mixer_norm), past, matrices)
-            return [self._second_half(stream + mixed), *state]
+            mixed, *rest = mixer(normed(stream, self._layer.mixer_norm), past, matrices)
+            return [self._second_half(stream + mixed), *rest]
 
-        whole = _piece(layer, compiled)
+        plain, drafted = _piece(lambda *arguments: layer(*arguments)[:3], compiled), _piece(layer, compiled)
+        replayed = _piece(mixer.replay, compiled)
 
-        def run(stream: mx.array, starts: mx.array, spans: list[Span], holders: Holders) -> mx.array:
+        def replay(holder: LayerState | Stack, inputs: list[mx.array], *kept: mx.array) -> list[mx.array]:
+            holder.held()  # A stack takes back any views that it has handed out.
+            holder.hold(state := replayed(*kept, *inputs))
+            return state
+
+        def run(stream: mx.array, step: Step, holders: Holders) -> mx.array:
             [holder] = holders
-            stream, *state = whole(stream, *holder.held())
-            holder.hold(state)
+            past, before = holder.held()
+            stream, past, matrices, *inputs = (plain if step.replays is None else drafted)(stream, past, before)
+            holder.hold([past, matrices])
+            if step.replays is not None:
+                step.replays.append(partial(replay, holder, [before, *inputs]))
             return stream
 
         return run
@@ -56,9 +79,9 @@ class LayerOps:
         before = _piece(lambda stream, starts: mixer.heads(normed(stream, self._layer.mixer_norm), starts), compiled)
         after = _piece(lambda stream, *attended: self._second_half(stream + mixer.output(*attended)), compiled)
 
-        def run(stream: mx.array, starts: mx.array, spans: list[Span], holders: Holders) -> mx.array:
-            queries, keys, values, *gate = before(stream, starts)
-            return after(stream, mixer.attend([queries, keys, values], spans, holders), *gate)
+        def run(stream: mx.array, step: Step, holders: Holders) -> mx.array:
+            queries, keys, values, *gate = before(stream, step.starts)
+            return after(stream, mixer.attend([queries, keys, values], step.spans, holders), *gate)
 
         return run
 

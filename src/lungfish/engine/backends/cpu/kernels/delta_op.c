@@ -63,11 +63,11 @@ void lf_delta_op(const void *arguments, const struct batch *batch) {
     for (int i = 0; i < batch->count; i++) {
         const struct sequence *s = &batch->sequences[i];
         // Oldest first, so that none is overwritten before it has moved.
-        for (int kept = 0; kept < op->taps - 1; kept++)
+        for (int kept = 0; kept < op->taps - 1 && !batch->drafted; kept++)
             memcpy(s->buffers[2 * op->layer] + (size_t)kept * channels_of(op),
                    input_at(op, batch, s, s->length - (op->taps - 1) + kept), channels_of(op) * sizeof(float));
         float *matrices = s->buffers[2 * op->layer + 1];
-        states[i] = (struct delta_state){matrices, matrices, s->first, s->length};
+        states[i] = (struct delta_state){matrices, batch->drafted ? NULL : matrices, s->first, s->length};
     }
     const struct recurrence inputs = {
         row_in(batch, op->queries, 0), row_in(batch, op->keys, 0),      row_in(batch, op->values, 0),

@@ -54,7 +54,7 @@ struct recurrence {
     int32_t key_size, value_size;  // Multiples of COLUMN_STEP.
 };
 
-// One sequence's matrices, (value_heads, value_size, key_size). Before and after may be the same.
+// One sequence's matrices, (value_heads, value_size, key_size). Before and after may be the same, or after null.
 struct delta_state {
     const float *before;
     float *after;

@@ -41,7 +41,7 @@ static void run_head(const void *context, int task) {
             const quad read = update(rows, vectors, 1, correction, in->keys + key, in->queries + key);
             memcpy(job->output + value, &read, sizeof read);
         }
-        memcpy(state->after + place, rows, sizeof rows);
+        if (state->after) memcpy(state->after + place, rows, sizeof rows);
     }
 }
 

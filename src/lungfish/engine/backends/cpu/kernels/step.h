@@ -21,6 +21,7 @@ struct batch {
     const int32_t *sequence_of, (*positions)[3];  // For each token. An image's differ by row and column.
     float *stream, *scratch;
     int32_t count, tokens;
+    int32_t drafted;  // If so, recurrent state is left as it is.
 };
 
 // A row for each token. Both figures are in floats for one token, so that a list of ops suits a batch of any size.

@@ -1,5 +1,6 @@
 // A gated delta layer's causal convolution of TAPS taps, with SiLU, the scaling of queries and keys, and the gates.
-// A warp takes one head (x) for SPAN tokens (y) of a sequence (z). Only the first span reads the state, and updates it.
+// A warp takes one head (x) for SPAN tokens (y) of a sequence (z). Only the first span reads the state, and updates it
+// unless the step is `drafted`.
 #include <delta.cuh>
 
 constexpr int KEPT = TAPS - 1;
@@ -7,7 +8,7 @@ static_assert(KEPT <= SPAN);
 
 extern "C" __global__ void __launch_bounds__(32) KERNEL(
     const bf16* input, const float* taps, const float* log_rates, const float* step_bias, const Row* table,
-    const Recurrent* states, float* mixed, int stride) {
+    const Recurrent* states, float* mixed, int stride, int drafted) {
   let_next_kernel_start();
   const Row row = table[blockIdx.z];
   const int head = blockIdx.x, value_head = head - 2 * KEY_HEADS, start = blockIdx.y * SPAN;
@@ -61,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(32) KERNEL(
     for (int i = 0; i < EACH; i++) mixed[size_t(start + at) * MIXED_WIDTH + channel + 32 * i] = results[i] * factor;
   }
 
-  if (start) return;
+  if (start || drafted) return;
   bf16 last[KEPT][EACH];
 #pragma unroll
   for (int at = 0; at < KEPT * EACH; at++) last[at / EACH][at % EACH] = input_at(row.length - KEPT + at / EACH, at % EACH);

@@ -1,5 +1,6 @@
 // The gated delta rule. The rows of a head's matrix are independent, so each stays in registers for the whole chunk.
 // A block takes 32 rows (x) of one value head (y) of a sequence (z). Eight lanes share two rows.
+// A `drafted` step leaves the matrices as they were.
 #include <delta.cuh>
 
 constexpr int THREADS = 128, ROWS = 32, TOKENS = 16;  // That many tokens' inputs arrive while the last are used.
@@ -20,7 +21,7 @@ inline float dot(const float4 (&a)[EACH], const float4 (&b)[EACH]) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const float* mixed, const Row* table,
-                                                             const Recurrent* states, float* out) {
+                                                             const Recurrent* states, float* out, int drafted) {
   let_next_kernel_start();
   const Row row = table[blockIdx.z];
   const int head = blockIdx.y, key_head = head / (VALUE_HEADS / KEY_HEADS), lane = threadIdx.x % 8;
@@ -72,6 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const float* mixed,
       if (lane == 0) reinterpret_cast<float2*>(out + size_t(row.first + start + n) * VALUE_HEADS * SIZE + first_value)[pair] = read;
     }
   }
+  if (drafted) return;
 #pragma unroll
   for (int i = 0; i < 2 * EACH; i++) stored[8 * i] = matrix[i / EACH][i % EACH];
 }
