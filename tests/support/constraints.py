@@ -4,7 +4,6 @@ import functools
 import tempfile
 from pathlib import Path
 
-import mlx.core as mx
 import numpy as np
 
 from lungfish.engine.constraints import Constrainers
@@ -18,7 +17,7 @@ def constrainers(model):
 
 
 def allowed(model, constrainer):
-    return np.flatnonzero(np.array(constrainer.constrain(mx.zeros(model.vocabulary.size + 40))) == 0)
+    return np.flatnonzero(constrainer.allowed(model.vocabulary.size + 40))
 
 
 def permits(model, admitted, text):

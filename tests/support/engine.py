@@ -21,9 +21,10 @@ from lungfish.engine.commands import Engine
 from lungfish.engine.forward import timing
 from lungfish.engine.loading import prepare
 from lungfish.engine.sampling import sample_on_host
+from lungfish.engine.speculation.loading import with_drafter
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.runner import Faulted, Halted, Lease, Plan, Start, Stepped
-from lungfish.settings import ModelSpec, Settings
+from lungfish.settings import DraftSpec, ModelSpec, Settings
 from lungfish.tokens import pack, unpack
 from tests.support.models import EOS
 
@@ -70,10 +71,11 @@ def fastest_kernels():
 
 
 @cache
-def prepared(path, backend=PlainBackend, **spec):
-    spec = ModelSpec(name="tiny", path=path, **spec)
+def prepared(path, backend=PlainBackend, draft=None, **spec):
+    spec = ModelSpec(name="tiny", path=path, draft=draft and DraftSpec(name="drafter", path=draft), **spec)
     with patch.object(timing, "speed_ups", return_value={}):  # No clock decides what a test runs on.
-        return prepare(spec, Settings(model=spec, home=Path(tempfile.mkdtemp(dir=_HOMES.name))), backend())
+        settings = Settings(model=spec, home=Path(tempfile.mkdtemp(dir=_HOMES.name)))
+        return with_drafter(prepare(spec, settings, backend()))
 
 
 def text(length, seed=0):
@@ -96,6 +98,8 @@ class Reply:
     computed: int = 0
     until: int = 0
     steps: int = 0
+    drafted: int = 0
+    accepted: int = 0
     end: Halted | Faulted | None = None
 
 
@@ -181,6 +185,8 @@ class Driver:
             reply.tokens += unpack(advance.tokens)
             reply.logprobs += advance.logprobs
             reply.steps += 1
+            reply.drafted += advance.drafted
+            reply.accepted += advance.accepted
         assert reply.computed <= advance.computed < len(reply.prompt) + len(reply.tokens)
         assert advance.computed <= reply.until
         reply.computed = advance.computed

@@ -81,7 +81,7 @@ def test_noise_favours_no_part_of_a_large_vocabulary():
 def test_only_the_repetition_penalty_counts_the_prompt(rules, expected):
     adjuster = Adjuster(Sampling(seed=0, **rules), prompt=[0, 1], reply=[2], vocabulary=5)
     adjuster.count(2)
-    assert adjuster(mx.array([4.0, -4, 4, 4, 4]), uncounted=mx.array([3])).tolist() == expected
+    assert adjuster(mx.array([4.0, -4, 4, 4, 4]), draft=[3]).tolist() == expected
 
 
 def test_a_penalty_counts_the_token_that_is_still_on_the_device():

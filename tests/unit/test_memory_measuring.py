@@ -212,7 +212,7 @@ def test_a_decode_step_with_large_layers_limits_its_run_ahead_and_gives_the_same
     def step(layer_bytes):
         state, _ = prefill(loaded, [40])
         footprint = loaded.footprint.model_copy(update={"layer_per_sequence": layer_bytes})
-        with loaded.gauge.decode(loaded.model, footprint, 1, 40) as limiter:
+        with loaded.gauge.decode(loaded.model, footprint, [state], 1) as limiter:
             logits = loaded.forward(Batch.of([(state, [65])])).logits
         return limiter and limiter.layers, logits.tolist()
 

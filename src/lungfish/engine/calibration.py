@@ -14,6 +14,7 @@ import mlx.core as mx
 from lungfish.engine import startup_cache
 from lungfish.engine.arrays import nbytes
 from lungfish.engine.forward.batch import Batch, Forward
+from lungfish.engine.forward.replay import recorded_per_token
 from lungfish.engine.measure import Gauge
 from lungfish.engine.state import Layout, State
 from lungfish.memory.ceiling import interpreter_growth
@@ -153,9 +154,10 @@ class WarmUp:
         each = max(_SAMPLING_COPIES * row, self.forward.moved_per_sequence)
         if not self.gauge.settings.speculation:
             return fit_decode(footprint, self.decodes, each, drafts=0)
-        # State that cannot keep a part of a step is kept from before a draft, in case the draft is wrong.
-        kept = 0 if self.layout.commits_part else footprint.snapshot
-        drafts = MIN_CHUNK * _DRAFT_COPIES[self._device] * row
+        # Recurrent state from before a draft is kept beside that after it, unless the step leaves it as it is.
+        kept = 0 if self.layout.commits_part or self.forward.in_place else footprint.snapshot
+        recorded = recorded_per_token(self.model) if self.forward.replays else 0
+        drafts = MIN_CHUNK * (_DRAFT_COPIES[self._device] * row + recorded)
         return fit_decode(footprint, self.decodes, each + kept, drafts)
 
     def _state_footprint(self) -> Footprint:

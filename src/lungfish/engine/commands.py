@@ -50,7 +50,8 @@ class Engine:
         self._to_scheduler: Callable[[Report], None] | None = None
         self._loaded = loaded
         self._node = node
-        self._tier = RamTier(loaded.layout, loaded.setup)
+        drafter = (loaded.drafter.layout, loaded.drafter.setup) if loaded.drafter else None
+        self._tier = RamTier(loaded.layout, loaded.setup, drafter)
         self._constrainers = Constrainers(loaded.spec, loaded.gauge.settings.home)
         self._vision = Vision(loaded)
         self._shared: frozenset[Shared] = frozenset()
@@ -68,6 +69,7 @@ class Engine:
             device=self._node + loaded.backend.device,
             compute_path=loaded.backend.compute_path,
             steps=loaded.forward.steps,
+            drafter=loaded.drafter.spec.name if loaded.drafter else None,
             reuse=loaded.layout.reuse,
             context_limit=loaded.context_limit,
             positions=loaded.layout.positions,
@@ -105,11 +107,12 @@ class Engine:
                 if sequence := self.loop.sequences.get(attempt):
                     self.loop.halt(sequence)
             case Keep(attempt=attempt, entries=entries):
-                self._store(self._tier.keep, self._state(attempt), entries)
+                self._store(self._tier.keep, self.loop.settle(attempt), entries)
             case Forget(attempt=attempt, position=position):
-                if state := self._state(attempt):
-                    state.forget(position)
+                if sequence := self.loop.sequences.get(attempt):
+                    sequence.state.forget(position)
             case Release(attempt=attempt, keep=entries):
+                self.loop.settle(attempt)
                 self._store(self._tier.release, self.loop.remove(attempt), entries)
                 self._loaded.gauge.release()
             case Drop(keys=keys):
@@ -123,7 +126,7 @@ class Engine:
                 self._loaded.gauge.release()
                 self._expect(self._shared - names)
             case Save(entry=entry, attempt=attempt):
-                self._store(self._save, self._state(attempt), (entry,))
+                self._store(self._save, self.loop.settle(attempt), (entry,))
             case Sync():
                 self._report(Freed())
 
@@ -137,10 +140,6 @@ class Engine:
     def _report(self, report: Report) -> None:
         if self._to_scheduler:
             self._to_scheduler(report)
-
-    def _state(self, attempt: int | None) -> State | None:
-        sequence = None if attempt is None else self.loop.sequences.get(attempt)
-        return sequence.state if sequence else None
 
     def _expect(self, shared: frozenset[Shared]) -> None:
         self._shared = shared
@@ -186,7 +185,7 @@ class Engine:
             if isinstance(error, AbsentError):
                 self._report(Missed(keys=error.keys))
         everywhere = self._loaded.ranks.all_min(state is not None)
-        return state if state and everywhere else self._loaded.layout.new_state()
+        return state if state and everywhere else self._tier.restore(())
 
     def _store(
         self,

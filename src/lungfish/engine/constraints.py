@@ -1,12 +1,13 @@
 """Holds a sequence to its grammar and its thinking budget."""
 
-from collections.abc import Iterable
-from functools import cached_property
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 
-import mlx.core as mx
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from lungfish.chat.budget import UNLIMITED, Budget
 from lungfish.engine.spellings import Spellings, SpellingSource
@@ -21,26 +22,40 @@ class GrammarError(Exception):
 
 
 class Constrainer:
-    """Give it every token of the reply, in order. The host may lag behind the device by its `free_tokens`."""
+    """Give it every token of the reply, in order."""
 
-    def __init__(self, matcher: LLMatcher | None = None, budget: Budget | None = None) -> None:
-        self._matcher = matcher
+    def __init__(self, make_matcher: Callable[[], LLMatcher] | None = None, budget: Budget | None = None) -> None:
+        self._make_matcher = make_matcher
+        self._matcher = make_matcher() if make_matcher else None
         self._budget = budget
+        self._consumed = array("I")
+        self._masks: dict[tuple[int, ...], bytes] = {}  # Since the last token, by the draft that each follows.
 
     def free_tokens(self) -> int:
-        """How many tokens after the last accepted one need no `constrain`, and will not be replaced."""
-        if self._matcher:
-            return 0
+        """How many tokens after the last accepted one are sure not to be replaced."""
         return self._budget.free_tokens() if self._budget else UNLIMITED
 
-    def constrain(self, logits: mx.array) -> mx.array:
-        """The vocabulary is the last axis. Plain operations, since llguidance's own kernel is for Metal alone."""
-        if not self._matcher:
-            return logits
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check(self._matcher)
-        allowed = np.unpackbits(bits, count=logits.shape[-1], bitorder="little").view(np.bool_)
-        return mx.where(mx.array(allowed), logits, -mx.inf)  # type: ignore[arg-type]
+    def allowed(self, vocabulary: int, draft: Sequence[int] = ()) -> NDArray[np.bool_] | None:
+        """The tokens that may follow the reply and then `draft`. None if the grammar cannot go through that draft."""
+        assert self._matcher
+        if (key := tuple(draft)) not in self._masks:
+            if (mask := self._mask_after(self._matcher, list(draft))) is None:
+                return None
+            self._masks[key] = mask
+        return np.unpackbits(np.frombuffer(self._masks[key], np.uint8), count=vocabulary, bitorder="little").view(bool)
+
+    def _mask_after(self, matcher: LLMatcher, draft: list[int]) -> bytes | None:
+        consumed = matcher.try_consume_tokens(draft) if draft else 0
+        mask = matcher.compute_bitmask() if consumed == len(draft) else None
+        if not draft:
+            self._check(matcher)
+        elif matcher.is_error() or (consumed and not matcher.rollback(consumed)):
+            # A limit that only a draft has met must not fail the reply, and no matcher comes back from an error.
+            assert self._make_matcher
+            self._matcher = self._make_matcher()
+            self._matcher.consume_tokens(self._consumed.tolist())
+            return None
+        return mask
 
     def accept(self, token: int) -> int:
         """Returns the token to use in place of the sampled one, which is mostly the same."""
@@ -50,11 +65,13 @@ class Constrainer:
         return token
 
     def replay(self, tokens: Iterable[int]) -> None:
+        self._masks.clear()
         for token in tokens:
             if self._budget:
                 self._budget.record(token)
             if self._matcher and not self._matcher.is_stopped():
                 self._matcher.consume_token(token)
+                self._consumed.append(token)
                 self._check(self._matcher)
 
     @staticmethod
@@ -76,7 +93,7 @@ class Constrainers:
     def start(self, job: Job, reply: Iterable[int] = ()) -> Constrainer:
         constraints, matcher, budget = job.constraints, None, None
         if constraints.grammar:
-            matcher = LLMatcher(self._tables_for(job), constraints.grammar, log_level=0)
+            matcher = partial(LLMatcher, self._tables_for(job), constraints.grammar, log_level=0)
         if constraints.budget:
             budget = Budget(constraints.budget, self._spellings.spell, lambda text: self._line_ends.get(text))
         constrainer = Constrainer(matcher, budget)

@@ -1,19 +1,21 @@
-"""One decode step, in two halves: launching it on the device, and landing its tokens on the host.
+"""One decode step, in three parts: the forward pass, the draw, and landing its tokens on the host.
 
-On a GPU the next step is launched before this one lands, fed with tokens that the host has not yet seen.
+On a GPU the next step's pass is launched before this one lands, fed with tokens that the host has not yet seen.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
 
 import mlx.core as mx
 
 from lungfish.engine.arrays import to_host
-from lungfish.engine.backends import Backend
+from lungfish.engine.drawing import Draw, draw
 from lungfish.engine.forward.batch import Batch
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.sampling import Scores
 from lungfish.engine.sequence import Sequence
+from lungfish.engine.speculation.proposer import Proposal
 from lungfish.messages.runner import Advance
 from lungfish.tokens import pack
 
@@ -24,102 +26,109 @@ class SequenceStep:
 
     sequence: Sequence
     start: int  # `computed` before the step.
-    draft: list[int]
-    scores: list[Scores]
+    first: int  # Among the step's tokens.
+    drafted: int
+    draws: list[Draw] = field(default_factory=list)
+    scores: list[Scores] = field(default_factory=list)
+    kept: list[int] = field(default_factory=list)  # Its new tokens, once it has landed.
+    accepted: int = 0
     failure: Exception | None = None  # Of its constrainer. The others go on.
 
+    def accept(self, inputs: list[int], drawn: list[int]) -> None:
+        """Keeps the drawn tokens up to the first that differs from the draft, since later ones follow a wrong guess."""
+        try:
+            for column, it in enumerate(self.draws[: self.drafted + 1]):
+                if it.void:
+                    self.failure = it.failure
+                    return
+                self.kept.append(self.sequence.accept(drawn[self.first + column]))
+                right = column < self.drafted and self.kept[-1] == inputs[self.first + column + 1]
+                self.accepted += right
+                if not right or self.sequence.complete:
+                    return
+        except Exception as error:
+            self.failure = error
 
-@dataclass(frozen=True)
+    def advance(self, computed: int, drawn: list[int]) -> Advance:
+        sequence = self.sequence
+        pairs = zip(self.scores, self.kept, drawn[self.first :], strict=False)
+        return Advance(
+            attempt=sequence.attempt,
+            computed=computed,
+            position=len(sequence.tokens) - len(self.kept) - sequence.prompt_length,
+            tokens=pack(self.kept),
+            logprobs=tuple(scores.read(None if token == sampled else token) for scores, token, sampled in pairs),
+            drafted=self.drafted,
+            accepted=self.accepted,
+        )
+
+
 class Flight:
-    parts: list[SequenceStep]
-    tokens: mx.array  # (sequences, width)
+    tokens: mx.array  # From `draw` on.
 
-    @property
-    def batch(self) -> list[Sequence]:
-        return [part.sequence for part in self.parts]
-
-    def land(self, backend: Backend) -> list[Advance]:
-        """Waits for the device. Parts of sequences that have halted since the launch are dropped."""
-        tokens = to_host(self.tokens).tolist()
-        backend.raise_errors()
-        advances = []
-        for part, drawn in zip(self.parts, tokens, strict=True):
-            if not (part.sequence.halted or part.failure) and (advance := _land(part, drawn)):
-                advances.append(advance)
-        return advances
-
-
-def launch(loaded: LoadedModel, batch: list[Sequence], width: int, after: Flight | None) -> Flight:
-    """Starts a step of `width` tokens for each sequence, of which all but the first are drafted."""
-    parts = [SequenceStep(it, it.state.computed, it.drafter.draft(width - 1), []) for it in batch]
-    for sequence in batch:
-        sequence.reserve()
-    inputs = after.tokens if after else mx.array([[it.sequence.tokens[-1], *it.draft] for it in parts], mx.uint32)
-    rows = [sequence.row(width, drafted=width > 1) for sequence in batch]
-    with loaded.gauge.decode(loaded.model, loaded.footprint, len(batch), max(part.start for part in parts), width):
-        output = loaded.forward(Batch(inputs.flatten(), rows))
-    assert output.logits is not None
-    samplings = [sequence.job.sampling for sequence in batch for _ in range(width)]
-    positions = [part.start + 1 + column for part in parts for column in range(width)]
-    adjusted = _adjusted(parts, output.logits, inputs, counted=0 if after else 1)
-    drawn = loaded.ranks.broadcast(loaded.backend.sample(adjusted, samplings, positions))
-    for number, part in enumerate(parts):
-        if (alternatives := part.sequence.job.sampling.logprobs) is not None:
-            places = range(number * width, (number + 1) * width)
-            part.scores = [Scores.of(output.logits[at], drawn[at], alternatives) for at in places]
-    tokens = drawn.reshape(len(batch), width)
-    evaluate: Callable[..., None] = mx.async_eval if loaded.backend.pipelined else mx.eval
-    evaluate(tokens, output.state, [scores.arrays() for part in parts for scores in part.scores])
-    if width == 1:  # There is no draft to take back, and the next step may be launched before this one lands.
+    def __init__(self, loaded: LoadedModel, batch: list[Sequence], proposal: Proposal, keeps_hidden: bool) -> None:
+        """Starts the forward pass. If it `keeps_hidden`, each sequence's drafter gets its hidden states."""
+        self.batch = batch
+        self.drafted = any(proposal.lengths)
+        firsts = accumulate(proposal.widths, initial=0)
+        rows = zip(batch, firsts, proposal.lengths, strict=False)
+        self.parts = [SequenceStep(it, it.state.computed, first, length) for it, first, length in rows]
+        self._loaded = loaded
+        self._proposal = proposal
+        self._keeps_hidden = keeps_hidden
+        self._evaluate: Callable[..., None] = mx.async_eval if loaded.backend.pipelined else mx.eval
         for sequence in batch:
-            sequence.commit(1)
-    return Flight(parts, tokens)
+            sequence.reserve()
+        step = Batch(proposal.inputs, list(map(Sequence.row, batch, proposal.widths)), self.drafted)
+        with loaded.gauge.decode(loaded.model, loaded.footprint, [it.state for it in batch], len(step.inputs)):
+            output = loaded.forward(step)
+        assert output.logits is not None
+        self._logits: mx.array | None = output.logits
+        self._hidden, self._state, self._replay = output.hidden, output.state, output.replay
+        if not self.drafted:  # There is nothing to take back, and the next step may be launched before this one lands.
+            self._commit([1] * len(batch))
 
+    def submit(self) -> None:
+        """Gives the device all of the pass, to work on until `draw`."""
+        self._evaluate(self._logits, self._state)
 
-def _adjusted(parts: list[SequenceStep], logits: mx.array, inputs: mx.array, counted: int) -> mx.array:
-    """The logits after biases, penalties and grammars.
+    def draw(self) -> None:
+        """The tokens of `ruled` sequences must all have landed."""
+        loaded, logits, self._logits = self._loaded, self._logits, None
+        assert logits is not None
+        for part, width, draft in zip(self.parts, self._proposal.widths, self._proposal.drafts, strict=True):
+            part.draws = [Draw(part.sequence, part.start + 1 + column, draft[:column]) for column in range(width)]
+        draws = [it for part in self.parts for it in part.draws]
+        self.tokens = loaded.ranks.broadcast(draw(loaded.backend, logits, draws))
+        for part in self.parts:
+            if (alternatives := part.sequence.job.sampling.logprobs) is not None:
+                places = range(part.first, part.first + part.drafted + 1)
+                part.scores = [Scores.of(logits[at], self.tokens[at], alternatives) for at in places]
+        self._evaluate(self.tokens, self._state, [scores.arrays() for part in self.parts for scores in part.scores])
+        self._state = []
 
-    The first `counted` of each sequence's inputs are in its tokens, and so already count towards its penalties.
-    """
-    if all(part.sequence.constrainer.free_tokens() and not part.sequence.job.sampling.adjusts for part in parts):
-        return logits
-    logits = logits.astype(mx.float32).reshape(*inputs.shape, -1)
-    return mx.stack(
-        [
-            _constrained(part, part.sequence.adjuster(logits[number, at], inputs[number, counted : at + 1]))
-            for number, part in enumerate(parts)
-            for at in range(inputs.shape[1])
+    def land(self) -> list[Advance]:
+        """Waits for the device. Parts of sequences that have halted since the launch are dropped."""
+        drawn = to_host(self.tokens).tolist()
+        inputs = to_host(self._proposal.inputs).tolist() if self.drafted else []
+        self._loaded.backend.raise_errors()
+        live = [part for part in self.parts if not part.sequence.halted]
+        for part in live:
+            part.accept(inputs, drawn)
+        if self.drafted:
+            kept = [max(1, len(part.kept)) for part in self.parts]
+            self._replay(kept)
+            self._commit(kept)
+        return [
+            part.advance(part.sequence.state.computed if self.drafted else part.start + 1, drawn)
+            for part in live
+            if not part.failure
         ]
-    )
 
-
-def _constrained(part: SequenceStep, logits: mx.array) -> mx.array:
-    try:
-        return part.sequence.constrainer.constrain(logits)
-    except Exception as error:
-        part.failure = error
-        return logits
-
-
-def _land(part: SequenceStep, drawn: list[int]) -> Advance | None:
-    """Keeps the drawn tokens up to the first that differs from the draft, since later ones follow a wrong guess."""
-    sequence = part.sequence
-    position = len(sequence.tokens) - sequence.prompt_length
-    kept: list[int] = []
-    try:
-        for sampled, guess in zip(drawn, [*part.draft, None], strict=True):
-            kept.append(sequence.accept(sampled))
-            if kept[-1] != guess or sequence.complete:
-                break
-    except Exception as error:
-        part.failure = error
-        return None
-    computed = part.start + 1
-    if part.draft:
-        sequence.commit(len(kept))
-        computed = sequence.state.computed
-    logprobs = tuple(
-        scores.read(None if token == sampled else token)
-        for scores, token, sampled in zip(part.scores, kept, drawn, strict=False)
-    )
-    return Advance(attempt=sequence.attempt, computed=computed, position=position, tokens=pack(kept), logprobs=logprobs)
+    def _commit(self, kept: list[int]) -> None:
+        for part, tokens in zip(self.parts, kept, strict=True):
+            state = part.sequence.state
+            state.commit(tokens)
+            if self._keeps_hidden and state.draft and self._hidden is not None and state.computed > part.start:
+                state.draft.note_hidden(part.start, self._hidden, slice(part.first, part.first + tokens))
+        self._hidden = None

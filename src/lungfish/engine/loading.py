@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,7 @@ class LoadedModel:
     shard: Shard | None
     sight: Sight | None = None
     ranks: RankGroup = field(default_factory=RankGroup)
+    drafter: "LoadedModel | None" = None
 
 
 def prepare(
@@ -85,6 +87,26 @@ def examine(
     shard: Shard | None = None,
     adapt: Callable[[Forward], Forward] = lambda forward: forward,
 ) -> LoadedModel:
+    """As `measured`, for a model that is to serve requests."""
+    loaded = measured(spec, model, config, backend, gauge, setups, shard, adapt)
+    steps = loaded.forward.steps
+    log.info("model loaded", model=spec.name, device=backend.device, path=backend.compute_path, steps=steps)
+    if not isinstance(sight := sight_of(spec.path), Sight):
+        return loaded
+    footprint = loaded.footprint.model_copy(update={"tower": tower_footprint(sight, gauge.device)})
+    return replace(loaded, sight=sight, footprint=footprint)
+
+
+def measured(
+    spec: ModelSpec,
+    model: nn.Module,
+    config: dict[str, Any],
+    backend: Backend,
+    gauge: Gauge,
+    setups: Sequence[str] = (),
+    shard: Shard | None = None,
+    adapt: Callable[[Forward], Forward] = lambda forward: forward,
+) -> LoadedModel:
     """Finds out what state a tuned model keeps, how best to run it, and what memory that takes."""
     limit = context_limit(config)
     try:
@@ -93,7 +115,7 @@ def examine(
         del logits
         layout = Layout(model, spec.kv_bits, _table_positions(model, limit, vocabulary))
     except (AttributeError, IndexError, TypeError, ValueError) as error:
-        raise StartupError(f"{spec.name} does not run as a text model ({_cause(error)}). Choose another.") from error
+        raise StartupError(f"{spec.name} does not run as a text model ({cause_of(error)}). Choose another.") from error
     setup = setup_of(spec, layout, dtype, shard, setups)
     longest_probe = layout.positions or max(limit, _SHORTEST_PROBE)
     gauge.require(logits_at_start(vocabulary), f"To be checked beside its weights, {spec.name}")
@@ -110,14 +132,7 @@ def examine(
         vocabulary,
     )
     forward.separate()
-    log.info("model loaded", model=spec.name, device=backend.device, path=backend.compute_path, steps=forward.steps)
-    loaded = LoadedModel(
-        spec, model, backend, gauge, layout, setup, forward, footprint, vocabulary, dtype, limit, shard
-    )
-    if not isinstance(sight := sight_of(spec.path), Sight):
-        return loaded
-    footprint = footprint.model_copy(update={"tower": tower_footprint(sight, gauge.device)})
-    return replace(loaded, sight=sight, footprint=footprint)
+    return LoadedModel(spec, model, backend, gauge, layout, setup, forward, footprint, vocabulary, dtype, limit, shard)
 
 
 def choose_forward(
@@ -128,22 +143,32 @@ def choose_forward(
     No sequence in a timing passes `limit` tokens, and nothing here takes more than `room` bytes.
     """
 
-    def flaw_of(name: str, forward: Forward) -> str | None:
+    def flaw_of(name: str, check: Callable[[], str | None]) -> str | None:
         if startup_cache.load(passed / name, backend.conditions()):
             return None
         with backend.checking():
-            flaw = checker.flaw(forward)
+            flaw = check()
         backend.raise_errors()
         if not flaw:
             startup_cache.store(passed / name, backend.conditions(), "passed")
         return flaw
 
+    def replay_flaw(name: str, forward: Forward) -> str | None:
+        return None if layout.commits_part else flaw_of(f"{name}-replay", partial(checker.replay_flaw, forward))
+
+    def with_replays(name: str, make: Callable[[bool], Forward]) -> Forward:
+        if layout.commits_part or layout.opaque:
+            return make(False)
+        if flaw := replay_flaw(name, forward := make(True)):
+            log.info("after a wrong draft, this model computes the step again", reason=flaw)
+        return make(False) if flaw else forward
+
     def on_mlx_lm() -> Forward:
         for name, wide in (("wide", True), ("batched", False)):
-            if not (flaw := flaw_of(name, batched := BatchedForward(model, wide))):
-                return batched
+            if not (flaw := flaw_of(name, partial(checker.flaw, BatchedForward(model, wide)))):
+                return with_replays(name, partial(BatchedForward, model, wide))
         log.warning("this model cannot be batched, so its sequences take their steps one at a time", reason=flaw)
-        return PlainForward(model)
+        return with_replays("plain", partial(PlainForward, model))
 
     # Lungfish's kernels are known to be faster. Whether fewer of MLX's ops are depends on the device.
     timed = startup_cache.load(passed / "timed", backend.conditions()) if backend.mlx_ops else {}
@@ -153,7 +178,7 @@ def choose_forward(
         except UnsupportedError as reason:
             log.info("this model runs on mlx-lm's code", reason=str(reason))
             return on_mlx_lm()
-        if flaw := flaw_of("fast", fast):
+        if flaw := flaw_of("fast", partial(checker.flaw, fast)) or replay_flaw("fast", fast):
             del fast
             log.warning("the device's own ops disagree with mlx-lm on this model, so its code is used", reason=flaw)
             return on_mlx_lm()
@@ -210,7 +235,7 @@ def open_model(spec: ModelSpec) -> tuple[nn.Module, dict[str, Any]]:
 
 def unloadable(spec: ModelSpec, error: Exception) -> StartupError:
     return StartupError(
-        f"Cannot load the model in {spec.path} ({_cause(error)}). Download it again, or choose another --model."
+        f"Cannot load the model in {spec.path} ({cause_of(error)}). Download it again, or choose another --model."
     )
 
 
@@ -222,11 +247,11 @@ def _add_adapter(model: nn.Module, folder: Path, name: str) -> None:
     try:
         utils.load_adapters(model, str(folder))
     except Exception as error:
-        raise StartupError(f"Cannot load the adapter in {folder} ({_cause(error)}). {step}") from error
+        raise StartupError(f"Cannot load the adapter in {folder} ({cause_of(error)}). {step}") from error
     # New layers start in training mode, with their dropout on.
     model.eval()
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     text = f"missing {error}" if isinstance(error, KeyError) else " ".join(str(error).split()).rstrip(".")
     return text if len(text) <= _LONGEST_CAUSE else text[:_LONGEST_CAUSE] + "..."

@@ -1,7 +1,7 @@
 """The step loop: obey the scheduler's commands, decode what can be decoded, prefill a chunk.
 
-Given the same commands between the same steps it does the same things, except where `Payoff` picks a width. The ranks
-of a split model rely on that.
+Given the same commands between the same steps it does the same things, except where `Payoff` picks the drafts. The
+ranks of a split model rely on that.
 """
 
 import time
@@ -11,21 +11,18 @@ from contextlib import contextmanager
 import mlx.core as mx
 import structlog
 
-from lungfish.engine.decoding import Flight, launch
+from lungfish.engine.decoding import Flight
 from lungfish.engine.forward.batch import Batch
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.measure import is_out_of_memory
 from lungfish.engine.reporting import Reporter
 from lungfish.engine.sequence import Sequence
-from lungfish.engine.speculation import WIDTHS, Payoff
+from lungfish.engine.speculation.proposer import Proposal, Proposer
 from lungfish.engine.state import State
 from lungfish.engine.vision.vision import TowerError
-from lungfish.memory.chunks import MIN_CHUNK
 from lungfish.messages.runner import Advance, Cause, Chunk, Faulted, Halted, Plan, Stepped
 
 log = structlog.get_logger()
-
-_LOGIT_COPIES = 4  # That penalties, a bias or log-probabilities make of each row.
 
 
 class Loop:
@@ -38,8 +35,9 @@ class Loop:
         self._planned: list[Sequence] = []
         self._batch: list[Sequence] = []
         self._flight: Flight | None = None
-        self._payoff = Payoff(redoes=not loaded.layout.commits_part)
-        self._widths = WIDTHS if speculation and loaded.layout.reuse != "never" else ()
+        self._proposer = Proposer(loaded, speculation)
+        self._drafter = self._proposer.drafter
+        self._keeps_hidden = bool(self._drafter and self._drafter.takes_hidden)
 
     @property
     def busy(self) -> bool:
@@ -91,63 +89,80 @@ class Loop:
             self._regroup([])
         return sequence.state
 
+    def settle(self, attempt: int | None) -> State | None:
+        """A sequence's state, with its drafter's made ready for the prompt cache."""
+        if attempt is not None and self._drafter and (sequence := self.sequences.get(attempt)):
+            with self._guard([sequence]):
+                self._drafter.settle(sequence)
+        return self.sequences[attempt].state if attempt in self.sequences else None
+
     def _decodable(self) -> list[Sequence]:
         # In a fixed order, so that a plan that only reorders its leases does not break up the batch.
-        return sorted((it for it in self._planned if it.decode_room), key=lambda it: it.attempt)
+        return sorted((it for it in self._planned if it.decode_room), key=lambda it: (it.ruled, it.attempt))
 
     def _regroup(self, batch: list[Sequence]) -> None:
         if batch != self._batch:
             self._batch = batch
             self._loaded.forward.separate()
+            if self._drafter:
+                self._drafter.separate()
 
     def _decode(self) -> None:
-        batch = self._decodable()
+        started, batch = time.perf_counter(), self._decodable()
         if self._flight and not self._can_follow(self._flight, batch):
             self.land()
-            batch = self._decodable()
+            started, batch = time.perf_counter(), self._decodable()
         if not batch:
             return
         self._regroup(batch)
-        started = time.perf_counter()
         before, self._flight = self._flight, None
-        width = 1 if before else self._width(batch)
+        choice = None if before else self._proposer.choose(batch)
         with self._guard(batch):
-            flight = launch(self._loaded, batch, width, before)
-            if before:
-                self._land(before)
-            if self._loaded.backend.pipelined and width == 1:
+            if choice:
+                proposal = self._proposer.propose(batch, choice)
+            else:
+                proposal = Proposal.plain(batch, before.tokens if before else None)
+            flight = Flight(self._loaded, batch, proposal, self._keeps_hidden)
+            self._draw(flight, before)
+            if self._loaded.backend.pipelined and not choice:
                 self._flight = flight
-                # Without a step to wait for, the time is only that of queueing this one.
-                if not before:
-                    return
             else:
                 self._land(flight)
-            self._payoff.record(len(batch), width, time.perf_counter() - started)
+            # Without a step to wait for, the time is only that of queueing this one.
+            if before or not self._flight:
+                self._proposer.learn(batch, choice, [it.accepted for it in flight.parts], time.perf_counter() - started)
+            for part in flight.parts:
+                self._snapshot(part.sequence, part.start)
 
     def _can_follow(self, flight: Flight, batch: list[Sequence]) -> bool:
         """Whether the next step can be launched before the host has seen this one's tokens."""
-        return (
-            batch == flight.batch and all(it.constrainer.free_tokens() > 1 for it in batch) and self._width(batch) == 1
-        )
+        unchanged = batch == flight.batch and all(sequence.constrainer.free_tokens() for sequence in batch)
+        return unchanged and not self._proposer.choose(batch)
 
-    def _width(self, batch: list[Sequence]) -> int:
-        confidences = [sequence.drafter.confidence for sequence in batch]
-        if not (self._widths and any(confidences)):
-            return 1
-        # The ledger always holds the smallest chunk, and a draft takes its place.
-        plain = all(it.job.sampling.logprobs is None and not it.job.sampling.adjusts for it in batch)
-        rows = MIN_CHUNK if plain else MIN_CHUNK // _LOGIT_COPIES
-        room = min(rows // len(batch), *(sequence.draft_room for sequence in batch))
-        return self._payoff.best_width(confidences, [width for width in self._widths if width <= room])
+    def _draw(self, flight: Flight, before: Flight | None) -> None:
+        """Penalties and grammars need the last tokens on the host. They are worked out while the device computes."""
+        if ruled := flight.batch[-1].ruled:
+            flight.submit()
+        if before and ruled:
+            self._land(before)
+        flight.draw()
+        if before and not ruled:
+            self._land(before)
 
     def _land(self, flight: Flight) -> None:
         with self._guard(flight.batch):
-            self._reporter.gather(flight.land(self._loaded.backend))
+            self._reporter.gather(flight.land())
             for part in flight.parts:
                 if part.failure and not part.sequence.halted:
                     self._fault([part.sequence], "exception", part.failure)
                 elif part.sequence.complete:
                     self.halt(part.sequence)
+
+    def _snapshot(self, sequence: Sequence, start: int) -> None:
+        """After a step from `start`, if the lease asks for one where it ended."""
+        computed = sequence.state.computed
+        if computed > start and computed in sequence.lease.snapshots and (state := self.settle(sequence.attempt)):
+            state.snapshot()
 
     def _prefill(self) -> None:
         """Spends one chunk's worth of tokens. Short prompts share it, so that they start to decode together."""
@@ -206,14 +221,26 @@ class Loop:
         size, context = len(batch.inputs), max(row.state.computed + row.length for row in batch.rows)
         states = [row.state for row in batch.rows]
         with loaded.gauge.chunk(loaded.model, states, loaded.footprint.prefill(size, context, len(pieces))) as cost:
-            mx.eval(loaded.forward(batch).state)
+            hidden = self._evaluated(batch)
+        for (sequence, length), (_, span) in zip(pieces, batch.spans(), strict=True):
+            start = sequence.state.computed
+            sequence.state.commit(length)
+            if self._drafter:
+                self._drafter.follow_chunk(sequence, start, hidden, span)
+            self._snapshot(sequence, start)
         loaded.backend.raise_errors()
         seconds = time.perf_counter() - started
         chunk = Chunk(tokens=size, context=context, seconds=seconds, peak=cost.peak, prompts=len(pieces))
-        for sequence, length in pieces:
-            sequence.commit(length)
         advances = tuple(Advance(attempt=sequence.attempt, computed=sequence.state.computed) for sequence, _ in pieces)
         self._reporter.send(Stepped(advances=advances, chunk=chunk))
+
+    def _evaluated(self, batch: Batch) -> mx.array | None:
+        """Computes a chunk, and gives its hidden states if the drafter takes them."""
+        output = self._loaded.forward(batch)
+        state, hidden = output.state, output.hidden if self._keeps_hidden else None
+        del output  # Whatever it has left lazy would keep the last layer's inputs alive.
+        mx.eval(state, [] if hidden is None else hidden)
+        return hidden
 
     @contextmanager
     def _guard(self, sequences: list[Sequence]) -> Iterator[None]:

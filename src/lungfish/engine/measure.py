@@ -135,17 +135,29 @@ class Gauge:
         One rank of a sharded model loads only its `part`.
         """
         weights = int(part * weights_size(spec.path, spec.adapter))
-        self._claim = Claim(weights)
+        room = self.make_more_room(spec.name, weights, wait)
+        wire(self.settings.wire, self.device, weights, self.limit)
+        return room
+
+    def make_more_room(self, name: str, weights: int, wait: bool) -> int:
+        """The same, for weights beside those that it has."""
+        claimed = weights + (self._claim.weights if self._claim else 0)
+        self._claim = Claim(claimed)
         if wait and self._device_room() < weights <= self.limit - self.resident():
             log.warning(f"waiting for {format_size(weights)} of memory to load the weights")
             while self._device_room() < weights <= self.limit - self.resident():
                 time.sleep(_WAIT_INTERVAL)
-        require_room(spec.name, weights, self.resident(), self.ceiling(self._claim))
-        self.require(weights, f"For its weights, {spec.name}")
-        self._claim = Claim(weights, granted=True)
-        wire(self.settings.wire, self.device, weights, self.limit)
+        require_room(name, weights, self.resident(), self.ceiling(self._claim))
+        self.require(weights, f"For its weights, {name}")
+        self._claim = Claim(claimed, granted=True)
         # Requests keep the other half.
         return max(0, min((self._device_room() - weights) // 2, self._share_left() - weights))
+
+    def budget(self, weights: int) -> int:
+        """What the scheduler can plan with, at least, for a runner that holds those `weights` when idle."""
+        ceiling = self.ceiling()
+        reach = max(ceiling.now(self.resident()), min(ceiling.limit, ceiling.assured and ceiling.assured + weights))
+        return min(reach, self._share.size) if self._share and self._share.flag else reach
 
     def require(self, size: int, what: str) -> None:
         """Refuses to go on starting if that much more would not fit, even with no other program in the way."""
@@ -174,10 +186,11 @@ class Gauge:
         malloc.trim()
 
     def decode(
-        self, model: Any, footprint: Footprint, batch: int, longest: int, width: int = 1
+        self, model: Any, footprint: Footprint, states: Sequence[State], tokens: int
     ) -> AbstractContextManager[object]:
         """Surrounds the forward pass of a decode step. It does nothing unless a layer's scratch is large."""
-        drafted = footprint.prefill(batch * width, longest) if width > 1 else 0
+        batch, longest = len(states), max(state.computed for state in states)
+        drafted = footprint.prefill(tokens, longest) if tokens > batch else 0
         layer = footprint.decode_layer(batch, longest) + drafted
         room = footprint.decode_layers(batch, longest) + drafted + self._half_slack
         return nullcontext() if room >= footprint.layers_ahead * layer else limit_run_ahead(model, _depth(room, layer))

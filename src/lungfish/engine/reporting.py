@@ -47,4 +47,6 @@ def _joined(earlier: Advance, later: Advance) -> Advance:
         position=earlier.position,
         tokens=earlier.tokens + later.tokens,
         logprobs=earlier.logprobs + later.logprobs,
+        drafted=earlier.drafted + later.drafted,
+        accepted=earlier.accepted + later.accepted,
     )

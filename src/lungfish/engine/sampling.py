@@ -48,12 +48,12 @@ class Adjuster:
         if self._counts is not None:
             self._counts = self._counts.at[token].add(1)
 
-    def __call__(self, logits: mx.array, uncounted: mx.array) -> mx.array:
-        """`uncounted` are the tokens before these logits that are still on the device, or only drafted."""
+    def __call__(self, logits: mx.array, draft: Sequence[int]) -> mx.array:
+        """For logits that follow the reply and then `draft`."""
         sampling = self._sampling
         if (counts := self._counts) is not None:
-            if uncounted.size:
-                counts = counts.at[uncounted].add(1)
+            if draft:
+                counts = counts.at[mx.array(list(draft))].add(1)
             if self._in_prompt is not None:
                 penalty = sampling.repetition_penalty
                 lowered = mx.where(logits > 0, logits / penalty, logits * penalty)

@@ -2,10 +2,11 @@
 
 from array import array
 
+from lungfish.engine.accuracy import Accuracy
 from lungfish.engine.constraints import Constrainers
 from lungfish.engine.forward.batch import Row
+from lungfish.engine.lookup import PromptLookup
 from lungfish.engine.sampling import Adjuster
-from lungfish.engine.speculation import Drafter
 from lungfish.engine.state import State
 from lungfish.engine.vision.prompt import PromptImages
 from lungfish.engine.vision.vision import Vision
@@ -28,7 +29,10 @@ class Sequence:
         prompt, reply = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
         self.constrainer = constrainers.start(job, reply)
         self.adjuster = Adjuster(job.sampling, prompt, reply, vocabulary)
-        self.drafter = Drafter(job.prompt + start.reply)
+        self.lookup = PromptLookup(job.prompt + start.reply)
+        self.accuracy = Accuracy(memory=50)  # Of the drafter, on this reply.
+        # Whether its logits are changed before each draw, by rules that must know the tokens before.
+        self.ruled = job.sampling.adjusts or bool(job.constraints.grammar)
         self.images = PromptImages(job.images, vision)
         self.lease = Lease(attempt=start.attempt, until=0, chunk=0)
         self.halted = False
@@ -58,7 +62,7 @@ class Sequence:
     @property
     def draft_room(self) -> int:
         """The widest step that it may take. One that may be taken back must end short of a snapshot."""
-        return min(self.decode_room, self._next_snapshot() - self.state.computed - 1, self.constrainer.free_tokens())
+        return min(self.decode_room, self._next_snapshot() - self.state.computed - 1)
 
     def renew(self, lease: Lease) -> None:
         self.lease = lease
@@ -67,31 +71,30 @@ class Sequence:
         self.halted = True
         self.images.free()
 
-    def row(self, length: int, wants_logits: bool = True, drafted: bool = False) -> Row:
+    def row(self, length: int, wants_logits: bool = True) -> Row:
         """Its next tokens, which are text."""
-        return Row(self.state, length, wants_logits, drafted, self.images.shift(self.state.computed))
+        return Row(self.state, length, wants_logits, self.images.shift(self.state.computed))
 
     def keyed_tokens(self) -> bytes:
         """The computed ones, as the cache's keys hash them."""
         keyed = self.job.keyed_prompt() + self.tokens[self.prompt_length :].tobytes()
         return keyed[: self.state.computed * TOKEN_BYTES]
 
-    def reserve(self) -> None:
-        self.state.reserve(max(self.lease.reserved, self.lease.until))
+    @property
+    def reserved(self) -> int:
+        """The ledger holds the state of that many tokens."""
+        return max(self.lease.reserved, self.lease.until)
 
-    def commit(self, tokens: int) -> None:
-        """Ends a step, of which that many tokens were right."""
-        before = self.state.computed
-        self.state.commit(tokens)
-        if self.state.computed > before and self.state.computed in self.lease.snapshots:
-            self.state.snapshot()
+    def reserve(self) -> None:
+        self.state.reserve(self.reserved)
 
     def accept(self, sampled: int) -> int:
         """Adds a token to the reply, and returns it. The constrainer may put another in its place."""
         token = self.constrainer.accept(sampled)
         self.tokens.append(token)
         self.adjuster.count(token)
-        self.drafter.append(token)
+        self.lookup.append(token)
+        self.accuracy.fade(1)
         return token
 
     def _next_snapshot(self) -> int:

@@ -12,8 +12,7 @@ from lungfish.sizes import format_size
 
 MODEST_REPLY = 256  # Tokens reserved for a reply at first. Agents ask for 32,000 and use 200.
 STANDARD_RUNNING = 32
-
-_SHORT_REQUEST = MIN_CHUNK + MODEST_REPLY
+SHORT_REQUEST = MIN_CHUNK + MODEST_REPLY
 
 
 def step_peak(footprint: Footprint, sequences: int, longest: int, chunk_peak: int = 0) -> int:
@@ -66,7 +65,7 @@ def plan_capacity(
         warnings.append(f"--context is clamped from {spec.context} to {positions}: the model has no more positions.")
         spec = spec.model_copy(update={"context": positions})
     room = budget - footprint.weights
-    short = min(_SHORT_REQUEST, spec.context or context_limit)
+    short = min(SHORT_REQUEST, spec.context or context_limit)
     asked = settings.max_running_requests
     running = _most(
         asked or STANDARD_RUNNING, room, lambda count: working_memory(footprint, short, count, keeps_checkpoints)

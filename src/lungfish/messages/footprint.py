@@ -12,6 +12,7 @@ from lungfish.messages.entry import Entry, whole_blocks
 from lungfish.messages.job import Image, Inputs, Job, Shared
 
 _RUN_AHEAD = 128 * 2**20  # The most that a decode step's queued layers may hold, unless one alone needs more.
+_STATE = ("kv_per_token", "windows", "snapshot", "padding")
 _PER_INPUT = 2048  # Python's objects.
 _PER_RESULT = 24  # For each of its numbers, with the copies that sending it makes.
 
@@ -75,7 +76,8 @@ class Footprint(Message):
     layer_per_sequence: int = 0  # One layer of a decode step: activations, and the next recurrent state.
     layer_per_context: int = 0
     layers_ahead: int = 1  # How many of those MLX queues at once when nothing limits it.
-    drafts: int = 0  # The logits of a step that checks drafted tokens, whatever its batch.
+    drafts: int = 0  # The logits and the replay of a step that checks drafted tokens, whatever its batch.
+    drafter: "Footprint | None" = None  # For what its steps hold. Its weights and state are in the figures above.
 
     # What some jobs need. A figure is 0 where the ceiling does not count the host's memory, and that is what it takes.
     adjuster: int = 0  # For a sequence with penalties or a bias.
@@ -86,6 +88,13 @@ class Footprint(Message):
     host_per_token: int = 0  # A sequence's lists of tokens.
     tower: TowerFootprint | None = None  # None if the model cannot see.
     inputs: InputCosts | None = None  # Only a pooling model has them.
+
+    def beside(self, drafter: "Footprint", weights: int) -> "Footprint":
+        """With a drafter, when the two hold those `weights` together."""
+        state = {name: getattr(self, name) + getattr(drafter, name) for name in _STATE}
+        moved = max(self.move_per_token, drafter.move_per_token)
+        steps = drafter.model_copy(update={"drafts": 0})
+        return self.model_copy(update=state | {"weights": weights, "move_per_token": moved, "drafter": steps})
 
     def shared(self, names: Iterable[Shared]) -> int:
         sizes: dict[Shared, int] = {"tables": self.tables, "tower": self.tower.weights if self.tower else 0}
@@ -135,7 +144,7 @@ class Footprint(Message):
         scratch = self.scratch + chunk * self.scratch_per_token + _interpolate(self.scratch_curve, chunk)
         scored = min(chunk, prompts * self.scored_tokens)
         attention = context * self.scratch_per_context + ceil(scored * context * self.scores_per_pair)
-        return scratch + attention
+        return max(scratch + attention, self.drafter.prefill(chunk, context) if self.drafter else 0)
 
     def decode(self, batch: int, context: int) -> int:
         """The transient peak of one step of `batch` sequences, the longest of which has `context` tokens.
@@ -145,6 +154,7 @@ class Footprint(Message):
         if not batch:
             return 0
         step = self.drafts + batch * self.decode_per_sequence + self.decode_layers(batch, context)
+        step += self.drafter.decode(batch, context) if self.drafter else 0
         return max(step, self.move_per_token * context)
 
     def decode_layer(self, batch: int, context: int) -> int:

@@ -51,7 +51,7 @@ class _Call:
         with patches.around_calls((it, partial(note, id(it))) for it in self._projections):
             return run(*self._arguments, **self._keywords)
 
-    def state_after(self, row: int, tokens: int) -> list[mx.array]:
+    def state_after(self, row: int, tokens: int) -> list[Any]:
         cache = ArraysCache(len(self._before))
         cache.cache = [None if array is None else array[row : row + 1] for array in self._before]
 

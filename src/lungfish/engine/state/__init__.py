@@ -2,7 +2,7 @@
 
 from lungfish.engine.state.layout import Layout
 from lungfish.engine.state.ram import AbsentError, RamTier
-from lungfish.engine.state.sequence import Buffers, State
+from lungfish.engine.state.sequence import Buffers, DraftState, State
 from lungfish.engine.state.setup import setup_of
 
-__all__ = ["AbsentError", "Buffers", "Layout", "RamTier", "State", "setup_of"]
+__all__ = ["AbsentError", "Buffers", "DraftState", "Layout", "RamTier", "State", "setup_of"]

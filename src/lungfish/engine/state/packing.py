@@ -1,12 +1,16 @@
 """An entry's arrays as one run of bytes, and back."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from lungfish.engine.arrays import nbytes, require_memory, to_host
+from lungfish.engine.state.draft_parts import DraftPart
 from lungfish.engine.state.kv import KV, TOKENS
 from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.bulk import Packed, Tensor
@@ -29,12 +33,23 @@ _DTYPES = {
     "C64": mx.complex64,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DRAFT = "draft."
 _LONGEST_AXIS = 2**31 - 1  # Of any array in MLX, and so of a payload.
 
 
-def pack(setup: str, entry: Entry, layers: list[KV], snapshot: Snapshot | None) -> Packed | None:
-    """None if it is too large. The device gathers the bytes into one array, which the link reads in place."""
+def pack(
+    setup: str, entry: Entry, layers: list[KV], snapshot: Snapshot | None, draft: tuple[str, DraftPart] | None = None
+) -> Packed | None:
+    """None if it is too large. The device gathers the bytes into one array, which the link reads in place.
+
+    A drafter's part comes with the name of the drafter's own setup.
+    """
     named = dict(_named(layers, snapshot))
+    if draft:
+        prefix, part = _draft_prefix(draft[0]), draft[1]
+        named |= {prefix + name: array for name, array in _named(part.layers, part.snapshot)}
+        if part.snapshot:
+            named[f"{prefix}outline"] = mx.array(np.frombuffer(json.dumps(part.snapshot.outline).encode(), np.uint8))
     if (size := nbytes(named.values())) > _LONGEST_AXIS:
         return None
     require_memory(2 * size)
@@ -57,21 +72,43 @@ def pack(setup: str, entry: Entry, layers: list[KV], snapshot: Snapshot | None) 
 
 def unpack(packed: Packed, shapes: list[KV]) -> tuple[list[KV], Snapshot | None]:
     """Raises KeyError or ValueError if the tensors are not those of a model with these full-attention layers."""
-    arrays: dict[str, mx.array] = {}
-    offset = 0
-    for tensor in packed.tensors:
-        raw = mx.array(np.frombuffer(packed.payload, np.uint8, tensor.size, offset))
-        dtype = _DTYPES[tensor.dtype]
-        arrays[tensor.name] = raw.view(dtype).reshape(tensor.shape) if tensor.size else mx.zeros(tensor.shape, dtype)
-        offset += tensor.size
-    tokens = packed.entry.end - packed.entry.start
+    arrays = _arrays(packed, lambda name: not name.startswith(_DRAFT))
+    return _parts(arrays, shapes, packed.entry.end - packed.entry.start, packed.entry.end, packed.outline)
+
+
+def unpack_draft(packed: Packed, setup: str, shapes: list[KV]) -> DraftPart:
+    """The part of the drafter with that setup, which is empty if it did not write the entry. Raises as `unpack`."""
+    prefix = _draft_prefix(setup)
+    arrays = {name.removeprefix(prefix): it for name, it in _arrays(packed, lambda it: it.startswith(prefix)).items()}
+    outline = json.loads(to_host(arrays.pop("outline")).tobytes()) if "outline" in arrays else None
+    rows = arrays["kv.0.0"].shape[TOKENS] if "kv.0.0" in arrays else 0
+    return DraftPart(*_parts(arrays, shapes, rows, packed.entry.end, outline))
+
+
+def _draft_prefix(setup: str) -> str:
+    return f"{_DRAFT}{setup}."
+
+
+def _arrays(packed: Packed, wanted: Callable[[str], bool]) -> dict[str, mx.array]:
+    arrays = {}
+    for tensor, offset in zip(packed.tensors, accumulate((it.size for it in packed.tensors), initial=0), strict=False):
+        if wanted(tensor.name):
+            raw, dtype = mx.array(np.frombuffer(packed.payload, np.uint8, tensor.size, offset)), _DTYPES[tensor.dtype]
+            shaped = raw.view(dtype).reshape(tensor.shape) if tensor.size else mx.zeros(tensor.shape, dtype)
+            arrays[tensor.name] = shaped
+    return arrays
+
+
+def _parts(
+    arrays: dict[str, mx.array], shapes: list[KV], tokens: int, end: int, outline: Any
+) -> tuple[list[KV], Snapshot | None]:
     layers = [
         [_checked(arrays.pop(f"kv.{layer}.{part}"), like, tokens) for part, like in enumerate(kv)]
         for layer, kv in enumerate(shapes if tokens else [])
     ]
     rest = [arrays[f"state.{index}"] for index in range(len(arrays))]
     mx.eval(layers, rest)
-    return layers, None if packed.outline is None else Snapshot(packed.entry.end, packed.outline, rest)
+    return layers, None if outline is None else Snapshot(end, outline, rest)
 
 
 def _named(layers: list[KV], snapshot: Snapshot | None) -> Iterator[tuple[str, mx.array]]:

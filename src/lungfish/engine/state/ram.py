@@ -13,7 +13,8 @@ import mlx.core as mx
 import structlog
 
 from lungfish.engine.arrays import materialise
-from lungfish.engine.state import kv, packing
+from lungfish.engine.state import draft_parts, kv, packing
+from lungfish.engine.state.draft_parts import DraftPart
 from lungfish.engine.state.kv import KV
 from lungfish.engine.state.layout import Layout
 from lungfish.engine.state.sequence import State
@@ -42,6 +43,7 @@ class _Run:
     entries: list[Entry]
     snapshot: Snapshot | None = None
     layers: list[KV] = field(default_factory=list)  # Empty when it spans no tokens.
+    drafts: dict[str, DraftPart] = field(default_factory=dict)  # By key.
 
     @property
     def start(self) -> int:
@@ -53,7 +55,9 @@ class _Run:
 
 
 class RamTier:
-    def __init__(self, layout: Layout, setup: str) -> None:
+    def __init__(self, layout: Layout, setup: str, drafter: tuple[Layout, str] | None = None) -> None:
+        """A drafter has a layout and a setup of its own."""
+        self._drafter = drafter
         self._layout = layout
         self._setup = setup
         self._held: dict[str, tuple[Entry, _Run]] = {}
@@ -76,6 +80,9 @@ class RamTier:
         state = self._layout.new_state()
         if chain:
             self._assemble(state, chain, taken, reserved)
+        if self._drafter:
+            parts = [(entry, run.drafts.get(entry.key, DraftPart()), run in taken) for entry, run in chain]
+            state.attach(draft_parts.assemble(self._drafter[0], parts, reserved))
         return state
 
     def _assemble(self, state: State, chain: list[tuple[Entry, _Run]], taken: set[_Run], reserved: int) -> None:
@@ -104,7 +111,8 @@ class RamTier:
             runs = self._runs_of(state, entries)
             for layer in state.full_attention:
                 _cut_into(runs, layer.arrays(), 0)
-            mx.eval([run.layers for run in runs], [run.snapshot.arrays for run in runs if run.snapshot])
+            holders: list[_Run | DraftPart] = [*runs, *_share_out(state, runs)]
+            mx.eval([it.layers for it in holders], [it.snapshot.arrays for it in holders if it.snapshot])
             self._add(runs)
             for entry in entries:
                 if entry.kind == "checkpoint":
@@ -115,6 +123,7 @@ class RamTier:
         """Like `keep`, but frees the sequence's state as it goes, so that only one layer is ever held twice."""
         if state is not None:
             runs = self._runs_of(state, entries)
+            _share_out(state, runs, releasing=True)
             layers = list(state.full_attention)
             state.free()
             for array in (array for run in runs if run.snapshot for array in run.snapshot.arrays):
@@ -132,14 +141,16 @@ class RamTier:
         """An entry for persistence, from this tier or else from the sequence, which keeps its snapshot."""
         if entry.key in self._held:
             run = self._held[entry.key][1]
-            layers, origin, snapshot = run.layers, run.start, run.snapshot
+            layers, origin, snapshot, drafts = run.layers, run.start, run.snapshot, run.drafts
         elif state is not None and self._can_give(state, entry):
             layers, origin, snapshot = [layer.arrays() for layer in state.full_attention], 0, _snapshot(state, entry)
+            drafts = draft_parts.parts_of(state, [entry])
         else:
             return None
         start, end = entry.start - origin, entry.end - origin
         views = [kv.view(layer, start, end) for layer in layers if start < end]
-        return packing.pack(self._setup, entry, views, snapshot)
+        draft = (self._drafter[1], drafts[entry.key]) if self._drafter and entry.key in drafts else None
+        return packing.pack(self._setup, entry, views, snapshot, draft)
 
     def admit(self, packed: Packed) -> bool:
         """Takes in an entry from disk, and tells whether it was of use."""
@@ -152,10 +163,13 @@ class RamTier:
             layers, snapshot = packing.unpack(packed, self._layout.kv_shapes)
             if (snapshot is not None) != (entry.kind == "checkpoint" and self._layout.reuse == "checkpoints"):
                 raise ValueError("it has the wrong kind of state")
+            run = _Run([entry], snapshot, layers)
+            if self._drafter:
+                run.drafts[entry.key] = packing.unpack_draft(packed, self._drafter[1], self._drafter[0].kv_shapes)
         except (KeyError, ValueError) as error:
             log.warning("a cache entry does not fit this model", key=entry.key, cause=str(error))
             return False
-        self._add([_Run([entry], snapshot, layers)])
+        self._add([run])
         return True
 
     def _can_give(self, state: State, entry: Entry) -> bool:
@@ -180,6 +194,7 @@ class RamTier:
             for entry in run.entries:
                 del self._held[entry.key]
             pieces = [_Run(group) for inside, group in groups if keep_them or not inside]
+            _hand_out(run.drafts, pieces)
             # With no room to cut a run, all of it goes. The scheduler hears of that when it next asks for a part.
             with suppress(MemoryError):
                 while pieces and run.layers:
@@ -191,6 +206,17 @@ def _snapshot(state: State, entry: Entry) -> Snapshot | None:
     if entry.kind == "block" or not state.needs_snapshots:
         return None
     return state.snapshots.get(entry.end) or state.capture()
+
+
+def _share_out(state: State, runs: list[_Run], releasing: bool = False) -> Iterable[DraftPart]:
+    parts = draft_parts.parts_of(state, [entry for run in runs for entry in run.entries], releasing)
+    _hand_out(parts, runs)
+    return parts.values()
+
+
+def _hand_out(parts: dict[str, DraftPart], runs: list[_Run]) -> None:
+    for run in runs:
+        run.drafts = {entry.key: parts[entry.key] for entry in run.entries if entry.key in parts}
 
 
 def _cut_into(runs: list[_Run], layer: KV, origin: int) -> list[mx.array]:

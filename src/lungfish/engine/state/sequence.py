@@ -1,15 +1,18 @@
-"""The state of one running sequence."""
+"""The state of one running sequence, in its model and in that model's drafter."""
 
+from collections import deque
 from dataclasses import dataclass
 
 import mlx.core as mx
 
-from lungfish.engine.arrays import require_memory
+from lungfish.engine.arrays import joined, require_memory
 from lungfish.engine.state import kv
 from lungfish.engine.state.kinds import FullKV, KVState, LayerState
 from lungfish.engine.state.kv import Cache, Make
 from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.entry import whole_blocks
+
+KEPT_STEPS = 12  # Whose hidden states wait for a head that is not drafting.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,7 @@ class State:
         self.full_attention = [layer for layer in layers if isinstance(layer, FullKV)]
         self.computed = 0
         self.snapshots: dict[int, Snapshot] = {}
+        self.draft: DraftState | None = None
         self._caches = caches
         self._snapshotted = [layer for layer in layers if layer.needs_snapshots]
         self._commits_part = all(layer.commits_part for layer in layers)
@@ -45,6 +49,9 @@ class State:
     def capacity(self) -> int:
         """The tokens that the KV buffers have room for."""
         return kv.length(self.full_attention[-1].arrays()) if self.full_attention else 0
+
+    def attach(self, draft: "DraftState") -> None:
+        self.draft = draft
 
     def caches(self) -> list[Cache]:
         """As mlx-lm's model takes them."""
@@ -135,13 +142,17 @@ class State:
         if self.needs_snapshots:
             self.snapshots[self.computed] = snapshot = self.capture()
             mx.eval(snapshot.arrays)
+            if self.draft:
+                self.draft.snapshot(self.computed)
 
     def forget(self, position: int) -> None:
         self.snapshots.pop(position, None)
+        if self.draft:
+            self.draft.snapshots.pop(position, None)
 
     def free(self) -> None:
         """Lets go of every buffer, even if someone still refers to this object."""
-        self._buffers = self._before_step = None
+        self._buffers = self._before_step = self.draft = None
         for held in (self._caches, self.layers, self.full_attention, self._snapshotted, self.snapshots):
             held.clear()
 
@@ -149,3 +160,84 @@ class State:
         self._buffers = None
         for layer in self._snapshotted:
             layer.mark_shared()
+
+
+class DraftState:
+    """A drafter's state for the same tokens. It may lag behind them, and may have skipped some, which costs only speed.
+
+    A position is a token's place in the sequence. A row is its place in `own`, which holds those that were not skipped.
+    """
+
+    def __init__(self, own: State) -> None:
+        self.own = own
+        self.snapshots: dict[int, Snapshot] = {}
+        self._skips: list[range] = []
+        self._skipped = 0
+        # For a head: the model's latest hidden states, each as its first position, a step's array, and its place there.
+        self._hidden: deque[tuple[int, mx.array, slice]] = deque(maxlen=KEPT_STEPS)
+
+    @property
+    def position(self) -> int:
+        """Of the next token that it takes."""
+        return self.own.computed + self._skipped
+
+    @property
+    def first_hidden(self) -> int | None:
+        return self._hidden[0][0] if self._hidden else None
+
+    def skip_to(self, position: int) -> None:
+        if position > self.position:
+            joins = self._skips and self._skips[-1].stop == self.position
+            self._skips.append(range(self._skips.pop().start if joins else self.position, position))
+            self._skipped = position - self.own.computed
+
+    def rows_before(self, position: int) -> int:
+        skipped = sum(len(range(skip.start, min(skip.stop, position))) for skip in self._skips)
+        return min(position - skipped, self.own.computed)
+
+    def note_hidden(self, position: int, step: mx.array, span: slice) -> None:
+        """They follow any that it has, unless `forget_hidden` was called in between."""
+        self._hidden.append((position, step, span))
+
+    def hidden(self, start: int, stop: int) -> mx.array:
+        parts = []
+        for position, step, span in self._hidden:
+            low, high = max(span.start, span.start + start - position), min(span.stop, span.start + stop - position)
+            if low < high:
+                parts.append(step if high - low == len(step) else step[low:high])
+        return joined(parts)
+
+    def forget_hidden(self, before: int) -> None:
+        while self._hidden and self._hidden[0][0] + self._hidden[0][2].stop - self._hidden[0][2].start <= before:
+            self._hidden.popleft()
+
+    def keep_last_hidden(self, position: int) -> None:
+        """Copies out the state of the token before `position`, so that a whole chunk's can be freed."""
+        last = mx.contiguous(self.hidden(position - 1, position))
+        mx.eval(last)
+        self._hidden.clear()
+        self.note_hidden(position - 1, last, slice(0, 1))
+
+    def capture(self, position: int) -> Snapshot | None:
+        """All but its KV, if there is more, for a checkpoint at the model's present position."""
+        if not (self.own.needs_snapshots or self._hidden):
+            return None
+        own = self.own.capture()
+        last = [mx.contiguous(self.hidden(position - 1, position))] if self._hidden else []
+        outline = {"rows": own.position, "layers": own.outline, "hidden": bool(last)}
+        return Snapshot(position, outline, own.arrays + last)
+
+    def snapshot(self, position: int) -> None:
+        if snapshot := self.capture(position):
+            self.snapshots[position] = snapshot
+            mx.eval(snapshot.arrays)
+
+    def resume(self, snapshot: Snapshot) -> None:
+        """Its KV must be in place. Raises ValueError if that is of other tokens."""
+        rows, layers = snapshot.outline["rows"], snapshot.outline["layers"]
+        if self.own.needs_snapshots:
+            if self.own.full_attention and rows != self.own.computed:
+                raise ValueError(f"a snapshot of {rows} tokens does not go with the KV of {self.own.computed}")
+            self.own.resume(rows, Snapshot(rows, layers, snapshot.arrays))
+        if snapshot.outline["hidden"]:
+            self.note_hidden(snapshot.position - 1, snapshot.arrays[-1], slice(0, 1))

@@ -57,7 +57,7 @@ class DeltaOps:
         return [result, past, matrices, window, keys, values, *rates]
 
     def replay(self, right: mx.array, last: mx.array, matrices: mx.array, *inputs: mx.array) -> list[mx.array]:
-        """The state after only the tokens that are `right`. `last` are the places in the window of the inputs to keep."""
+        """The state after only the tokens that are `right`. `last` indexes the convolution's inputs to keep."""
         delta, (window, keys, *rest) = self._delta, inputs
         _, matrices = gated_delta_update(keys, keys, *rest, delta.log_rates, delta.step_bias, matrices, right)
         return [mx.take_along_axis(window, last, axis=1), matrices]

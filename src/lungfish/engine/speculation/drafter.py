@@ -1,0 +1,139 @@
+"""Runs an MTP head or a smaller model on the sequences' tokens.
+
+A head takes each token with the model's hidden state of the one before. So what it keeps for a token depends on no
+later one, and can be cached with that token.
+"""
+
+from collections.abc import Sequence as Items
+
+import mlx.core as mx
+
+from lungfish.engine.architecture.qwen3_5_mtp import MtpHead
+from lungfish.engine.arrays import joined, to_host
+from lungfish.engine.drawing import Draw, draw
+from lungfish.engine.forward.batch import Batch, Output, Row
+from lungfish.engine.loading import LoadedModel
+from lungfish.engine.sequence import Sequence
+from lungfish.engine.state import DraftState
+from lungfish.memory.chunks import MIN_CHUNK
+
+# A smaller model that has fallen further behind skips the oldest tokens.
+_MOST_OF_PROMPT, _MOST_OF_REPLY = 1024, 256
+_CLOSE_BEHIND = 16  # Further back than this, it is not in use.
+
+
+class Drafter:
+    def __init__(self, loaded: LoadedModel, vocabulary: int) -> None:
+        """`vocabulary` is the model's, whose table may be padded to another size."""
+        self._loaded = loaded
+        self._vocabulary = vocabulary
+        self._limit = loaded.layout.positions or loaded.context_limit
+        self._last_batch: list[Sequence] = []
+        self.takes_hidden = isinstance(loaded.model, MtpHead)
+
+    def room(self, sequence: Sequence) -> int:
+        """How many tokens it could draft."""
+        draft = _draft(sequence)
+        if self.takes_hidden and draft.first_hidden is None:
+            return 0
+        return max(0, self._limit - draft.own.computed - (len(sequence.tokens) - draft.position))
+
+    def follow_chunk(self, sequence: Sequence, start: int, hidden: mx.array | None, span: slice) -> None:
+        """Takes a chunk of the prompt that the model has just computed. An image's is of no use to it."""
+        draft, end = _draft(sequence), sequence.state.computed
+        if hidden is not None:
+            draft.note_hidden(start, hidden, span)
+        if sequence.images.inside(start):
+            draft.skip_to(end)
+        self._catch_up(sequence, start, end, max(MIN_CHUNK, end - start))
+        if hidden is not None:
+            draft.keep_last_hidden(end)
+
+    def settle(self, sequence: Sequence) -> None:
+        """Brings it level with the model, if it is in use, before state is copied for the prompt cache."""
+        end = min(sequence.state.computed, len(sequence.tokens))
+        if 0 < end - _draft(sequence).position <= _CLOSE_BEHIND:
+            self._catch_up(sequence, end, end, MIN_CHUNK)
+
+    def separate(self) -> None:
+        self._last_batch = []
+        self._loaded.forward.separate()
+
+    def draft(self, batch: list[Sequence], depth: int) -> tuple[list[mx.array], list[list[int]]]:
+        """An array for each pass, with a token for each sequence. Those of `ruled` sequences are also given as lists.
+
+        Afterwards its state has all known tokens and none of the drafted.
+        """
+        if batch != self._last_batch:
+            self.separate()
+            self._last_batch = batch
+        states = [_draft(sequence) for sequence in batch]
+        behind = sum(len(sequence.tokens) - state.position for sequence, state in zip(batch, states, strict=True))
+        for sequence in batch:
+            end = sequence.state.computed
+            self._catch_up(sequence, end, end if behind > MIN_CHUNK else 0, MIN_CHUNK)
+        inputs = self._known([(sequence, len(sequence.tokens)) for sequence in batch], wants_logits=True)
+        output = self._step(inputs)
+        marks = [(it.own.computed, it.own.capture() if it.own.needs_snapshots and depth > 1 else None) for it in states]
+        columns: list[mx.array] = []
+        drafts: list[list[int]] = [[] for _ in batch]
+        for number in range(depth):
+            if number:
+                hidden = inputs.asked(output.hidden) if self.takes_hidden and output.hidden is not None else None
+                inputs = Batch(columns[-1], [Row(state.own, 1) for state in states], hidden=hidden)
+                output = self._step(inputs)
+            draws = [Draw(it, len(it.tokens) + number, own) for it, own in zip(batch, drafts, strict=True)]
+            columns.append(draw(self._loaded.backend, self._fitted(output.logits), draws))
+            if output.state:
+                mx.async_eval(columns[-1], output.state)  # type: ignore[no-untyped-call]
+            if batch[-1].ruled:
+                for own, token in zip(drafts, to_host(columns[-1]).tolist(), strict=True):
+                    own.append(token)
+        for state, mark in zip(states, marks, strict=True):
+            state.own.resume(*mark)
+            state.forget_hidden(before=state.position - 1)
+        return columns, drafts
+
+    def _catch_up(self, sequence: Sequence, newest: int, end: int, chunk: int) -> None:
+        """Takes the tokens up to `end`, but for any too far before `newest`, or whose hidden states are gone."""
+        loaded, draft = self._loaded, _draft(sequence)
+        if self.takes_hidden:
+            draft.skip_to(newest if draft.first_hidden is None else draft.first_hidden + 1)
+        else:
+            draft.skip_to(newest - (_MOST_OF_PROMPT if draft.position < sequence.prompt_length else _MOST_OF_REPLY))
+        while (size := min(chunk, end - draft.position, self._limit - draft.own.computed)) > 0:
+            batch = self._known([(sequence, draft.position + size)], wants_logits=False)
+            with loaded.gauge.chunk(loaded.model, [draft.own], loaded.footprint.prefill(size, end)):
+                mx.eval(loaded.forward(batch).state)
+            draft.own.commit(size)
+
+    def _known(self, ends: Items[tuple[Sequence, int]], wants_logits: bool) -> Batch:
+        """Each sequence's tokens that it has yet to take, up to there."""
+        ids, rows, hidden = [], [], []
+        for sequence, end in ends:
+            draft = _draft(sequence)
+            draft.own.reserve(sequence.reserved)
+            ids += [min(token, self._loaded.vocabulary - 1) for token in sequence.tokens[draft.position : end]]
+            rows.append(Row(draft.own, end - draft.position, wants_logits))
+            if self.takes_hidden:
+                hidden.append(draft.hidden(draft.position - 1, end - 1))
+        return Batch(mx.array(ids, mx.uint32), rows, last_only=True, hidden=joined(hidden) if hidden else None)
+
+    def _step(self, batch: Batch) -> Output:
+        loaded = self._loaded
+        with loaded.gauge.decode(loaded.model, loaded.footprint, [row.state for row in batch.rows], len(batch.inputs)):
+            output = loaded.forward(batch)
+        for row in batch.rows:
+            row.state.commit(row.length)
+        return output
+
+    def _fitted(self, logits: mx.array | None) -> mx.array:
+        assert logits is not None
+        if (missing := self._vocabulary - logits.shape[1]) > 0:
+            return mx.pad(logits, [(0, 0), (0, missing)], constant_values=-mx.inf)
+        return logits[:, : self._vocabulary] if missing else logits
+
+
+def _draft(sequence: Sequence) -> DraftState:
+    assert sequence.state.draft
+    return sequence.state.draft
