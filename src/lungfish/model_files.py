@@ -4,12 +4,13 @@ A `fingerprint` is the same for every copy, and tells whether a worker has the s
 every change, but differs between large copies, and names what the prompt cache depends on.
 """
 
+import functools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
@@ -28,6 +29,8 @@ _PIECE = 1 << 20
 _SAMPLE_SIZE = 1 << 14
 _ENCODER = re.compile("bert|mpnet|electra")
 
+Found = TypeVar("Found")
+
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """A model with other modalities keeps its language model's settings one level down."""
@@ -38,6 +41,20 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
 def is_encoder(config: Mapping[str, Any]) -> bool:
     """Whether it is of the BERT family, whose tokens all see each other, so that it cannot write text."""
     return bool(_ENCODER.search(str(config.get("model_type"))))
+
+
+def once_per_version(read: Callable[[Path], Found]) -> Callable[[Path], Found]:
+    """Remembers what was read from a file until the file changes. Callers share the result, and leave it alone."""
+
+    @functools.lru_cache(maxsize=1024)
+    def read_version(file: Path, _version: tuple[int, ...]) -> Found:
+        return read(file)
+
+    def read_current(file: Path) -> Found:
+        status = file.stat()
+        return read_version(file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+    return read_current
 
 
 def weights_size(folder: Path, adapter: Path | None = None) -> int:

@@ -12,7 +12,14 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from lungfish.errors import StartupError
 from lungfish.model_files import WEIGHT_FILES
-from lungfish.models.weights import HubUnreachableError, Metadata, Repo, files_problem, parse_model_config
+from lungfish.models.weights import (
+    HubUnreachableError,
+    Metadata,
+    Repo,
+    files_problem,
+    parse_model_config,
+    tokenizer_problem,
+)
 
 # What mlx-lm may open. Python files are only run under --trust-remote-code.
 _NEEDED = (WEIGHT_FILES, "*.json", "*.jinja", "*.txt", "*.py", "*.tiktoken", "tokenizer.model", "tiktoken.model")
@@ -34,14 +41,18 @@ def list_repo(repo: Repo, timeout: float) -> Listing:
         files = [
             file for file in api.list_repo_tree(repo.id, revision=commit, recursive=True) if type(file) is RepoFile
         ]
-        if problem := files_problem({file.path for file in files}, repo):
+        names = {file.path for file in files}
+        if problem := files_problem(names, repo):
             raise StartupError(problem)
         url = hf_hub_url(repo.id, "config.json", revision=commit)
         response = get_session().get(url, headers=build_hf_headers(), timeout=timeout, follow_redirects=True)
         hf_raise_for_status(response)
+    config = parse_model_config(response.content, repo)
+    if problem := tokenizer_problem(names, repo, lambda: config):
+        raise StartupError(problem)
     sizes = {file.path: file.size for file in files if _is_needed(file.path)}
     size = sum(size for name, size in sizes.items() if fnmatch(name, WEIGHT_FILES))
-    return Listing(repo, commit, sizes, Metadata(parse_model_config(response.content, repo), size))
+    return Listing(repo, commit, sizes, Metadata(config, size))
 
 
 def _is_needed(name: str) -> bool:

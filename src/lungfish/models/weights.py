@@ -4,12 +4,14 @@ import json
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lungfish.errors import StartupError, unreadable
 from lungfish.model_files import ADAPTER_FILES, WEIGHT_FILES, weights_size
+from lungfish.models.heads import HEAD_TYPE
 
 _RECORDS = "hub-v1"
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json")
@@ -114,7 +116,7 @@ def folder_problem(folder: Path) -> str | None:
         return f"The model folder {folder} does not exist. Check the path."
     except OSError as error:
         return f"Cannot read the model folder {folder}: {error.strerror}."
-    return files_problem(names, folder)
+    return files_problem(names, folder) or tokenizer_problem(names, folder, lambda: read_metadata(folder).config)
 
 
 def files_problem(names: set[str], place: object) -> str | None:
@@ -129,9 +131,15 @@ def files_problem(names: set[str], place: object) -> str | None:
     shards = [int(match[1]) for name in weights if (match := re.search(r"-of-(\d+)\.", name))]
     if shards and len(shards) < min(shards):
         return f"{place} has {len(shards)} of its {min(shards)} weight files. Download it again."
-    if names.isdisjoint(_TOKENIZERS):
-        return f"{place} has no tokenizer (tokenizer.json). Download it again."
     return None
+
+
+def tokenizer_problem(names: set[str], place: object, config: Callable[[], dict[str, Any]]) -> str | None:
+    """A head needs none, since it reads its model's tokens."""
+    with suppress(StartupError):
+        if not names.isdisjoint(_TOKENIZERS) or config().get("model_type") == HEAD_TYPE:
+            return None
+    return f"{place} has no tokenizer (tokenizer.json). Download it again."
 
 
 def gguf_only(place: object) -> str:
