@@ -11,7 +11,7 @@ from lungfish.link import Link
 from lungfish.memory.geometry import Config, StartNeeds, start_needs
 from lungfish.messages import persistence, runner, scheduler
 from lungfish.messages.control import FromChild, ModelFailed, ModelResized, Running
-from lungfish.model_files import weights_size
+from lungfish.models.drafts import draft_size, required_size
 from lungfish.models.weights import read_metadata
 from lungfish.scheduling.scheduler import Scheduler
 from lungfish.scheduling.shards import Shards
@@ -53,14 +53,19 @@ class Links:
 
     def weights_on_disk(self, model: ModelSpec) -> int:
         with suppress(OSError):
-            return weights_size(model.path, model.adapter)
+            return required_size(model)
         return 0
 
     def rough_start(self, model: ModelSpec) -> StartNeeds:
         config: Config = {}
         with suppress(StartupError):  # Its runner will say what is wrong.
             config = read_metadata(model.path).config
-        return start_needs(config, self.weights_on_disk(model), model.kv_bits, device_kind())
+        required = self.weights_on_disk(model)
+        optional = draft_size(model) if model.draft and not model.draft.required else 0
+        least, most = (
+            start_needs(config, size, model.kv_bits, device_kind()) for size in (required, required + optional)
+        )
+        return StartNeeds(least.least, most.most)
 
     def recall_rate(self, setup: str) -> float:
         with suppress(OSError, ValueError):

@@ -200,6 +200,10 @@ def _scheduler_families(status: Status) -> Iterator[Metric]:
     yield _family("queued_requests", "Requests that wait for a slot or for memory.", status.queued)
     loaded = {model.name: model.state == "ready" for model in status.models}
     yield _family("model_loaded", "1 while a model has a ready runner.", loaded, "model")
+    drafted = {model.name: model.drafted_tokens for model in status.models}
+    yield _family("drafted_tokens_total", "Tokens that were drafted and checked.", drafted, "model")
+    accepted = {model.name: model.accepted_tokens for model in status.models}
+    yield _family("accepted_tokens_total", "Drafted tokens that were right.", accepted, "model")
 
     yield _family("memory_ceiling_bytes", "What all runners together may hold.", status.memory.ceiling)
     yield _family("memory_bytes", "The ledger.", status.memory.model_dump(exclude={"ceiling"}), "use")

@@ -7,7 +7,7 @@ every change, but differs between large copies, and names what the prompt cache 
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,16 +43,16 @@ def is_encoder(config: Mapping[str, Any]) -> bool:
     return bool(_ENCODER.search(str(config.get("model_type"))))
 
 
-def once_per_version(read: Callable[[Path], Found]) -> Callable[[Path], Found]:
+def once_per_version(read: Callable[..., Found]) -> Callable[..., Found]:
     """Remembers what was read from a file until the file changes. Callers share the result, and leave it alone."""
 
     @functools.lru_cache(maxsize=1024)
-    def read_version(file: Path, _version: tuple[int, ...]) -> Found:
-        return read(file)
+    def read_version(file: Path, _version: tuple[int, ...], *more: Hashable) -> Found:
+        return read(file, *more)
 
-    def read_current(file: Path) -> Found:
+    def read_current(file: Path, *more: Hashable) -> Found:
         status = file.stat()
-        return read_version(file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return read_version(file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns), *more)
 
     return read_current
 

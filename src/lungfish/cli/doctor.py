@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -18,7 +17,9 @@ from lungfish.cluster.secret import secret_for
 from lungfish.device import device_kind
 from lungfish.errors import StartupError
 from lungfish.models.catalogue import ModelEntry
-from lungfish.models.weights import Folder, check_adapter, folder_problem
+from lungfish.models.draft_choice import DraftChoice
+from lungfish.models.drafts import check_draft
+from lungfish.models.weights import Folder, Repo, Weights, check_adapter, folder_problem
 from lungfish.settings import ModelSpec
 from lungfish.sizes import format_size
 from lungfish.supervision.listener import is_loopback, listen
@@ -89,12 +90,13 @@ def _settings(flags: Flags) -> list[Finding]:
     if flags.model:
         default = resolver.find(flags.model).override(flags.model_overrides)
         own.pop(default.name, None)
-        findings += _model(default, flags.home, needed=True)
-    return findings + [finding for model in own.values() for finding in _model(model, flags.home, needed=False)]
+        findings += _model(default, resolver.drafters, needed=True)
+    return findings + [finding for model in own.values() for finding in _model(model, resolver.drafters, needed=False)]
 
 
-def _model(model: ModelEntry, home: Path, needed: bool) -> list[Finding]:
+def _model(model: ModelEntry, drafters: DraftChoice, needed: bool) -> list[Finding]:
     """`needed`: the server does not start without it."""
+    home = drafters.home
     faults = [
         fault for weights in model.weights if isinstance(weights, Folder) and (fault := folder_problem(weights.path))
     ]
@@ -106,11 +108,20 @@ def _model(model: ModelEntry, home: Path, needed: bool) -> list[Finding]:
         faults, usable = [*faults, str(error)], False
     if folder := next(filter(None, (weights.local() for weights in model.weights)), None):
         try:
-            faults += _file_faults(model.spec(model.name, folder, home))
+            spec = drafters.attach(model, model.spec(model.name, folder, home))
+            faults += _file_faults(spec)
+            faults += filter(None, [drafters.unused(model)])
+            # A start downloads the default model's drafter, and no other's.
+            if (named := drafters.named(model)) and not (needed and _to_download(named.weights)):
+                check_draft(spec, home)
         except StartupError as error:
             faults, usable = [*faults, str(error)], False
     stops = needed and not usable
     return [Finding("problem" if stops else "warning", "model", f"{model.name}: {fault}") for fault in faults]
+
+
+def _to_download(weights: Weights) -> bool:
+    return isinstance(weights, Repo) and not weights.local()
 
 
 def _file_faults(spec: ModelSpec) -> list[str]:

@@ -21,7 +21,7 @@ from lungfish.settings import ModelSpec, Settings
 from lungfish.sizes import parse_size
 
 # These belong to one model, or say where the file is, or are secret.
-_NOT_IN_FILE = {"adapter", "context", "kv_bits", "trust_remote_code", "home", "api_key"}
+_NOT_IN_FILE = {"adapter", "context", "draft", "kv_bits", "trust_remote_code", "home", "api_key"}
 _LISTS = {"workers", "rdma"}
 
 
@@ -126,6 +126,12 @@ Model = Annotated[
     str | None,
     flag("--model", "MODEL", "A configured name, a folder or a Hub id. Default: a built-in one that fits.", _text),
 ]
+Draft = Annotated[
+    str | None,
+    flag(
+        "--draft", "MODEL", "A smaller model or an MTP head to draft with, or none. Default: the model's head.", _text
+    ),
+]
 ApiKey = Annotated[str | None, flag("--api-key", "KEY", "The key that requests must carry.", _text)]
 MemoryBudget = Annotated[int | None, flag("--memory-budget", "SIZE", "Lowers the memory ceiling.", _budget)]
 Workers = Annotated[Commas, _list_flag("--workers", "HOST:PORT,...", "Machines that run `lungfish worker`.")]
@@ -189,6 +195,7 @@ class Flags:
     speculation: Annotated[
         bool, flag("--speculation/--no-speculation", None, "Guess tokens ahead, and check them in one step.")
     ] = _DEFAULTS.speculation
+    draft: Draft = None
     kernels: Annotated[bool, flag(*_KERNELS)] = _DEFAULTS.kernels
     trust_remote_code: Annotated[
         bool | None,
@@ -243,11 +250,11 @@ class Flags:
     @property
     def model_overrides(self) -> dict[str, Any]:
         """The flags that override the model's entry in `models.toml`."""
-        names = ("adapter", "context", "kv_bits", "trust_remote_code")
+        names = ("adapter", "context", "draft", "kv_bits", "trust_remote_code")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def machine(self) -> Machine:
-        return Machine(self.memory_budget, self.shards, len(self.workers), self.replicas, self.home)
+        return Machine(self.memory_budget, self.shards, len(self.workers), self.replicas, self.home, self.speculation)
 
     def resolver(self, warn: Callable[[str], object] = lambda _: None) -> Resolver:
         return Resolver(self.home, self.machine(), warn)

@@ -1,7 +1,7 @@
 """`lungfish placement`."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from typing import TYPE_CHECKING, Annotated
 
@@ -66,7 +66,8 @@ def _preview(name: str, flags: Flags) -> list["Placement"]:
 
     def candidate_for(replicas: int, shards: int) -> Candidate:
         machine = flags.updated(replicas=replicas, shards=shards).machine()
-        return candidate(resolver.best(model, machine).weights)
+        best = candidate(resolver.best(model, machine).weights)
+        return replace(best, drafter=resolver.drafter_beside(model, best.metadata, machine))
 
     return list(placements(nodes, candidate_for, model.table, Configured(flags.replicas, flags.shards, flags.split)))
 

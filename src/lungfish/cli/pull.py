@@ -12,7 +12,9 @@ import typer
 from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, MemoryBudget
 from lungfish.cli.progress import Bar
 from lungfish.errors import StartupError
+from lungfish.models.drafts import check_draft
 from lungfish.models.weights import Folder, HubUnreachableError, Progress
+from lungfish.settings import ModelSpec
 
 
 def pull(
@@ -24,7 +26,7 @@ def pull(
     memory_budget: MemoryBudget = None,
     home: Home = DEFAULT_HOME,
 ) -> None:
-    """Download or update the weights that suit this machine.
+    """Download or update the weights that suit this machine, and their drafter.
 
     Memory and disk are checked first. A download that was cut off goes on from where it stopped.
 
@@ -43,13 +45,11 @@ def pull(
             if not (path := weights.local()):
                 raise
             warn(f"The Hub cannot be asked just now whether {weights} has changed.")
-        if (spec := found.spec(found.name, path, home)).task != "chat":
-            from lungfish.models.recipe import read_recipe  # Slow to import.
-
-            try:
-                read_recipe(spec)
-            except StartupError as error:
-                warn(str(error))
+        spec = resolver.update_drafter(found, found.spec(found.name, path, home), progress)
+        try:
+            _check(spec, home)
+        except StartupError as error:
+            warn(str(error))
         return {"model": found.name, "weights": str(weights), "path": str(path)}
 
     if not as_json:
@@ -62,6 +62,16 @@ def pull(
     except StartupError as error:
         _say("error", message=str(error))
         raise
+
+
+def _check(spec: ModelSpec, home: Path) -> None:
+    """Raises what would keep it from being served as it is configured."""
+    if spec.task != "chat":
+        from lungfish.models.recipe import read_recipe  # Slow to import.
+
+        read_recipe(spec)
+    elif spec.draft and spec.draft.required:
+        check_draft(spec, home)
 
 
 def _say(status: str, **fields: object) -> None:

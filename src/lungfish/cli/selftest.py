@@ -11,9 +11,11 @@ from pathlib import Path
 import typer
 
 from lungfish.cli import running
-from lungfish.cli.flags import DEFAULT_HOME, AsJson, Flags, Home, Kernels, Model
+from lungfish.cli.flags import DEFAULT_HOME, AsJson, Draft, Flags, Home, Kernels, Model
+from lungfish.cli.serve import not_downloaded
 from lungfish.cli.table import table
 from lungfish.errors import StartupError
+from lungfish.models.draft_choice import NO_DRAFTER
 from lungfish.models.weights import HubUnreachableError
 from lungfish.settings import ModelSpec
 
@@ -26,7 +28,13 @@ _NOT_TAKEN = (
 _SHARED = "Another Lungfish server was running. If memory or speed fell short, stop it and try again."
 
 
-def selftest(model: Model = None, kernels: Kernels = None, as_json: AsJson = False, home: Home = DEFAULT_HOME) -> None:
+def selftest(
+    model: Model = None,
+    draft: Draft = None,
+    kernels: Kernels = None,
+    as_json: AsJson = False,
+    home: Home = DEFAULT_HOME,
+) -> None:
     """Check a real server on this machine against mlx-lm, and print a report to paste into a bug report.
 
     It takes a few minutes, with a scratch home and a port of its own, and sends nothing anywhere. The model must be
@@ -34,11 +42,11 @@ def selftest(model: Model = None, kernels: Kernels = None, as_json: AsJson = Fal
 
     Example: lungfish selftest --model Qwen3.5-9B
     """
-    from lungfish.selftest.report import anonymous, facts  # Imported here to keep --help quick.
+    from lungfish.selftest.report import anonymous, drafts, drafts_rows, facts  # Imported here to keep --help quick.
     from lungfish.selftest.run import Run
     from lungfish.selftest.scratch import scratch
 
-    began, given = time.monotonic(), Flags.of_home(home, model=model, kernels=kernels)
+    began, given = time.monotonic(), Flags.of_home(home, model=model, draft=draft, kernels=kernels)
     spec = _downloaded(given)
     if spec.task != "chat":
         raise StartupError(f"{spec.name} is for {spec.task}, and selftest judges replies. Give --model a chat model.")
@@ -53,18 +61,24 @@ def selftest(model: Model = None, kernels: Kernels = None, as_json: AsJson = Fal
     with scratch() as place:
         key = secrets.token_hex(16)
         flags = replace(taken, model=str(spec.path), home=place.home, port=0, api_key=key, log_format="json")
+        flags = replace(flags, draft=_draft_flag(spec))
         private = {spec.name: "<model>", str(spec.path): "<model>", str(place.folder): "<scratch>", key: "<key>"}
         private |= {str(spec.adapter): "<adapter>"} if spec.adapter else {}
+        if spec.draft and spec.draft.path != spec.path:
+            private |= dict.fromkeys((spec.draft.name, str(spec.draft.path)), "<drafter>")
         run = Run(place, flags.settings(spec), _show_progress, lambda text: anonymous(text, private))
         checks = run.check(flags.variables())
 
     notes += run.notes
+    drafted = drafts(spec, run.served)
     passed, seconds = all(it.passed for it in checks.values()), round(time.monotonic() - began)
     if as_json:
         listed = [{"name": name, **asdict(it)} for name, it in checks.items()]
-        print(json.dumps({"passed": passed, "seconds": seconds, **about, "checks": listed, "notes": notes}, indent=2))
+        report = {"passed": passed, "seconds": seconds, **about, **drafted, "checks": listed, "notes": notes}
+        print(json.dumps(report, indent=2))
     else:
-        print(f"lungfish selftest {'passed' if passed else 'FAILED'} in {seconds} s", table([*about.items()]), sep="\n")
+        print(f"lungfish selftest {'passed' if passed else 'FAILED'} in {seconds} s")
+        print(table([*about.items(), *drafts_rows(drafted)]))
         rows = [("ok" if it.passed else "FAILED", name, it.detail) for name, it in checks.items()]
         print(f"\n{table([*rows, *(('note', '', note) for note in notes)])}")
     raise typer.Exit(int(not passed))
@@ -78,9 +92,15 @@ def _downloaded(flags: Flags) -> ModelSpec:
     os.environ["HF_HUB_OFFLINE"] = "1"
     try:
         return flags.resolver().resolve(flags.model, flags.model_overrides, lambda *_: None)
-    except HubUnreachableError:
-        name, pull = flags.model or "The default model", f"lungfish pull {flags.model or ''}".strip()
-        raise StartupError(f"{name} is not downloaded, and selftest downloads nothing. Run `{pull}` first.") from None
+    except HubUnreachableError as error:
+        raise not_downloaded(flags, error, "selftest") from None
+
+
+def _draft_flag(spec: ModelSpec) -> str | None:
+    """For a server that has no models.toml. It finds an optional head by itself, and may then do without it."""
+    if not spec.draft:
+        return NO_DRAFTER
+    return str(spec.draft.path) if spec.draft.required else None
 
 
 def _changes(flags: Flags) -> str:

@@ -15,7 +15,7 @@ from lungfish.cli import running
 from lungfish.cli.flags import Flags
 from lungfish.cli.progress import Bar
 from lungfish.errors import StartupError
-from lungfish.models.weights import HubUnreachableError
+from lungfish.models.weights import DrafterUnreachableError, HubUnreachableError
 from lungfish.settings import Settings, Task
 from lungfish.supervision.handover import HANDOVER_VARIABLE, Handover
 from lungfish.supervision.terminal import Terminal
@@ -82,16 +82,23 @@ def prepare(flags: Flags, download: bool = True) -> Settings:
     try:
         with Bar() as bar:
             spec = resolver.resolve(flags.model, flags.model_overrides, bar.show)
-    except HubUnreachableError:
+    except HubUnreachableError as error:
         if download:
             raise
-        name = flags.model or "The model"
-        raise StartupError(f"{name} is not downloaded, and a restart downloads nothing. Run `lungfish pull`.") from None
+        raise not_downloaded(flags, error, "a restart") from None
     if spec.task != "chat":
         from lungfish.models.recipe import read_recipe
 
         read_recipe(spec)
     return flags.settings(spec)
+
+
+def not_downloaded(flags: Flags, error: HubUnreachableError, who: str) -> StartupError:
+    name = error.drafter if isinstance(error, DrafterUnreachableError) else flags.model
+    pull = f"lungfish pull {name or ''}".strip()
+    return StartupError(
+        f"{name or 'The default model'} is not downloaded, and {who} downloads nothing. Run `{pull}` first."
+    )
 
 
 def make_home(home: Path) -> None:

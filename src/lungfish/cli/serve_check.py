@@ -16,7 +16,7 @@ from lungfish.cli.serve import prepare
 from lungfish.cluster.launch import check_launch
 from lungfish.errors import StartupError
 from lungfish.logs import open_log
-from lungfish.model_files import weights_size
+from lungfish.models.drafts import required_drafter, required_size
 from lungfish.models.recipe import read_recipe
 from lungfish.models.weights import Folder, read_metadata
 from lungfish.pooling.admitter import TextAdmitter
@@ -61,11 +61,11 @@ serve_check.__signature__ = inspect.signature(Flags)  # type: ignore[attr-define
 def _require_fit(flags: Flags, model: ModelSpec, current: Current) -> None:
     """A start leaves a close case to the runner, which measures. Here that would be too late, so the estimate rules."""
     same = (str(model.path), flags.replicas, flags.shards) == (current.model, current.replicas, current.shards)
-    same &= weights_size(model.path, model.adapter) <= current.weights
+    same &= required_size(model) <= current.weights
     if same and (flags.memory_budget or math.inf) >= (current.memory_budget or math.inf):
         return  # It is running in no more memory, whatever the estimate says.
     machine, table = flags.machine(), flags.resolver().find(flags.model).override(flags.model_overrides).table
-    if machine.fit(Folder(model.path), read_metadata(model.path), table).context == 0:
+    if machine.fit(Folder(model.path), read_metadata(model.path), table, required_drafter(model)).context == 0:
         raise StartupError(
             f"By an estimate, {model.name} would not fit: {machine.ceiling.source} allows "
             f"{format_size(machine.limit)}. {machine.ceiling.advice('a smaller model')}."

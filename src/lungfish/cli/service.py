@@ -57,7 +57,9 @@ def install(arguments: Arguments = None, name: ManagerName = None, system: Syste
         raise StartupError(f"Cannot write {error.filename}: {error.strerror}.") from None
     print(f"Installed {manager.path}. It is starting {settings.model.name}: see `lungfish status`.")
     print(manager.advice(flags.home))
-    for path in (Path(sys.prefix), flags.home, settings.model.path, settings.model.adapter, service.directory):
+    model = settings.model
+    drafter = model.draft.path if model.draft else None
+    for path in dict.fromkeys((Path(sys.prefix), flags.home, model.path, model.adapter, drafter, service.directory)):
         if path and (access_problem := manager.access_problem(path)):
             print(
                 f"The service may be unable to open {path}: {access_problem}. If it fails, move that.", file=sys.stderr

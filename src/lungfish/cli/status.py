@@ -55,6 +55,12 @@ def _cell(value: object) -> object:
     return "-" if value is None else value
 
 
+def _drafts(model: Json) -> str:
+    share = "" if model["acceptance"] is None else f" ({model['acceptance']:.0%})"
+    counts = f"{model['accepted_tokens']:,} of {model['drafted_tokens']:,} tokens accepted{share}"
+    return f"{model['name']} by {model['drafter'] or 'prompt lookup'}: {counts}"
+
+
 def _figures(report: Json) -> Iterator[tuple[str, str]]:
     counters, memory = report["counters"], report["memory"]
     refusals = ", ".join(f"{count:,} {reason}" for reason, count in report["refusals"].items())
@@ -65,6 +71,7 @@ def _figures(report: Json) -> Iterator[tuple[str, str]]:
         yield name.replace("_", " ").capitalize(), words
     yield "Throughput", f"{report['tokens_per_second']:,.1f} tokens/s"
     yield "Tokens", f"{counters['prefill_tokens']:,} prefilled, {counters['generated_tokens']:,} generated"
+    yield from (("Drafts", _drafts(it)) for it in report["models"] if it.get("drafter") or it.get("drafted_tokens"))
     recovery = ("resumed_streams", "preemptions", "recomputed_tokens")
     yield "Recovery", ", ".join(f"{name.replace('_', ' ')} {counters[name]:,}" for name in recovery)
     uses = ", ".join(f"{use} {format_size(size)}" for use, size in memory.items() if use != "ceiling")

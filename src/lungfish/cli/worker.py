@@ -17,7 +17,7 @@ _Host = Annotated[
     str, flag("--host", "HOST", "This machine's address on a network that you trust.", envvar="LUNGFISH_WORKER_HOST")
 ]
 _Port = Annotated[int, flag("--port", "N", "0 picks a free port.", parse_port, envvar="LUNGFISH_WORKER_PORT")]
-_MODEL_HELP = "A folder of weights, or an adapter, that the server's name for it would not find. May be repeated."
+_MODEL_HELP = "A model, adapter or drafter that the server's name for it would not find. May be repeated."
 _Folders = Annotated[
     list[Path] | None,
     flag(

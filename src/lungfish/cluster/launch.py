@@ -1,5 +1,6 @@
 """What is settled, and may be refused, before any runner starts."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from lungfish.cluster.split_choice import probe_splits, require_split
 from lungfish.errors import StartupError, unreadable
 from lungfish.messages.shard import Split
 from lungfish.model_files import fingerprint, last_writes, stamp, weights_size
+from lungfish.models.drafts import required_drafter, required_size
 from lungfish.models.weights import read_metadata
 from lungfish.settings import ModelSpec, Settings
 from lungfish.sizes import format_size
@@ -58,10 +60,11 @@ def _require_room(settings: Settings, replicas: list[list[DeviceSlot]]) -> None:
         if runners <= shards:
             continue
         metadata, size = read_metadata(model.path), weights_size(model.path, model.adapter) // shards
-        if context_on(slot, runners, shards, metadata, size, model.kv_bits, state=1 / shards) == 0:
+        if context_on(slot, runners, shards, metadata, size, model.kv_bits, 1 / shards, required_drafter(model)) == 0:
+            each = required_size(model) // shards
             raise StartupError(
                 f"--replicas {settings.replicas} puts {runners} runners of {model.name} on {slot.name}, which allows "
-                f"{format_size(slot.device.ceiling)}. With {format_size(size)} of weights each, they would leave no "
+                f"{format_size(slot.device.ceiling)}. With {format_size(each)} of weights each, they would leave no "
                 "room for a request. Lower --replicas, raise --memory-budget, or choose a smaller --model."
             )
 
@@ -96,6 +99,13 @@ def _for_workers(plan: LaunchPlan) -> LaunchPlan:
         )
     except OSError as error:
         raise unreadable(error.filename, error) from None
+
+
+def drafter_fingerprint(model: ModelSpec) -> str | None:
+    """Taken for each runner on a worker, since a drafter may change, or arrive, while the model's plan stands."""
+    with suppress(OSError):
+        return fingerprint(model.draft.path) if model.draft else None
+    return None
 
 
 async def check_launch(settings: Settings) -> None:

@@ -7,7 +7,7 @@ from math import ceil
 
 from lungfish.cluster.device_slots import DeviceSlot, arrange, device_slots, runners_on, sharding_problem, transport_of
 from lungfish.cluster.split_choice import best_split
-from lungfish.memory.geometry import UnknownGeometryError, context_within, rough_footprint
+from lungfish.memory.geometry import UnknownGeometryError, context_within, rough_footprint, with_drafter
 from lungfish.messages.shard import Split, Transport, Unworkable, Verdict
 from lungfish.messages.worker import Node
 from lungfish.models.config import ModelTable
@@ -22,6 +22,7 @@ class Candidate:
     name: str
     metadata: Metadata
     verdicts: Sequence[Verdict]
+    drafter: Metadata | None = None  # What is loaded of one that the user named.
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def placements(
         flags += [f"--shards {shards}"] if shards != configured.shards else []
         whole = Placement(" ".join(flags), model.name, replicas, shards)
         if shards == 1:
-            yield _sized(whole, groups, model.metadata, table, weights=1.0, state=1.0)
+            yield _sized(whole, groups, model, table, weights=1.0, state=1.0)
             continue
         chosen = best_split(model.verdicts, shards, configured.split)
         for verdict in (each for each in model.verdicts if each.ranks == shards):
@@ -86,22 +87,24 @@ def placements(
                 yield replace(placement, problem=problem)
             else:
                 placement = replace(placement, transport=transport_of(groups[0]))
-                yield _sized(placement, groups, model.metadata, table, verdict.weights, verdict.state)
+                yield _sized(placement, groups, model, table, verdict.weights, verdict.state)
 
 
 def _sized(
     placement: Placement,
     groups: list[list[DeviceSlot]],
-    model: Metadata,
+    model: Candidate,
     table: ModelTable,
     weights: float,
     state: float,
 ) -> Placement:
-    size = ceil(model.size * weights)
+    size = ceil(model.metadata.size * weights)
+    each = size + (model.drafter.size if model.drafter else 0)
     runners = runners_on(groups)
-    loads = tuple(DeviceLoad(slot.name, size * count, slot.device.ceiling) for slot, count in runners.items())
+    loads = tuple(DeviceLoad(slot.name, each * count, slot.device.ceiling) for slot, count in runners.items())
     contexts = [
-        context_on(slot, count, placement.shards, model, size, table.kv_bits, state) for slot, count in runners.items()
+        context_on(slot, count, placement.shards, model.metadata, size, table.kv_bits, state, model.drafter)
+        for slot, count in runners.items()
     ]
     for load, context in zip(loads, contexts, strict=True):
         if context == 0:
@@ -112,14 +115,23 @@ def _sized(
 
 
 def context_on(
-    slot: DeviceSlot, runners: int, shards: int, model: Metadata, size: int, kv_bits: int, state: float
+    slot: DeviceSlot,
+    runners: int,
+    shards: int,
+    model: Metadata,
+    size: int,
+    kv_bits: int,
+    state: float,
+    drafter: Metadata | None,
 ) -> int | None:
     """What a device leaves a request when each runner has `size` of weights. 0: nothing. None: it cannot be told."""
     kind, ceiling = slot.node.kind, slot.device.ceiling
     try:
         whole = rough_footprint(model.config, size, kv_bits, kind)
     except UnknownGeometryError:
-        return None if size * runners < ceiling else 0
+        return None if (size + (drafter.size if drafter else 0)) * runners < ceiling else 0
+    if drafter:
+        whole = with_drafter(whole, drafter.config, drafter.size, kind)
     share = whole.model_copy(
         update={"kv_per_token": ceil(whole.kv_per_token * state), "snapshot": ceil(whole.snapshot * state)}
     )

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from lungfish.images.families import FAMILIES, Family
 from lungfish.message import Json
-from lungfish.model_files import WEIGHT_FILES
+from lungfish.model_files import WEIGHT_FILES, once_per_version
 
 _CHOOSE = "Choose a model that sees, such as Qwen3.5-9B, gemma-4-e4b or SmolVLM-256M-Instruct."
 _INSTALL = "Install the extra with `pip install 'lungfish[vlm]'`, and run `lungfish restart`."
@@ -56,11 +57,15 @@ def _read(file: Path) -> Json:
 
 def _tower_numbers(folder: Path, kind: type[Family]) -> dict[str, int]:
     """From the files' headers. A conversion for text alone often keeps the tower's config."""
-    numbers: dict[str, int] = {}
-    for path in folder.glob(WEIGHT_FILES):
-        with safe_open(path, "numpy") as file:
-            for name in file.keys():  # noqa: SIM118  (it is no mapping)
-                if not kind.modules.isdisjoint(name.split(".")):
-                    tensor = file.get_slice(name)
-                    numbers[tensor.get_dtype()] = numbers.get(tensor.get_dtype(), 0) + math.prod(tensor.get_shape())
+    return dict(sum((_numbers_in(path, kind) for path in folder.glob(WEIGHT_FILES)), Counter()))
+
+
+@once_per_version
+def _numbers_in(path: Path, kind: type[Family]) -> Counter[str]:
+    numbers: Counter[str] = Counter()
+    with safe_open(path, "numpy") as file:
+        for name in file.keys():  # noqa: SIM118  (it is no mapping)
+            if not kind.modules.isdisjoint(name.split(".")):
+                tensor = file.get_slice(name)
+                numbers[tensor.get_dtype()] += math.prod(tensor.get_shape())
     return numbers

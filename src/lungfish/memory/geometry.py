@@ -5,6 +5,7 @@ It errs high, and assumes that attention scores are materialised. A runner measu
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -160,6 +161,17 @@ def rough_footprint(config: Config, weights: int, kv_bits: int = 16, device: str
         decode_per_sequence=40 * sizes.vocabulary + layers["recurrent"] * recurrent,
         layer_per_context=sizes.kv_values("full") * width if quantised else 0,
     )
+
+
+def with_drafter(footprint: Footprint, config: Config, weights: int, device: str) -> Footprint:
+    """Adds a drafter's weights and state. Its steps take turns with the model's, so they share their scratch."""
+    grown: dict[str, object] = {"weights": footprint.weights + weights}
+    with suppress(UnknownGeometryError):
+        own = rough_footprint(config, weights, device=device)
+        grown |= {
+            name: getattr(footprint, name) + getattr(own, name) for name in ("kv_per_token", "windows", "snapshot")
+        }
+    return footprint.model_copy(update=grown)
 
 
 def logits_at_start(vocabulary: int) -> int:

@@ -18,6 +18,10 @@ class ModelStatus(Message):
     steps: Steps | None = None
     context: int | None = None
     max_running_requests: int | None = None
+    drafter: str | None = None  # Without one, drafts come from prompt lookup alone.
+    drafted_tokens: int = 0  # Since the scheduler started.
+    accepted_tokens: int = 0
+    acceptance: float | None = None  # The share of drafted tokens that were right.
 
 
 class RequestStatus(Message):
@@ -65,6 +69,8 @@ class Counters(Message):
     recomputed_tokens: int = 0
     preemptions: int = 0
     resumed_streams: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Status(Message):

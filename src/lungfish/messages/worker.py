@@ -46,6 +46,7 @@ class Spawn(Message):
     model: ModelSpec
     weights: str  # Fingerprints, which the worker's own copies must match.
     adapter: str | None
+    drafter: str | None = None
     gpu: str | None
 
 

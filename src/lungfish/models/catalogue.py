@@ -24,6 +24,7 @@ class ModelEntry:
     table: ModelTable
     built_in: bool = False
     configured: bool = False  # In the user's models.toml.
+    draft_by_flag: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -45,10 +46,12 @@ class ModelEntry:
 
     def override(self, values: dict[str, Any]) -> "ModelEntry":
         values = {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
-        return replace(self, table=self.table.model_copy(update=values))
+        return replace(
+            self, table=self.table.model_copy(update=values), draft_by_flag=self.draft_by_flag or "draft" in values
+        )
 
     def spec(self, name: str, path: Path, home: Path) -> ModelSpec:
-        """This model, served as `name` from the weights at `path`."""
+        """This model, served as `name` from the weights at `path`, as yet without a drafter."""
         table = self.table
         return ModelSpec(
             name=name,
@@ -117,10 +120,24 @@ def _weights(name: str, table: ModelTable, home: Path, where: str) -> tuple[Weig
     raise StartupError(f'{where} has no weights. Add path = "a/folder" or weights = ["org/name"].')
 
 
+def built_in_head(snapshot: Path) -> Repo | None:
+    """The MTP head that is shipped apart for the weights in that folder."""
+    held = str(Repo.holding(snapshot)).casefold()
+    tables = (table for table in _built_in_tables().values() if held in map(str.casefold, table.weights or ()))
+    return next((Repo(table.draft) for table in tables if table.draft), None)
+
+
 @functools.cache
 def _built_in() -> dict[str, ModelEntry]:
-    tables = parse_config(Path(__file__).with_suffix(".toml").read_bytes()).models
+    """An entry's `draft` is only ever the user's."""
     return {
-        name.casefold(): ModelEntry(name, tuple(map(Repo, table.weights or ())), table, built_in=True)
-        for name, table in tables.items()
+        name.casefold(): ModelEntry(
+            name, tuple(map(Repo, table.weights or ())), table.model_copy(update={"draft": None}), built_in=True
+        )
+        for name, table in _built_in_tables().items()
     }
+
+
+@functools.cache
+def _built_in_tables() -> dict[str, ModelTable]:
+    return parse_config(Path(__file__).with_suffix(".toml").read_bytes()).models

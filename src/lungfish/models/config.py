@@ -53,6 +53,7 @@ class ModelTable(Table):
     min_context: Annotated[int, Field(ge=1)] = 65536
     context: Annotated[int, Field(ge=2)] | None = None
     adapter: Text | None = None
+    draft: Text | None = None
     kv_bits: Literal[4, 8, 16] = 16
     aliases: Texts = []
     trust_remote_code: bool = False

@@ -34,7 +34,7 @@ _SPARE_DISK = 256 * 2**20
 
 def download(listing: Listing, progress: Progress) -> Path:
     repo = listing.repo
-    snapshot = repo.storage / "snapshots" / listing.commit
+    snapshot = repo.snapshot(listing.commit)
     disable_progress_bars()
     with explain_errors(repo):
         (repo.storage / "blobs").mkdir(parents=True, exist_ok=True)

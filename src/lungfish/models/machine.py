@@ -9,6 +9,7 @@ from pathlib import Path
 from lungfish.device import DeviceKind, device_kind, visible_gpus
 from lungfish.memory.ceiling import Ceiling, machine_ceiling
 from lungfish.models.config import ModelTable
+from lungfish.models.heads import HEAD_TYPE
 from lungfish.models.weights import Metadata, Weights
 
 
@@ -18,6 +19,7 @@ class Fit:
     size: int
     context: int | None  # What memory and the model allow. 0: they do not fit. None: only loading them would tell.
     wanted: int  # The configured `context`, or else `min_context`, up to the model's limit.
+    drafter: int = 0  # The size of the weights that the user's drafter adds.
 
     @property
     def sufficient(self) -> bool:
@@ -42,6 +44,7 @@ class Machine:
     workers: int = 0  # Each is taken to be like this machine.
     replicas: int = 1
     home: Path | None = None  # Where what is slow to find out is kept.
+    speculation: bool = True
 
     @cached_property
     def device(self) -> DeviceKind:
@@ -65,17 +68,21 @@ class Machine:
     def _devices(self) -> int:
         return max(1, len(visible_gpus())) * (1 + self.workers)
 
-    def fit(self, weights: Weights, metadata: Metadata, table: ModelTable) -> Fit:
+    def fit(self, weights: Weights, metadata: Metadata, table: ModelTable, drafter: Metadata | None = None) -> Fit:
         """Goes by the ceiling's fixed limit, so that other programs do not change the choice of weights."""
         from lungfish.memory import geometry  # Slow to import.
 
-        config = metadata.config
+        config, added = metadata.config, drafter.size if drafter else 0
+        if config.get("model_type") == HEAD_TYPE:
+            return Fit(weights, metadata.size, context=None, wanted=0)  # Its config describes the model that it serves.
         context: int | None
         try:
             footprint = geometry.rough_footprint(config, metadata.size, table.kv_bits, self.device)
+            if drafter:
+                footprint = geometry.with_drafter(footprint, drafter.config, added, self.device)
             left = self.limit - (self.copies - 1) * footprint.weights
             context = geometry.context_within(config, footprint, left, self.device)
         except geometry.UnknownGeometryError:
-            context = None if metadata.size * self.copies < self.limit else 0
+            context = None if (metadata.size + added) * self.copies < self.limit else 0
         wanted = min(table.context or table.min_context, geometry.context_limit(config))
-        return Fit(weights, metadata.size, context, wanted)
+        return Fit(weights, metadata.size, context, wanted, added)

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,8 +13,12 @@ from typing import TYPE_CHECKING, Any
 from lungfish.errors import StartupError
 from lungfish.models.catalogue import CPU_DEFAULTS, GPU_DEFAULTS, PASSABLE_CONTEXT, Catalogue, ModelEntry
 from lungfish.models.config import ModelTable, suggestion
+from lungfish.models.draft_choice import DraftChoice, NamedDrafter
+from lungfish.models.drafts import check_draft, loaded_part
+from lungfish.models.heads import HEAD_TYPE
 from lungfish.models.machine import Fit, Machine, choose
 from lungfish.models.weights import (
+    DrafterUnreachableError,
     Folder,
     HubUnreachableError,
     Metadata,
@@ -31,11 +37,13 @@ if TYPE_CHECKING:
     from lungfish.models.hub import Listing
 
 SHORT_TIMEOUT = 2.0  # Seconds to wait for the Hub when there is a way to go on without it.
+_HEAD_RETRY_SECONDS = 24 * 3600  # For so long after a head could not be had, a start does not ask for it.
 
 
 class Resolver:
     def __init__(self, home: Path, machine: Machine, warn: Callable[[str], object], timeout: float = 15) -> None:
         self.catalogue = Catalogue.read(home)
+        self.drafters = DraftChoice(self.catalogue, machine, home)
         self._machine = machine
         self._home = home
         self._warn = warn
@@ -43,21 +51,41 @@ class Resolver:
         self._unreachable: HubUnreachableError | None = None  # One wait for a silent Hub is enough.
 
     def resolve(self, name: str | None, overrides: dict[str, Any], progress: Progress) -> ModelSpec:
-        """The model to serve, downloaded if need be."""
+        """The model to serve and its drafter, downloaded if need be."""
         model = self.find(name).override(overrides)
         if adapter := model.adapter(self._home):
             check_adapter(adapter)
+        self.drafters.unused(model)  # Mistakes are told before the long download.
+        if named := self.drafters.named(model):
+            self._drafter_metadata(named)
         here = tuple(model.downloaded())
-        weights = self.pick(model).weights
-        try:
-            path = self._fetch(weights, progress, quick=bool(here))
-        except StartupError as error:
-            if not here:
-                raise
-            weights = self.pick(replace(model, weights=here)).weights
-            self._warn(f"{error} Serving {weights} meanwhile.")
-            path = self._fetch(weights, progress, quick=True)
-        return model.spec(name or model.name, path, self._home)
+        spec = model.spec(name or model.name, self._fetch_best(model, here, progress), self._home)
+        if unused := self.drafters.unused(model):  # Only now is its task sure to be known.
+            self._warn(unused)
+        if named := self.drafters.named(model):
+            with _naming(named):
+                self._fetch(named.weights, progress, quick=False)
+        elif (head := self.drafters.head(model, spec)) and not head.local():
+            self._fetch_head(head, spec, progress, quick=bool(here))
+        spec = self.drafters.attach(model, spec)
+        if named:
+            check_draft(spec, self._home)
+        return spec
+
+    def update_drafter(self, model: ModelEntry, spec: ModelSpec, progress: Progress) -> ModelSpec:
+        """Downloads or updates the drafter of weights that are here. Raises only if the user named it."""
+        named = self.drafters.named(model)
+        if isinstance(repo := named.weights if named else self.drafters.head(model, spec), Repo):
+            try:
+                self.update(repo, progress)
+            except StartupError as error:
+                if repo.local():
+                    self._warn(f"{repo} is kept as it is. {error}")
+                elif named:
+                    raise
+                else:
+                    self._warn(f"{spec.name} will run without its MTP head. {error}")
+        return self.drafters.attach(model, spec)
 
     def find(self, name: str | None) -> ModelEntry:
         """A configured name, a folder or a Hub id, in that order."""
@@ -66,25 +94,31 @@ class Resolver:
         if model := self.catalogue.get(name):
             return model
         weights = weights_from(name, Path.cwd())
+        self._require_known(name, weights)
+        return ModelEntry(name, (weights,), ModelTable())
+
+    def _require_known(self, name: str, weights: Weights) -> None:
         if isinstance(weights, Folder) and "/" not in name and not os.path.exists(weights.path):  # noqa: PTH110
             known = [known for model in self.catalogue.models for known in model.names]
             raise StartupError(
                 f"{name} is not a configured model, a folder or a Hub id like org/name. {suggestion(name, known)}"
             )
-        return ModelEntry(name, (weights,), ModelTable())
 
     def pick(self, model: ModelEntry) -> Fit:
         """The weights to take. Warns if they leave too little context, and raises if none fit."""
         fit, machine = self.best(model), self._machine
-        if len(model.weights) == 1 and fit.weights.local() and fit.size < machine.limit:
+        if len(model.weights) == 1 and fit.weights.local() and fit.size + fit.drafter < machine.limit:
             return fit  # There is nothing to choose or download, and the runner will measure what this only estimates.
         if fit.context == 0:
             smallest = "smallest " if len(model.weights) > 1 else ""
             each = f" for each of {machine.copies} replicas" if machine.copies > 1 else ""
+            drafter = f" and its drafter's {format_size(fit.drafter)}" if fit.drafter else ""
+            smaller = "a smaller model" + (" or --draft none" if fit.drafter else "")
             raise StartupError(
                 f"{model.name} does not fit: its {smallest}weights need "
-                f"{format_size(fit.size)}{each} beside the runner and a request, and {machine.ceiling.source} allows "
-                f"{format_size(machine.limit)}. {machine.ceiling.advice('a smaller model')}: see `lungfish models`."
+                f"{format_size(fit.size)}{drafter}{each} beside the runner and a request, and "
+                f"{machine.ceiling.source} allows {format_size(machine.limit)}. "
+                f"{machine.ceiling.advice(smaller)}: see `lungfish models`."
             )
         if not fit.sufficient:
             self._warn(
@@ -102,6 +136,51 @@ class Resolver:
         from lungfish.models.download import download
 
         return download(listing, progress)
+
+    def drafter_beside(self, model: ModelEntry, metadata: Metadata, machine: Machine) -> Metadata | None:
+        """What the user's drafter would load beside those weights. None also if that cannot be found out."""
+        if named := replace(self.drafters, machine=machine).named(model):
+            with contextlib.suppress(StartupError):
+                return loaded_part(metadata.config, self._drafter_metadata(named), named.weights.local())
+        return None
+
+    def _drafter_metadata(self, named: NamedDrafter) -> Metadata:
+        with _naming(named):
+            if not self.catalogue.get(named.name):
+                self._require_known(named.name, named.weights)
+            return self.metadata(named.weights, quick=False)
+
+    def _fetch_best(self, model: ModelEntry, here: tuple[Weights, ...], progress: Progress) -> Path:
+        weights = self.pick(model).weights
+        if self.metadata(weights, quick=bool(here)).config.get("model_type") == HEAD_TYPE:
+            raise StartupError(
+                f"{model.name} is an MTP head, which only drafts for another model. "
+                f"Give --model the model that it was made for, and add --draft {model.name}."
+            )
+        try:
+            return self._fetch(weights, progress, quick=bool(here))
+        except StartupError as error:
+            if not here:
+                raise
+            weights = self.pick(replace(model, weights=here)).weights
+            self._warn(f"{error} Serving {weights} meanwhile.")
+            return self._fetch(weights, progress, quick=True)
+
+    def _fetch_head(self, head: Repo, spec: ModelSpec, progress: Progress, quick: bool) -> None:
+        """A failure costs one warning, and is noted, so that the next starts do not wait for the Hub again."""
+        from huggingface_hub import constants
+
+        failed, cause = head.record(self._home).with_suffix(".failed"), f"{head} is not downloaded."
+        if not constants.HF_HUB_OFFLINE and not (quick and _age(failed) < _HEAD_RETRY_SECONDS):
+            try:
+                self.update(head, progress, quick)
+                return
+            except StartupError as error:
+                cause = str(error)
+            with contextlib.suppress(OSError):
+                failed.parent.mkdir(exist_ok=True)
+                failed.touch()
+        self._warn(f"{spec.name} runs without its MTP head until `lungfish pull {head}` fetches it. {cause}")
 
     def _fetch(self, weights: Weights, progress: Progress, quick: bool) -> Path:
         if isinstance(weights, Folder):
@@ -134,7 +213,7 @@ class Resolver:
                 continue
             while failures:
                 self._warn(f"Passing over other weights of {model.name}: {failures.pop()}")
-            yield machine.fit(weights, metadata, model.table)
+            yield machine.fit(weights, metadata, model.table, self.drafter_beside(model, metadata, machine))
         if len(failures) == len(model.weights):
             raise failures[0]
 
@@ -168,3 +247,20 @@ class Resolver:
             repo.record(self._home).parent.mkdir(exist_ok=True)
             repo.record(self._home).write_text(json.dumps(asdict(listing.metadata)))
         return listing
+
+
+@contextlib.contextmanager
+def _naming(drafter: NamedDrafter) -> Iterator[None]:
+    """Makes it plain that a failure is the drafter's, and not the model's."""
+    try:
+        yield
+    except HubUnreachableError as error:
+        raise DrafterUnreachableError(drafter.name, error) from None
+    except StartupError as error:
+        raise StartupError(f"The drafter {drafter.name} cannot be used. {error}") from None
+
+
+def _age(file: Path) -> float:
+    with contextlib.suppress(OSError):
+        return abs(time.time() - file.stat().st_mtime)
+    return math.inf

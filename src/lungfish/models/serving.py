@@ -6,7 +6,11 @@ from pathlib import Path
 from lungfish.errors import StartupError
 from lungfish.models.catalogue import Catalogue, ModelEntry
 from lungfish.models.config import FILE_NAME
+from lungfish.models.draft_choice import DraftChoice
+from lungfish.models.drafts import required_drafter
+from lungfish.models.heads import HEAD_TYPE
 from lungfish.models.machine import Machine, choose
+from lungfish.models.tasks import model_type_of
 from lungfish.models.weights import Folder, read_metadata
 from lungfish.settings import ModelSpec, Settings, Task
 
@@ -29,26 +33,40 @@ def lookup(name: str | None, settings: Settings, task: Task = "chat") -> ModelSp
 
     A chat goes to the default model under any unknown name. Texts never do, since two models' vectors do not mix.
     """
-    default, found = settings.model, find(name, settings)
+    if not name:
+        return _unnamed(settings, task)
+    found = find(name, settings)
     if found and found.task == task:
         return found
-    entry = _entry(name, settings) if name and not found else None
-    actual = found.task if found else entry.task if entry else None
-    if actual and actual != task:
+    entry = None if found else _entry(name, settings)
+    if (known := found or entry) and (actual := known.task) and actual != task:
         cause = f"{found.name if found else name} is {_KINDS[actual]}, which answers at {_ROUTES[actual]}."
-    elif default.task == task and (task == "chat" or not name):
-        return default
-    elif entry and not isinstance(entry.weights[0], Folder):
+        raise _refusal(cause, settings, task)
+    if task == settings.model.task == "chat":
+        return settings.model
+    if entry and not isinstance(entry.weights[0], Folder):
         raise WrongModelError(f"{name} is not downloaded. Run `lungfish pull {entry.name}`.")
-    elif not name and task != "chat" and len(only := _able(task, settings)) == 1:
+    if task == "chat":
+        return _unnamed(settings, task)
+    raise _refusal(
+        f"no model answers to {name[:100]!r}, and another's results would not match its own.", settings, task
+    )
+
+
+def _unnamed(settings: Settings, task: Task) -> ModelSpec:
+    """The default model, or else the only pooling model that there is for the task."""
+    default = settings.model
+    if default.task == task:
+        return default
+    if task != "chat" and len(only := _able(task, settings)) == 1:
         return only[0]
-    elif name and task != "chat":
-        cause = f"no model answers to {name[:100]!r}, and another's results would not match its own."
-    else:
-        cause = f"the default model, {default.name}, is {_KINDS[default.task]}."
+    raise _refusal(f"the default model, {default.name}, is {_KINDS[default.task]}.", settings, task)
+
+
+def _refusal(cause: str, settings: Settings, task: Task) -> WrongModelError:
     if names := [spec.name for spec in _able(task, settings)[:_MOST_LISTED]]:
-        raise WrongModelError(f"{cause} Name {_KINDS[task]}: {', '.join(names)}.")
-    raise WrongModelError(f"{cause} Download {_KINDS[task]} and name it: try `lungfish pull {_SUGGESTED[task]}`.")
+        return WrongModelError(f"{cause} Name {_KINDS[task]}: {', '.join(names)}.")
+    return WrongModelError(f"{cause} Download {_KINDS[task]} and name it: try `lungfish pull {_SUGGESTED[task]}`.")
 
 
 def find(name: str | None, settings: Settings) -> ModelSpec | None:
@@ -91,17 +109,22 @@ def _is_default(model: ModelEntry, settings: Settings) -> bool:
 
 
 def _spec(model: ModelEntry, settings: Settings) -> ModelSpec | None:
-    """None if it is not downloaded."""
+    """None if it is not downloaded, or is a head that has a name only for `draft` to use."""
     if not (here := model.downloaded()):
         return None
+    machine = _machine(
+        settings.memory_budget, settings.shards, len(settings.workers), settings.replicas, None, settings.speculation
+    )
+    drafters = DraftChoice(_catalogue(settings), machine, settings.home)
+    specs = {it: drafters.attach(model, model.spec(model.name, path, settings.home)) for it, path in here.items()}
     best = next(iter(here))
     if len(here) > 1:
-        machine = _machine(settings.memory_budget, settings.shards, len(settings.workers), settings.replicas)
+        fits = (machine.fit(it, read_metadata(here[it]), model.table, required_drafter(specs[it])) for it in here)
         try:
-            best = choose(machine.fit(weights, read_metadata(here[weights]), model.table) for weights in here).weights
+            best = choose(fits).weights
         except StartupError:
             return None
-    return model.spec(model.name, here[best], settings.home)
+    return None if model_type_of(here[best]) == HEAD_TYPE else specs[best]
 
 
 def _catalogue(settings: Settings) -> Catalogue:

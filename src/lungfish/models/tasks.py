@@ -26,6 +26,11 @@ def task_of(folder: Path) -> Task:
     return qwen_task(folder, config) or ("embedding" if modules or is_encoder(config) else "chat")
 
 
+def model_type_of(folder: Path) -> str:
+    """Never raises either."""
+    return str(_read(folder / "config.json", dict).get("model_type"))
+
+
 def qwen_task(folder: Path, config: dict[str, Any]) -> Task | None:
     """If its name says that it is Qwen3-Embedding or Qwen3-Reranker, whose recipes are known without their files."""
     if config.get("model_type") == "qwen3" and (named := _QWEN.search(str(Repo.holding(folder) or folder.name))):

@@ -21,6 +21,14 @@ class HubUnreachableError(StartupError):
     """The Hub cannot be asked just now."""
 
 
+class DrafterUnreachableError(HubUnreachableError):
+    """The same, where it is a model's drafter that is not here."""
+
+    def __init__(self, drafter: str, cause: HubUnreachableError) -> None:
+        super().__init__(str(cause))
+        self.drafter = drafter
+
+
 @dataclass(frozen=True)
 class Metadata:
     """Enough to judge whether weights fit."""
@@ -68,6 +76,9 @@ class Repo:
         from huggingface_hub import constants
 
         return Path(constants.HF_HUB_CACHE).absolute() / f"models--{self.id.replace('/', '--')}"
+
+    def snapshot(self, commit: str) -> Path:
+        return self.storage / "snapshots" / commit
 
     def local(self) -> Path | None:
         """A whole snapshot in the Hugging Face cache: the main branch's, or else the newest."""

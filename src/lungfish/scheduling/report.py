@@ -40,7 +40,7 @@ def report(settings: Settings, models: Models, requests: Requests, disks: list[D
         shortage=shortage,
         running=len(running),
         queued=len(requests.queue),
-        models=tuple(_model(settings, model) for model in models.values()),
+        models=tuple(_model(settings, model, requests) for model in models.values()),
         requests=(*running, *map(_queued, requests.queue)),
         memory=memory,
         cache=CacheStatus(
@@ -81,9 +81,10 @@ def _memory(models: Models) -> MemoryStatus:
     )
 
 
-def _model(settings: Settings, model: Model) -> ModelStatus:
+def _model(settings: Settings, model: Model, requests: Requests) -> ModelStatus:
     hello, capacity = model.hello, model.capacity
     slots = capacity.max_running * settings.replicas if capacity else None
+    drafted, accepted = requests.drafted[model.name], requests.accepted[model.name]
     return ModelStatus(
         name=model.name,
         task=model.spec.task,
@@ -94,6 +95,10 @@ def _model(settings: Settings, model: Model) -> ModelStatus:
         steps=hello.steps if hello else None,
         context=capacity.context if capacity else None,
         max_running_requests=slots and min(slots, settings.max_running_requests or STANDARD_RUNNING),
+        drafter=hello.drafter if hello else None,
+        drafted_tokens=drafted,
+        accepted_tokens=accepted,
+        acceptance=accepted / drafted if drafted else None,
     )
 
 

@@ -87,6 +87,8 @@ class Requests(dict[str, Request]):
         super().__init__()
         self.queue: list[Request] = []  # In order of arrival.
         self.totals: Counter[str] = Counter()
+        self.drafted: Counter[str] = Counter()  # Tokens, by model.
+        self.accepted: Counter[str] = Counter()
         self._world = world
 
     def enqueue(self, request: Request) -> None:
@@ -126,6 +128,10 @@ class Requests(dict[str, Request]):
     def advance(self, request: Request, computed_before: int, advance: Advance) -> None:
         if request.known - computed_before > 1 or request.job.inputs:
             self.totals["prefill_tokens"] += max(0, min(request.known, advance.computed) - computed_before)
+        if advance.drafted:
+            self.drafted[request.job.model] += advance.drafted
+            self.accepted[request.job.model] += advance.accepted
+            self.totals.update(drafted_tokens=advance.drafted, accepted_tokens=advance.accepted)
         failures = request.retries.failures
         request.retries = request.retries.reached(advance.computed)
         if request.retries.failures != failures:

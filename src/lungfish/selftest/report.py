@@ -16,7 +16,9 @@ from lungfish.build import versions
 from lungfish.chat.files import read_object
 from lungfish.device import device_kind, device_name
 from lungfish.memory.ceiling import Ceiling
+from lungfish.message import Json
 from lungfish.model_files import text_config, weights_size
+from lungfish.models.drafts import draft_size
 from lungfish.settings import ModelSpec
 from lungfish.sizes import format_size
 
@@ -31,7 +33,7 @@ def facts(spec: ModelSpec, ceiling: Ceiling) -> dict[str, str]:
         "machine": f"{device_name()} ({device_kind()}), {system} on {platform.machine()}, {os.cpu_count()} CPUs, "
         f"{format_size(psutil.virtual_memory().total)}",
         "memory": ceiling.summary() + (f"; {_mac_memory()}" if macos.is_mac() else ""),
-        "model": _describe(spec),
+        "model": _describe(spec.path, weights_size(spec.path)) + (", with an adapter" if spec.adapter else ""),
     }
 
 
@@ -43,17 +45,33 @@ def _mac_memory() -> str:
     return f"pressure {pressure}; {listed}; iogpu.wired_limit_mb={macos.wired_limit() // 2**20}"
 
 
-def _describe(spec: ModelSpec) -> str:
+def drafts(spec: ModelSpec, served: Json) -> Json:
+    """What the server's `/status` said of the model's drafts, with the drafter's shape in place of its name."""
+    drafter = None
+    if spec.draft and served.get("drafter"):
+        size = draft_size(spec)
+        in_checkpoint = size < weights_size(spec.draft.path)
+        drafter = f"an MTP head, {format_size(size)}" if in_checkpoint else _describe(spec.draft.path, size)
+    counts = {name: served.get(name, 0) for name in ("drafted_tokens", "accepted_tokens")}
+    return {"drafter": drafter, **counts, "acceptance": served.get("acceptance")}
+
+
+def drafts_rows(found: Json) -> list[tuple[str, str]]:
+    share, drafted = found["acceptance"], found["drafted_tokens"]
+    acceptance = "nothing was drafted" if share is None else f"{share:.0%} of {drafted:,} drafted tokens"
+    return [("drafter", found["drafter"] or "none"), ("acceptance", acceptance)]
+
+
+def _describe(folder: Path, size: int) -> str:
     """By its shape. Its name may be a folder, or hold an account on the Hub."""
-    config = read_object(spec.path / "config.json")
+    config = read_object(folder / "config.json")
     text, quantisation = text_config(config), config.get("quantization")
     parts = [
         str(config.get("model_type")),
         (layers := text.get("num_hidden_layers")) and f"{layers} layers",
         text.get("dtype") or text.get("torch_dtype"),
         isinstance(quantisation, dict) and f"{quantisation.get('bits')}-bit",
-        format_size(weights_size(spec.path)),
-        spec.adapter and "with an adapter",
+        format_size(size),
     ]
     return ", ".join(map(str, filter(None, parts)))
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
+from lungfish.message import Json
 from lungfish.messages.entry import BLOCK
 from lungfish.messages.selftest import Compare, Peak, Reference, Reply, Speed, Weigh
 from lungfish.selftest import verdicts
@@ -30,6 +31,7 @@ class Run:
     ) -> None:
         """`hide` takes what is private out of errors and warnings."""
         self.notes: list[str] = []
+        self.served: Json = {}  # The model's part of `/status`, after the trials.
         self._scratch, self._settings, self._progress = scratch, settings, progress
         self._hide = hide
         self._verdicts: dict[str, Verdict] = {}
@@ -83,7 +85,9 @@ class Run:
             self._resumed = trials.resumed()
             self._replies["resumed"] = self._resumed.reply
         restarts: Counter[str] = Counter()
-        for actor in server.status()["actors"]:
+        status = server.status()
+        self.served = status["models"][0]
+        for actor in status["actors"]:
             restarts[actor["role"]] += actor["restarts"]
         self._verdicts["server"] = verdicts.server(restarts, f"ready in {start_seconds:.0f} s; {trials.path}")
 

@@ -14,8 +14,8 @@ import trio
 
 from lungfish import build
 from lungfish.errors import StartupError
-from lungfish.model_files import weights_size
 from lungfish.models.config import FILE_NAME
+from lungfish.models.drafts import required_size
 from lungfish.settings import Settings
 from lungfish.supervision import handover
 from lungfish.supervision.handover import Current, Handover, adopt, command_socket
@@ -34,7 +34,7 @@ class Restarter:
         """`environment` is the one that the server was started with."""
         self._settings = settings
         self._environment = environment
-        self._weights = weights_size(settings.model.path, settings.model.adapter)
+        self._weights = required_size(settings.model)
         self._asked = trio.Event()
         self._checked: _Inputs | None = None
         self._problem: str | None = None  # What that check found.

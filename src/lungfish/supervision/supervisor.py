@@ -11,7 +11,7 @@ import trio
 
 from lungfish.cache.files import cache_root, newest_setups
 from lungfish.cluster.device_slots import DeviceSlot, shards_of, share_of
-from lungfish.cluster.launch import LaunchPlan, plan_launch
+from lungfish.cluster.launch import LaunchPlan, drafter_fingerprint, plan_launch
 from lungfish.cluster.nodes import free_port
 from lungfish.messages import control
 from lungfish.messages.control import ActorStatus, Assign, FromChild
@@ -202,7 +202,15 @@ class Supervisor:
             await stopping.closed.wait()
         if slot.worker:
             settings = self._settings.model_copy(update={"api_key": None})
-            spawn = Spawn(settings=settings, model=plan.model, weights=plan.weights, adapter=plan.adapter, gpu=slot.gpu)
+            drafter = await trio.to_thread.run_sync(drafter_fingerprint, plan.model, abandon_on_cancel=True)
+            spawn = Spawn(
+                settings=settings,
+                model=plan.model,
+                weights=plan.weights,
+                adapter=plan.adapter,
+                drafter=drafter,
+                gpu=slot.gpu,
+            )
             return cast(Child, await self._nursery.start(run_on_worker, slot.worker, self._secret, spawn))
         if (spare := self._slots.pop(_SPARE, None)) and spare.child and not spare.child.gone.is_set():
             return spare.child
