@@ -126,6 +126,16 @@ def test_a_chat_outlives_its_runner_and_the_restart_appears(server, page):
     assert all(sent["request"]["url"].startswith(server.url) for sent in page.events("Network.requestWillBeSent"))
 
 
+def test_the_dashboard_shows_a_models_drafter_and_acceptance(server, page):
+    unlock(page, server)
+    status = server.http.get("/status").json()
+    status["models"][0] |= {"drafter": MARKUP, "drafted_tokens": 1200, "accepted_tokens": 900, "acceptance": 0.75}
+    panels = "new URL('panels.js', document.querySelector('script[type=module]').src)"
+    line = "document.querySelector('#models .note').textContent"
+    shown = page.value(f"import({panels}).then((it) => (it.show({json.dumps(status)}), {line}))")
+    assert shown.endswith(f"drafted by {MARKUP} · 75% of 1,200 drafted tokens accepted")
+
+
 def test_the_dashboard_fits_a_phone_follows_the_theme_and_works_by_keyboard(server, page):
     unlock(page, server, width=360, height=740)
     assert page.value("document.documentElement.scrollWidth") == 360

@@ -72,6 +72,7 @@ def test_a_sound_server_passes_with_the_users_settings_and_nothing_private_is_re
     assert "in a batch" in checks["logits"]["detail"]
     assert "context: 900" in checks["server"]["detail"]
     assert report["settings"] == "context=900, speculation=False, heartbeat=2.0"
+    assert (report["drafter"], report["drafted_tokens"], report["acceptance"]) == (None, 0, None)
     assert not any(word in result.stdout for word in ("s3cret", "private", str(tmp_path), f"{getpass.getuser()}s"))
     assert {path.name for path in (*tmp_path.iterdir(), *home.iterdir())} == {
         *(model.name, "home", "temporary", "models.toml")

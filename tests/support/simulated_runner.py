@@ -75,6 +75,7 @@ class Runner:
                 device="cpu",
                 compute_path="simulated",
                 steps="fast",
+                drafter=self.world.drafter,
                 reuse=self.world.reuse,
                 context_limit=100_000,
                 ceiling=self.world.ceiling if self.world.budgeted else 10 * self.world.ceiling,
@@ -225,7 +226,8 @@ class Runner:
             if end == len(live.tokens):
                 position = end - len(unpack(live.job.prompt))
                 live.tokens.append(next_token(live.tokens))
-                advance = advance.model_copy(update={"position": position, "tokens": pack(live.tokens[-1:])})
+                token = {"position": position, "tokens": pack(live.tokens[-1:])}
+                advance = advance.model_copy(update=token | self.world.drafts)
                 done += [lease.attempt] * (position + 1 == live.job.max_tokens)
             advances.append(advance)
         if advances:

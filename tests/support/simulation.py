@@ -82,6 +82,7 @@ class Simulation:
         self.clients, self.runners, self.files, self.rates = {}, {}, {}, {}
         self.launched, self.shares = [], {}
         self.prefill_rate = 500
+        self.drafter, self.drafts = None, {}  # What runners report: in a Hello, and with each token of a reply.
         self.start_needs = None  # Unless it is set, a start takes only the weights.
         self.disk_orders, self.disk_news = deque(), deque()
         self.disk_works, self.disk_full = True, False

@@ -59,7 +59,7 @@ def drafts(spec: ModelSpec, served: Json) -> Json:
 def drafts_rows(found: Json) -> list[tuple[str, str]]:
     share, drafted = found["acceptance"], found["drafted_tokens"]
     acceptance = "nothing was drafted" if share is None else f"{share:.0%} of {drafted:,} drafted tokens"
-    return [("drafter", found["drafter"] or "none"), ("acceptance", acceptance)]
+    return [("drafter", found["drafter"] or "none"), ("accepted", acceptance)]
 
 
 def _describe(folder: Path, size: int) -> str:
