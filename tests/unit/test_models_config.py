@@ -57,7 +57,7 @@ def test_every_key_reaches_the_model_however_the_file_was_saved(tmp_path, monkey
     model = catalogue.get("Sonnet")
     assert model.weights == (Repo("org/coder-8bit"), Folder(tmp_path / "me/my models/coder 4bit"))
     assert model.table.min_context == 32768
-    assert model.spec("coder", tmp_path, tmp_path).model_dump(exclude={"stamp"}) == {
+    assert model.spec("coder", tmp_path, tmp_path).model_dump(exclude={"stamp", "draft"}) == {
         "name": "coder",
         "path": tmp_path,
         "task": "chat",

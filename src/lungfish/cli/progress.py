@@ -39,4 +39,7 @@ class Bar(ExitStack):
                 )
             )
             self._bar.add_task(weights, completed=done, total=total)
-        self._bar.update(self._bar.task_ids[0], description=weights, completed=done, total=total)
+        [task] = self._bar.tasks
+        # A drafter follows its model, and must not inherit its speed and its time left.
+        draw = self._bar.update if task.description == weights else self._bar.reset
+        draw(task.id, description=weights, completed=done, total=total)
