@@ -24,7 +24,7 @@ def always_drafting(least=0.5):
 
     with (
         patch.object(payoff.Payoff, "choose", hopeful),
-        patch.multiple(payoff._Costs, plain=1.0, relative=lambda self, size: 1),
+        patch.multiple(payoff._Costs, plain=1.0, depths=payoff.DEPTHS, relative=lambda self, size: 1),
     ):
         yield
 

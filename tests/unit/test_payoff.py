@@ -109,8 +109,8 @@ def test_a_poor_drafter_is_probed_and_again_at_once_if_it_was_right():
 
 def test_what_a_busy_moment_cost_is_forgotten():
     payoff, odds = Payoff(pads=False, redoes=False), [Odds(0, 0.8, 99)]
-    assert not choices(odds, lambda choice: 9, payoff=payoff)[-1]
-    assert choices(odds, cost(), steps=200, payoff=payoff)[-1]
+    assert not choices(odds, lambda choice: 2, payoff=payoff)[-1]
+    assert choices(odds, cost(), steps=220, payoff=payoff)[-1]
 
 
 def test_a_model_that_must_redo_a_wrong_step_needs_better_guesses():

@@ -17,7 +17,7 @@ COPIES = (0, 1, 3, 7, 15)  # Tokens from prompt lookup.
 _LEAST_CHANCE = 0.1  # Of a drafted token being reached and right.
 _LEAST_SPEEDUP = 1.05
 _CONTEXT_STEP = 4096  # Costs are learnt anew when a batch's tokens pass this, and each time that they double.
-_PROBE_SHARE = 0.01  # Of the time, that may go to learning whether a poor drafter has become a good one.
+_PROBE_SHARE = 0.01  # Of the time, that may go to trying again what did not pay.
 _PROBE_STEPS = 16, 512
 _HOPE = 0.9
 
@@ -80,6 +80,11 @@ class _Costs:
     def plain(self) -> float | None:
         return self._known.get(_Size())
 
+    @property
+    def depths(self) -> Sequence[int]:
+        """A drafter may be slow, so it is tried only a little deeper than is known."""
+        return _up_to(DEPTHS, 1 + max(size.depth for size in self._known))
+
     def record(self, size: _Size, seconds: float) -> None:
         self._step += 1
         timing = self._timings.setdefault(size, _Timing())
@@ -87,22 +92,23 @@ class _Costs:
             timing.seconds.clear()
             timing.life = min(2 * timing.life, self._LONGEST_LIFE)
         timing.seconds.append(seconds)
-        timing.expires = self._step + timing.life
+        excess = median_low(timing.seconds) / self.plain - 1 if self.plain else 0
+        timing.expires = self._step + max(timing.life, round(2 * min(excess, 10) / _PROBE_SHARE))
         # A size's first step may compile kernels. A plain step's first may have been timed only in part.
         if len(timing.seconds) >= (2 if size.extra else 3):
             self._known[size] = median_low(timing.seconds)
         self._known = {size: it for size, it in self._known.items() if self._timings[size].expires > self._step}
 
     def relative(self, size: _Size) -> float:
-        """In plain steps. An untried size is hoped to cost little more than the dearest of the smaller ones."""
+        """In plain steps. An untried size is hoped to cost little more than the smaller ones suggest."""
         assert self.plain
         if size in self._known:
             return max(1, self._known[size] / self.plain)
-        return max(
-            seconds / self.plain + 0.08 * (size.depth - depth) + 0.04 * (size.extra - extra) / self._batch
-            for (depth, extra), seconds in self._known.items()
-            if depth <= size.depth and extra <= size.extra
-        )
+        guess = 1 + 0.08 * size.depth + 0.04 * size.extra / self._batch
+        for (depth, extra), seconds in self._known.items():
+            if depth <= size.depth and 0 < extra <= size.extra:  # Half of its excess is taken to grow with the size.
+                guess = max(guess, 1 + (seconds / self.plain - 1) * (1 + size.extra / extra) / 2)
+        return guess
 
 
 class Payoff:
@@ -121,7 +127,7 @@ class Payoff:
         if self._pads:
             room = min(it.room for it in odds)
             odds = [it._replace(room=room) for it in odds]
-        if (best := self._best(odds, costs, DEPTHS)) or self._until_probe > 0:
+        if (best := self._best(odds, costs, costs.depths)) or self._until_probe > 0:
             return best
         hopes = [it._replace(lookup=0, drafter=_HOPE if it.drafter else 0) for it in odds]
         probe = self._best(hopes, costs, DEPTHS[:2])
