@@ -1,6 +1,7 @@
 """Writes random weights of a real model's shape, to measure speed where real weights cannot be had.
 
     python -m ops.random_model FOLDER --tokenizer TOKENIZER_FOLDER [--shape Qwen3.5-9B] [--bits 4] [--echo 400]
+        [--head FOLDER USELESS_FOLDER --acceptance 0.8 0]
 
 Replies are noise that never ends by itself. Experts are chosen evenly, as a trained router's roughly are. Layers are
 quantised as mlx-lm would do it, so Qwen's routers keep 8 bits.
@@ -11,7 +12,7 @@ import json
 import math
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from copy import deepcopy
 from pathlib import Path
@@ -28,6 +29,7 @@ from tokenizers import Tokenizer
 from lungfish.engine.arrays import to_host
 from lungfish.engine.patches import model_classes
 from ops.echo import echo_weights
+from ops.random_head import Head, head_config, head_weights, target_weights
 
 SHAPES = Path(__file__).with_name("shapes")
 GROUP_SIZE = 64
@@ -75,27 +77,33 @@ class Noise:
 
 
 def random_weights(model: nn.Module, given: dict[str, mx.array], mute: np.ndarray) -> Iterator[tuple[str, Stored]]:
-    """Those `given` in full precision take the place of random ones. The head's rows in `mute` are zero."""
+    """Those `given` in full precision replace the first rows and columns. The head's rows in `mute` are zero."""
     parameters = dict(tree_flatten(model.parameters()))
     noise = Noise(max(array.size * (4 if array.dtype == mx.uint32 else 2) for array in parameters.values()))
     head = "lm_head" if any("lm_head" in name for name in parameters) else "embed_tokens"
     for path, layer in model.named_modules():
         own = {part: array for part, array in layer.items() if isinstance(array, mx.array) and part[0] != "_"}
-        stored = _layer_weights(path, layer, own, given.get(f"{path}.weight"), noise)
+        stored = _layer_weights(path, layer, own, noise)
+        if (corner := given.get(f"{path}.weight")) is not None:
+            stored |= _overlaid(layer, stored, corner)
         for part, array in stored.items():
             muted = path.endswith(head) and array.dtype == np.uint16
             yield f"{path}.{part}", array * ~mute[:, None] if muted else array
 
 
-def _layer_weights(
-    path: str, layer: nn.Module, own: dict[str, mx.array], given: mx.array | None, noise: Noise
-) -> dict[str, Stored]:
+def _overlaid(layer: nn.Module, stored: dict[str, Stored], corner: mx.array) -> dict[str, Stored]:
+    corner = corner.astype(mx.bfloat16)
+    parts = mx.quantize(corner, layer.group_size, layer.bits) if "scales" in stored else [corner]
+    overlaid = {}
+    for part, array in zip(("weight", "scales", "biases"), parts, strict=False):
+        overlaid[part] = stored[part].copy()  # Other tensors are cut from the same noise.
+        overlaid[part][tuple(map(slice, array.shape))] = _stored(part, array)
+    return overlaid
+
+
+def _layer_weights(path: str, layer: nn.Module, own: dict[str, mx.array], noise: Noise) -> dict[str, Stored]:
     stored = {}
-    if given is not None:
-        given = given.astype(mx.bfloat16)
-        parts = mx.quantize(given, layer.group_size, layer.bits) if "scales" in own else [given]
-        own |= dict(zip(("weight", "scales", "biases"), parts, strict=False))
-    elif "scales" in own:
+    if "scales" in own:
         spread = _spread(path, own["scales"].shape[-1] * layer.group_size)
         step = 2.0 ** round(math.log2(spread * 12**0.5 / 2**layer.bits))
         stored = {"weight": noise.codes(own["weight"].shape)}
@@ -128,14 +136,15 @@ def _narrowed(values: np.ndarray) -> Stored:
 
 
 def _save(folder: Path, weights: Iterator[tuple[str, Stored]]) -> None:
-    def write(shard: dict[str, Stored]) -> None:
+    def write(shard: dict[str, Stored], last: bool = False) -> None:
         types = {name: "bfloat16" if it.dtype == np.uint16 else it.dtype.name for name, it in shard.items()}
         specs = {
             name: safetensors.TensorSpec(dtype=types[name], shape=it.shape, data_ptr=it.ctypes.data, data_len=it.nbytes)
             for name, it in shard.items()
         }
         number = len(list(folder.glob("model-*.safetensors")))
-        safetensors.serialize_file(specs, folder / f"model-{number:05}.safetensors", {"format": "mlx"})
+        stem = "model" if last and not number else f"model-{number:05}"
+        safetensors.serialize_file(specs, folder / f"{stem}.safetensors", {"format": "mlx"})
 
     for old in folder.glob("model*.safetensors"):
         old.unlink()
@@ -145,31 +154,46 @@ def _save(folder: Path, weights: Iterator[tuple[str, Stored]]) -> None:
             write(shard)
             shard = {}
         shard[name] = array
-    write(shard)
+    write(shard, last=True)
 
 
-def write_model(folder: Path, tokenizer_folder: Path, config: dict[str, Any], bits: int, echo: int | None) -> None:
-    """config.json comes last, so a folder that has it is whole."""
+def write_model(
+    folder: Path,
+    tokenizer_folder: Path,
+    config: dict[str, Any],
+    bits: int,
+    echo: int | None,
+    heads: Sequence[tuple[Path, float]] = (),
+) -> None:
+    """`heads` are the folder and the acceptance of each MTP head. A folder that has config.json is whole."""
     tokenizer = Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json"))
     end_of_turn = json.loads((tokenizer_folder / "tokenizer_config.json").read_text())["eos_token"]
     config = {key: value for key, value in config.items() if not key.startswith("quantization")}
     config["eos_token_id"] = tokenizer.token_to_id(end_of_turn)
     given = echo_weights(config, echo) if echo else {}
+    if heads:
+        given |= target_weights(config, tokenizer, [acceptance for _, acceptance in heads])
     mx.random.seed(0)
     model_class, arguments = model_classes(config)
     model = model_class(arguments.from_dict(deepcopy(config)))
-    if bits < 16:
-        with redirect_stdout(sys.stderr):
-            model, config = quantize_model(model, config, GROUP_SIZE, bits)
     # Never chosen: the rows that this tokenizer lacks, and its control tokens, so that a reply runs to its limit.
     mute = np.arange(config.get("text_config", config)["vocab_size"]) >= tokenizer.get_vocab_size()
     mute[list(tokenizer.get_added_tokens_decoder())] = True
 
-    folder.mkdir(parents=True, exist_ok=True)
-    _save(folder, random_weights(model, given, mute))
-    for file in [*tokenizer_folder.glob("tokenizer*.json"), *tokenizer_folder.glob("chat_template.jinja")]:
-        shutil.copyfile(file, folder / file.name)
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    def write(folder: Path, module: nn.Module, config: dict[str, Any], given: dict[str, mx.array]) -> None:
+        if bits < 16:
+            with redirect_stdout(sys.stderr):
+                predicate = getattr(model, "quant_predicate", None)
+                module, config = quantize_model(module, config, GROUP_SIZE, bits, quant_predicate=predicate)
+        folder.mkdir(parents=True, exist_ok=True)
+        _save(folder, random_weights(module, given, mute))
+        for file in [*tokenizer_folder.glob("tokenizer*.json"), *tokenizer_folder.glob("chat_template.jinja")]:
+            shutil.copyfile(file, folder / file.name)
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+    write(folder, model, config, given)
+    for number, (head_folder, _) in enumerate(heads):
+        write(head_folder, Head(model.language_model.args), head_config(config), head_weights(config, number))
 
 
 def main() -> None:
@@ -179,9 +203,16 @@ def main() -> None:
     parser.add_argument("--shape", type=shape_named, default="Qwen3-4B", help="a name in ops/shapes, or a config.json")
     parser.add_argument("--bits", type=int, choices=(4, 8, 16), default=16)
     parser.add_argument("--echo", type=int, metavar="N", help="repeat the token N places back (dense Qwen3 only)")
+    parser.add_argument("--head", type=Path, nargs="+", default=[], metavar="FOLDER", help="MTP heads (Qwen3.5 only)")
+    parser.add_argument("--acceptance", type=float, nargs="+", default=[], help="each head's share of right drafts")
     arguments = parser.parse_args()
+    if len(arguments.head) != len(arguments.acceptance):
+        parser.error("give one --acceptance for each --head")
+    if len({folder.resolve() for folder in (arguments.folder, *arguments.head)}) <= len(arguments.head):
+        parser.error("the model and each head need a folder of their own")
+    heads = list(zip(arguments.head, arguments.acceptance, strict=True))
     try:
-        write_model(arguments.folder, arguments.tokenizer, arguments.shape, arguments.bits, arguments.echo)
+        write_model(arguments.folder, arguments.tokenizer, arguments.shape, arguments.bits, arguments.echo, heads)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
