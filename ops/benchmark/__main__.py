@@ -1,20 +1,14 @@
 """Measures Lungfish beside its peers, and writes results.json, results.md and results.png."""
 
 import argparse
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
-from lungfish.device import device_kind
-from ops.benchmark import contenders
+from ops.benchmark import contenders, options
 from ops.benchmark.gguf_file import Unconvertible
 from ops.benchmark.lookup import measure_lookup
-from ops.benchmark.machine import describe_machine, executable
 from ops.benchmark.report import Report
 from ops.benchmark.runs import Effort, measure, measure_bounds
 from ops.benchmark.scenarios import CPU_SIZES, GPU_SIZES, SCENARIOS
@@ -24,40 +18,20 @@ EVERYTHING = [*SCENARIOS, "bare", "lookup"]
 QUICK = ["mixed", "first-token", "decode-1", "decode-8", "edit", "kill", "bare"]
 
 
-def parse_arguments(options: list[str]) -> argparse.Namespace:
+def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m ops.benchmark", description=__doc__)
+    options.add_shared(parser, options.SMALL_MODEL, EVERYTHING, "build/benchmark")
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a Hub id (default: %(default)s)")
-    add("--shape", help="measure random weights of a shape in ops/shapes, or a config.json, with the model's tokenizer")
-    add("--bits", type=int, choices=(4, 8), help="quantise the model first, for every server")
-    add("--scenarios", nargs="+", choices=EVERYTHING, metavar="NAME", help=f"any of: {', '.join(EVERYTHING)}")
     add("--peers", nargs="*", choices=contenders.PEERS, help="default: mlx_lm.server, and any --llama-server")
     add("--not-for-peers", nargs="+", default=[], choices=SCENARIOS, metavar="NAME", help="scenarios that they skip")
     add("--only-peers", action="store_true", help="leave Lungfish's servers out")
     add("--repeats", type=int, help="attempts at each scenario (default: 5)")
     add("--allowance", type=float, help="seconds past which a scenario is not repeated (default: 20)")
     add("--quick", action="store_true", help=f"3 repeats and 5 seconds of {', '.join(QUICK)}")
-    add("--out", type=Path, default=Path("build/benchmark"), help="for the results (default: %(default)s)")
-    add("--work", type=Path, help="for logs, converted weights and compiled kernels (default: OUT/work)")
-    add("--llama-server", type=executable, metavar="PATH", help="compare with this llama.cpp, built for the machine")
-    add("--gguf", type=Path, help="llama.cpp's weights (default: converted from the model)")
-    arguments = parser.parse_args(options)
-    if arguments.repeats is not None and arguments.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    arguments = options.parse(parser, words)
     if arguments.peers is None:
         arguments.peers = contenders.PEERS if arguments.llama_server else ["mlx_lm.server"]
-    if not arguments.llama_server and ("llama.cpp" in arguments.peers or arguments.gguf):
-        parser.error("to compare with llama.cpp, build it for this machine and pass --llama-server PATH")
     return arguments
-
-
-def describe(arguments: argparse.Namespace, backend: str) -> dict[str, str]:
-    return {
-        "Model": (f"random weights of {arguments.shape}" if arguments.shape else arguments.model)
-        + (f", {arguments.bits}-bit" if arguments.bits else ""),
-        "machine": describe_machine(backend),
-        "versions": ", ".join(f"{name} {version(name)}" for name in ("mlx", "mlx-lm")),
-    }
 
 
 def line_up(
@@ -88,26 +62,13 @@ def line_up(
 
 def main() -> int:
     arguments = parse_arguments(sys.argv[1:])
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `timeout` leaves no server behind.
-    backend = device_kind()
-    work = (arguments.work or arguments.out / "work").resolve()
-    for folder in (arguments.out, work):
-        folder.mkdir(parents=True, exist_ok=True)
-    original = Path(arguments.model).resolve()
-    if not original.is_dir():
-        patterns = ["*.json", "*.jinja"] + ["model*.safetensors"] * (not arguments.shape)
-        original = Path(snapshot_download(arguments.model, allow_patterns=patterns))
-    if arguments.shape:
-        model = original = contenders.random_model(arguments.shape, original, arguments.bits or 16, work)
-    else:
-        model = contenders.quantised(original, arguments.bits, work) if arguments.bits else original
-    bench = Bench(backend, model, work)
+    bench, original = options.prepare(arguments)
     wanted = arguments.scenarios or (QUICK if arguments.quick else EVERYTHING)
     repeats, allowance = (3, 5) if arguments.quick else (5, 20)
-    sizes = CPU_SIZES if backend == "cpu" else GPU_SIZES
+    sizes = CPU_SIZES if bench.backend == "cpu" else GPU_SIZES
     effort = Effort(sizes, arguments.repeats or repeats, arguments.allowance or allowance)
 
-    report = Report(describe(arguments, backend))
+    report = Report(options.describe(arguments, bench.backend))
     try:
         if "lookup" in wanted:
             measure_lookup(effort.repeats, report)

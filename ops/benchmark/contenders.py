@@ -38,15 +38,20 @@ def mlx_lm(bench: Bench, chosen: list[str]) -> Contender:
 
 def llama_cpp(bench: Bench, chosen: list[str], original: Path, program: Path, gguf: Path | None) -> Iterator[Contender]:
     """On CPU, flash attention speeds up its prefill but can halve its decoding in a long context, so both are run."""
-    if gguf is None:
-        bits = json.loads((bench.model / "config.json").read_text()).get("quantization", {}).get("bits")
-        gguf = gguf_file.convert(original, bench.folder / "F16.gguf")
-        gguf = gguf_file.quantise(gguf, bits, program.parent) if bits else gguf
+    gguf = gguf or converted(original, bench.model, bench.folder, program)
     scenarios = [name for name in chosen if not SCENARIOS[name].own]
     yield Contender(LlamaCpp("llama.cpp", bench, program, gguf), scenarios)
     if bench.backend == "cpu":
         server = LlamaCpp("llama.cpp, no flash attention", bench, program, gguf, "--flash-attn", "off")
         yield Contender(server, [name for name in scenarios if SCENARIOS[name].heavy])
+
+
+def converted(original: Path, model: Path, folder: Path, program: Path) -> Path:
+    """`original` as GGUF, with as many bits a weight as `model` has."""
+    bits = json.loads((model / "config.json").read_text()).get("quantization", {}).get("bits")
+    folder.mkdir(exist_ok=True)
+    gguf = gguf_file.convert(original, folder / "F16.gguf")
+    return gguf_file.quantise(gguf, bits, program.parent) if bits else gguf
 
 
 def quantised(model: Path, bits: int, folder: Path) -> Path:
@@ -57,9 +62,9 @@ def quantised(model: Path, bits: int, folder: Path) -> Path:
     return target
 
 
-def random_model(shape: str, tokenizer: Path, bits: int, folder: Path) -> Path:
+def random_model(shape: str, tokenizer: Path, bits: int, folder: Path, *more: object) -> Path:
     target = folder / f"{Path(shape).name}-{bits}-bit"
-    options = [target, "--shape", shape, "--tokenizer", tokenizer, "--bits", str(bits)]
+    options = [target, "--shape", shape, "--tokenizer", tokenizer, "--bits", str(bits), *map(str, more)]
     if status := subprocess.run([sys.executable, "-m", "ops.random_model", *options], stdout=sys.stderr).returncode:
         sys.exit(status)  # It has said why.
     return target

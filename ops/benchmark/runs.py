@@ -30,6 +30,9 @@ class Effort:
     repeats: int
     allowance: float  # Seconds. A scenario is not repeated if that would take it past them.
 
+    def is_spent(self, attempts: int, seconds: float) -> bool:
+        return attempts == self.repeats or seconds + seconds / attempts > self.allowance
+
 
 def measure(contender: Contender, effort: Effort, report: Report) -> None:
     server = contender.server
@@ -66,7 +69,7 @@ def _repeat(name: str, server: Server, effort: Effort, report: Report) -> None:
         for metric, value in values.items():
             report.add(server.name, metric, value)
             print(f"{server.name}: {metric.label}: {value:,.1f} {metric.unit}", file=sys.stderr)
-        if counted == effort.repeats or spent + spent / counted > effort.allowance:
+        if effort.is_spent(counted, spent):
             return
     if not counted:
         raise Failed("every reply ended early")

@@ -19,6 +19,7 @@ LONG_PROMPT = 4000
 EDITED_FILE = 400
 TURNS = 20
 PAIRS = 20
+DEEP_REPLIES = 4  # After a very long prompt, a reply is this many times as long.
 CHANCE_PREFIX = 8  # Tokens with which two passages may happen to begin alike.
 ARRIVAL_GAP = 0.005  # Seconds. A connection that finds a small backlog full is held up for a second.
 MIB = 2**20
@@ -89,17 +90,20 @@ def first_request(a: Attempt) -> Values:
 
 
 def deep(a: Attempt) -> Values:
-    stream = a.server.stream(a.texts.code(a.sizes.very_long), 4 * a.sizes.reply)
+    stream = a.server.stream(a.texts.code(a.sizes.very_long), DEEP_REPLIES * a.sizes.reply)
     return {Metric(f"decode after {a.sizes.very_long:,} tokens, 1 stream", "tok/s"): decode_rate([stream])}
 
 
 def decode(count: int, a: Attempt, sampled: bool = False) -> Values:
-    prompts = [a.texts.prose(SHORT_PROMPT) for _ in range(count)]
+    return {decode_metric(count, sampled): decode_rate(short_streams(count, a, sampled))}
+
+
+def short_streams(count: int, a: Attempt, sampled: bool = False) -> list[Stream]:
     streams = []
-    for prompt in prompts:
+    for prompt in a.texts.openings(count, SHORT_PROMPT):
         streams.append(a.server.stream(prompt, a.sizes.reply, **(SAMPLING if sampled else {})))
         time.sleep(ARRIVAL_GAP)
-    return {decode_metric(count, sampled): decode_rate(streams)}
+    return streams
 
 
 def decode_metric(count: int, sampled: bool = False) -> Metric:

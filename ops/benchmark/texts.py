@@ -27,6 +27,14 @@ class Texts:
     def prose(self, tokens: int) -> str:
         return self._passage(REFERENCE, ". ", tokens)
 
+    def openings(self, count: int, tokens: int) -> list[str]:
+        """Prose that ends in different tokens, or random weights could give two streams one reply and its experts."""
+        passages: dict[int, str] = {}
+        while len(passages) < count:
+            passage = self.prose(tokens)
+            passages.setdefault(self._tokenizer.encode(passage, add_special_tokens=False).ids[-1], passage)
+        return list(passages.values())
+
     def paragraph(self, tokens: int) -> str:
         """Prose without its layout, as it would be indexed for search."""
         return self._passage(_without_layout(), ". ", tokens)
