@@ -13,7 +13,7 @@ from tests.support.models import tiny_model
 
 
 class PacedServer:
-    """Replies at each of `rates` in turn, or with one token where that is 0. With no rates it does not start."""
+    """Replies at each of `rates` in turn, or with one token where that is 0. It fails when it has none left."""
 
     def __init__(self, name, rates, events):
         self.name, self.bench = name, SimpleNamespace(model=tiny_model())
@@ -21,8 +21,11 @@ class PacedServer:
         self._counters = {"drafted_tokens": 1000, "accepted_tokens": 0}
 
     def start(self):
+        self._fail_if_spent()
+
+    def _fail_if_spent(self):
         if not self._rates:
-            raise Failed("no such drafter")
+            raise Failed("out of order")
 
     def stop(self):
         self._events.append(f"stop {self.name}")
@@ -34,6 +37,7 @@ class PacedServer:
         return {"counters": dict(self._counters)}
 
     def stream(self, prompt, max_tokens):
+        self._fail_if_spent()
         self._events.append(self.name)
         self._counters["drafted_tokens"] += 40
         self._counters["accepted_tokens"] += 30
@@ -61,15 +65,21 @@ def test_servers_take_turns_after_a_warm_up_and_are_compared_within_a_round():
 
 
 def test_a_round_in_which_one_reply_ends_early_counts_for_no_server():
-    report, _ = run([1, 0, 10, 10], [1, 99, 20, 20])
+    report, _ = run([0, 0, 10, 10], [1, 99, 20, 20])
     assert report.samples[Metric("prose", "tok/s")]["drafting"] == pytest.approx([20, 20])
+
+
+def test_a_server_that_fails_is_named_and_the_others_go_on():
+    report, _ = run([1, 10, 20], [1])
+    assert report.samples[Metric("prose", "tok/s")] == {"plain": pytest.approx([10, 20])}
+    assert report.notes == ["prose on drafting failed: out of order"]
 
 
 @pytest.mark.parametrize("optional", [False, True])
 def test_a_server_that_does_not_start_fails_the_run_unless_it_is_optional(optional):
     report, events = run([1, 1, 1], [], optional=optional)
     assert (report.failed, bool(report.samples)) == (not optional, optional)
-    assert "no such drafter" in report.notes[0]
+    assert "out of order" in report.notes[0]
     assert events[-1] == "stop plain"
 
 

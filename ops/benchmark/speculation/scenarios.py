@@ -58,11 +58,13 @@ def grammar(a: Attempt) -> Values:
 
 def _rate_beside(a: Attempt, options: dict[str, object]) -> float:
     other = a.server.stream([{"role": "user", "content": REQUESTS["prose"][1]}], 8 * a.sizes.reply, **options)
-    other.wait_for_pieces(1)
     texts = Texts(a.server.bench.model, f"grammar {a.number}")  # The same beside either stream.
-    rate = decode_rate(short_streams(NEIGHBOURS, replace(a, texts=texts)))
-    other.wait_for_pieces(len(other.times) + 1)  # It has run all the while.
-    other.drop()
+    try:
+        other.wait_for_pieces(1)
+        rate = decode_rate(short_streams(NEIGHBOURS, replace(a, texts=texts)))
+        other.wait_for_pieces(len(other.times) + 1)  # It has run all the while.
+    finally:
+        other.drop()
     return rate
 
 

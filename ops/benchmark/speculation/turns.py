@@ -2,7 +2,7 @@
 
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
 from ops.benchmark.client import FEWEST_TOKENS, EndedEarly, Failed
@@ -41,31 +41,48 @@ def measure_in_turns(entrants: list[Entrant], effort: Effort, report: Report) ->
             stack.callback(entrant.server.stop)
             running.append(entrant)
         for name in entrants[0].scenarios:
-            try:
-                _repeat(name, [entrant for entrant in running if name in entrant.scenarios], effort, report)
-            except Failed as error:
-                report.fail(name, error)
+            _repeat(name, [entrant for entrant in running if name in entrant.scenarios], effort, report)
+
+
+def _warm_up(name: str, entrants: list[Entrant], sizes: Sizes) -> None:
+    """Compiles kernels, and lets Lungfish learn what drafts are worth."""
+    brief = replace(sizes, reply=max(sizes.reply // WARM_UP_SHARE, SHORTEST_REPLY))
+    for entrant in entrants:
+        with suppress(Failed):  # Replies this short may give no rate. Any other fault comes again.
+            _turn(name, entrant, brief, 0)
 
 
 def _repeat(name: str, entrants: list[Entrant], effort: Effort, report: Report) -> None:
-    """The first round compiles kernels and lets Lungfish learn what drafts are worth, and is not counted."""
-    brief = replace(effort.sizes, reply=max(effort.sizes.reply // WARM_UP_SHARE, SHORTEST_REPLY))
+    _warm_up(name, entrants, effort.sizes)
     counted, spent = 0, 0.0
-    for number in range(1 + effort.repeats + SPARE_ATTEMPTS):
+    for number in range(1, 1 + effort.repeats + SPARE_ATTEMPTS):
         began = time.perf_counter()
-        order = entrants[::-1] if number % 2 else entrants  # So that a steady drift favours none.
         try:
-            results = {it.server.name: _turn(name, it, effort.sizes if number else brief, number) for it in order}
+            results = _round(name, entrants, effort.sizes, number, report)
         except EndedEarly:
             continue
-        if not number:
-            continue
-        _record({it.server.name: results[it.server.name] for it in entrants}, report)
+        if entrants[0].server.name not in results:
+            return
+        entrants = [entrant for entrant in entrants if entrant.server.name in results]
+        _record({entrant.server.name: results[entrant.server.name] for entrant in entrants}, report)
         counted, spent = counted + 1, spent + time.perf_counter() - began
         if effort.is_spent(counted, spent):
             return
     if not counted:
-        raise Failed("every reply ended early")
+        report.fail(name, Failed("every reply ended early"))
+
+
+def _round(name: str, entrants: list[Entrant], sizes: Sizes, number: int, report: Report) -> dict[str, Values]:
+    """The values of those that did not fail. The order alternates, so that a steady drift favours none."""
+    results = {}
+    for entrant in entrants[::-1] if number % 2 else entrants:
+        try:
+            results[entrant.server.name] = _turn(name, entrant, sizes, number)
+        except EndedEarly:
+            raise
+        except Failed as error:
+            report.fail(f"{name} on {entrant.server.name}", error)
+    return results
 
 
 def _turn(name: str, entrant: Entrant, sizes: Sizes, number: int) -> Values:
@@ -73,10 +90,7 @@ def _turn(name: str, entrant: Entrant, sizes: Sizes, number: int) -> Values:
     attempt = Attempt(server, Texts(server.bench.model, f"{name} {number}"), sizes, number)
     server.settle()
     before = _drafts(entrant)
-    try:
-        values = SCENARIOS[name].attempt(attempt)
-    except Failed as error:
-        raise type(error)(f"{server.name}: {error}") from error
+    values = SCENARIOS[name].attempt(attempt)
     drafted, accepted = (now - then for now, then in zip(_drafts(entrant), before, strict=True))
     label = next(iter(values)).label
     if entrant.counts_drafts:
