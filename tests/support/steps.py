@@ -2,6 +2,7 @@
 
 import importlib
 from copy import deepcopy
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -21,6 +22,17 @@ def step(forward, *rows):
     mx.eval(output.logits, output.state)
     for row in batch.rows:
         row.state.commit(row.length)
+    return [output.logits[span] for _, span in batch.spans()]
+
+
+def drafted_step(forward, kept, *rows):
+    """The same, for a step of which each row keeps only its first few tokens."""
+    batch = replace(Batch.of(rows), drafted=True)
+    output = forward(batch)
+    mx.eval(output.logits, output.state)
+    output.replay(kept)
+    for row, tokens in zip(batch.rows, kept, strict=True):
+        row.state.commit(tokens)
     return [output.logits[span] for _, span in batch.spans()]
 
 

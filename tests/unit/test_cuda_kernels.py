@@ -18,6 +18,7 @@ from mlx_lm.tuner.lora import LoRALinear
 from mlx_lm.utils import dequantize_model, load_model
 
 from lungfish.engine import patches
+from lungfish.engine.architecture.qwen3_5_mtp import HeadArguments, MtpHead
 from lungfish.engine.backends.cuda import generic, program, weights
 from lungfish.engine.backends.cuda.driver import Driver
 from lungfish.engine.backends.cuda.program import CudaProgram
@@ -32,7 +33,7 @@ from lungfish.engine.state import Layout
 from lungfish.messages.job import Sampling
 from tests.support.emulator import EmulatedDriver
 from tests.support.models import quantised_model
-from tests.support.steps import mixed_form, plain_logits, random_model, step
+from tests.support.steps import drafted_step, mixed_form, plain_logits, random_model, step
 
 ON_GPU = mx.cuda.is_available()
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs an NVIDIA GPU")
@@ -182,6 +183,38 @@ def test_a_step_that_checks_a_draft_rounds_exactly_as_single_steps_do(driver, fa
         step(forward, (state, text(4025 if ON_GPU else 70, seed=6)))
     singly = [step(forward, (states[0], [token]))[0] for token in draft]
     assert mx.array_equal(step(forward, (states[1], draft))[0], mx.concatenate(singly))
+
+
+@pytest.mark.parametrize(("family", "form"), MODELS[2:4])
+def test_after_a_wrong_draft_the_state_is_exactly_that_of_the_right_tokens(driver, family, form):
+    forward, new_state = tuned(driver, build(family, form))
+    drafts, kept = [text(length, seed=length) for length in (3, 1, 16, 4)], [2, 1, 9, 4]
+    drafted, plain = ([new_state() for _ in drafts] for _ in range(2))
+    for _ in range(2):
+        drafted_step(forward, kept, *zip(drafted, drafts, strict=True))
+        step(forward, *((state, draft[:count]) for state, draft, count in zip(plain, drafts, kept, strict=True)))
+    for ours, theirs in zip(drafted, plain, strict=True):
+        assert all(map(mx.array_equal, ours.side_arrays(), theirs.side_arrays()))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_a_head_gives_its_plain_logits(driver, family):
+    def head_of(model):
+        arguments = HeadArguments(model.language_model, converted=True).from_dict(COMMON | SHAPES[family])
+        head = MtpHead(arguments)
+        head.update({"layers": [model.layers[1].parameters()]})
+        head.fc.weight = mx.random.normal(head.fc.weight.shape, key=mx.random.key(0)).astype(mx.bfloat16) / 16
+        head.pre_fc_norm_hidden.weight *= 2
+        head.set_dtype(model.model.norm.weight.dtype)
+        return head
+
+    def logits(forward, new_state):
+        rows = [Row(new_state(), length) for length in (3, 1, 70)]
+        return forward(Batch(mx.array(text(74, seed=9)), rows, last_only=True, hidden=hidden)).logits
+
+    hidden = mx.random.normal((74, COMMON["hidden_size"]), key=mx.random.key(1))
+    plain = head_of(reference(family, "bfloat16"))
+    assert_near(logits(*tuned(driver, head_of(build(family)))), logits(PlainForward(plain), Layout(plain).new_state))
 
 
 @pytest.mark.parametrize(("family", "form"), MODELS)

@@ -9,7 +9,7 @@ from lungfish.cache.chain import Chain
 from lungfish.engine.commands import Engine
 from lungfish.engine.constraints import Constrainer
 from lungfish.engine.forward.plain import PlainForward
-from lungfish.engine.speculation.proposer import Proposer
+from lungfish.engine.speculation.payoff import Choice, Payoff
 from lungfish.memory.capacity import working_memory
 from lungfish.messages.constraints import Constraints, ThinkingBudget
 from lungfish.messages.entry import BLOCK
@@ -129,14 +129,22 @@ def test_a_model_that_cannot_replay_computes_a_wrong_step_again(monkeypatch):
         assert_same(run(driver, [NARROW]), plain)
 
 
-def test_each_row_has_its_own_width_and_a_long_copy_goes_to_lookup(monkeypatch):
-    choices, propose = [], Proposer.propose
-    monkeypatch.setattr(Proposer, "propose", lambda *arguments: choices.append(arguments[2]) or propose(*arguments))
-    driver = Driver(tiny_model(), backend=TunedBackend, speculation=True, draft=tiny_model(seed=1), lease=99)
-    driver.start([65] * 20, 90, logit_bias={65: 100}, seed=2), driver.start(text(20), 90, temperature=9.0)
-    with always_drafting(least=0.4):
-        driver.finish()
-    assert any(choice.drafted[0] == choice.widths[0] - 1 < 7 <= choice.copied[-1] for choice in choices)
+@pytest.mark.parametrize("ruled", [{}, NARROW])
+def test_rows_of_different_widths_and_sources_share_a_step(ruled, monkeypatch):
+    def mixed(payoff, odds, context):
+        if len(odds) == 4 and all(it.room > 7 for it in odds) and odds[3].lookup:
+            return Choice(copied=(0, 0, 0, 7), drafted=(3, 0, 1, 0), widths=(4, 1, 2, 8))
+        return None
+
+    rules, options = [{}, {}, ruled, {"logit_bias": {65: 100}}], {"backend": TunedBackend, "lease": 99}
+    plain = run(Driver(tiny_model("qwen3_5"), **options), rules)
+    monkeypatch.setattr(Payoff, "choose", mixed)
+    guessed = run(
+        Driver(tiny_model("qwen3_5"), speculation=True, draft=drafter_of("qwen3_5", "model"), **options), rules
+    )
+    assert_same(guessed, plain)
+    rounds = guessed[2].drafted
+    assert [reply.drafted for reply in guessed] == [3 * rounds, 0, rounds, 7 * rounds]
 
 
 def test_a_sequence_under_a_grammar_leaves_steps_queued_ahead(monkeypatch):

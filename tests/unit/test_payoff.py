@@ -64,7 +64,7 @@ def test_a_drafter_goes_as_deep_as_pays(chance, depth, best):
 
 def test_rows_take_what_suits_each_within_their_room():
     odds = [Odds(0.95, 0.7, 99), Odds(0.3, 0.8, 99), Odds(0, 0.8, 2), Odds(0, 0.05, 99)]
-    choice = choices(odds, cost(token=0.005))[-1]
+    choice = choices(odds, cost(token=0.005, depth=0.02))[-1]
     assert (choice.copied, choice.drafted[::2], choice.drafted[3]) == ((15, 0, 0, 0), (0, 1), 0)
     assert choice.widths == (16, 1 + choice.depth, 2, 1)
 

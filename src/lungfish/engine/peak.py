@@ -32,7 +32,7 @@ class _Highest:
 
 def measure_request(loaded: LoadedModel, prompt: int, chunk: int) -> tuple[Peak, list[Chunk]]:
     footprint, reports = loaded.footprint, list[Report]()
-    engine = Engine(loaded, speculation=False)
+    engine = Engine(loaded, speculation=loaded.gauge.settings.speculation)
     engine.connect(reports.append)
     loaded.gauge.release()
     idle, tokens = loaded.gauge.resident(), prompt + _REPLY
