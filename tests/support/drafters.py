@@ -29,6 +29,30 @@ def always_drafting(least=0.5):
         yield
 
 
+def draft_row_by_row(forward, checked, rows, samplings, positions, depth):
+    """What a `Drafting` must give, from the host."""
+    import mlx.core as mx
+
+    from lungfish.engine.forward.batch import Batch, Row
+    from lungfish.engine.sampling import sample_on_host
+
+    inputs, drawn, tokens, first = checked.inputs.tolist(), checked.drawn.tolist(), [], 0
+    for row, sampling, position in zip(rows, samplings, positions, strict=True):
+        kept = next((n for n in range(1, row.length) if drawn[first + n - 1] != inputs[first + n]), row.length)
+        ids, start = mx.array(drawn[first : first + kept]), row.state.computed
+        hidden = None if checked.hidden is None else checked.hidden[first : first + kept]
+        tokens.append(ids[-1].item())
+        for number in range(depth):
+            output = forward(Batch(ids, [Row(row.state, len(ids))], last_only=True, hidden=hidden))
+            row.state.commit(len(ids))
+            ids = sample_on_host(output.logits, [sampling], [position + kept - 1 + number])
+            hidden = None if hidden is None else output.hidden[-1:]
+            tokens.append(ids.item())
+        row.state.resume(start)
+        first += row.length
+    return mx.array(tokens, mx.uint32)
+
+
 def near_copy(model, noise=0.08):
     """The model with its matrices disturbed, so that it is often right and often wrong."""
 

@@ -5,7 +5,7 @@ import random
 import shutil
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 
 import mlx.core as mx
 import numpy as np
@@ -19,20 +19,25 @@ from mlx_lm.utils import dequantize_model, load_model
 
 from lungfish.engine import patches
 from lungfish.engine.architecture.qwen3_5_mtp import HeadArguments, MtpHead
-from lungfish.engine.backends.cuda import generic, program, weights
+from lungfish.engine.backends.cuda import CudaBackend, generic, program, scratch, weights
 from lungfish.engine.backends.cuda.driver import Driver
 from lungfish.engine.backends.cuda.program import CudaProgram
 from lungfish.engine.backends.cuda.sampler import Sampler
+from lungfish.engine.backends.cuda.transfer import Fetcher
 from lungfish.engine.errors import UnsupportedError
-from lungfish.engine.forward.batch import Batch, Row
+from lungfish.engine.forward.batch import Batch, Checked, Row
 from lungfish.engine.forward.checking import Checker
 from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.forward.tuned import TunedForward
 from lungfish.engine.sampling import sample_on_host
 from lungfish.engine.state import Layout
+from lungfish.messages.constraints import Constraints
 from lungfish.messages.job import Sampling
+from lungfish.settings import ModelSpec, Settings
+from tests.support.drafters import always_drafting, draft_row_by_row, head_apart
 from tests.support.emulator import EmulatedDriver
-from tests.support.models import quantised_model
+from tests.support.engine import Driver as EngineDriver
+from tests.support.models import lifelike_model, quantised_model
 from tests.support.steps import drafted_step, mixed_form, plain_logits, random_model, step
 
 ON_GPU = mx.cuda.is_available()
@@ -105,9 +110,10 @@ def driver(tmp_path_factory):
         pytest.skip("the emulator needs Linux and a C++ compiler")
     with pytest.MonkeyPatch.context() as patch:
         # What a kernel reads and nothing wrote then shows.
-        patch.setattr(program, "_scratch", lambda size: mx.full(-(-size // 2), mx.nan, mx.bfloat16))
+        for module in (program, scratch):
+            patch.setattr(module, "blank", lambda size: mx.full(-(-size // 2), mx.nan, mx.bfloat16))
         if not ON_GPU:
-            patch.setattr(program, "WEIGHT_ALIGNMENT", 8)
+            patch.setattr(scratch, "WEIGHT_ALIGNMENT", 8)
         yield Driver(tmp_path_factory.mktemp("kernels")) if ON_GPU else EmulatedDriver()
 
 
@@ -188,7 +194,7 @@ def test_a_step_that_checks_a_draft_rounds_exactly_as_single_steps_do(driver, fa
 @pytest.mark.parametrize(("family", "form"), MODELS[2:4])
 def test_after_a_wrong_draft_the_state_is_exactly_that_of_the_right_tokens(driver, family, form):
     forward, new_state = tuned(driver, build(family, form))
-    drafts, kept = [text(length, seed=length) for length in (3, 1, 16, 4)], [2, 1, 9, 4]
+    drafts, kept = [text(length, seed=length) for length in (3, 1, 16, 4, 8)], [2, 1, 9, 4, 1]
     drafted, plain = ([new_state() for _ in drafts] for _ in range(2))
     for _ in range(2):
         drafted_step(forward, kept, *zip(drafted, drafts, strict=True))
@@ -197,24 +203,55 @@ def test_after_a_wrong_draft_the_state_is_exactly_that_of_the_right_tokens(drive
         assert all(map(mx.array_equal, ours.side_arrays(), theirs.side_arrays()))
 
 
+def head_of(model, family):
+    head = MtpHead(HeadArguments(model.language_model, converted=True).from_dict(COMMON | SHAPES[family]))
+    head.update({"layers": [model.layers[1].parameters()]})
+    head.fc.weight = mx.random.normal(head.fc.weight.shape, key=mx.random.key(0)).astype(mx.bfloat16) / 16
+    head.pre_fc_norm_hidden.weight *= 2
+    head.set_dtype(model.model.norm.weight.dtype)
+    return head
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
+def test_the_graph_of_a_drafters_passes_drafts_as_its_single_passes_do(driver, family):
+    forward, new_state = tuned(driver, build(family) if family == "llama" else head_of(build(family), family))
+    # All of the first draft is right, none of the second, and a part of the last.
+    inputs, drawn = (
+        mx.array([1, 2, 3, 4, 5, 6, 7, 8, 9, 10], mx.uint32),
+        mx.array([2, 3, 50, 51, 52, 53, 8, 54, 10, 55], mx.uint32),
+    )
+    hidden = mx.random.normal((10, COMMON["hidden_size"]), mx.bfloat16, key=mx.random.key(1))
+    checked = Checked(inputs, drawn, None if family == "llama" else hidden)
+    samplings = [Sampling(seed=seed, temperature=0.3 * seed) for seed in range(4)]
+
+    def drafts(drafting):
+        rows = [Row(new_state(), length) for length in (3, 2, 1, 4)]
+        step(forward, *((row.state, text(2 + row.length, seed=1)) for row in rows))
+        tokens = drafting(checked, rows, samplings, [10, 20, 30, 40], 3)
+        return Fetcher(driver)(tokens).read()
+
+    found = drafts(forward.drafting)
+    assert found[::4] == [50, 51, 53, 54]
+    assert found == drafts(partial(draft_row_by_row, forward))
+
+
+def test_tokens_on_their_way_to_the_host_never_share_a_place(driver):
+    fetcher = Fetcher(driver)
+    fetches = [fetcher(mx.arange(number, number + 3, dtype=mx.uint32)) for number in range(20)]
+    mx.eval([fetch.pending for fetch in fetches])
+    assert [fetch.read() for fetch in fetches] == [[number, number + 1, number + 2] for number in range(20)]
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 def test_a_head_gives_its_plain_logits(driver, family):
-    def head_of(model):
-        arguments = HeadArguments(model.language_model, converted=True).from_dict(COMMON | SHAPES[family])
-        head = MtpHead(arguments)
-        head.update({"layers": [model.layers[1].parameters()]})
-        head.fc.weight = mx.random.normal(head.fc.weight.shape, key=mx.random.key(0)).astype(mx.bfloat16) / 16
-        head.pre_fc_norm_hidden.weight *= 2
-        head.set_dtype(model.model.norm.weight.dtype)
-        return head
-
     def logits(forward, new_state):
         rows = [Row(new_state(), length) for length in (3, 1, 70)]
         return forward(Batch(mx.array(text(74, seed=9)), rows, last_only=True, hidden=hidden)).logits
 
     hidden = mx.random.normal((74, COMMON["hidden_size"]), key=mx.random.key(1))
-    plain = head_of(reference(family, "bfloat16"))
-    assert_near(logits(*tuned(driver, head_of(build(family)))), logits(PlainForward(plain), Layout(plain).new_state))
+    plain = head_of(reference(family, "bfloat16"), family)
+    expected = logits(PlainForward(plain), Layout(plain).new_state)
+    assert_near(logits(*tuned(driver, head_of(build(family), family))), expected)
 
 
 @pytest.mark.parametrize(("family", "form"), MODELS)
@@ -412,3 +449,30 @@ def in_mxfp4(model):
 def test_a_model_that_the_kernels_do_not_know_is_declined(driver, make, reason):
     with pytest.raises(UnsupportedError, match=reason):
         tuned(driver, make())
+
+
+@gpu_only
+@pytest.mark.parametrize("source", ["head", "model"])
+def test_an_engine_that_drafts_ahead_gives_the_replies_of_single_steps(source, tmp_path):
+    model = lifelike_model("qwen3_5_moe")
+    device = CudaBackend(Settings(model=ModelSpec(name="tiny", path=model), home=tmp_path))
+    drafter = head_apart(model) if source == "head" else lifelike_model("qwen3")
+    grammar = Constraints(grammar="start: /[a-d]+/")
+
+    def backend(pipelined=True):
+        return device
+
+    def replies(speculation):
+        driver = EngineDriver(
+            model, backend=backend, draft=drafter, speculation=speculation, lease=99, snapshots=(256,)
+        )
+        assert driver.loaded.drafter.forward.drafting
+        # One at a time, since the parts of attention, and so its rounding, follow the batch.
+        for rules in ({}, {"constraints": grammar}, {"presence_penalty": 0.5}):
+            driver.generate(text(150, seed=1), 200, stop=(0,), temperature=8.0, **rules)
+        return list(driver.replies.values())
+
+    with always_drafting():
+        plain, guessed = replies(False), replies(True)
+    assert [reply.tokens for reply in guessed] == [reply.tokens for reply in plain]
+    assert all(0 < reply.accepted < reply.drafted for reply in guessed)

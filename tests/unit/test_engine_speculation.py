@@ -1,6 +1,8 @@
 """Drafts from prompt lookup, smaller models and MTP heads, in a real engine."""
 
+from functools import partial
 from itertools import pairwise
+from unittest.mock import Mock, patch
 
 import mlx.core as mx
 import pytest
@@ -9,14 +11,15 @@ from lungfish.cache.chain import Chain
 from lungfish.engine.commands import Engine
 from lungfish.engine.constraints import Constrainer
 from lungfish.engine.forward.plain import PlainForward
+from lungfish.engine.speculation import payoff
 from lungfish.engine.speculation.payoff import Choice, Payoff
 from lungfish.memory.capacity import working_memory
 from lungfish.messages.constraints import Constraints, ThinkingBudget
 from lungfish.messages.entry import BLOCK
 from lungfish.messages.runner import Drop, Halted, Keep, Missed, Release, Save, Stepped
 from lungfish.tokens import pack
-from tests.support.drafters import always_drafting, head_apart, near_copy
-from tests.support.engine import Driver, MlxOpsBackend, PlainBackend, TunedBackend, live_bytes, text
+from tests.support.drafters import always_drafting, draft_row_by_row, head_apart, near_copy
+from tests.support.engine import Driver, MlxOpsBackend, PlainBackend, TunedBackend, live_bytes, prepared, text
 from tests.support.models import KINDS, VOCABULARY, tiny_model
 
 # Few tokens, so that any drafts are often right and often wrong.
@@ -110,6 +113,22 @@ def test_a_drafters_table_may_be_padded_to_another_size(vocabulary):
     rules = [NARROW, {"logit_bias": {VOCABULARY - 1: 100}}, RULES[3]]
     driver = Driver(tiny_model(), backend=TunedBackend, speculation=True, draft=tiny_model(vocab_size=vocabulary))
     assert_same(run(driver, rules), run(Driver(tiny_model(), backend=TunedBackend), rules))
+
+
+@pytest.mark.parametrize(("kind", "source"), [("llama", "model"), ("qwen3_5", "head")])
+@pytest.mark.parametrize("rules", [[{"temperature": 9.0}] * 2, [*RULES, {"constraints": THOUGHT}]])
+def test_drafts_made_before_a_step_has_landed_are_those_made_after(kind, source, rules, monkeypatch):
+    monkeypatch.setattr("lungfish.chat.budget.GRACE", 5)
+    options = {"backend": TunedBackend, "speculation": True, "draft": drafter_of(kind, source), "snapshots": (30, 41)}
+    with always_drafting(least=0.9), patch.object(payoff._Costs, "depths", (0, 3)):
+        after = run(Driver(tiny_model(kind), **options), rules)
+        forward = prepared(tiny_model(kind), TunedBackend, draft=options["draft"]).drafter.forward
+        monkeypatch.setattr(forward, "drafting", drafting := Mock(wraps=partial(draft_row_by_row, forward)))
+        ahead = run(Driver(tiny_model(kind), **options), rules)
+    assert_same(ahead, after)
+    assert drafting.call_count > 5
+    if len(rules) == 2:  # They know no penalty or grammar.
+        assert [(it.drafted, it.accepted) for it in ahead] == [(it.drafted, it.accepted) for it in after]
 
 
 def test_a_drafter_with_a_shorter_context_stops_there():
@@ -223,7 +242,7 @@ def test_a_stop_token_inside_a_draft_ends_the_reply():
 
 
 def first_turn(driver, snapshot):
-    """Runs a turn past a block's end. Gives the next turn's prompt, and the entries up to a snapshot or the turn's end."""
+    """Runs a turn past a block's end. Gives the next prompt, and the entries up to a snapshot or the turn's end."""
     reply = driver.start(text(BLOCK - 15), 40, **NARROW)
     driver.finish()
     chain = Chain(pack(reply.prompt + reply.tokens))

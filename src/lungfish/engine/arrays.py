@@ -1,6 +1,7 @@
 """Reading, evaluating and sizing MLX's arrays."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -17,6 +18,19 @@ def to_host(array: mx.array) -> NDArray[Any]:
     """
     mx.eval(array)
     return np.asarray(array)  # noqa: TID251
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Tokens on their way to the host. Evaluate `pending` in the background, and `read` them when they are needed."""
+
+    pending: mx.array
+    destination: NDArray[Any] | None = None  # Where evaluating puts them, unless they are `pending` itself.
+
+    def read(self) -> list[int]:
+        mx.eval(self.pending)
+        tokens: list[int] = (to_host(self.pending) if self.destination is None else self.destination).tolist()
+        return tokens
 
 
 def joined(arrays: list[mx.array]) -> mx.array:

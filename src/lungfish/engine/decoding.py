@@ -5,13 +5,12 @@ On a GPU the next step's pass is launched before this one lands, fed with tokens
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, repeat
 
 import mlx.core as mx
 
-from lungfish.engine.arrays import to_host
 from lungfish.engine.drawing import Draw, draw
-from lungfish.engine.forward.batch import Batch
+from lungfish.engine.forward.batch import Batch, Checked
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.sampling import Scores
 from lungfish.engine.sequence import Sequence
@@ -32,6 +31,7 @@ class SequenceStep:
     scores: list[Scores] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)  # Its new tokens, once it has landed.
     accepted: int = 0
+    as_drawn: bool = False  # Whether it kept the drawn tokens up to the first wrong guess, and replaced none.
     failure: Exception | None = None  # Of its constrainer. The others go on.
 
     def accept(self, inputs: list[int], drawn: list[int]) -> None:
@@ -45,6 +45,7 @@ class SequenceStep:
                 right = column < self.drafted and self.kept[-1] == inputs[self.first + column + 1]
                 self.accepted += right
                 if not right or self.sequence.complete:
+                    self.as_drawn = not right and self.kept == drawn[self.first : self.first + column + 1]
                     return
         except Exception as error:
             self.failure = error
@@ -69,22 +70,22 @@ class Flight:
     def __init__(self, loaded: LoadedModel, batch: list[Sequence], proposal: Proposal, keeps_hidden: bool) -> None:
         """Starts the forward pass. If it `keeps_hidden`, each sequence's drafter gets its hidden states."""
         self.batch = batch
-        self.drafted = any(proposal.lengths)
-        firsts = accumulate(proposal.widths, initial=0)
-        rows = zip(batch, firsts, proposal.lengths, strict=False)
+        self.drafted = bool(choice := proposal.choice)
+        self._widths = choice.widths if choice else [1] * len(batch)
+        rows = zip(batch, accumulate(self._widths, initial=0), choice.lengths if choice else repeat(0), strict=False)
         self.parts = [SequenceStep(it, it.state.computed, first, length) for it, first, length in rows]
         self._loaded = loaded
         self._proposal = proposal
-        self._keeps_hidden = keeps_hidden
         self._evaluate: Callable[..., None] = mx.async_eval if loaded.backend.pipelined else mx.eval
         for sequence in batch:
             sequence.reserve()
-        step = Batch(proposal.inputs, list(map(Sequence.row, batch, proposal.widths)), self.drafted)
+        step = Batch(proposal.inputs, list(map(Sequence.row, batch, self._widths)), self.drafted)
         with loaded.gauge.decode(loaded.model, loaded.footprint, [it.state for it in batch], len(step.inputs)):
             output = loaded.forward(step)
         assert output.logits is not None
         self._logits: mx.array | None = output.logits
-        self._hidden, self._state, self._replay = output.hidden, output.state, output.replay
+        self._hidden = output.hidden if keeps_hidden else None
+        self._state, self._replay = output.state, output.replay
         if not self.drafted:  # There is nothing to take back, and the next step may be launched before this one lands.
             self._commit([1] * len(batch))
 
@@ -96,7 +97,9 @@ class Flight:
         """The tokens of `ruled` sequences must all have landed."""
         loaded, logits, self._logits = self._loaded, self._logits, None
         assert logits is not None
-        for part, width, draft in zip(self.parts, self._proposal.widths, self._proposal.drafts, strict=True):
+        inputs = self._inputs() if self.batch[-1].ruled else []
+        for part, width in zip(self.parts, self._widths, strict=True):
+            draft = inputs[part.first + 1 : part.first + 1 + part.drafted]
             part.draws = [Draw(part.sequence, part.start + 1 + column, draft[:column]) for column in range(width)]
         draws = [it for part in self.parts for it in part.draws]
         self.tokens = loaded.ranks.broadcast(draw(loaded.backend, logits, draws))
@@ -104,13 +107,17 @@ class Flight:
             if (alternatives := part.sequence.job.sampling.logprobs) is not None:
                 places = range(part.first, part.first + part.drafted + 1)
                 part.scores = [Scores.of(logits[at], self.tokens[at], alternatives) for at in places]
-        self._evaluate(self.tokens, self._state, [scores.arrays() for part in self.parts for scores in part.scores])
+        self._fetch = loaded.backend.fetch(self.tokens)
+        self._evaluate(self._fetch.pending, self._state, [it.arrays() for part in self.parts for it in part.scores])
         self._state = []
+
+    @property
+    def checked(self) -> Checked:
+        return Checked(self._proposal.inputs, self.tokens, self._hidden)
 
     def land(self) -> list[Advance]:
         """Waits for the device. Parts of sequences that have halted since the launch are dropped."""
-        drawn = to_host(self.tokens).tolist()
-        inputs = to_host(self._proposal.inputs).tolist() if self.drafted else []
+        drawn, inputs = self._fetch.read(), self._inputs()
         self._loaded.backend.raise_errors()
         live = [part for part in self.parts if not part.sequence.halted]
         for part in live:
@@ -125,10 +132,13 @@ class Flight:
             if not part.failure
         ]
 
+    def _inputs(self) -> list[int]:
+        return self._proposal.fetch.read() if self._proposal.fetch else []
+
     def _commit(self, kept: list[int]) -> None:
         for part, tokens in zip(self.parts, kept, strict=True):
             state = part.sequence.state
             state.commit(tokens)
-            if self._keeps_hidden and state.draft and self._hidden is not None and state.computed > part.start:
+            if state.draft and self._hidden is not None and state.computed > part.start:
                 state.draft.note_hidden(part.start, self._hidden, slice(part.first, part.first + tokens))
         self._hidden = None

@@ -104,8 +104,7 @@ class Loop:
         if batch != self._batch:
             self._batch = batch
             self._loaded.forward.separate()
-            if self._drafter:
-                self._drafter.separate()
+            self._proposer.regroup()
 
     def _decode(self) -> None:
         started, batch = time.perf_counter(), self._decodable()
@@ -124,13 +123,18 @@ class Loop:
                 proposal = Proposal.plain(batch, before.tokens if before else None)
             flight = Flight(self._loaded, batch, proposal, self._keeps_hidden)
             self._draw(flight, before)
-            if self._loaded.backend.pipelined and not choice:
+            if proposal.choice:
+                self._proposer.draft_ahead(batch, proposal.choice, flight.checked)
+                self._land(flight)
+                self._proposer.landed(batch, all(part.as_drawn for part in flight.parts))
+            elif self._loaded.backend.pipelined:
                 self._flight = flight
             else:
                 self._land(flight)
             # Without a step to wait for, the time is only that of queueing this one.
             if before or not self._flight:
-                self._proposer.learn(batch, choice, [it.accepted for it in flight.parts], time.perf_counter() - started)
+                accepted = [part.accepted for part in flight.parts]
+                self._proposer.learn(batch, proposal.choice, accepted, time.perf_counter() - started)
             for part in flight.parts:
                 self._snapshot(part.sequence, part.start)
 

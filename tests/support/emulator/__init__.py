@@ -98,6 +98,9 @@ class EmulatedDriver:
         for launch, addresses in graph:
             self.run(launch, addresses)
 
+    def pinned(self, size):
+        return np.zeros(size, np.uint8)
+
     @contextmanager
     def staging(self, size):
         memory = bytearray(size)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mlx import nn
 
     from lungfish.engine.architecture.layers import Decoder
+    from lungfish.engine.arrays import Fetch
     from lungfish.engine.forward.tuned import Program
     from lungfish.engine.patches import TensorSource
 
@@ -59,6 +60,12 @@ class Backend:
         from lungfish.engine.sampling import sample_on_device
 
         return sample_on_device(logits, samplings, positions)
+
+    def fetch(self, tokens: mx.array) -> Fetch:
+        """Reading them must not wait for any step that is queued later."""
+        from lungfish.engine.arrays import Fetch
+
+        return Fetch(tokens)
 
     def checking(self) -> AbstractContextManager[object]:
         """Surrounds the start-up check, whose few steps are not worth any compiling."""

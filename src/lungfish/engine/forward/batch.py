@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
-from typing import Self
+from typing import Protocol, Self
 
 import mlx.core as mx
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from lungfish.engine.arrays import joined
 from lungfish.engine.state import State
+from lungfish.messages.job import Sampling
 from lungfish.messages.status import Steps
 
 # Called after each layer with its number, the index of the first token, and its output. Gives the next layer's input.
@@ -73,6 +75,26 @@ class Output:
     replay: Replay = lambda kept: None  # After a drafted step, call it before the next step and before any commit.
 
 
+@dataclass(frozen=True)
+class Checked:
+    """A step of the model that the device may not have finished. Each array has a row for each of its tokens."""
+
+    inputs: mx.array
+    drawn: mx.array
+    hidden: mx.array | None
+
+
+class Drafting(Protocol):
+    def __call__(
+        self, checked: Checked, rows: Sequence[Row], samplings: Sequence[Sampling], positions: Sequence[int], depth: int
+    ) -> mx.array:
+        """The inputs of the model's next step: each row's last right token, and `depth` drafts. Evaluate them at once.
+
+        `rows` are the drafter's, for the tokens that were drawn, and their KV must have room for `depth` more. It
+        commits none of them. A row's position is that of its first draft, if only its first token is right.
+        """
+
+
 class Forward(ABC):
     steps: Steps
     ragged = False  # Whether rows of unequal lengths share a pass over the weights.
@@ -88,6 +110,11 @@ class Forward(ABC):
 
     @abstractmethod
     def compute(self, batch: Batch, tap: Tap | None) -> Output: ...
+
+    @cached_property
+    def drafting(self) -> Drafting | None:
+        """As a drafter, its way to draft before the host knows which tokens of a step were right."""
+        return None
 
     def separate(self) -> None:  # noqa: B027
         """Call it when the batch changes, so that no sequence holds on to another's memory."""

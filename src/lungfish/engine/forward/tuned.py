@@ -1,6 +1,7 @@
 """A described model on a back end's own ops. Kernels do not check sizes, so that is done here."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Protocol
 from weakref import WeakSet
 
@@ -11,7 +12,7 @@ from lungfish.engine.architecture import describe
 from lungfish.engine.architecture.layers import Decoder, Linear, Norm
 from lungfish.engine.arrays import joined
 from lungfish.engine.errors import UnsupportedError
-from lungfish.engine.forward.batch import Batch, Forward, Output, Replay, Row, Tap
+from lungfish.engine.forward.batch import Batch, Drafting, Forward, Output, Replay, Row, Tap
 from lungfish.engine.state import Buffers, Layout
 
 
@@ -34,6 +35,8 @@ class Program(Protocol):
         """This and `project` are for what lies outside the layers."""
 
     def project(self, x: mx.array, linear: Linear) -> mx.array: ...
+
+    def drafting(self) -> Drafting | None: ...
 
 
 class TunedForward(Forward):
@@ -76,6 +79,10 @@ class TunedForward(Forward):
         if (asked := batch.asked(hidden)) is None:
             return Output(None, hidden, [stream], replay)
         return Output(program.project(asked, self._decoder.head), hidden, [], replay)
+
+    @cached_property
+    def drafting(self) -> Drafting | None:
+        return self._program.drafting()
 
     def _fused(self, embedded: mx.array, hidden: mx.array) -> mx.array:
         program, fusion = self._program, self._decoder.fusion

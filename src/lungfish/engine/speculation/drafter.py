@@ -11,11 +11,12 @@ import mlx.core as mx
 from lungfish.engine.architecture.qwen3_5_mtp import MtpHead
 from lungfish.engine.arrays import joined, to_host
 from lungfish.engine.drawing import Draw, draw
-from lungfish.engine.forward.batch import Batch, Output, Row
+from lungfish.engine.forward.batch import Batch, Checked, Output, Row
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.sequence import Sequence
 from lungfish.engine.state import DraftState
 from lungfish.memory.chunks import MIN_CHUNK
+from lungfish.messages.entry import whole_blocks
 
 # A smaller model that has fallen further behind skips the oldest tokens.
 _MOST_OF_PROMPT, _MOST_OF_REPLY = 1024, 256
@@ -23,18 +24,23 @@ _CLOSE_BEHIND = 16  # Further back than this, it is not in use.
 
 
 class Drafter:
-    def __init__(self, loaded: LoadedModel, vocabulary: int) -> None:
-        """`vocabulary` is the model's, whose table may be padded to another size."""
+    def __init__(self, loaded: LoadedModel, vocabulary: int, ragged: bool) -> None:
+        """The last two are the model's. Its table of tokens may be padded to another size than the drafter's."""
         self._loaded = loaded
         self._vocabulary = vocabulary
         self._limit = loaded.layout.positions or loaded.context_limit
         self._last_batch: list[Sequence] = []
+        self._drafting = loaded.forward.drafting if ragged and loaded.vocabulary <= vocabulary else None
         self.takes_hidden = isinstance(loaded.model, MtpHead)
+
+    @property
+    def drafts_ahead(self) -> bool:
+        return bool(self._drafting)
 
     def room(self, sequence: Sequence) -> int:
         """How many tokens it could draft."""
         draft = _draft(sequence)
-        if self.takes_hidden and draft.first_hidden is None:
+        if self.takes_hidden and draft.first_hidden is None and draft.position < len(sequence.tokens):
             return 0
         return max(0, self._limit - draft.own.computed - (len(sequence.tokens) - draft.position))
 
@@ -59,8 +65,8 @@ class Drafter:
         self._last_batch = []
         self._loaded.forward.separate()
 
-    def draft(self, batch: list[Sequence], depth: int) -> tuple[list[mx.array], list[list[int]]]:
-        """An array for each pass, with a token for each sequence. Those of `ruled` sequences are also given as lists.
+    def draft(self, batch: list[Sequence], depth: int) -> mx.array:
+        """Each sequence's last token and `depth` drafts, one row after another.
 
         Afterwards its state has all known tokens and none of the drafted.
         """
@@ -75,7 +81,7 @@ class Drafter:
         inputs = self._known([(sequence, len(sequence.tokens)) for sequence in batch], wants_logits=True)
         output = self._step(inputs)
         marks = [(it.own.computed, it.own.capture() if it.own.needs_snapshots and depth > 1 else None) for it in states]
-        columns: list[mx.array] = []
+        columns = [mx.array([sequence.tokens[-1] for sequence in batch], mx.uint32)]
         drafts: list[list[int]] = [[] for _ in batch]
         for number in range(depth):
             if number:
@@ -86,13 +92,36 @@ class Drafter:
             columns.append(draw(self._loaded.backend, self._fitted(output.logits), draws))
             if output.state:
                 mx.async_eval(columns[-1], output.state)  # type: ignore[no-untyped-call]
-            if batch[-1].ruled:
+            if batch[-1].ruled and number + 1 < depth:
                 for own, token in zip(drafts, to_host(columns[-1]).tolist(), strict=True):
                     own.append(token)
         for state, mark in zip(states, marks, strict=True):
             state.own.resume(*mark)
             state.forget_hidden(before=state.position - 1)
-        return columns, drafts
+        return mx.stack(columns, axis=1).flatten()
+
+    def draft_ahead(self, batch: list[Sequence], checked: Checked, widths: Items[int], depth: int) -> mx.array | None:
+        """As `draft` would once that step has landed, but with no penalty or grammar, if the device can.
+
+        Its state is as it was until `adopt`.
+        """
+        if not self._drafting:
+            return None
+        rows = [Row(_draft(sequence).own, width) for sequence, width in zip(batch, widths, strict=True)]
+        for sequence, row in zip(batch, rows, strict=True):
+            room = min(self.room(sequence), whole_blocks(sequence.reserved) - row.state.computed)
+            if _draft(sequence).position != len(sequence.tokens) or room < row.length + depth:
+                return None
+            row.state.reserve(sequence.reserved)
+        samplings, positions = [it.job.sampling for it in batch], [len(it.tokens) + 1 for it in batch]
+        return self._drafting(checked, rows, samplings, positions, depth)
+
+    def adopt(self, batch: list[Sequence]) -> None:
+        """Commits what `draft_ahead` computed of the tokens that turned out right."""
+        for sequence in batch:
+            draft = _draft(sequence)
+            draft.own.resume(draft.own.computed + len(sequence.tokens) - draft.position)
+            draft.forget_hidden(before=draft.position - 1)
 
     def _catch_up(self, sequence: Sequence, newest: int, end: int, chunk: int) -> None:
         """Takes the tokens up to `end`, but for any too far before `newest`, or whose hidden states are gone."""

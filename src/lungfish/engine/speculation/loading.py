@@ -64,6 +64,7 @@ def _with_drafter(loaded: LoadedModel, draft: DraftSpec, restarted: bool) -> Loa
     drafter = measured(spec, model, config, backend, gauge)
     if drafter.layout.reuse == "never":
         raise StartupError(f"The state of {draft.name} cannot be taken back after a draft. Name another drafter.")
+    _ = drafter.forward.drafting  # It takes its memory now, to be counted.
     gauge.release()
     weights = max(drafter.footprint.weights, alone.weights + gauge.resident() - before)
     hidden = mx.float32.size * model.norm.weight.size if is_head else 0

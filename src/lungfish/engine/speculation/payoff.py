@@ -10,9 +10,9 @@ from math import log2
 from statistics import median_low
 from typing import NamedTuple
 
-from lungfish.memory.chunks import MIN_CHUNK
+from lungfish.memory.chunks import MIN_CHUNK, MOST_DEPTH
 
-DEPTHS = (0, 1, 2, 3, 4, 5, 7)  # Passes of the drafter in one round.
+DEPTHS = (0, 1, 2, 3, 4, 5, MOST_DEPTH)  # Passes of the drafter in one round.
 COPIES = (0, 1, 3, 7, 15)  # Tokens from prompt lookup.
 _LEAST_CHANCE = 0.1  # Of a drafted token being reached and right.
 _LEAST_SPEEDUP = 1.05
@@ -43,6 +43,17 @@ class Choice:
     @property
     def depth(self) -> int:
         return max(self.drafted)
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(map(max, self.copied, self.drafted))
+
+    def cut_to(self, depth: int) -> "Choice":
+        """Where rows are not padded."""
+        drafted = tuple(min(depth, length) for length in self.drafted)
+        return replace(
+            self, drafted=drafted, widths=tuple(1 + max(pair) for pair in zip(self.copied, drafted, strict=True))
+        )
 
 
 class _Size(NamedTuple):
@@ -163,7 +174,6 @@ class Payoff:
         return best
 
     def _choices(self, odds: Sequence[Odds], depths: Sequence[int]) -> Iterator[Choice]:
-        """The ledger always holds the smallest chunk, and a step's drafts take its place."""
         reaches = [(_reach(it.lookup, it.room), _reach(it.drafter, it.room)) for it in odds]
         longest, deepest = map(max, zip(*reaches, strict=True))
         for copy in _up_to(COPIES, longest):

@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
+from itertools import compress
 
 import mlx.core as mx
 
 from lungfish.engine.accuracy import Accuracy
+from lungfish.engine.arrays import Fetch, joined
+from lungfish.engine.forward.batch import Checked
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.sequence import Sequence
 from lungfish.engine.speculation.drafter import Drafter
-from lungfish.engine.speculation.payoff import DEPTHS, Choice, Odds, Payoff
+from lungfish.engine.speculation.payoff import Choice, Odds, Payoff
+from lungfish.memory.chunks import MOST_DEPTH
 
 _LOGIT_COPIES = 4  # That penalties, a bias or log-probabilities make of each row.
+_PADDING = 0
 _PROBE_TOKENS = 50  # At a probe, what is known of the drafter ages by that much.
 
 
@@ -20,25 +25,43 @@ class Proposal:
     """A decode step's rows. Each has a sequence's last token, its draft, and any padding."""
 
     inputs: mx.array
-    widths: Items[int]
-    lengths: Items[int]  # Of the drafts.
-    drafts: Items[Items[int]]  # The host may have yet to see them, unless the sequence is `ruled`.
+    choice: Choice | None = None  # None for a plain step.
+    fetch: Fetch | None = None  # Of the inputs, if there are drafts.
 
     @classmethod
     def plain(cls, batch: list[Sequence], last_tokens: mx.array | None) -> "Proposal":
         """`last_tokens` may be on the device still."""
-        if last_tokens is None:
-            last_tokens = mx.array([sequence.tokens[-1] for sequence in batch], mx.uint32)
-        return cls(last_tokens, [1] * len(batch), [0] * len(batch), [()] * len(batch))
+        return cls(mx.array([it.tokens[-1] for it in batch], mx.uint32) if last_tokens is None else last_tokens)
+
+
+@dataclass(frozen=True)
+class _Drafts:
+    """The drafter's tokens: for each of `batch`, its last token and `depth` more."""
+
+    batch: list[Sequence]
+    depth: int
+    tokens: mx.array
+    fetch: Fetch | None = None
 
 
 class Proposer:
     def __init__(self, loaded: LoadedModel, enabled: bool) -> None:
         forward, layout = loaded.forward, loaded.layout
-        self.drafter = Drafter(loaded.drafter, loaded.vocabulary) if loaded.drafter else None
+        self.drafter = Drafter(loaded.drafter, loaded.vocabulary, forward.ragged) if loaded.drafter else None
+        self._backend = loaded.backend
         self._enabled = enabled and layout.reuse != "never"
         self._payoff = Payoff(pads=not forward.ragged, redoes=not (layout.commits_part or forward.replays))
         self._accuracy = Accuracy(memory=200)  # Of the drafter, on all replies.
+        self._ahead: _Drafts | None = None  # Made for the next step.
+        self._ahead_ends: list[int] = []  # How many tokens each sequence has, for as long as those hold.
+        self._depth_taken = 0  # Of the drafts that were made ahead for this step.
+        self._wanted_depth = 0
+
+    def regroup(self) -> None:
+        """Call it when the batch changes."""
+        self._ahead = None
+        if self.drafter:
+            self.drafter.separate()
 
     def choose(self, batch: list[Sequence]) -> Choice | None:
         """None is a plain step."""
@@ -48,26 +71,29 @@ class Proposer:
         return self._payoff.choose([self._odds(sequence, usual) for sequence in batch], _context(batch))
 
     def propose(self, batch: list[Sequence], choice: Choice) -> Proposal:
-        drafts = [it.lookup.draft(length) if length else [] for it, length in zip(batch, choice.copied, strict=True)]
-        lengths = list(map(max, choice.copied, choice.drafted))
-        columns: list[mx.array] = []
-        drafting = [number for number, length in enumerate(choice.drafted) if length]
-        if self.drafter and drafting:
-            columns, seen = self.drafter.draft([batch[number] for number in drafting], choice.depth)
-            for number, draft in zip(drafting, seen, strict=True):
-                drafts[number] = draft[: lengths[number]]
-        known: list[int] = []
-        places: list[int] = []
-        for number, (sequence, draft, width) in enumerate(zip(batch, drafts, choice.widths, strict=True)):
-            own = [sequence.tokens[-1], *draft]
-            places += range(len(known), len(known) + len(own))
-            if len(draft) < lengths[number]:
-                places += [
-                    (at - len(columns)) * len(drafting) + drafting.index(number) for at in range(lengths[number])
-                ]
-            places += places[-1:] * (width - 1 - lengths[number])
-            known += own
-        return Proposal(_gathered(known, columns, places), choice.widths, lengths, drafts)
+        """Drafts that were made ahead are taken as they are, even if they are not as deep as was chosen."""
+        drafts, self._ahead = self._ahead, None
+        self._wanted_depth, self._depth_taken = choice.depth, 0
+        if not (self.drafter and choice.depth):
+            drafts = None
+        elif drafts and self._ahead_ends == [len(sequence.tokens) for sequence in batch]:
+            self.drafter.adopt(batch)
+            choice, self._depth_taken = choice.cut_to(drafts.depth), drafts.depth
+        else:
+            # To draft ahead it must keep up with all of them.
+            everyone = self.drafter.drafts_ahead and all(self.drafter.room(it) > MOST_DEPTH for it in batch)
+            own = batch if everyone else list(compress(batch, choice.drafted))
+            drafts = _Drafts(own, choice.depth, self.drafter.draft(own, choice.depth))
+        inputs = _inputs(batch, choice, drafts)
+        if drafts and drafts.fetch and inputs is drafts.tokens:
+            return Proposal(inputs, choice, drafts.fetch)
+        return Proposal(inputs, choice, self._fetch(inputs))
+
+    def draft_ahead(self, batch: list[Sequence], choice: Choice, checked: Checked) -> None:
+        """Has the device go on to the next step's drafts, on the guess that it will want as many."""
+        if self.drafter and (depth := self._wanted_depth) and not choice.probe:
+            tokens = self.drafter.draft_ahead(batch, checked, choice.widths, depth)
+            self._ahead = None if tokens is None else _Drafts(batch, depth, tokens, self._fetch(tokens))
 
     def learn(self, batch: list[Sequence], choice: Choice | None, accepted: Items[int], seconds: float) -> None:
         """Takes in how long a step took, and how many of each sequence's drafted tokens were right."""
@@ -80,25 +106,47 @@ class Proposer:
                 self._accuracy.fade(1 + right)
                 for accuracy in (self._accuracy, sequence.accuracy):
                     accuracy.score(drafted, right)
-        self._payoff.record(choice, len(batch), _context(batch), seconds, hit=2 * sum(hits) > len(hits))
+        # A step's time is typical only if it made as many drafts ahead as it took.
+        if not choice or self._depth_taken == (self._ahead.depth if self._ahead else 0):
+            self._payoff.record(choice, len(batch), _context(batch), seconds, hit=2 * sum(hits) > len(hits))
+
+    def landed(self, batch: list[Sequence], as_drawn: bool) -> None:
+        """Drafts made ahead hold only if the host has kept just the tokens that the device took to be right."""
+        self._ahead_ends = [len(sequence.tokens) for sequence in batch] if as_drawn else []
+
+    def _fetch(self, tokens: mx.array) -> Fetch:
+        fetch = self._backend.fetch(tokens)
+        mx.async_eval(fetch.pending)  # type: ignore[no-untyped-call]
+        return fetch
 
     def _odds(self, sequence: Sequence, usual: float) -> Odds:
-        sampling, room = sequence.job.sampling, sequence.draft_room
-        drafts = self.drafter and self.drafter.room(sequence) >= DEPTHS[-1]
+        sampling = sequence.job.sampling
+        drafts = self.drafter and self.drafter.room(sequence) > MOST_DEPTH
+        chance = sequence.accuracy.chance(usual, weight=8) if drafts else 0
         weight = _LOGIT_COPIES if sampling.adjusts or sampling.logprobs is not None else 1
-        return Odds(
-            sequence.lookup.confidence, sequence.accuracy.chance(usual, weight=8) if drafts else 0, room, weight
-        )
+        return Odds(sequence.lookup.confidence, chance, sequence.draft_room, weight)
 
 
 def _context(batch: list[Sequence]) -> int:
     return sum(sequence.state.computed for sequence in batch)
 
 
-def _gathered(known: list[int], columns: list[mx.array], places: list[int]) -> mx.array:
-    """A place is among the known tokens or, counted from the end, in the columns."""
-    if min(places) >= 0:
-        return mx.array([known[place] for place in places], mx.uint32)
-    tokens = mx.concatenate([mx.array(known, mx.uint32), *columns])
-    places = [place % len(tokens) for place in places]
-    return tokens if places == list(range(len(tokens))) else tokens[mx.array(places, mx.uint32)]
+def _inputs(batch: list[Sequence], choice: Choice, drafts: _Drafts | None) -> mx.array:
+    """The drafter's tokens may be on the device still, so its rows are cut from them there."""
+    if drafts and all(drafted == drafts.depth for drafted in choice.drafted):
+        return drafts.tokens
+    pieces: list[mx.array] = []
+    known: list[int] = []
+    for sequence, copied, drafted, width in zip(batch, choice.copied, choice.drafted, choice.widths, strict=True):
+        if drafts and drafted:
+            first = drafts.batch.index(sequence) * (1 + drafts.depth)
+            pieces += [*_as_pieces(known), drafts.tokens[first : first + 1 + drafted]]
+            known = []
+        else:
+            known += [sequence.tokens[-1], *(sequence.lookup.draft(copied) if copied else ())]
+        known += [_PADDING] * (width - 1 - copied - drafted)
+    return joined(pieces + _as_pieces(known))
+
+
+def _as_pieces(tokens: list[int]) -> list[mx.array]:
+    return [mx.array(tokens, mx.uint32)] if tokens else []

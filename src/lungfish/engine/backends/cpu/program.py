@@ -235,6 +235,9 @@ class CpuProgram:
         self._library.lf_matmul(self._matrices[linear], address(x), len(x), address(result))
         return result
 
+    def drafting(self) -> None:
+        """The host is the device."""
+
     def _batch(self, stream: mx.array, rows: Sequence[Row], ops: CpuOps) -> NativeBatch:
         scratch = mx.zeros(ops.arena.size * len(stream) + CACHE_LINE)
         mx.eval(stream, scratch)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mlx import nn
 
     from lungfish.engine.architecture.layers import Decoder
+    from lungfish.engine.arrays import Fetch
     from lungfish.engine.backends.cuda.driver import Driver
     from lungfish.engine.forward.tuned import Program
     from lungfish.engine.patches import TensorSource
@@ -44,6 +45,7 @@ class CudaBackend(Backend):
 
         from lungfish.engine.backends.cuda.driver import Driver
         from lungfish.engine.backends.cuda.sampler import Sampler
+        from lungfish.engine.backends.cuda.transfer import Fetcher
 
         if not mx.cuda.is_available():
             raise StartupError(
@@ -56,7 +58,7 @@ class CudaBackend(Backend):
             return
         try:
             driver = Driver(kernel_folder / "lungfish")
-            self._sampler = Sampler(driver)
+            self._sampler, self._fetcher = Sampler(driver), Fetcher(driver)
             driver.compiler.wait()
             self._driver = driver
         except UnsupportedError as reason:
@@ -88,6 +90,9 @@ class CudaBackend(Backend):
 
     def sample(self, logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
         return (self._sampler if self._driver else super().sample)(logits, samplings, positions)
+
+    def fetch(self, tokens: mx.array) -> Fetch:
+        return (self._fetcher if self._driver else super().fetch)(tokens)
 
     def checking(self) -> AbstractContextManager[object]:
         from lungfish.engine.backends.cuda import generic

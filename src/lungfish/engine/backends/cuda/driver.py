@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from lungfish.engine.arrays import to_host
 from lungfish.engine.backends.cuda.blas import Blas
@@ -140,6 +142,11 @@ class Driver:
     def raise_errors(self) -> None:
         """MLX can miss a kernel's fault: its wait returns as usual, and reading a small result makes no CUDA call."""
         self._call("cuStreamQuery", self._stream, allowed=NOT_READY)
+
+    def pinned(self, size: int) -> NDArray[np.uint8]:
+        """Host memory that kernels can write, at the same address. It is never freed."""
+        memory = self._make("cuMemAllocHost_v2", c_size_t(size))
+        return np.ctypeslib.as_array((c_ubyte * size).from_address(memory.value or 0))
 
     @contextmanager
     def staging(self, size: int) -> Iterator[tuple[memoryview, Callable[[int, int], None]]]:

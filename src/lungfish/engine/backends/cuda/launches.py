@@ -96,3 +96,8 @@ def padded_tokens(tokens: int) -> int:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def signed(word: int) -> int:
+    """MLX passes a kernel only signed integers."""
+    return word - 2**32 if word >= 2**31 else word

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from lungfish.engine.architecture.layers import Attention, Decoder, Dense, Experts, GatedDelta, Linear, Norm
+from lungfish.engine.architecture.layers import Attention, Decoder, Dense, Experts, Fusion, GatedDelta, Linear, Norm
 from lungfish.engine.backends.arena import Arena
 from lungfish.engine.backends.cuda.blas import WORKSPACE_BYTES
 from lungfish.engine.backends.cuda.compiler import Compiler
@@ -71,24 +71,27 @@ class StepTable:
     def states_in(self, layer: int) -> Place:
         return self._states + layer * self._layer_bytes
 
-    def filled(self, rows: Sequence[Row], addresses: list[NDArray[np.uint64]]) -> bytes:
-        """What to put at `rows`. Each row's `addresses` are those of its state, two for each layer."""
+    def filled(self, rows: Sequence[Row], addresses: list[NDArray[np.uint64]], ahead: int = 0) -> bytes:
+        """What to put at `rows`. Each row's `addresses` are those of its state, two for each layer.
+
+        The step starts that many tokens `ahead` of what the states have committed.
+        """
         table = bytearray(self._end.offset - self.rows.offset)
         for place, values in (
-            (self.rows, self.entries(rows, [row.length for row in rows])),
+            (self.rows, self.entries(rows, [row.length for row in rows], ahead)),
             (self._states, np.stack(addresses, axis=1)),
-            (self.positions, positions_of(rows)),
+            (self.positions, positions_of(rows) + ahead),
         ):
             start = place.offset - self.rows.offset
             table[start : start + values.nbytes] = values.tobytes()
         return bytes(table)
 
     @staticmethod
-    def entries(rows: Sequence[Row], lengths: Sequence[int]) -> NDArray[np.int32]:
+    def entries(rows: Sequence[Row], lengths: Sequence[int], ahead: int = 0) -> NDArray[np.int32]:
         """The start of the table, for kernels that take only that many of each row's tokens."""
         firsts = accumulate((row.length for row in rows), initial=0)
         entries = [
-            (first, length, row.state.computed, row.state.buffers().capacity)
+            (first, length, row.state.computed + ahead, row.state.buffers().capacity)
             for row, first, length in zip(rows, firsts, lengths, strict=False)
         ]
         return np.array(entries, np.int32)
@@ -97,10 +100,13 @@ class StepTable:
 class CudaOps:
     """`Ops` that are noted in `work`. The step's scratch starts with the residual stream, and then the table."""
 
-    def __init__(self, decoder: Decoder, shape: StepShape, compiler: Compiler, constants: Constants) -> None:
+    def __init__(
+        self, decoder: Decoder, shape: StepShape, compiler: Compiler, constants: Constants, arena: Arena | None = None
+    ) -> None:
+        """Steps that run in one graph share an `arena`."""
         self.shape = shape
         self.work: list[Launch | Product] = []
-        self.arena = Arena(ALIGNMENT)
+        self.arena = arena or Arena(ALIGNMENT)
         self.stream = self._activations(decoder.width)
         experts = [it.feed_forward.router.rows for it in decoder.layers if isinstance(it.feed_forward, Experts)]
         self.table = StepTable(self.arena, shape, len(decoder.layers), max(experts, default=0))
@@ -117,10 +123,23 @@ class CudaOps:
             self.arena.release()
         return launches
 
-    def norm(self, x: Activations, norm: Norm) -> Activations:
-        out = self._activations(x.stride)
-        gains = self._constants.of(norm.weight, mx.bfloat16)
-        self.work.append(norm_launch(self._compiler, x.place, gains, norm.epsilon, out.place, self.shape.tokens))
+    def embed(self, ids: Place, table: Linear, fusion: Fusion | None, hidden: Place) -> None:
+        """Makes the stream, where no op of MLX's has done so."""
+        embedded = self._activations(table.columns) if fusion else self.stream
+        self.work.append(unpack_launch(self._compiler, table, ids, self.shape.tokens, embedded.place))
+        if fusion:
+            both = self._activations(2 * embedded.stride)
+            self.norm(embedded, fusion.embedding_norm, both)
+            self.norm(
+                replace(embedded, place=hidden), fusion.hidden_norm, replace(both, place=both.place + both.stride)
+            )
+            self._note_project(both, [(fusion.projection, 0)], self.stream)
+            self.arena.release()
+
+    def norm(self, x: Activations, norm: Norm, out: Activations | None = None) -> Activations:
+        out, gains = out or self._activations(x.stride), self._constants.of(norm.weight, mx.bfloat16)
+        tokens = self.shape.tokens
+        self.work.append(norm_launch(self._compiler, x.place, gains, norm.epsilon, out.place, tokens, out.stride))
         return out
 
     def project(self, x: Activations, linears: Sequence[Linear], onto: Activations | None = None) -> Activations:
@@ -279,7 +298,7 @@ class CudaOps:
         workspace = Place(self.arena.borrow(WORKSPACE_BYTES + unpacked_bytes))
         if unpacked_bytes:
             weights = workspace + WORKSPACE_BYTES
-            self.work.append(unpack_launch(self._compiler, linear, None, weights))
+            self.work.append(unpack_launch(self._compiler, linear, None, linear.rows, weights))
         pointers = weights, x.place, linear.bias, workspace, out.place + 2 * column
         tokens = padded_tokens(self.shape.tokens)
         self.work.append(Product(pointers, tokens, linear.rows, linear.columns, out.stride, adds))

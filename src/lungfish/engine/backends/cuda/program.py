@@ -8,38 +8,32 @@ neither may be read on the host, which would move it.
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import mlx.core as mx
-import numpy as np
-from numpy.typing import NDArray
 
 from lungfish.engine.architecture.layers import Decoder, Linear, Norm
 from lungfish.engine.architecture.ops import run_layer
+from lungfish.engine.backends.cuda.drafting import CudaDrafting
 from lungfish.engine.backends.cuda.driver import Driver, Graph
 from lungfish.engine.backends.cuda.launches import (
     FEW_TOKENS,
     MOST_ROWS,
     Constants,
     Launch,
-    Place,
-    Product,
     StepShape,
     ceil_div,
 )
 from lungfish.engine.backends.cuda.ops import CudaOps, StepTable
 from lungfish.engine.backends.cuda.projection import THREADS, norm_launch, project_launch, unpack_launch
-from lungfish.engine.errors import UnsupportedError
+from lungfish.engine.backends.cuda.scratch import Scratch, blank
 from lungfish.engine.forward.batch import Replay, Row
-from lungfish.engine.state import Buffers
 from lungfish.memory.chunks import MIN_CHUNK
 
 KEPT_GRAPHS = 64  # One for each shape of step.
 KEPT_CHUNKS = 4
-WEIGHT_ALIGNMENT = 16  # The widest load.
 # Between them they use every kernel. The third needs the most scratch of any graph.
 _SAMPLE_SHAPES = [StepShape.of(lengths) for lengths in ([1], [16], [33] + [1] * (MOST_ROWS - 1), [FEW_TOKENS + 1])]
-_WIDEST_DRAFTS = StepShape.of([MIN_CHUNK], drafted=True)  # Or this does, since it keeps its projections.
+_WIDEST_DRAFTS = StepShape.of([1] * MIN_CHUNK, drafted=True)  # Or this does, since it keeps its projections.
 
 submit: Callable[..., None] = mx.async_eval
 
@@ -69,17 +63,8 @@ class CudaProgram:
                 self._projection(ids, linear)
         self._compiler.wait()
 
-        pointers = (pointer for step in steps for work in step.work for pointer in work.pointers)
-        weights = {id(pointer): pointer for pointer in pointers if isinstance(pointer, mx.array)}
-        self._scratch = _scratch(max(step.arena.size for step in steps if step.shape.few))
-        self._scratch_address, *addresses = driver.addresses([self._scratch, *weights.values()])
-        if any(
-            address % WEIGHT_ALIGNMENT and array.nbytes >= WEIGHT_ALIGNMENT
-            for address, array in zip(addresses, weights.values(), strict=True)
-        ):
-            raise UnsupportedError("a weight is not aligned in memory")
-        self._addresses = dict(zip(weights, addresses, strict=True))
-        self._states: WeakKeyDictionary[Buffers, NDArray[np.uint64]] = WeakKeyDictionary()
+        size = max(step.arena.size for step in steps if step.shape.few)
+        self._scratch = Scratch(driver, size, (work for step in steps for work in step.work))
         self._graph = lru_cache(KEPT_GRAPHS)(self._record)
         self._chunk = lru_cache(KEPT_CHUNKS)(self._list_ops)
 
@@ -103,20 +88,23 @@ class CudaProgram:
         def replay(kept: Sequence[int]) -> None:
             assert graph
             with driver.in_order():
-                driver.upload(self._scratch_address + table.rows.offset, table.entries(rows, kept).tobytes())
+                driver.upload(self._scratch.address + table.rows.offset, table.entries(rows, kept).tobytes())
                 driver.replay(graph)
 
         return self._run(stream, rows, shape, self._layers), replay
 
+    def drafting(self) -> CudaDrafting | None:
+        return None if self._decoder.recurrent else CudaDrafting(self._decoder, self._driver, self._constants)
+
     def _run(self, stream: mx.array, rows: Sequence[Row], shape: StepShape, layers: range) -> mx.array:
         driver = self._driver
-        states = [self._state_addresses(row.state.buffers()) for row in rows]
+        states = self._scratch.states(rows)
         if shape.few:
             table, graph, _ = self._graph(shape, layers)
-            scratch, base = self._scratch, self._scratch_address
+            scratch, base = self._scratch.array, self._scratch.address
         else:
             ops = self._chunk(shape, layers)
-            table, scratch = ops.table, _scratch(ops.arena.size)
+            table, scratch = ops.table, blank(ops.arena.size)
             [base] = driver.addresses([scratch])
         contents = table.filled(rows, states)
         sizes = [stream.size], (ceil_div(stream.size, 8 * THREADS), 1, 1), THREADS
@@ -127,13 +115,13 @@ class CudaProgram:
                 driver.replay(graph)
             else:
                 for work in ops.work:
-                    driver.run(work, self._resolved(work, base))
+                    driver.run(work, self._scratch.resolved(work, base))
         result = driver.as_op(Launch(self._copy_out, [scratch, None, None], *sizes), stream.shape)
         submit(result)
         return result
 
     def _embedding(self, ids: mx.array) -> Launch:
-        return unpack_launch(self._compiler, self._decoder.embedding, ids, None)
+        return unpack_launch(self._compiler, self._decoder.embedding, ids, len(ids), None)
 
     def _norm(self, x: mx.array, norm: Norm) -> Launch:
         return norm_launch(self._compiler, x, self._constants.of(norm.weight, self.dtype), norm.epsilon, None, len(x))
@@ -148,27 +136,8 @@ class CudaProgram:
         return ops
 
     def _record(self, shape: StepShape, layers: range) -> _Recorded:
-        def graph_of(work: Sequence[Launch | Product]) -> Graph:
-            launches = [it for it in work if isinstance(it, Launch)]
-            return self._driver.record([(it, self._resolved(it, self._scratch_address)) for it in launches])
-
         ops = self._list_ops(shape, layers)
-        replay = ops.replay()
-        assert ops.arena.size <= self._scratch.nbytes
-        return _Recorded(ops.table, graph_of(ops.work), graph_of(replay) if replay else None)
-
-    def _resolved(self, work: Launch | Product, base: int) -> list[int]:
-        return [
-            0 if it is None else base + it.offset if isinstance(it, Place) else self._addresses[id(it)]
-            for it in work.pointers
-        ]
-
-    def _state_addresses(self, buffers: Buffers) -> NDArray[np.uint64]:
-        if buffers not in self._states:
-            addresses = self._driver.addresses([array for layer in buffers.layers for array in layer])
-            self._states[buffers] = np.array(addresses, np.uint64).reshape(len(buffers.layers), 2)
-        return self._states[buffers]
-
-
-def _scratch(size: int) -> mx.array:
-    return mx.zeros(ceil_div(size, mx.float32.size))
+        replay, record = ops.replay(), self._scratch.record
+        return _Recorded(
+            ops.table, record(ops.work, ops.arena.size), record(replay, ops.arena.size) if replay else None
+        )

@@ -76,17 +76,18 @@ def tiling(linears: Sequence[Linear], tiles: int, routed: bool) -> tuple[int, in
     return min(warps, ceil_div(linears[0].columns, STRIP)), min(pairs * (2 if tiles > 2 else 1), fit_in_registers)
 
 
-def norm_launch(compiler: Compiler, x: Pointer, gains: mx.array, epsilon: float, out: Pointer, tokens: int) -> Launch:
-    kernel = compiler.kernel("norm", WIDTH=gains.size, EPSILON=epsilon)
+def norm_launch(
+    compiler: Compiler, x: Pointer, gains: mx.array, epsilon: float, out: Pointer, tokens: int, stride: int = 0
+) -> Launch:
+    kernel = compiler.kernel("norm", WIDTH=gains.size, EPSILON=epsilon, STRIDE=stride or gains.size)
     return Launch(kernel, [x, gains, out], [], (tokens, 1, 1), NORM_THREADS)
 
 
-def unpack_launch(compiler: Compiler, linear: Linear, ids: mx.array | None, out: Pointer) -> Launch:
-    """The rows that `ids` name, or else all."""
+def unpack_launch(compiler: Compiler, linear: Linear, ids: Pointer, count: int, out: Pointer) -> Launch:
+    """The `count` rows that `ids` name, or else the first."""
     bits, group = format_of(linear)
     kernel = compiler.kernel("unpack", BITS=bits, GROUP=group, DEPTH=linear.columns, GATHERS=ids is not None)
-    blocks = linear.rows if ids is None else len(ids), 1, 1
-    return Launch(kernel, [ids, *pointers_of(linear), out], [linear.rows], blocks, THREADS)
+    return Launch(kernel, [ids, *pointers_of(linear), out], [linear.rows], (count, 1, 1), THREADS)
 
 
 def product_macros(upper: Linear, lower: Linear, gated: bool) -> dict[str, Macro]:

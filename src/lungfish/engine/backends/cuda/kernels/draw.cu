@@ -1,6 +1,7 @@
 // Draws a token from each row of logits, as sampling.py does. MLX would compile that for a minute, and then sort.
 // Logits are float32 if WIDE, and otherwise bfloat16. EACH_ROW(F) is F(0) F(1) ..., once for each row that a launch can
-// take. A block takes a row, and finds by bisection the lowest logit that top_k and top_p leave.
+// take. With LISTED_KEYS it has none, and a row's key is the one that it has `chosen` from a list.
+// A block takes a row, and finds by bisection the lowest logit that top_k and top_p leave.
 #include <prelude.cuh>
 
 constexpr int THREADS = 1024;
@@ -65,12 +66,15 @@ inline float gumbel(unsigned token, const Rules& rules) {
 #define PARAMETERS(i) , unsigned multiplier##i, unsigned addend##i
 #define TAKE(i) if (blockIdx.x == i) rules.multiplier = multiplier##i, rules.addend = addend##i;
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const void* logits, const float* settings, unsigned* out,
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const void* logits, const float* settings,
+                                                             const int2* keys, const int* chosen, unsigned* out,
                                                              int vocabulary, int first_row EACH_ROW(PARAMETERS)) {
+  wait_for_inputs();
   const size_t row = first_row + blockIdx.x;
   settings += 5 * row;
   Rules rules = {settings[0], settings[1], settings[2], settings[3], settings[4]};
   EACH_ROW(TAKE)
+  if (LISTED_KEYS) rules.multiplier = keys[chosen[row]].x, rules.addend = keys[chosen[row]].y;
   const auto each_token = [&](auto visit) {
 #pragma unroll 16
     for (int token = threadIdx.x; token < vocabulary; token += THREADS) {

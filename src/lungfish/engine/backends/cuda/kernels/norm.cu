@@ -1,4 +1,4 @@
-// An RMS norm. A block takes a token.
+// An RMS norm. A block takes a token. The rows of the result are STRIDE apart.
 #include <prelude.cuh>
 
 constexpr int THREADS = 256, PASSES = ceil_div(WIDTH, 8 * THREADS);
@@ -35,6 +35,6 @@ extern "C" __global__ void KERNEL(const bf16* x, const bf16* gains, bf16* out) {
     float normed[8];
 #pragma unroll
     for (int i = 0; i < 8; i++) normed[i] = values[pass][i] * factor * own_gains[pass][i];
-    if (column < WIDTH) eight(out + start + column) = pack(normed);
+    if (column < WIDTH) eight(out + size_t(blockIdx.x) * STRIDE + column) = pack(normed);
   }
 }
