@@ -8,6 +8,7 @@ import pytest
 
 from lungfish.device import device_kind
 from lungfish.engine.backends import fast_path_shortfall
+from tests.support.drafters import head_apart
 from tests.support.server import Server
 
 HOME = Path(__file__).parents[1] / "homes" / "2522f74"
@@ -25,7 +26,8 @@ def test_its_models_are_served_and_its_cache_hits(kernels, tmp_path):
         (folder := tmp_path / "versions" / f"{name.replace('-', '_')}-{version}.dist-info").mkdir(parents=True)
         (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
     path = os.pathsep.join([str(tmp_path / "versions"), *filter(None, [os.environ.get("PYTHONPATH")])])
-    with Server("hybrid", "--kernels" if kernels else "--no-kernels", home=home, env={"PYTHONPATH": path}) as server:
+    flags = ("--draft", head_apart(HOME / "models" / "hybrid")) if kernels else ("--no-kernels",)
+    with Server("hybrid", *flags, home=home, env={"PYTHONPATH": path}) as server:
         for model, reply in REPLIES.items():
             body = {"model": model, "prompt": PROMPT, "max_tokens": len(reply)}
             answer = server.http.post("/v1/completions", json=body).raise_for_status().json()

@@ -1,12 +1,14 @@
 """The `lungfish` command, with a scheduler that leases no sequence past the limits in a file. See `Server.gate`.
 
 A tiny model writes a thousand tokens a second, so a test that only watched for its moment would sometimes miss it.
-Each child of the server imports this file again, as it does any main script.
+Each child of the server imports this file again, as it does any main script. With ALWAYS_DRAFT, no clock decides
+whether a runner drafts.
 """
 
 import json
 import multiprocessing
 import os
+import sys
 from pathlib import Path
 
 from lungfish.cli import main
@@ -27,6 +29,11 @@ def install_gate(file):
 
 if multiprocessing.current_process().name == "lungfish scheduler":
     install_gate(Path(os.environ["GATE_FILE"]))
+elif "ALWAYS_DRAFT" in os.environ and multiprocessing.current_process().name in ("lungfish runner", "lungfish spare"):
+    sys.path.append(str(Path(__file__).parents[2]))
+    from tests.support.drafters import always_drafting
+
+    (_no_clock := always_drafting()).__enter__()
 
 if __name__ == "__main__":
     main()

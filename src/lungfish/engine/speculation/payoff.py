@@ -117,8 +117,8 @@ class _Costs:
             return max(1, self._known[size] / self.plain)
         guess = 1 + 0.04 * size.depth + 0.02 * size.extra / self._batch
         for (depth, extra), seconds in self._known.items():
-            if depth <= size.depth and 0 < extra <= size.extra:  # Half of its excess is taken to grow with the size.
-                guess = max(guess, 1 + (seconds / self.plain - 1) * (1 + size.extra / extra) / 2)
+            if depth <= size.depth and 0 < extra <= size.extra:  # Most of its excess is taken to grow with the size.
+                guess = max(guess, 1 + (seconds / self.plain - 1) * (1 + 2 * size.extra / extra) / 3)
         return guess
 
 
