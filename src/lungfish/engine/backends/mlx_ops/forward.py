@@ -22,7 +22,7 @@ from lungfish.engine.forward.tuned import misfit_of
 from lungfish.engine.state import Layout
 
 _LONGEST_DRAFT = 16
-_KEPT_SHAPES = 16
+_KEPT_SHAPES = 32
 
 
 class MlxForward(Forward):
