@@ -16,14 +16,14 @@ def constrainers(model):
     return Constrainers(model.spec, Path(_HOME.name))
 
 
-def allowed(model, constrainer):
-    return np.flatnonzero(constrainer.allowed(model.vocabulary.size + 40))
+def allowed(constrainer):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(constrainer.mask(), np.uint8), bitorder="little"))
 
 
 def permits(model, admitted, text):
     constrainer = constrainers(model).start(admitted.job)
     for token in [*model.tokens(text), min(admitted.job.stop_tokens)]:
-        if token not in allowed(model, constrainer):
+        if token not in allowed(constrainer):
             return False
         constrainer.accept(token)
     return True

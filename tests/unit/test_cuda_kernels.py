@@ -19,11 +19,12 @@ from mlx_lm.utils import dequantize_model, load_model
 
 from lungfish.engine import patches
 from lungfish.engine.architecture.qwen3_5_mtp import HeadArguments, MtpHead
+from lungfish.engine.backends import Backend
 from lungfish.engine.backends.cuda import CudaBackend, generic, program, scratch, weights
 from lungfish.engine.backends.cuda.driver import Driver
 from lungfish.engine.backends.cuda.program import CudaProgram
 from lungfish.engine.backends.cuda.sampler import Sampler
-from lungfish.engine.backends.cuda.transfer import Fetcher
+from lungfish.engine.backends.cuda.transfer import Fetcher, Masker
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Checked, Row
 from lungfish.engine.forward.checking import Checker
@@ -203,6 +204,22 @@ def test_after_a_wrong_draft_the_state_is_exactly_that_of_the_right_tokens(drive
         assert all(map(mx.array_equal, ours.side_arrays(), theirs.side_arrays()))
 
 
+def test_a_step_whose_inputs_were_expected_before_a_replay_is_the_same(driver):
+    forward, new_state = tuned(driver, build("qwen3_5", "4-bit"))
+
+    def logits(expected):
+        state, ids = new_state(), mx.array(text(32, seed=1), mx.uint32)
+        output = forward(Batch(ids[:2], [Row(state, 2)], drafted=True))
+        mx.eval(output.logits)
+        if expected:
+            forward.expect(ids if expected == "those" else ids + 1)
+        output.replay([2])
+        state.commit(2)
+        return forward(Batch(ids, [Row(state, 32)])).logits
+
+    assert all(mx.array_equal(logits(expected), logits(None)) for expected in ("those", "others"))
+
+
 def head_of(model, family):
     head = MtpHead(HeadArguments(model.language_model, converted=True).from_dict(COMMON | SHAPES[family]))
     head.update({"layers": [model.layers[1].parameters()]})
@@ -233,6 +250,15 @@ def test_the_graph_of_a_drafters_passes_drafts_as_its_single_passes_do(driver, f
     found = drafts(forward.drafting)
     assert found[::4] == [50, 51, 53, 54]
     assert found == drafts(partial(draft_row_by_row, forward))
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32])
+def test_the_kernel_masks_the_logits_that_plain_operations_do(driver, dtype):
+    masker, vocabulary = Masker(driver), 248_321 if ON_GPU else 4133
+    for rows in (1, 3, 2):
+        logits = mx.random.normal((rows, vocabulary), dtype, key=mx.random.key(rows))
+        bits = np.random.default_rng(rows).integers(0, 256, (rows, 4 * -(-vocabulary // 32)), np.uint8)
+        assert mx.array_equal(masker(logits, bits), Backend().mask(logits, bits))
 
 
 def test_tokens_on_their_way_to_the_host_never_share_a_place(driver):

@@ -200,8 +200,8 @@ def test_a_limit_that_only_a_draft_meets_does_not_fail_the_reply():
 
     constrainer = Constrainer(Brittle)
     constrainer.replay([0b101])
-    assert constrainer.allowed(3, [7]) is None
-    assert constrainer.allowed(3).tolist() == [True, False, True]
+    assert constrainer.mask([7]) is None
+    assert constrainer.mask() == bytes([0b101])
 
 
 @pytest.mark.parametrize("source", [None, "model"])

@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
-import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
 
 from lungfish.chat.budget import UNLIMITED, Budget
 from lungfish.engine.spellings import Spellings, SpellingSource
@@ -29,20 +27,18 @@ class Constrainer:
         self._matcher = make_matcher() if make_matcher else None
         self._budget = budget
         self._consumed = array("I")
-        self._masks: dict[tuple[int, ...], bytes] = {}  # Since the last token, by the draft that each follows.
+        self._masks: dict[tuple[int, ...], bytes | None] = {}  # Since the last token, by the draft that each follows.
 
     def free_tokens(self) -> int:
         """How many tokens after the last accepted one are sure not to be replaced."""
         return self._budget.free_tokens() if self._budget else UNLIMITED
 
-    def allowed(self, vocabulary: int, draft: Sequence[int] = ()) -> NDArray[np.bool_] | None:
-        """The tokens that may follow the reply and then `draft`. None if the grammar cannot go through that draft."""
+    def mask(self, draft: Sequence[int] = ()) -> bytes | None:
+        """A bit for each token that may follow the reply and `draft`. None if the grammar cannot go through that."""
         assert self._matcher
         if (key := tuple(draft)) not in self._masks:
-            if (mask := self._mask_after(self._matcher, list(draft))) is None:
-                return None
-            self._masks[key] = mask
-        return np.unpackbits(np.frombuffer(self._masks[key], np.uint8), count=vocabulary, bitorder="little").view(bool)
+            self._masks[key] = self._mask_after(self._matcher, list(draft))
+        return self._masks[key]
 
     def _mask_after(self, matcher: LLMatcher, draft: list[int]) -> bytes | None:
         consumed = matcher.try_consume_tokens(draft) if draft else 0

@@ -31,7 +31,7 @@ class SequenceStep:
     scores: list[Scores] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)  # Its new tokens, once it has landed.
     accepted: int = 0
-    as_drawn: bool = False  # Whether it kept the drawn tokens up to the first wrong guess, and replaced none.
+    as_drawn: bool = False
     failure: Exception | None = None  # Of its constrainer. The others go on.
 
     def accept(self, inputs: list[int], drawn: list[int]) -> None:

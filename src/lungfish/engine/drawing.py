@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
+from math import ceil
 
 import mlx.core as mx
 import numpy as np
@@ -27,7 +28,7 @@ def draw(backend: Backend, logits: mx.array, draws: Items[Draw]) -> mx.array:
     free = next((number for number, it in enumerate(draws) if it.sequence.ruled), len(draws))
     groups = [(logits if free == len(draws) else logits[:free], draws[:free])] if free else []
     if ruled := draws[free:]:
-        groups.append((_masked(_adjusted(logits[free:] if free else logits, ruled), ruled), ruled))
+        groups.append((_masked(backend, _adjusted(logits[free:] if free else logits, ruled), ruled), ruled))
     samplings = [([it.sequence.job.sampling for it in own], [it.position for it in own]) for _, own in groups]
     return joined([backend.sample(rows, *settings) for (rows, _), settings in zip(groups, samplings, strict=True)])
 
@@ -39,19 +40,18 @@ def _adjusted(logits: mx.array, draws: Items[Draw]) -> mx.array:
     return mx.stack([it.sequence.adjuster(logits[number], it.draft) for number, it in enumerate(draws)])
 
 
-def _masked(logits: mx.array, draws: Items[Draw]) -> mx.array:
-    """With plain operations, since llguidance's own kernel is for Metal alone."""
+def _masked(backend: Backend, logits: mx.array, draws: Items[Draw]) -> mx.array:
     if not any(it.sequence.job.constraints.grammar for it in draws):
         return logits
-    allowed = np.ones(logits.shape, np.bool_)
-    for row, it in zip(allowed, draws, strict=True):
+    bits = np.full((len(draws), 4 * ceil(logits.shape[1] / 32)), 255, np.uint8)
+    for row, it in zip(bits, draws, strict=True):
         if it.sequence.job.constraints.grammar and not it.sequence.halted:
             try:
-                mask = it.sequence.constrainer.allowed(len(row), it.draft)
+                mask = it.sequence.constrainer.mask(it.draft)
             except Exception as error:
                 mask, it.failure = None, error
             if mask is None:
                 it.void = True
-            else:
-                row[:] = mask
-    return mx.where(mx.array(allowed), logits, -mx.inf)  # type: ignore[arg-type]
+            else:  # The grammar knows no token that only pads the model's table.
+                row[:] = np.frombuffer(mask[: len(row)].ljust(len(row), b"\0"), np.uint8)
+    return backend.mask(logits, bits)

@@ -17,7 +17,7 @@ from lungfish.engine.loading import LoadedModel
 from lungfish.engine.measure import is_out_of_memory
 from lungfish.engine.reporting import Reporter
 from lungfish.engine.sequence import Sequence
-from lungfish.engine.speculation.proposer import Proposal, Proposer
+from lungfish.engine.speculation.proposer import Proposer
 from lungfish.engine.state import State
 from lungfish.engine.vision.vision import TowerError
 from lungfish.messages.runner import Advance, Cause, Chunk, Faulted, Halted, Plan, Stepped
@@ -115,26 +115,18 @@ class Loop:
             return
         self._regroup(batch)
         before, self._flight = self._flight, None
-        choice = None if before else self._proposer.choose(batch)
         with self._guard(batch):
-            if choice:
-                proposal = self._proposer.propose(batch, choice)
-            else:
-                proposal = Proposal.plain(batch, before.tokens if before else None)
+            proposal = self._proposer.propose(batch, before.tokens if before else None)
             flight = Flight(self._loaded, batch, proposal, self._keeps_hidden)
             self._draw(flight, before)
-            if proposal.choice:
-                self._proposer.draft_ahead(batch, proposal.choice, flight.checked)
-                self._land(flight)
-                self._proposer.landed(batch, all(part.as_drawn for part in flight.parts))
-            elif self._loaded.backend.pipelined:
+            self._proposer.draft_ahead(batch, proposal, flight.checked)
+            if self._loaded.backend.pipelined and not flight.drafted:
                 self._flight = flight
             else:
                 self._land(flight)
             # Without a step to wait for, the time is only that of queueing this one.
             if before or not self._flight:
-                accepted = [part.accepted for part in flight.parts]
-                self._proposer.learn(batch, proposal.choice, accepted, time.perf_counter() - started)
+                self._proposer.learn(batch, proposal, flight.parts, time.perf_counter() - started)
             for part in flight.parts:
                 self._snapshot(part.sequence, part.start)
 

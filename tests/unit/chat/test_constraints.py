@@ -45,7 +45,7 @@ def write_at_random(model, admitted, seed, resume_every=None):
         assert len(tokens) < 3000
         if resume_every and len(tokens) % resume_every == 0:
             constrainer = constrainers(model).start(job, tokens)
-        choices = allowed(model, constrainer)
+        choices = allowed(constrainer)
         # Mostly ASCII, or a thought would seldom come to the end of a line.
         choices = choices[choices < 128] if choices[0] < 128 and random.random() < 0.5 else choices
         tokens.append(constrainer.accept(int(random.choice(choices))))

@@ -84,7 +84,7 @@ def test_any_schema_is_refused_as_invalid_or_can_be_followed(template):
             if not isinstance(answer, Invalid):
                 constrainer = constrainers(model).start(answer.job)
                 for _ in range(40):
-                    if constrainer.accept(int(chance.choice(allowed(model, constrainer)))) in answer.job.stop_tokens:
+                    if constrainer.accept(int(chance.choice(allowed(constrainer)))) in answer.job.stop_tokens:
                         break
     assert outcomes == {True, False}
 

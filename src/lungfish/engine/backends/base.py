@@ -11,7 +11,9 @@ from lungfish.messages.job import Sampling
 
 if TYPE_CHECKING:
     import mlx.core as mx
+    import numpy as np
     from mlx import nn
+    from numpy.typing import NDArray
 
     from lungfish.engine.architecture.layers import Decoder
     from lungfish.engine.arrays import Fetch
@@ -60,6 +62,17 @@ class Backend:
         from lungfish.engine.sampling import sample_on_device
 
         return sample_on_device(logits, samplings, positions)
+
+    def mask(self, logits: mx.array, bits: NDArray[np.uint8]) -> mx.array:
+        """Rules out the logits whose bits are clear. A row of bits has whole words, and its lowest bit first.
+
+        These are plain operations, since llguidance's own kernel is for Metal alone.
+        """
+        import mlx.core as mx
+        import numpy as np
+
+        allowed = np.unpackbits(bits, axis=1, count=logits.shape[1], bitorder="little").view(np.bool_)
+        return mx.where(mx.array(allowed), logits, -mx.inf)  # type: ignore[arg-type]
 
     def fetch(self, tokens: mx.array) -> Fetch:
         """Reading them must not wait for any step that is queued later."""

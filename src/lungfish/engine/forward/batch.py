@@ -111,6 +111,9 @@ class Forward(ABC):
     @abstractmethod
     def compute(self, batch: Batch, tap: Tap | None) -> Output: ...
 
+    def expect(self, ids: mx.array) -> None:  # noqa: B027
+        """These may be the next step's inputs, so what launching it takes can start now."""
+
     @cached_property
     def drafting(self) -> Drafting | None:
         """As a drafter, its way to draft before the host knows which tokens of a step were right."""

@@ -36,6 +36,9 @@ class Program(Protocol):
 
     def project(self, x: mx.array, linear: Linear) -> mx.array: ...
 
+    def stage(self, stream: mx.array) -> None:
+        """The next run may be of this stream, which has at most MIN_CHUNK tokens."""
+
     def drafting(self) -> Drafting | None: ...
 
 
@@ -55,13 +58,16 @@ class TunedForward(Forward):
         if misfit := misfit_of(self._decoder, likes, 0, self._program.dtype):
             raise UnsupportedError(misfit)
         self._recurrent = self._decoder.recurrent
+        self._expected: tuple[mx.array, mx.array] | None = None  # Ids, and their embeddings.
         self._checked: WeakSet[Buffers] = WeakSet()
 
     def compute(self, batch: Batch, tap: Tap | None) -> Output:
         program, spans = self._program, list(batch.spans())
         for row in batch.rows:
             self._check(row)
-        stream, replay = self._embedded(batch.inputs), Output.replay
+        expected, self._expected = self._expected, None
+        stream = expected[1] if expected and expected[0] is batch.inputs else self._embedded(batch.inputs)
+        replay = Output.replay
         if batch.hidden is not None:
             stream = self._fused(stream, self._embedded(batch.hidden))
         if batch.drafted and self._recurrent:
@@ -79,6 +85,10 @@ class TunedForward(Forward):
         if (asked := batch.asked(hidden)) is None:
             return Output(None, hidden, [stream], replay)
         return Output(program.project(asked, self._decoder.head), hidden, [], replay)
+
+    def expect(self, ids: mx.array) -> None:
+        self._expected = ids, self._embedded(ids)
+        self._program.stage(self._expected[1])
 
     @cached_property
     def drafting(self) -> Drafting | None:

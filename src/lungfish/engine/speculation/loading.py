@@ -68,7 +68,7 @@ def _with_drafter(loaded: LoadedModel, draft: DraftSpec, restarted: bool) -> Loa
     gauge.release()
     weights = max(drafter.footprint.weights, alone.weights + gauge.resident() - before)
     hidden = mx.float32.size * model.norm.weight.size if is_head else 0
-    footprint = alone.beside(_with_hidden(drafter.footprint, hidden), weights)
+    footprint = alone.beside(_as_drafter(drafter, hidden), weights)
     footprint = footprint.model_copy(update={"scratch_per_token": footprint.scratch_per_token + hidden})
     _require_room(loaded, draft, footprint)
     kind = "head" if is_head else "model"
@@ -98,14 +98,17 @@ def _written_by_mlx(folder: Path) -> bool:
     return any(it and it.get("format") == "mlx" for it in notes)
 
 
-def _with_hidden(head: Footprint, size: int) -> Footprint:
-    """A sequence keeps the hidden states of its last steps, whole, and a checkpoint those of one token."""
+def _as_drafter(drafter: LoadedModel, hidden: int) -> Footprint:
+    """`hidden` is the size of the state that a head takes with each token. A checkpoint keeps one."""
+    own = drafter.footprint
+    # A sequence keeps its last steps' hidden states, whole, and the drafter's state from before its drafts.
+    kept = KEPT_STEPS * MIN_CHUNK * hidden + own.snapshot_at(drafter.context_limit)
     figures = {
-        "scratch_per_token": head.scratch_per_token + _FUSION_COPIES * size,
-        "snapshot": head.snapshot + size,
-        "decode_per_sequence": head.decode_per_sequence + KEPT_STEPS * MIN_CHUNK * size,
+        "scratch_per_token": own.scratch_per_token + _FUSION_COPIES * hidden,
+        "snapshot": own.snapshot + hidden,
+        "decode_per_sequence": own.decode_per_sequence + kept,
     }
-    return head.model_copy(update=figures)
+    return own.model_copy(update=figures)
 
 
 def _require_room(loaded: LoadedModel, draft: DraftSpec, footprint: Footprint) -> None:

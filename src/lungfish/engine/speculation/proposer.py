@@ -1,8 +1,9 @@
 """Gives a batch its drafts: from prompt lookup where a reply copies, and otherwise from the drafter, if it pays."""
 
 from collections.abc import Sequence as Items
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
+from typing import Protocol
 
 import mlx.core as mx
 
@@ -13,7 +14,7 @@ from lungfish.engine.loading import LoadedModel
 from lungfish.engine.sequence import Sequence
 from lungfish.engine.speculation.drafter import Drafter
 from lungfish.engine.speculation.payoff import Choice, Odds, Payoff
-from lungfish.memory.chunks import MOST_DEPTH
+from lungfish.memory.chunks import MIN_CHUNK, MOST_DEPTH
 
 _LOGIT_COPIES = 4  # That penalties, a bias or log-probabilities make of each row.
 _PADDING = 0
@@ -27,11 +28,15 @@ class Proposal:
     inputs: mx.array
     choice: Choice | None = None  # None for a plain step.
     fetch: Fetch | None = None  # Of the inputs, if there are drafts.
+    depth_wanted: int = 0  # Drafts that were made ahead are taken even if they are not this deep.
+    depth_ahead: int = 0  # Of those.
 
-    @classmethod
-    def plain(cls, batch: list[Sequence], last_tokens: mx.array | None) -> "Proposal":
-        """`last_tokens` may be on the device still."""
-        return cls(mx.array([it.tokens[-1] for it in batch], mx.uint32) if last_tokens is None else last_tokens)
+
+class Outcome(Protocol):
+    """Of one sequence's row."""
+
+    accepted: int
+    as_drawn: bool  # Whether it kept the drawn tokens up to the first wrong guess, as drafts made ahead assume.
 
 
 @dataclass(frozen=True)
@@ -48,14 +53,11 @@ class Proposer:
     def __init__(self, loaded: LoadedModel, enabled: bool) -> None:
         forward, layout = loaded.forward, loaded.layout
         self.drafter = Drafter(loaded.drafter, loaded.vocabulary, forward.ragged) if loaded.drafter else None
-        self._backend = loaded.backend
+        self._backend, self._forward = loaded.backend, forward
         self._enabled = enabled and layout.reuse != "never"
         self._payoff = Payoff(pads=not forward.ragged, redoes=not (layout.commits_part or forward.replays))
         self._accuracy = Accuracy(memory=200)  # Of the drafter, on all replies.
-        self._ahead: _Drafts | None = None  # Made for the next step.
-        self._ahead_ends: list[int] = []  # How many tokens each sequence has, for as long as those hold.
-        self._depth_taken = 0  # Of the drafts that were made ahead for this step.
-        self._wanted_depth = 0
+        self._ahead: _Drafts | None = None  # For the next step.
 
     def regroup(self) -> None:
         """Call it when the batch changes."""
@@ -70,49 +72,55 @@ class Proposer:
         usual = self._accuracy.chance(prior=0.7, weight=4)
         return self._payoff.choose([self._odds(sequence, usual) for sequence in batch], _context(batch))
 
-    def propose(self, batch: list[Sequence], choice: Choice) -> Proposal:
-        """Drafts that were made ahead are taken as they are, even if they are not as deep as was chosen."""
-        drafts, self._ahead = self._ahead, None
-        self._wanted_depth, self._depth_taken = choice.depth, 0
+    def propose(self, batch: list[Sequence], last_tokens: mx.array | None) -> Proposal:
+        """Given `last_tokens`, which are on the device still, the step is a plain one."""
+        ahead, self._ahead = self._ahead, None
+        if last_tokens is not None:
+            return Proposal(last_tokens)
+        if not (choice := self.choose(batch)):
+            return Proposal(mx.array([sequence.tokens[-1] for sequence in batch], mx.uint32))
         if not (self.drafter and choice.depth):
-            drafts = None
-        elif drafts and self._ahead_ends == [len(sequence.tokens) for sequence in batch]:
+            return self._proposal(batch, choice, None)
+        if ahead:
             self.drafter.adopt(batch)
-            choice, self._depth_taken = choice.cut_to(drafts.depth), drafts.depth
-        else:
-            # To draft ahead it must keep up with all of them.
-            everyone = self.drafter.drafts_ahead and all(self.drafter.room(it) > MOST_DEPTH for it in batch)
-            own = batch if everyone else list(compress(batch, choice.drafted))
-            drafts = _Drafts(own, choice.depth, self.drafter.draft(own, choice.depth))
-        inputs = _inputs(batch, choice, drafts)
-        if drafts and drafts.fetch and inputs is drafts.tokens:
-            return Proposal(inputs, choice, drafts.fetch)
-        return Proposal(inputs, choice, self._fetch(inputs))
+            proposal = self._proposal(batch, choice.cut_to(ahead.depth), ahead)
+            return replace(proposal, depth_wanted=choice.depth, depth_ahead=ahead.depth)
+        # To draft ahead it must keep up with all of them.
+        everyone = self.drafter.drafts_ahead and all(self.drafter.room(it) > MOST_DEPTH for it in batch)
+        own = batch if everyone else list(compress(batch, choice.drafted))
+        return self._proposal(batch, choice, _Drafts(own, choice.depth, self.drafter.draft(own, choice.depth)))
 
-    def draft_ahead(self, batch: list[Sequence], choice: Choice, checked: Checked) -> None:
+    def draft_ahead(self, batch: list[Sequence], proposal: Proposal, checked: Checked) -> None:
         """Has the device go on to the next step's drafts, on the guess that it will want as many."""
-        if self.drafter and (depth := self._wanted_depth) and not choice.probe:
-            tokens = self.drafter.draft_ahead(batch, checked, choice.widths, depth)
-            self._ahead = None if tokens is None else _Drafts(batch, depth, tokens, self._fetch(tokens))
+        choice, depth = proposal.choice, proposal.depth_wanted
+        if not (self.drafter and choice and depth) or choice.probe:
+            return
+        if (tokens := self.drafter.draft_ahead(batch, checked, choice.widths, depth)) is not None:
+            self._ahead = _Drafts(batch, depth, tokens, self._fetch(tokens))
+            if len(tokens) <= MIN_CHUNK:
+                self._forward.expect(tokens)
 
-    def learn(self, batch: list[Sequence], choice: Choice | None, accepted: Items[int], seconds: float) -> None:
-        """Takes in how long a step took, and how many of each sequence's drafted tokens were right."""
-        hits = []
+    def learn(self, batch: list[Sequence], proposal: Proposal, outcomes: Items[Outcome], seconds: float) -> None:
+        """Takes in how a step went, and how long it took."""
+        choice, hits = proposal.choice, []
         if choice and choice.probe:
             self._accuracy.fade(_PROBE_TOKENS)
-        for sequence, drafted, right in zip(batch, choice.drafted, accepted, strict=True) if choice else ():
+        for sequence, drafted, outcome in zip(batch, choice.drafted, outcomes, strict=True) if choice else ():
             if drafted:
-                hits.append(right > 0)
-                self._accuracy.fade(1 + right)
+                hits.append(outcome.accepted > 0)
+                self._accuracy.fade(1 + outcome.accepted)
                 for accuracy in (self._accuracy, sequence.accuracy):
-                    accuracy.score(drafted, right)
+                    accuracy.score(drafted, outcome.accepted)
         # A step's time is typical only if it made as many drafts ahead as it took.
-        if not choice or self._depth_taken == (self._ahead.depth if self._ahead else 0):
+        if proposal.depth_ahead == (self._ahead.depth if self._ahead else 0):
             self._payoff.record(choice, len(batch), _context(batch), seconds, hit=2 * sum(hits) > len(hits))
+        if not all(outcome.as_drawn for outcome in outcomes):
+            self._ahead = None
 
-    def landed(self, batch: list[Sequence], as_drawn: bool) -> None:
-        """Drafts made ahead hold only if the host has kept just the tokens that the device took to be right."""
-        self._ahead_ends = [len(sequence.tokens) for sequence in batch] if as_drawn else []
+    def _proposal(self, batch: list[Sequence], choice: Choice, drafts: _Drafts | None) -> Proposal:
+        inputs = _inputs(batch, choice, drafts)
+        fetch = drafts.fetch if drafts and drafts.fetch and inputs is drafts.tokens else self._fetch(inputs)
+        return Proposal(inputs, choice, fetch, choice.depth)
 
     def _fetch(self, tokens: mx.array) -> Fetch:
         fetch = self._backend.fetch(tokens)

@@ -235,6 +235,9 @@ class CpuProgram:
         self._library.lf_matmul(self._matrices[linear], address(x), len(x), address(result))
         return result
 
+    def stage(self, stream: mx.array) -> None:
+        """There is no launch to make quicker."""
+
     def drafting(self) -> None:
         """The host is the device."""
 

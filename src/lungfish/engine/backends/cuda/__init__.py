@@ -18,7 +18,9 @@ from lungfish.settings import Settings
 
 if TYPE_CHECKING:
     import mlx.core as mx
+    import numpy as np
     from mlx import nn
+    from numpy.typing import NDArray
 
     from lungfish.engine.architecture.layers import Decoder
     from lungfish.engine.arrays import Fetch
@@ -45,7 +47,7 @@ class CudaBackend(Backend):
 
         from lungfish.engine.backends.cuda.driver import Driver
         from lungfish.engine.backends.cuda.sampler import Sampler
-        from lungfish.engine.backends.cuda.transfer import Fetcher
+        from lungfish.engine.backends.cuda.transfer import Fetcher, Masker
 
         if not mx.cuda.is_available():
             raise StartupError(
@@ -58,7 +60,7 @@ class CudaBackend(Backend):
             return
         try:
             driver = Driver(kernel_folder / "lungfish")
-            self._sampler, self._fetcher = Sampler(driver), Fetcher(driver)
+            self._sampler, self._masker, self._fetcher = Sampler(driver), Masker(driver), Fetcher(driver)
             driver.compiler.wait()
             self._driver = driver
         except UnsupportedError as reason:
@@ -90,6 +92,9 @@ class CudaBackend(Backend):
 
     def sample(self, logits: mx.array, samplings: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
         return (self._sampler if self._driver else super().sample)(logits, samplings, positions)
+
+    def mask(self, logits: mx.array, bits: NDArray[np.uint8]) -> mx.array:
+        return (self._masker if self._driver else super().mask)(logits, bits)
 
     def fetch(self, tokens: mx.array) -> Fetch:
         return (self._fetcher if self._driver else super().fetch)(tokens)

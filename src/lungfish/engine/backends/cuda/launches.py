@@ -10,6 +10,7 @@ from lungfish.engine.backends.cuda.compiler import Kernel
 from lungfish.messages.footprint import padding_step
 
 FEW_TOKENS = 64  # Up to here project.cu beats cuBLAS, which needs more launches around it.
+ENTRY_BYTES = 16  # Of `Row`, `KV` and `Recurrent`, in prelude.cuh.
 MOST_ROWS = 32  # A warp searches the table in one step.
 
 

@@ -15,6 +15,7 @@ from lungfish.engine.backends.arena import Arena
 from lungfish.engine.backends.cuda.blas import WORKSPACE_BYTES
 from lungfish.engine.backends.cuda.compiler import Compiler
 from lungfish.engine.backends.cuda.launches import (
+    ENTRY_BYTES,
     FEW_TOKENS,
     Activations,
     Constants,
@@ -37,11 +38,12 @@ from lungfish.engine.backends.cuda.projection import (
     project_launch,
     unpack_launch,
 )
+from lungfish.engine.backends.cuda.replay import ReplayLog, delta_sizes, mixed_bytes, recur_launch
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Row, positions_of
+from lungfish.memory.chunks import MIN_CHUNK
 
 ALIGNMENT = 256
-ENTRY_BYTES = 16  # Of `Row`, `KV` and `Recurrent`, in prelude.cuh.
 WARP, MERGE_THREADS = 32, 256
 
 # For each size of attention head: the keys that a block takes at a time, and the blocks that one core holds at once.
@@ -53,7 +55,6 @@ APPEND, ATTEND = 1, 2
 
 DELTA_HEADS = (32, 64, 128)
 SPAN = 8  # Tokens that one warp convolves.
-DELTA_ROWS = 32  # Of a block, as in recur.cu.
 
 MOST_EXPERTS, MOST_CHOSEN = 1024, 32  # A warp holds a token's scores in registers, and a lane keeps each choice.
 FEW_TILE, LONG_TILE = 8, 64  # The choices in a block of project.cu, and of experts.cu.
@@ -76,25 +77,20 @@ class StepTable:
 
         The step starts that many tokens `ahead` of what the states have committed.
         """
+        firsts = accumulate((row.length for row in rows), initial=0)
+        entries = [
+            (first, row.length, row.state.computed + ahead, row.state.buffers().capacity)
+            for row, first in zip(rows, firsts, strict=False)
+        ]
         table = bytearray(self._end.offset - self.rows.offset)
         for place, values in (
-            (self.rows, self.entries(rows, [row.length for row in rows], ahead)),
+            (self.rows, np.array(entries, np.int32)),
             (self._states, np.stack(addresses, axis=1)),
             (self.positions, positions_of(rows) + ahead),
         ):
             start = place.offset - self.rows.offset
             table[start : start + values.nbytes] = values.tobytes()
         return bytes(table)
-
-    @staticmethod
-    def entries(rows: Sequence[Row], lengths: Sequence[int], ahead: int = 0) -> NDArray[np.int32]:
-        """The start of the table, for kernels that take only that many of each row's tokens."""
-        firsts = accumulate((row.length for row in rows), initial=0)
-        entries = [
-            (first, length, row.state.computed + ahead, row.state.buffers().capacity)
-            for row, first, length in zip(rows, firsts, lengths, strict=False)
-        ]
-        return np.array(entries, np.int32)
 
 
 class CudaOps:
@@ -110,18 +106,13 @@ class CudaOps:
         self.stream = self._activations(decoder.width)
         experts = [it.feed_forward.router.rows for it in decoder.layers if isinstance(it.feed_forward, Experts)]
         self.table = StepTable(self.arena, shape, len(decoder.layers), max(experts, default=0))
+        self.log = None
+        if shape.drafted:
+            self._take(2 * self.stream.stride * MIN_CHUNK)  # The next step's stream may come before the replay.
+            self.log = ReplayLog(decoder, shape, self.arena)
         self.arena.keep()
         self._compiler = compiler
         self._constants = constants
-        self._to_replay: list[tuple[Activations, GatedDelta, int]] = []
-
-    def replay(self) -> list[Launch]:
-        """After a drafted step's last layer: the launches that write its recurrent state."""
-        launches = []
-        for projected, delta, layer in self._to_replay:
-            launches += self._recurrence(projected, delta, layer, drafted=False)[0]
-            self.arena.release()
-        return launches
 
     def embed(self, ids: Place, table: Linear, fusion: Fusion | None, hidden: Place) -> None:
         """Makes the stream, where no op of MLX's has done so."""
@@ -211,14 +202,24 @@ class CudaOps:
         size, heads, shape = delta.key_size, delta.value_heads, self.shape
         if size not in DELTA_HEADS or delta.value_size != size or not 1 < delta.taps <= SPAN:
             raise UnsupportedError(f"gated delta with heads of {size} by {delta.value_size} has no kernel")
-        if shape.drafted:
-            self.arena.keep()
-            self._to_replay.append((projected, delta, layer))
-        launches, read = self._recurrence(projected, delta, layer, shape.drafted)
+        logged, mixed = (
+            self.log.places_in(layer)
+            if self.log
+            else (None, self._take(mixed_bytes(delta) * padded_tokens(shape.tokens)))
+        )
+        read = self._take(4 * padded_tokens(shape.tokens) * heads * size)
         out = self._activations(heads * size)
-        gate = self._compiler.kernel("gate", **_delta_sizes(delta), EPSILON=delta.norm.epsilon)
+        table = self.table.rows, self.table.states_in(layer)
+
+        convolve = self._compiler.kernel("convolve", **delta_sizes(delta), TAPS=delta.taps, SPAN=SPAN)
+        weights = map(self._constants.of, (delta.convolution, delta.log_rates, delta.step_bias))
+        blocks = 2 * delta.key_heads + heads, ceil_div(shape.longest, SPAN), shape.rows
+        inputs = [projected.place, *weights, *table, logged, mixed]
+        self.work.append(Launch(convolve, inputs, [projected.stride], blocks, WARP))
+        self.work.append(recur_launch(self._compiler, delta, [mixed, *table, read], shape.rows, shape.drafted))
+        gate = self._compiler.kernel("gate", **delta_sizes(delta), EPSILON=delta.norm.epsilon)
         pointers = read, projected.place, self._constants.of(delta.norm.weight), out.place
-        self.work += [*launches, Launch(gate, pointers, [projected.stride], (shape.tokens, heads, 1), WARP)]
+        self.work.append(Launch(gate, pointers, [projected.stride], (shape.tokens, heads, 1), WARP))
         return out
 
     def add_projection(self, stream: Activations, x: Activations, linear: Linear) -> Activations:
@@ -254,23 +255,6 @@ class CudaOps:
         self.work.append(Launch(combine, pointers, [experts.width, scores.stride], blocks, THREADS))
         self.arena.release()
         return stream
-
-    def _recurrence(
-        self, projected: Activations, delta: GatedDelta, layer: int, drafted: bool
-    ) -> tuple[list[Launch], Place]:
-        """The launches that use a layer's state, and where they leave what its heads read."""
-        size, heads, shape = delta.key_size, delta.value_heads, self.shape
-        mixed = self._take(4 * padded_tokens(shape.tokens) * (delta.qkv.rows + 4 * heads))
-        read = self._take(4 * padded_tokens(shape.tokens) * heads * size)
-        table = self.table.rows, self.table.states_in(layer)
-        convolve = self._compiler.kernel("convolve", **_delta_sizes(delta), TAPS=delta.taps, SPAN=SPAN)
-        weights = map(self._constants.of, (delta.convolution, delta.log_rates, delta.step_bias))
-        blocks = 2 * delta.key_heads + heads, ceil_div(shape.longest, SPAN), shape.rows
-        recur = self._compiler.kernel("recur", **_delta_sizes(delta))
-        return [
-            Launch(convolve, [projected.place, *weights, *table, mixed], [projected.stride, drafted], blocks, WARP),
-            Launch(recur, [mixed, *table, read], [drafted], (size // DELTA_ROWS, heads, shape.rows), THREADS),
-        ], read
 
     def _note_experts(self, x: Activations, stacks: list[Linear], routes: Routes, chosen: int) -> Activations:
         """A row for each choice. Two stacks are a gate and its up projection."""
@@ -309,10 +293,6 @@ class CudaOps:
     def _activations(self, width: int) -> Activations:
         stride = 8 * ceil_div(width, 8)
         return Activations(self._take(2 * stride * padded_tokens(self.shape.tokens)), stride)
-
-
-def _delta_sizes(delta: GatedDelta) -> dict[str, int]:
-    return {"KEY_HEADS": delta.key_heads, "VALUE_HEADS": delta.value_heads, "SIZE": delta.key_size}
 
 
 def most_parts(sequences: int, blocks_per_part: int, busy_blocks: int) -> int:

@@ -6,13 +6,14 @@ neither may be read on the host, which would move it.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from lungfish.engine.architecture.layers import Decoder, Linear, Norm
 from lungfish.engine.architecture.ops import run_layer
+from lungfish.engine.backends.cuda.compiler import Kernel
 from lungfish.engine.backends.cuda.drafting import CudaDrafting
 from lungfish.engine.backends.cuda.driver import Driver, Graph
 from lungfish.engine.backends.cuda.launches import (
@@ -20,11 +21,13 @@ from lungfish.engine.backends.cuda.launches import (
     MOST_ROWS,
     Constants,
     Launch,
+    Pointer,
     StepShape,
     ceil_div,
 )
 from lungfish.engine.backends.cuda.ops import CudaOps, StepTable
 from lungfish.engine.backends.cuda.projection import THREADS, norm_launch, project_launch, unpack_launch
+from lungfish.engine.backends.cuda.replay import ReplayLog
 from lungfish.engine.backends.cuda.scratch import Scratch, blank
 from lungfish.engine.forward.batch import Replay, Row
 from lungfish.memory.chunks import MIN_CHUNK
@@ -33,7 +36,7 @@ KEPT_GRAPHS = 64  # One for each shape of step.
 KEPT_CHUNKS = 4
 # Between them they use every kernel. The third needs the most scratch of any graph.
 _SAMPLE_SHAPES = [StepShape.of(lengths) for lengths in ([1], [16], [33] + [1] * (MOST_ROWS - 1), [FEW_TOKENS + 1])]
-_WIDEST_DRAFTS = StepShape.of([1] * MIN_CHUNK, drafted=True)  # Or this does, since it keeps its projections.
+_WIDEST_DRAFTS = StepShape.of([1] * MIN_CHUNK, drafted=True)  # Or this does, with what it keeps for its replay.
 
 submit: Callable[..., None] = mx.async_eval
 
@@ -41,6 +44,7 @@ submit: Callable[..., None] = mx.async_eval
 class _Recorded(NamedTuple):
     table: StepTable
     graph: Graph
+    log: ReplayLog | None
     replay: Graph | None
 
 
@@ -53,9 +57,12 @@ class CudaProgram:
         self._decoder, self._driver, self._compiler = decoder, driver, driver.compiler
         self._constants = Constants()
         self._layers = range(len(decoder.layers))
-        self._copy_in, self._copy_out = (self._compiler.kernel("copy", IN_PLACE=it) for it in (True, False))
-        steps = [self._list_ops(shape, self._layers) for shape in (*_SAMPLE_SHAPES, _WIDEST_DRAFTS)]
-        steps[-1].replay()
+        self._copies_in, self._copies_out = (self._compiler.kernel("copy", IN_PLACE=it) for it in (True, False))
+        steps = [self._list_ops(shape, self._layers) for shape in _SAMPLE_SHAPES]
+        if decoder.recurrent:
+            steps.append(drafted := self._list_ops(_WIDEST_DRAFTS, self._layers))
+            assert drafted.log
+            drafted.log.launches(self._compiler)
         for shape in _SAMPLE_SHAPES:
             ids = mx.zeros(shape.tokens, mx.uint32)
             self._embedding(ids), self._norm(ids, decoder.norm)  # Making a launch starts to compile its kernel.
@@ -65,6 +72,7 @@ class CudaProgram:
 
         size = max(step.arena.size for step in steps if step.shape.few)
         self._scratch = Scratch(driver, size, (work for step in steps for work in step.work))
+        self._staged: mx.array | None = None
         self._graph = lru_cache(KEPT_GRAPHS)(self._record)
         self._chunk = lru_cache(KEPT_CHUNKS)(self._list_ops)
 
@@ -81,17 +89,25 @@ class CudaProgram:
         return self._run(stream, rows, StepShape.of([row.length for row in rows]), layers)
 
     def run_drafted(self, stream: mx.array, rows: Sequence[Row]) -> tuple[mx.array, Replay]:
-        """The replay finds the projections, and the rest of the table, still in the scratch."""
-        driver, shape = self._driver, StepShape.of([row.length for row in rows], drafted=True)
-        table, _, graph = self._graph(shape, self._layers)
+        lengths = [row.length for row in rows]
+        driver, shape = self._driver, StepShape.of(lengths, drafted=True)
+        result = self._run(stream, rows, shape, self._layers)
+        _, _, log, graph = self._graph(shape, self._layers)
+        assert log
+        assert graph
+        table = log.filled(lengths, self._scratch.states(rows))
 
         def replay(kept: Sequence[int]) -> None:
-            assert graph
+            table[0, ..., 1] = kept
             with driver.in_order():
-                driver.upload(self._scratch.address + table.rows.offset, table.entries(rows, kept).tobytes())
+                driver.upload(self._scratch.address + log.table.offset, table.tobytes())
                 driver.replay(graph)
 
-        return self._run(stream, rows, shape, self._layers), replay
+        return result, replay
+
+    def stage(self, stream: mx.array) -> None:
+        self._copy_in(stream, self._scratch.array)
+        self._staged = stream
 
     def drafting(self) -> CudaDrafting | None:
         return None if self._decoder.recurrent else CudaDrafting(self._decoder, self._driver, self._constants)
@@ -100,15 +116,16 @@ class CudaProgram:
         driver = self._driver
         states = self._scratch.states(rows)
         if shape.few:
-            table, graph, _ = self._graph(shape, layers)
+            table, graph, _, _ = self._graph(shape, layers)
             scratch, base = self._scratch.array, self._scratch.address
         else:
             ops = self._chunk(shape, layers)
             table, scratch = ops.table, blank(ops.arena.size)
             [base] = driver.addresses([scratch])
         contents = table.filled(rows, states)
-        sizes = [stream.size], (ceil_div(stream.size, 8 * THREADS), 1, 1), THREADS
-        submit(driver.as_op(Launch(self._copy_in, [stream, scratch, None], *sizes)))
+        staged, self._staged = self._staged, None
+        if stream is not staged:
+            self._copy_in(stream, scratch)
         with driver.in_order():
             driver.upload(base + table.rows.offset, contents)
             if shape.few:
@@ -116,9 +133,12 @@ class CudaProgram:
             else:
                 for work in ops.work:
                     driver.run(work, self._scratch.resolved(work, base))
-        result = driver.as_op(Launch(self._copy_out, [scratch, None, None], *sizes), stream.shape)
+        result = driver.as_op(_copy(self._copies_out, [scratch, None, None], stream.size), stream.shape)
         submit(result)
         return result
+
+    def _copy_in(self, stream: mx.array, scratch: mx.array) -> None:
+        submit(self._driver.as_op(_copy(self._copies_in, [stream, scratch, None], stream.size)))
 
     def _embedding(self, ids: mx.array) -> Launch:
         return unpack_launch(self._compiler, self._decoder.embedding, ids, len(ids), None)
@@ -137,7 +157,10 @@ class CudaProgram:
 
     def _record(self, shape: StepShape, layers: range) -> _Recorded:
         ops = self._list_ops(shape, layers)
-        replay, record = ops.replay(), self._scratch.record
-        return _Recorded(
-            ops.table, record(ops.work, ops.arena.size), record(replay, ops.arena.size) if replay else None
-        )
+        record = partial(self._scratch.record, size=ops.arena.size)
+        replay = record(ops.log.launches(self._compiler)) if ops.log else None
+        return _Recorded(ops.table, record(ops.work), ops.log, replay)
+
+
+def _copy(kernel: Kernel, pointers: list[Pointer], size: int) -> Launch:
+    return Launch(kernel, pointers, [size], (ceil_div(size, 8 * THREADS), 1, 1), THREADS)

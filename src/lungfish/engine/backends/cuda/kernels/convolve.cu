@@ -1,6 +1,6 @@
 // A gated delta layer's causal convolution of TAPS taps, with SiLU, the scaling of queries and keys, and the gates.
-// A warp takes one head (x) for SPAN tokens (y) of a sequence (z). Only the first span reads the state, and updates it
-// unless the step is `drafted`.
+// A warp takes one head (x) for SPAN tokens (y) of a sequence (z). Only the first span reads the state, and updates it.
+// A drafted step leaves the state as it is, and lists its tokens' inputs in `logged` for shift.cu.
 #include <delta.cuh>
 
 constexpr int KEPT = TAPS - 1;
@@ -8,7 +8,7 @@ static_assert(KEPT <= SPAN);
 
 extern "C" __global__ void __launch_bounds__(32) KERNEL(
     const bf16* input, const float* taps, const float* log_rates, const float* step_bias, const Row* table,
-    const Recurrent* states, float* mixed, int stride, int drafted) {
+    const Recurrent* states, bf16* logged, float* mixed, int stride) {
   let_next_kernel_start();
   const Row row = table[blockIdx.z];
   const int head = blockIdx.x, value_head = head - 2 * KEY_HEADS, start = blockIdx.y * SPAN;
@@ -54,6 +54,7 @@ extern "C" __global__ void __launch_bounds__(32) KERNEL(
       float sum = 0;
 #pragma unroll
       for (int tap = 0; tap < TAPS; tap++) sum += weights[tap][i] * widen(window[at + tap][i]);
+      if (logged) logged[size_t(row.first + start + at) * CHANNELS + channel + 32 * i] = window[KEPT + at][i];
       results[i] = silu(sum), squares += results[i] * results[i];
     }
     // Keys are scaled to length 1, and queries to 1 / sqrt(SIZE).
@@ -62,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(32) KERNEL(
     for (int i = 0; i < EACH; i++) mixed[size_t(start + at) * MIXED_WIDTH + channel + 32 * i] = results[i] * factor;
   }
 
-  if (start || drafted) return;
+  if (start || logged) return;
   bf16 last[KEPT][EACH];
 #pragma unroll
   for (int at = 0; at < KEPT * EACH; at++) last[at / EACH][at % EACH] = input_at(row.length - KEPT + at / EACH, at % EACH);

@@ -23,6 +23,9 @@ inline Eight pack(const float (&v)[8]) {
   return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
 }
 
+// MLX passes a kernel no pointer but an array's, so any other comes in halves.
+inline unsigned* at_address(unsigned low, unsigned high) { return reinterpret_cast<unsigned*>(size_t(high) << 32 | low); }
+
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }

@@ -1,6 +1,6 @@
 // The gated delta rule. The rows of a head's matrix are independent, so each stays in registers for the whole chunk.
 // A block takes 32 rows (x) of one value head (y) of a sequence (z). Eight lanes share two rows.
-// A `drafted` step leaves the matrices as they were.
+// A `drafted` step leaves the matrices as they were. Its replay has no `out`.
 #include <delta.cuh>
 
 constexpr int THREADS = 128, ROWS = 32, TOKENS = 16;  // That many tokens' inputs arrive while the last are used.
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const float* mixed,
              m.w * decay + k.w * correction};
       }
       const float2 read = {dot(matrix[0], query), dot(matrix[1], query)};
-      if (lane == 0) reinterpret_cast<float2*>(out + size_t(row.first + start + n) * VALUE_HEADS * SIZE + first_value)[pair] = read;
+      if (lane == 0 && out) reinterpret_cast<float2*>(out + size_t(row.first + start + n) * VALUE_HEADS * SIZE + first_value)[pair] = read;
     }
   }
   if (drafted) return;

@@ -3,5 +3,5 @@
 
 extern "C" __global__ void KERNEL(const unsigned* from, bf16* unused, int size, unsigned low, unsigned high) {
   const int at = blockIdx.x * blockDim.x + threadIdx.x;
-  if (at < size) reinterpret_cast<unsigned*>(size_t(high) << 32 | low)[at] = from[at];
+  if (at < size) at_address(low, high)[at] = from[at];
 }
