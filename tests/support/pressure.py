@@ -11,6 +11,7 @@ import httpx
 import psutil
 
 from tests.support.models import tiny_model
+from tests.support.server import wait_until
 
 MIB = 2**20
 HEAVY = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
@@ -60,8 +61,10 @@ class OtherPrograms:
 
 @contextlib.contextmanager
 def refusing_memory(pid, beyond):
-    """Has the kernel refuse a process more than that on top of what it has."""
+    """Has the kernel refuse a process more than that on top of what it has once it is idle."""
     process = psutil.Process(pid)
+    # A runner that is still releasing a sequence holds one layer twice.
+    wait_until(lambda: all(psutil.Process(it.id).status() == psutil.STATUS_SLEEPING for it in process.threads()))
     before = process.rlimit(psutil.RLIMIT_AS)
     process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + beyond, before[1]))
     try:

@@ -29,6 +29,14 @@ def test_a_full_queue_refuses_new_requests_but_not_resubmitted_ones():
     assert all(client.served for client in accepted)
 
 
+def test_a_request_that_has_ended_takes_no_place_while_its_runner_has_yet_to_halt_it():
+    world = Simulation(max_running_requests=1, max_queued_requests=1)
+    first, _ = (world.submit(text(40, seed), 50) for seed in range(2))
+    world.cancel(first)
+    assert not world.submit(text(40, 2)).refusal
+    assert world.submit(text(40, 3)).refusal == QueueFull(limit=1)
+
+
 def test_a_short_prompt_does_not_wait_for_a_long_one():
     world = Simulation()
     long, short = world.submit(text(20_000)), world.submit(text(50, 1))

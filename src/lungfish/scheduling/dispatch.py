@@ -1,6 +1,6 @@
 """Takes requests from the queue in order, and gives each to the best runner that has room."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from math import ceil
 
 from lungfish.memory.capacity import STANDARD_RUNNING
@@ -28,16 +28,18 @@ class Dispatcher:
         self._attempt = max(self._attempt, attempt + 1)
 
     def queue_is_full(self, model: Model) -> bool:
-        """A request with a slot ahead of it does not count: it waits only for a prefix, the disk or a new runner."""
-        slots = self._free_slots
+        """A request with a slot ahead of it does not count.
+
+        It waits only for a prefix, the disk, a new runner, or the halt of a sequence whose request has ended.
+        """
+        slots = self._slots - _unended(self._models.replicas)
         if model.capacity:
-            running = sum(len(replica.sequences) for replica in model.replicas.values())
-            slots = min(slots, model.max_running * self._settings.replicas - running)
+            slots = min(slots, model.max_running * self._settings.replicas - _unended(model.replicas.values()))
         return len(self._requests.queue) - max(0, slots) >= self._settings.max_queued_requests
 
     def dispatch(self, strained: Collection[Ledger]) -> None:
         """Nobody overtakes a request or a model that waits for memory, so nobody starves."""
-        slots = self._free_slots
+        slots = self._slots - sum(len(replica.sequences) for replica in self._models.replicas)
         awaited: set[str] = set()  # Models that someone further ahead waits for, and which so must not be stopped.
         held_up: set[str] = set()  # Those of them whose other requests must stay behind.
         for model, request in self._line():
@@ -57,10 +59,6 @@ class Dispatcher:
             # One that waits for its state keeps a slot meanwhile.
             if wait not in (Wait.SLOT, Wait.MEMORY):
                 slots -= 1
-
-    @property
-    def _free_slots(self) -> int:
-        return self._slots - sum(len(replica.sequences) for replica in self._models.replicas)
 
     def _line(self) -> list[tuple[Model, Request | None]]:
         """The queue. A model that is wanted stands in it for the request that waits to be admitted."""
@@ -102,6 +100,10 @@ class Dispatcher:
         if not model.could_hold(refusal.estimated) or request.waited(Wait.MEMORY, self._world.now) > SQUEEZE_SECONDS:
             self._requests.end(request, refusal)
         return request.ended
+
+
+def _unended(replicas: Iterable[Replica]) -> int:
+    return sum(not sequence.request.ended for replica in replicas for sequence in replica.sequences.values())
 
 
 def _has_slot(replica: Replica, request: Request, limit: int) -> bool:
