@@ -18,9 +18,10 @@ from lungfish.engine.forward.batch import Batch
 from lungfish.engine.forward.batched import BatchedForward
 from lungfish.engine.forward.checking import Checker
 from lungfish.engine.forward.plain import PlainForward
+from lungfish.engine.forward.replay import Recording
 from lungfish.engine.loading import choose_forward
 from lungfish.engine.state import Layout
-from tests.support.engine import MlxOpsBackend, TunedBackend, prepared, text
+from tests.support.engine import MlxOpsBackend, PlainBackend, TunedBackend, prepared, text
 from tests.support.models import VOCABULARY, tiny_model
 from tests.support.steps import plain_logits, step
 
@@ -220,3 +221,28 @@ def test_mlxs_ops_are_not_used_if_they_disagree(tmp_path, monkeypatch):
     checker = checker_of(model, limit=20)
     assert choose_forward(model, Layout(model), MlxOpsBackend(), checker, tmp_path, 999, 2**30).steps == "batched"
     assert not (tmp_path / "timed").exists()
+
+
+def test_a_replay_that_leaves_other_state_is_not_used(tmp_path, monkeypatch):
+    model, _ = load_model(tiny_model("qwen3_5"))
+
+    def chosen(backend, folder):
+        return choose_forward(model, Layout(model), backend, checker_of(model, limit=20), tmp_path / folder, 999, 2**30)
+
+    assert chosen(PlainBackend(), "sound").replays
+    monkeypatch.setattr(Recording, "replay", lambda self, kept: None)
+    monkeypatch.setattr(MlxForward, "_replay", lambda *arguments: None)
+    forward = chosen(MlxOpsBackend(), "unsound")
+    assert (forward.steps, forward.replays) == ("batched", False)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "nemotron_h"])
+def test_a_replay_in_mlx_lms_code_uses_no_projection(kind, monkeypatch):
+    model, _ = load_model(tiny_model(kind))
+    forward, states = BatchedForward(model, wide=True, replays=True), [Layout(model).new_state() for _ in range(2)]
+    output = forward(replace(Batch.of([(state, text(4)) for state in states]), drafted=True))
+    whole = states[0].side_arrays()
+    monkeypatch.delattr(nn.Linear, "__call__")
+    output.replay([2, 4])
+    assert not any(map(mx.allclose, states[0].side_arrays(), whole))
+    assert all(map(mx.allclose, states[1].side_arrays(), whole))

@@ -18,6 +18,7 @@ from lungfish.messages.footprint import Capacity
 from lungfish.messages.runner import DropShared, Halted, Keep, Release
 from lungfish.settings import SamplingWishes
 from lungfish.tokens import unpack
+from tests.support.drafters import always_drafting, head_apart, near_copy
 from tests.support.engine import Driver, MlxOpsBackend, PlainBackend, TunedBackend, live_bytes, prepared, text
 from tests.support.vision import encoded, mlx_vlm_greedy, picture, vision_model
 
@@ -72,6 +73,16 @@ def test_a_reply_about_images_is_mlx_vlms_in_any_chunks_and_beside_text(kind, ba
     driver.finish()
     assert_as_reference(reply, kind)
     assert beside.tokens == alone
+
+
+@pytest.mark.parametrize(("kind", "backend", "drafter"), [(*WAYS[1], head_apart), (*WAYS[4], near_copy)])
+def test_a_reply_about_images_is_the_same_with_a_drafter(kind, backend, drafter):
+    driver = Driver(vision_model(kind), backend=backend, speculation=True, draft=drafter(vision_model(kind)))
+    reply = driver.start_job(job_for(driver.loaded))
+    with always_drafting():
+        driver.finish()
+    assert_as_reference(reply, kind)
+    assert reply.drafted
 
 
 @pytest.mark.parametrize(("kind", "backend"), WAYS[1::2])
