@@ -242,7 +242,7 @@ def test_a_replay_in_mlx_lms_code_uses_no_projection(kind, monkeypatch):
     forward, states = BatchedForward(model, wide=True, replays=True), [Layout(model).new_state() for _ in range(2)]
     output = forward(replace(Batch.of([(state, text(4)) for state in states]), drafted=True))
     whole = states[0].side_arrays()
-    monkeypatch.delattr(nn.Linear, "__call__")
+    monkeypatch.setattr(nn.Linear, "__call__", lambda *_: pytest.fail("it read the weights"))
     output.replay([2, 4])
     assert not any(map(mx.allclose, states[0].side_arrays(), whole))
     assert all(map(mx.allclose, states[1].side_arrays(), whole))
