@@ -51,7 +51,8 @@ class Drafter:
             draft.note_hidden(start, hidden, span)
         if sequence.images.inside(start):
             draft.skip_to(end)
-        self._catch_up(sequence, start, end, max(MIN_CHUNK, end - start))
+        self._skip_old(sequence, start)
+        self._take(sequence, end, max(MIN_CHUNK, end - start))
         if hidden is not None:
             draft.keep_last_hidden(end)
 
@@ -59,7 +60,8 @@ class Drafter:
         """Brings it level with the model, if it is in use, before state is copied for the prompt cache."""
         end = min(sequence.state.computed, len(sequence.tokens))
         if 0 < end - _draft(sequence).position <= _CLOSE_BEHIND:
-            self._catch_up(sequence, end, end, MIN_CHUNK)
+            self._skip_old(sequence, end)
+            self._take(sequence, end)
 
     def separate(self) -> None:
         self._last_batch = []
@@ -74,10 +76,12 @@ class Drafter:
             self.separate()
             self._last_batch = batch
         states = [_draft(sequence) for sequence in batch]
-        behind = sum(len(sequence.tokens) - state.position for sequence, state in zip(batch, states, strict=True))
         for sequence in batch:
-            end = sequence.state.computed
-            self._catch_up(sequence, end, end if behind > MIN_CHUNK else 0, MIN_CHUNK)
+            self._skip_old(sequence, sequence.state.computed)
+        # Its first pass takes all that it lacks, unless that is more than a step has room for.
+        if sum(len(sequence.tokens) - _draft(sequence).position for sequence in batch) > MIN_CHUNK:
+            for sequence in batch:
+                self._take(sequence, sequence.state.computed)
         inputs = self._known([(sequence, len(sequence.tokens)) for sequence in batch], wants_logits=True)
         output = self._step(inputs)
         marks = [(it.own.computed, it.own.capture() if it.own.needs_snapshots and depth > 1 else None) for it in states]
@@ -123,13 +127,17 @@ class Drafter:
             draft.own.resume(draft.own.computed + len(sequence.tokens) - draft.position)
             draft.forget_hidden(before=draft.position - 1)
 
-    def _catch_up(self, sequence: Sequence, newest: int, end: int, chunk: int) -> None:
-        """Takes the tokens up to `end`, but for any too far before `newest`, or whose hidden states are gone."""
-        loaded, draft = self._loaded, _draft(sequence)
+    def _skip_old(self, sequence: Sequence, newest: int) -> None:
+        """Passes over the tokens that are too far before `newest`, or whose hidden states are gone."""
+        draft = _draft(sequence)
         if self.takes_hidden:
             draft.skip_to(newest if draft.first_hidden is None else draft.first_hidden + 1)
         else:
             draft.skip_to(newest - (_MOST_OF_PROMPT if draft.position < sequence.prompt_length else _MOST_OF_REPLY))
+
+    def _take(self, sequence: Sequence, end: int, chunk: int = MIN_CHUNK) -> None:
+        """Computes its state up to there, or to the end of its context."""
+        loaded, draft = self._loaded, _draft(sequence)
         while (size := min(chunk, end - draft.position, self._limit - draft.own.computed)) > 0:
             batch = self._known([(sequence, draft.position + size)], wants_logits=False)
             with loaded.gauge.chunk(loaded.model, [draft.own], loaded.footprint.prefill(size, end)):

@@ -32,7 +32,7 @@ from lungfish.engine.backends.cuda.scratch import Scratch, blank
 from lungfish.engine.forward.batch import Replay, Row
 from lungfish.memory.chunks import MIN_CHUNK
 
-KEPT_GRAPHS = 64  # One for each shape of step.
+KEPT_GRAPHS = 128  # One for each shape of step.
 KEPT_CHUNKS = 4
 # Between them they use every kernel. The third needs the most scratch of any graph.
 _SAMPLE_SHAPES = [StepShape.of(lengths) for lengths in ([1], [16], [33] + [1] * (MOST_ROWS - 1), [FEW_TOKENS + 1])]
