@@ -80,7 +80,7 @@ def stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine | PoolingEng
     from lungfish.engine.loading import prepare
     from lungfish.engine.ranks.loading import prepare_rank
     from lungfish.engine.ranks.lockstep import Lockstep
-    from lungfish.engine.speculation.loading import with_drafter
+    from lungfish.engine.speculation.loading import load_drafter
 
     def start(order: Assign) -> tuple[Engine | PoolingEngine, Lockstep | None]:
         with stamped(order.model) as model:
@@ -94,7 +94,7 @@ def stand_by(settings: Settings) -> Callable[[Assign], tuple[Engine | PoolingEng
             record_spellings(model, settings.home)
             if not order.shard:
                 loaded = prepare(model, settings, backend, order.restarted, order.setups, order.share)
-                return Engine(with_drafter(loaded, order.restarted), settings.speculation, order.node), None
+                return Engine(load_drafter(loaded, order.restarted), settings.speculation, order.node), None
             loaded = prepare_rank(model, order.shard, settings, backend, order.restarted, order.setups, order.share)
         engine = Engine(loaded, speculation=False, node=order.node)
         return engine, Lockstep(engine, loaded.ranks)

@@ -133,7 +133,7 @@ def test_the_dashboard_shows_a_models_drafter_and_acceptance(server, page):
     panels = "new URL('panels.js', document.querySelector('script[type=module]').src)"
     line = "document.querySelector('#models .note').textContent"
     shown = page.value(f"import({panels}).then((it) => (it.show({json.dumps(status)}), {line}))")
-    assert shown.endswith(f"drafted by {MARKUP} · 75% of 1,200 drafted tokens accepted")
+    assert shown.endswith(f"drafted by {MARKUP} and prompt lookup · 75% of 1,200 drafted tokens accepted")
 
 
 def test_the_dashboard_fits_a_phone_follows_the_theme_and_works_by_keyboard(server, page):

@@ -21,7 +21,7 @@ from lungfish.engine.commands import Engine
 from lungfish.engine.forward import timing
 from lungfish.engine.loading import prepare
 from lungfish.engine.sampling import sample_on_host
-from lungfish.engine.speculation.loading import with_drafter
+from lungfish.engine.speculation.loading import load_drafter
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.runner import Faulted, Halted, Lease, Plan, Start, Stepped
 from lungfish.settings import DraftSpec, ModelSpec, Settings
@@ -75,7 +75,7 @@ def prepared(path, backend=PlainBackend, draft=None, **spec):
     spec = ModelSpec(name="tiny", path=path, draft=draft and DraftSpec(name="drafter", path=draft), **spec)
     with patch.object(timing, "speed_ups", return_value={}):  # No clock decides what a test runs on.
         settings = Settings(model=spec, home=Path(tempfile.mkdtemp(dir=_HOMES.name)))
-        return with_drafter(prepare(spec, settings, backend()))
+        return load_drafter(prepare(spec, settings, backend()))
 
 
 def text(length, seed=0):

@@ -39,12 +39,12 @@ def test_metrics_count_them_by_model(status):
 def test_the_terminal_has_a_line_for_each_model_that_drafts(status):
     lines = "\n".join(_sections("URL", status.model_dump() | Metrics().summary() | {"actors": []})).splitlines()
     [line] = [line for line in lines if line.startswith("Drafts")]
-    assert line.endswith("a by small: 30 of 40 tokens accepted (75%)")
+    assert line.endswith("a by small and prompt lookup: 30 of 40 tokens accepted (75%)")
 
 
 def test_selftest_describes_only_a_drafter_that_ran_and_never_by_name(status, tmp_path):
     folder = folder_of(tmp_path / "private", checkpoint_files("mtp.fc"))
     spec = ModelSpec(name="private", path=folder, draft=DraftSpec(name="private", path=folder))
     ran, dropped = (dict(drafts_rows(drafts(spec, model.model_dump()))) for model in status.models)
-    assert ran == {"drafter": "an MTP head, 3.9 KiB", "accepted": "75% of 40 drafted tokens"}
+    assert ran == {"drafter": "an MTP head, 3.9 KiB", "accepted": "75% of 40 drafted tokens, prompt lookup's included"}
     assert dropped == {"drafter": "none", "accepted": "nothing was drafted"}

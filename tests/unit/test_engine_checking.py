@@ -11,6 +11,7 @@ from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
 
 from lungfish import build
+from lungfish.engine import patches
 from lungfish.engine.backends.mlx_ops import MlxForward, feed_forward
 from lungfish.engine.calibration import WarmUp
 from lungfish.engine.forward import timing
@@ -234,6 +235,15 @@ def test_a_replay_that_leaves_other_state_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr(MlxForward, "_replay", lambda *arguments: None)
     forward = chosen(MlxOpsBackend(), "unsound")
     assert (forward.steps, forward.replays) == ("batched", False)
+
+
+def test_a_mixer_that_is_called_by_keyword_is_replayed():
+    model, _ = load_model(tiny_model("nemotron_h"))
+    block = model.layers[0]
+    patches.mix_in(
+        block, type("ByKeyword", (), {"__call__": lambda self, x, **rest: x + self.mixer(hidden_states=x, **rest)})
+    )
+    assert checker_of(model).replay_flaw(PlainForward(model, replays=True)) is None
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "nemotron_h"])

@@ -175,6 +175,16 @@ def test_a_sequence_under_a_grammar_leaves_steps_queued_ahead(monkeypatch):
     assert events[:5] == ["pass", "pass", "pass", "token", "pass"]  # The first is the prompt's.
 
 
+def test_a_mask_after_a_wrong_draft_is_not_that_of_the_draft():
+    driver = Driver(tiny_model())
+    driver.start(text(5), constraints=Constraints(grammar='start: "a" N "x" | "b" N "y"\nN: /[0-9]+/'))
+    constrainer = driver.engine.loop.sequences[1].constrainer
+    constrainer.mask(b"a1")
+    constrainer.replay(b"b1")
+    bits = int.from_bytes(constrainer.mask(), "little")
+    assert bytes(token for token in range(256) if bits >> token & 1) == b"0123456789y"
+
+
 def test_a_limit_that_only_a_draft_meets_does_not_fail_the_reply():
     class Brittle:
         def __init__(self):
@@ -266,7 +276,7 @@ def second_turn(driver, prompt, entries=()):
     reply = driver.start(prompt, 12, restore=tuple(entry.key for entry in entries), **NARROW)
     assert driver.engine.loop.sequences[reply.attempt].state.computed == (entries[-1].end if entries else 0)
     driver.finish()
-    draft = driver.engine.loop.settle(reply.attempt).draft
+    draft = driver.engine.loop.settle(reply.attempt, reply.end.computed).draft
     if not draft:
         return reply.tokens, []
     return reply.tokens, [
@@ -307,6 +317,39 @@ def test_a_cache_hits_with_no_drafter_or_another_than_wrote_it():
         assert second_turn(reader, prompt, entries)[0] == drivers[0].generate(prompt, 12, **NARROW)
         reader.engine.obey(Drop(keys=tuple(entry.key for entry in entries)))
         assert reader.replies[max(reader.replies)].drafted
+
+
+def test_a_smaller_model_reads_again_at_each_turn_what_was_cached_without_it():
+    writer, reader = (Driver(tiny_model(), speculation=True, draft=it, lease=300) for it in (None, tiny_model()))
+    prompt, entries = first_turn(writer, None)
+    through_the_disk(writer, entries, reader)
+    for turn in range(3):
+        reply = reader.start(prompt + text(200, turn), 20, restore=tuple(entry.key for entry in entries))
+        reader.finish()
+        assert reply.accepted == reply.drafted > 10
+        chain = Chain(pack(prompt := reply.prompt + reply.tokens))
+        entries = (*chain.blocks[: reply.end.computed // BLOCK], chain.checkpoint(reply.end.computed))
+        reader.engine.obey(Release(attempt=reply.attempt, keep=entries))
+
+
+@pytest.mark.parametrize("source", ["model", "head"])
+def test_a_drafter_that_was_off_for_a_while_keeps_what_it_computes_afterwards(source):
+    driver = Driver(tiny_model("qwen3_5"), speculation=True, draft=drafter_of("qwen3_5", source), lease=300)
+    reply, files = driver.start(text(BLOCK - 40), 80, **NARROW), []
+    driver.engine.save_to(files.append)
+    with patch.object(Payoff, "choose", return_value=None):
+        while reply.computed <= BLOCK:
+            driver.step()
+    driver.engine.obey(Save(entry=Chain(pack(reply.prompt + reply.tokens)).blocks[0], attempt=reply.attempt))
+    driver.finish()
+    last = Chain(pack(reply.prompt + reply.tokens)).checkpoint(reply.end.computed)
+    driver.engine.obey(Save(entry=last, attempt=reply.attempt))
+    for packed in files:
+        driver.engine.admit(packed)
+    again = driver.start(reply.prompt + reply.tokens, restore=tuple(packed.entry.key for packed in files))
+    live, restored = (driver.engine.loop.sequences[it.attempt].state.draft for it in (reply, again))
+    assert restored.position == live.position == last.end > live.own.computed + 10
+    assert restored.own.computed == live.own.computed
 
 
 @pytest.mark.parametrize("source", ["model", "head"])

@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 
 from lungfish.engine.forward.batch import Batch, Row
 from lungfish.engine.measure import Gauge
-from lungfish.engine.speculation.loading import with_drafter
+from lungfish.engine.speculation.loading import load_drafter
 from lungfish.errors import StartupError
 from lungfish.memory.capacity import working_memory
 from lungfish.settings import DraftSpec
@@ -88,7 +88,7 @@ def test_a_conversion_may_or_may_not_have_shifted_the_norms_of_the_head_it_kept(
 def load_beside(head, required, context=None):
     loaded = prepared(vision_model("qwen3_5"))
     draft = DraftSpec(name="the-head", path=head, required=required)
-    return with_drafter(replace(loaded, spec=loaded.spec.model_copy(update={"draft": draft, "context": context})))
+    return load_drafter(replace(loaded, spec=loaded.spec.model_copy(update={"draft": draft, "context": context})))
 
 
 def test_a_head_that_nobody_named_yields_rather_than_shrink_the_context(monkeypatch):

@@ -68,9 +68,9 @@ def load_engine(model: Path, drafter: Path, home: Path):
     backend = select_backend(settings)
     from lungfish.engine.commands import Engine
     from lungfish.engine.loading import prepare
-    from lungfish.engine.speculation.loading import with_drafter
+    from lungfish.engine.speculation.loading import load_drafter
 
-    engine = Engine(with_drafter(prepare(spec, settings, backend)), speculation=True)
+    engine = Engine(load_drafter(prepare(spec, settings, backend)), speculation=True)
     engine.connect(lambda report: None)
     return engine
 

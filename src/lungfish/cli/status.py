@@ -58,7 +58,8 @@ def _cell(value: object) -> object:
 def _drafts(model: Json) -> str:
     share = "" if model["acceptance"] is None else f" ({model['acceptance']:.0%})"
     counts = f"{model['accepted_tokens']:,} of {model['drafted_tokens']:,} tokens accepted{share}"
-    return f"{model['name']} by {model['drafter'] or 'prompt lookup'}: {counts}"
+    sources = " and ".join(filter(None, [model["drafter"], "prompt lookup"]))
+    return f"{model['name']} by {sources}: {counts}"
 
 
 def _figures(report: Json) -> Iterator[tuple[str, str]]:

@@ -38,7 +38,7 @@ function showLatency(node, { p50 }, words) {
 
 function modelLine(model) {
   const facts = model.state === "ready" ? [model.device, `${count(model.context)} tokens of context`] : [model.failure ?? model.state];
-  if (model.drafter) facts.push(`drafted by ${model.drafter}`);
+  if (model.drafter) facts.push(`drafted by ${model.drafter} and prompt lookup`);
   if (model.drafted_tokens) facts.push(`${Math.round(100 * model.acceptance)}% of ${plural(model.drafted_tokens, "drafted token")} accepted`);
   const line = element("li", element("b", model.name), element("span.note", facts.join(" · ")));
   line.title = model.compute_path ?? "";

@@ -107,12 +107,12 @@ class Engine:
                 if sequence := self.loop.sequences.get(attempt):
                     self.loop.halt(sequence)
             case Keep(attempt=attempt, entries=entries):
-                self._store(self._tier.keep, self.loop.settle(attempt), entries)
+                self._store(self._tier.keep, self.loop.settle(attempt, _end_of(entries)), entries)
             case Forget(attempt=attempt, position=position):
                 if sequence := self.loop.sequences.get(attempt):
                     sequence.state.forget(position)
             case Release(attempt=attempt, keep=entries):
-                self.loop.settle(attempt)
+                self.loop.settle(attempt, _end_of(entries))
                 self._store(self._tier.release, self.loop.remove(attempt), entries)
                 self._loaded.gauge.release()
             case Drop(keys=keys):
@@ -126,7 +126,7 @@ class Engine:
                 self._loaded.gauge.release()
                 self._expect(self._shared - names)
             case Save(entry=entry, attempt=attempt):
-                self._store(self._save, self.loop.settle(attempt), (entry,))
+                self._store(self._save, self.loop.settle(attempt, entry.end), (entry,))
             case Sync():
                 self._report(Freed())
 
@@ -209,3 +209,7 @@ class Engine:
             send(packed)
             return ()
         return (entry.key,)
+
+
+def _end_of(entries: tuple[Entry, ...]) -> int:
+    return max((entry.end for entry in entries), default=0)

@@ -43,9 +43,12 @@ class Constrainer:
     def _mask_after(self, matcher: LLMatcher, draft: list[int]) -> bytes | None:
         consumed = matcher.try_consume_tokens(draft) if draft else 0
         mask = matcher.compute_bitmask() if consumed == len(draft) else None
+        if consumed and matcher.rollback(consumed):
+            # llguidance caches its last mask past a rollback, and would give it again after other tokens.
+            matcher.compute_bitmask()
         if not draft:
             self._check(matcher)
-        elif matcher.is_error() or (consumed and not matcher.rollback(consumed)):
+        elif matcher.is_error():
             # A limit that only a draft has met must not fail the reply, and no matcher comes back from an error.
             assert self._make_matcher
             self._matcher = self._make_matcher()

@@ -89,11 +89,11 @@ class Loop:
             self._regroup([])
         return sequence.state
 
-    def settle(self, attempt: int | None) -> State | None:
-        """A sequence's state, with its drafter's made ready for the prompt cache."""
+    def settle(self, attempt: int | None, end: int) -> State | None:
+        """A sequence's state, with its drafter's made ready for the prompt cache as far as `end`."""
         if attempt is not None and self._drafter and (sequence := self.sequences.get(attempt)):
             with self._guard([sequence]):
-                self._drafter.settle(sequence)
+                self._drafter.settle(sequence, end)
         return self.sequences[attempt].state if attempt in self.sequences else None
 
     def _decodable(self) -> list[Sequence]:
@@ -157,7 +157,11 @@ class Loop:
     def _snapshot(self, sequence: Sequence, start: int) -> None:
         """After a step from `start`, if the lease asks for one where it ended."""
         computed = sequence.state.computed
-        if computed > start and computed in sequence.lease.snapshots and (state := self.settle(sequence.attempt)):
+        if (
+            computed > start
+            and computed in sequence.lease.snapshots
+            and (state := self.settle(sequence.attempt, computed))
+        ):
             state.snapshot()
 
     def _prefill(self) -> None:

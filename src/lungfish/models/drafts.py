@@ -14,7 +14,7 @@ from lungfish.settings import DraftSpec, ModelSpec
 
 Config = dict[str, Any]
 
-_OR_NONE = "or use --draft none."
+OR_NONE = 'or use --draft none (in models.toml, draft = "none").'
 
 
 def check_draft(spec: ModelSpec, home: Path) -> Literal["head", "model"]:
@@ -30,7 +30,7 @@ def check_draft(spec: ModelSpec, home: Path) -> Literal["head", "model"]:
     if drafter.get("model_type") == HEAD_TYPE or (_same_model(model, drafter) and head_tensors(draft.path)):
         _require_matching_head(spec.name, model, draft.name, drafter)
         return "head"
-    step = f"Name a smaller chat model of the same family as {spec.name}, {_OR_NONE}"
+    step = f"Name a smaller chat model of the same family as {spec.name}, {OR_NONE}"
     if is_encoder(drafter) or task_of(draft.path) != "chat":
         raise StartupError(f"The drafter {draft.name} is for {task_of(draft.path)}, and writes no text. {step}")
     if difference := vocabularies.difference(spec.path, draft.path, home):
@@ -90,18 +90,18 @@ def _require_whole_weights(draft: DraftSpec) -> None:
         except OSError as error:
             raise unreadable(file, error) from None
         except ValueError as error:
-            raise StartupError(f"The drafter's {file} is damaged: {error}. Download it again, {_OR_NONE}") from None
+            raise StartupError(f"The drafter's {file} is damaged: {error}. Download it again, {OR_NONE}") from None
 
 
 def _require_matching_head(model_name: str, model: Config, head_name: str, head: Config) -> None:
     if model.get("model_type") not in HEAD_FAMILIES:
         raise StartupError(
             f"{head_name} is an MTP head for Qwen3.5, 3.6 or 3.8, and {model_name} is of type "
-            f"{model.get('model_type')}. Name a smaller model of its own family, {_OR_NONE}"
+            f"{model.get('model_type')}. Name a smaller model of its own family, {OR_NONE}"
         )
     for key, what in (("hidden_size", "width"), ("vocab_size", "vocabulary")):
         if (its := text_config(head).get(key)) != (wanted := text_config(model).get(key)) and its is not None:
             raise StartupError(
                 f"The head {head_name} has a {what} of {its}, and {model_name} of {wanted}. "
-                f"Name the head that was made for this model, {_OR_NONE}"
+                f"Name the head that was made for this model, {OR_NONE}"
             )

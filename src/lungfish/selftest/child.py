@@ -44,10 +44,10 @@ def _answer(file: Path) -> Peak | Reference:
         return compare(question, backend)
     from lungfish.engine.loading import prepare
     from lungfish.engine.peak import measure_request
-    from lungfish.engine.speculation.loading import with_drafter
+    from lungfish.engine.speculation.loading import load_drafter
 
     # The home is the server's, so the estimate is the one that it measured and planned with.
-    loaded = with_drafter(prepare(settings.model, settings, backend, restarted=True))
+    loaded = load_drafter(prepare(settings.model, settings, backend, restarted=True))
     return measure_request(loaded, question.prompt, min(_CHUNK, question.prompt))[0]
 
 

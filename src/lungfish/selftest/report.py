@@ -19,6 +19,7 @@ from lungfish.memory.ceiling import Ceiling
 from lungfish.message import Json
 from lungfish.model_files import text_config, weights_size
 from lungfish.models.drafts import draft_size
+from lungfish.models.heads import HEAD_TYPE
 from lungfish.settings import ModelSpec
 from lungfish.sizes import format_size
 
@@ -50,15 +51,20 @@ def drafts(spec: ModelSpec, served: Json) -> Json:
     drafter = None
     if spec.draft and served.get("drafter"):
         size = draft_size(spec)
-        in_checkpoint = size < weights_size(spec.draft.path)
-        drafter = f"an MTP head, {format_size(size)}" if in_checkpoint else _describe(spec.draft.path, size)
+        apart = read_object(spec.draft.path / "config.json").get("model_type") == HEAD_TYPE
+        is_head = apart or size < weights_size(spec.draft.path)
+        drafter = f"an MTP head, {format_size(size)}" if is_head else _describe(spec.draft.path, size)
     counts = {name: served.get(name, 0) for name in ("drafted_tokens", "accepted_tokens")}
     return {"drafter": drafter, **counts, "acceptance": served.get("acceptance")}
 
 
 def drafts_rows(found: Json) -> list[tuple[str, str]]:
     share, drafted = found["acceptance"], found["drafted_tokens"]
-    acceptance = "nothing was drafted" if share is None else f"{share:.0%} of {drafted:,} drafted tokens"
+    acceptance = (
+        "nothing was drafted"
+        if share is None
+        else f"{share:.0%} of {drafted:,} drafted tokens, prompt lookup's included"
+    )
     return [("drafter", found["drafter"] or "none"), ("accepted", acceptance)]
 
 

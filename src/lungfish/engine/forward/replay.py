@@ -35,9 +35,10 @@ class _Call:
 
     def __init__(self, mixer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self._mixer, self._arguments, self._keywords = mixer, arguments, keywords
-        [self._cache] = (it for it in (*arguments, *keywords.values()) if isinstance(it, ArraysCache))
+        given = *arguments, *keywords.values()
+        [self._cache] = (it for it in given if isinstance(it, ArraysCache))
         self._before = list(self._cache.cache)
-        self._shape = arguments[0].shape[:2]
+        self._shape = next(it for it in given if isinstance(it, mx.array)).shape[:2]
         self._projections = [child for name, child in mixer.items() if "proj" in name and isinstance(child, nn.Module)]
         self._results: dict[int, mx.array] = {}
 

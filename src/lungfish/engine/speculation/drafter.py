@@ -20,7 +20,7 @@ from lungfish.messages.entry import whole_blocks
 
 # A smaller model that has fallen further behind skips the oldest tokens.
 _MOST_OF_PROMPT, _MOST_OF_REPLY = 1024, 256
-_CLOSE_BEHIND = 16  # Further back than this, it is not in use.
+_MOST_TO_SETTLE = 16  # One that is further behind has been turned off, and must not cost time.
 
 
 class Drafter:
@@ -42,7 +42,8 @@ class Drafter:
         draft = _draft(sequence)
         if self.takes_hidden and draft.first_hidden is None and draft.position < len(sequence.tokens):
             return 0
-        return max(0, self._limit - draft.own.computed - (len(sequence.tokens) - draft.position))
+        most = min(self._limit, whole_blocks(sequence.reserved))
+        return max(0, most - draft.own.computed - (len(sequence.tokens) - draft.position))
 
     def follow_chunk(self, sequence: Sequence, start: int, hidden: mx.array | None, span: slice) -> None:
         """Takes a chunk of the prompt that the model has just computed. An image's is of no use to it."""
@@ -56,12 +57,14 @@ class Drafter:
         if hidden is not None:
             draft.keep_last_hidden(end)
 
-    def settle(self, sequence: Sequence) -> None:
-        """Brings it level with the model, if it is in use, before state is copied for the prompt cache."""
-        end = min(sequence.state.computed, len(sequence.tokens))
-        if 0 < end - _draft(sequence).position <= _CLOSE_BEHIND:
+    def settle(self, sequence: Sequence, end: int) -> None:
+        """Takes or skips the tokens up to `end`, which are about to be cached. It could not add them afterwards."""
+        draft, end = _draft(sequence), min(end, sequence.state.computed, len(sequence.tokens))
+        if draft.position < end:
             self._skip_old(sequence, end)
-            self._take(sequence, end)
+            if self.takes_hidden or end - draft.position <= _MOST_TO_SETTLE:
+                self._take(sequence, end)
+            draft.skip_to(end)
 
     def separate(self) -> None:
         self._last_batch = []
@@ -113,8 +116,7 @@ class Drafter:
             return None
         rows = [Row(_draft(sequence).own, width) for sequence, width in zip(batch, widths, strict=True)]
         for sequence, row in zip(batch, rows, strict=True):
-            room = min(self.room(sequence), whole_blocks(sequence.reserved) - row.state.computed)
-            if _draft(sequence).position != len(sequence.tokens) or room < row.length + depth:
+            if _draft(sequence).position != len(sequence.tokens) or self.room(sequence) < row.length + depth:
                 return None
             row.state.reserve(sequence.reserved)
         samplings, positions = [it.job.sampling for it in batch], [len(it.tokens) + 1 for it in batch]

@@ -19,7 +19,7 @@ from lungfish.errors import StartupError
 from lungfish.memory.capacity import SHORT_REQUEST, longest_context, working_memory
 from lungfish.memory.chunks import MIN_CHUNK
 from lungfish.messages.footprint import Footprint
-from lungfish.models.drafts import check_draft, draft_size
+from lungfish.models.drafts import OR_NONE, check_draft, draft_size
 from lungfish.models.heads import head_tensors
 from lungfish.settings import DraftSpec, ModelSpec
 from lungfish.sizes import format_size
@@ -27,15 +27,14 @@ from lungfish.sizes import format_size
 log = structlog.get_logger()
 
 _FUSION_COPIES = 7  # Of a token's hidden state: the model's, and what a head makes of it before its layer.
-_REMEDY = "Raise --memory-budget, name a smaller drafter, or use --draft none."
 
 
-def with_drafter(loaded: LoadedModel, restarted: bool = False) -> LoadedModel:
+def load_drafter(loaded: LoadedModel, restarted: bool = False) -> LoadedModel:
     """Raises StartupError only for a drafter that the user named."""
     if not (draft := loaded.spec.draft) or not loaded.gauge.settings.speculation:
         return loaded
     try:
-        loaded = _with_drafter(loaded, draft, restarted)
+        loaded = _loaded_beside(loaded, draft, restarted)
     except Exception as error:
         if draft.required:
             raise
@@ -46,11 +45,13 @@ def with_drafter(loaded: LoadedModel, restarted: bool = False) -> LoadedModel:
     return loaded
 
 
-def _with_drafter(loaded: LoadedModel, draft: DraftSpec, restarted: bool) -> LoadedModel:
+def _loaded_beside(loaded: LoadedModel, draft: DraftSpec, restarted: bool) -> LoadedModel:
     gauge, backend, alone = loaded.gauge, loaded.backend, loaded.footprint
     is_head = check_draft(loaded.spec, gauge.settings.home) == "head"
     if loaded.layout.reuse == "never":
-        raise StartupError(f"The state of {loaded.spec.name} cannot be taken back after a draft. Use --draft none.")
+        raise StartupError(
+            f"The state of {loaded.spec.name} cannot be taken back after a draft. Name another model, {OR_NONE}"
+        )
     size = draft_size(loaded.spec)
     _require_room(loaded, draft, alone.model_copy(update={"weights": alone.weights + size}))
     gauge.release()
@@ -88,7 +89,7 @@ def _open(spec: ModelSpec, target: nn.Module | None) -> tuple[nn.Module, dict[st
         )
     except Exception as error:
         raise StartupError(
-            f"Cannot load the drafter in {spec.path} ({cause_of(error)}). Download it again, or use --draft none."
+            f"Cannot load the drafter in {spec.path} ({cause_of(error)}). Download it again, {OR_NONE}"
         ) from error
     return opened
 
@@ -123,7 +124,7 @@ def _require_room(loaded: LoadedModel, draft: DraftSpec, footprint: Footprint) -
         raise StartupError(
             f"The drafter {draft.name} does not fit beside {loaded.spec.name}: the two take "
             f"{format_size(footprint.weights)}, a short request {format_size(working_memory(footprint, short))} more, "
-            f"and the budget is {format_size(budget)}. {_REMEDY}"
+            f"and the budget is {format_size(budget)}. Raise --memory-budget, name a smaller drafter, {OR_NONE}"
         )
     if not draft.required and held < wanted:
         raise StartupError(f"with it, memory holds {held} of {wanted} tokens. It is used with a --context that fits")

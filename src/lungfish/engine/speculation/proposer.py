@@ -18,7 +18,7 @@ from lungfish.memory.chunks import MIN_CHUNK, MOST_DEPTH
 
 _LOGIT_COPIES = 4  # That penalties, a bias or log-probabilities make of each row.
 _PADDING = 0
-_PROBE_TOKENS = 50  # At a probe, what is known of the drafter ages by that much.
+_PROBE_TOKENS = 50  # Probes are rare, so each makes the earlier scores fade as that many tokens would.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from lungfish.engine.arrays import nbytes, require_memory, to_host
-from lungfish.engine.state.draft_parts import DraftPart
+from lungfish.engine.state.draft_parts import DraftPart, Span
 from lungfish.engine.state.kv import KV, TOKENS
 from lungfish.engine.state.snapshot import Snapshot
 from lungfish.messages.bulk import Packed, Tensor
@@ -48,8 +48,8 @@ def pack(
     if draft:
         prefix, part = _draft_prefix(draft[0]), draft[1]
         named |= {prefix + name: array for name, array in _named(part.layers, part.snapshot)}
-        if part.snapshot:
-            named[f"{prefix}outline"] = mx.array(np.frombuffer(json.dumps(part.snapshot.outline).encode(), np.uint8))
+        notes = part.span._asdict() | {"outline": part.snapshot and part.snapshot.outline}
+        named[f"{prefix}notes"] = mx.array(np.frombuffer(json.dumps(notes).encode(), np.uint8))
     if (size := nbytes(named.values())) > _LONGEST_AXIS:
         return None
     require_memory(2 * size)
@@ -76,13 +76,15 @@ def unpack(packed: Packed, shapes: list[KV]) -> tuple[list[KV], Snapshot | None]
     return _parts(arrays, shapes, packed.entry.end - packed.entry.start, packed.entry.end, packed.outline)
 
 
-def unpack_draft(packed: Packed, setup: str, shapes: list[KV]) -> DraftPart:
-    """The part of the drafter with that setup, which is empty if it did not write the entry. Raises as `unpack`."""
+def unpack_draft(packed: Packed, setup: str, shapes: list[KV]) -> DraftPart | None:
+    """The part of the drafter with that setup, if it wrote the entry. Raises as `unpack`."""
     prefix = _draft_prefix(setup)
     arrays = {name.removeprefix(prefix): it for name, it in _arrays(packed, lambda it: it.startswith(prefix)).items()}
-    outline = json.loads(to_host(arrays.pop("outline")).tobytes()) if "outline" in arrays else None
-    rows = arrays["kv.0.0"].shape[TOKENS] if "kv.0.0" in arrays else 0
-    return DraftPart(*_parts(arrays, shapes, rows, packed.entry.end, outline))
+    if not arrays:
+        return None
+    notes = json.loads(to_host(arrays.pop("notes")).tobytes())
+    span = Span(*(notes[name] for name in Span._fields))
+    return DraftPart(span, *_parts(arrays, shapes, span.taken, packed.entry.end, notes["outline"]))
 
 
 def _draft_prefix(setup: str) -> str:

@@ -81,7 +81,7 @@ class RamTier:
         if chain:
             self._assemble(state, chain, taken, reserved)
         if self._drafter:
-            parts = [(entry, run.drafts.get(entry.key, DraftPart()), run in taken) for entry, run in chain]
+            parts = [(entry, run.drafts.get(entry.key), run in taken) for entry, run in chain]
             state.attach(draft_parts.assemble(self._drafter[0], parts, reserved))
         return state
 
@@ -111,7 +111,7 @@ class RamTier:
             runs = self._runs_of(state, entries)
             for layer in state.full_attention:
                 _cut_into(runs, layer.arrays(), 0)
-            holders: list[_Run | DraftPart] = [*runs, *_share_out(state, runs)]
+            holders: list[_Run | DraftPart] = [*runs, *_cut_draft_parts(state, runs)]
             mx.eval([it.layers for it in holders], [it.snapshot.arrays for it in holders if it.snapshot])
             self._add(runs)
             for entry in entries:
@@ -123,7 +123,7 @@ class RamTier:
         """Like `keep`, but frees the sequence's state as it goes, so that only one layer is ever held twice."""
         if state is not None:
             runs = self._runs_of(state, entries)
-            _share_out(state, runs, releasing=True)
+            _cut_draft_parts(state, runs, releasing=True)
             layers = list(state.full_attention)
             state.free()
             for array in (array for run in runs if run.snapshot for array in run.snapshot.arrays):
@@ -164,8 +164,8 @@ class RamTier:
             if (snapshot is not None) != (entry.kind == "checkpoint" and self._layout.reuse == "checkpoints"):
                 raise ValueError("it has the wrong kind of state")
             run = _Run([entry], snapshot, layers)
-            if self._drafter:
-                run.drafts[entry.key] = packing.unpack_draft(packed, self._drafter[1], self._drafter[0].kv_shapes)
+            if self._drafter and (part := packing.unpack_draft(packed, self._drafter[1], self._drafter[0].kv_shapes)):
+                run.drafts[entry.key] = part
         except (KeyError, ValueError) as error:
             log.warning("a cache entry does not fit this model", key=entry.key, cause=str(error))
             return False
@@ -194,7 +194,7 @@ class RamTier:
             for entry in run.entries:
                 del self._held[entry.key]
             pieces = [_Run(group) for inside, group in groups if keep_them or not inside]
-            _hand_out(run.drafts, pieces)
+            _assign_draft_parts(run.drafts, pieces)
             # With no room to cut a run, all of it goes. The scheduler hears of that when it next asks for a part.
             with suppress(MemoryError):
                 while pieces and run.layers:
@@ -208,13 +208,13 @@ def _snapshot(state: State, entry: Entry) -> Snapshot | None:
     return state.snapshots.get(entry.end) or state.capture()
 
 
-def _share_out(state: State, runs: list[_Run], releasing: bool = False) -> Iterable[DraftPart]:
+def _cut_draft_parts(state: State, runs: list[_Run], releasing: bool = False) -> Iterable[DraftPart]:
     parts = draft_parts.parts_of(state, [entry for run in runs for entry in run.entries], releasing)
-    _hand_out(parts, runs)
+    _assign_draft_parts(parts, runs)
     return parts.values()
 
 
-def _hand_out(parts: dict[str, DraftPart], runs: list[_Run]) -> None:
+def _assign_draft_parts(parts: dict[str, DraftPart], runs: list[_Run]) -> None:
     for run in runs:
         run.drafts = {entry.key: parts[entry.key] for entry in run.entries if entry.key in parts}
 

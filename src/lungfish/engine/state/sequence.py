@@ -1,7 +1,7 @@
 """The state of one running sequence, in its model and in that model's drafter."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
@@ -165,7 +165,7 @@ class State:
 class DraftState:
     """A drafter's state for the same tokens. It may lag behind them, and may have skipped some, which costs only speed.
 
-    A position is a token's place in the sequence. A row is its place in `own`, which holds those that were not skipped.
+    Positions here are those of the sequence. `own` counts only the tokens that were taken.
     """
 
     def __init__(self, own: State) -> None:
@@ -191,7 +191,7 @@ class DraftState:
             self._skips.append(range(self._skips.pop().start if joins else self.position, position))
             self._skipped = position - self.own.computed
 
-    def rows_before(self, position: int) -> int:
+    def taken_before(self, position: int) -> int:
         skipped = sum(len(range(skip.start, min(skip.stop, position))) for skip in self._skips)
         return min(position - skipped, self.own.computed)
 
@@ -224,7 +224,7 @@ class DraftState:
             return None
         own = self.own.capture()
         last = [mx.contiguous(self.hidden(position - 1, position))] if self._hidden else []
-        outline = {"rows": own.position, "layers": own.outline, "hidden": bool(last)}
+        outline = {"layers": own.outline, "hidden": bool(last)}
         return Snapshot(position, outline, own.arrays + last)
 
     def snapshot(self, position: int) -> None:
@@ -233,11 +233,8 @@ class DraftState:
             mx.eval(snapshot.arrays)
 
     def resume(self, snapshot: Snapshot) -> None:
-        """Its KV must be in place. Raises ValueError if that is of other tokens."""
-        rows, layers = snapshot.outline["rows"], snapshot.outline["layers"]
+        """Its KV must be in place."""
         if self.own.needs_snapshots:
-            if self.own.full_attention and rows != self.own.computed:
-                raise ValueError(f"a snapshot of {rows} tokens does not go with the KV of {self.own.computed}")
-            self.own.resume(rows, Snapshot(rows, layers, snapshot.arrays))
+            self.own.resume(self.own.computed, replace(snapshot, outline=snapshot.outline["layers"]))
         if snapshot.outline["hidden"]:
             self.note_hidden(snapshot.position - 1, snapshot.arrays[-1], slice(0, 1))

@@ -34,9 +34,9 @@ from lungfish.memory.chunks import MIN_CHUNK
 
 KEPT_GRAPHS = 128  # One for each shape of step.
 KEPT_CHUNKS = 4
-# Between them they use every kernel. The third needs the most scratch of any graph.
+# Between them they use every kernel. The third needs the most scratch of any graph without drafts.
 _SAMPLE_SHAPES = [StepShape.of(lengths) for lengths in ([1], [16], [33] + [1] * (MOST_ROWS - 1), [FEW_TOKENS + 1])]
-_WIDEST_DRAFTS = StepShape.of([1] * MIN_CHUNK, drafted=True)  # Or this does, with what it keeps for its replay.
+_WIDEST_DRAFTS = StepShape.of([1] * MIN_CHUNK, drafted=True)
 
 submit: Callable[..., None] = mx.async_eval
 
