@@ -38,7 +38,7 @@ from lungfish.settings import ModelSpec, Settings
 from tests.support.drafters import always_drafting, draft_row_by_row, head_apart
 from tests.support.emulator import EmulatedDriver
 from tests.support.engine import Driver as EngineDriver
-from tests.support.models import lifelike_model, quantised_model
+from tests.support.models import LIFELIKE, lifelike_model, quantised_model
 from tests.support.steps import drafted_step, mixed_form, plain_logits, random_model, step
 
 ON_GPU = mx.cuda.is_available()
@@ -480,7 +480,8 @@ def test_a_model_that_the_kernels_do_not_know_is_declined(driver, make, reason):
 @gpu_only
 @pytest.mark.parametrize("source", ["head", "model"])
 def test_an_engine_that_drafts_ahead_gives_the_replies_of_single_steps(source, tmp_path):
-    model = lifelike_model("qwen3_5_moe")
+    shape = LIFELIKE["qwen3_5_moe"] | {"linear_value_head_dim": 128}
+    model = quantised_model("qwen3_5_moe", group_size=64, dtype="bfloat16", **shape)
     device = CudaBackend(Settings(model=ModelSpec(name="tiny", path=model), home=tmp_path))
     drafter = head_apart(model) if source == "head" else lifelike_model("qwen3")
     grammar = Constraints(grammar="start: /[a-d]+/")
@@ -492,6 +493,7 @@ def test_an_engine_that_drafts_ahead_gives_the_replies_of_single_steps(source, t
         driver = EngineDriver(
             model, backend=backend, draft=drafter, speculation=speculation, lease=99, snapshots=(256,)
         )
+        assert driver.loaded.forward.ragged
         assert driver.loaded.drafter.forward.drafting
         # One at a time, since the parts of attention, and so its rounding, follow the batch.
         for rules in ({}, {"constraints": grammar}, {"presence_penalty": 0.5}):

@@ -1,14 +1,17 @@
-"""The choice of drafts, and prompt lookup. Neither needs a model."""
+"""The choice of drafts, and prompt lookup."""
 
 from collections import Counter
 
+import mlx.core as mx
 import pytest
 
 from lungfish.engine.lookup import PromptLookup
+from lungfish.engine.speculation.drafter import Drafter
 from lungfish.engine.speculation.payoff import Odds, Payoff
 from lungfish.memory.chunks import MIN_CHUNK
 from lungfish.tokens import pack
-from tests.support.engine import text
+from tests.support.engine import Driver, TunedBackend, text
+from tests.support.models import tiny_model
 
 
 def lookup(tokens):
@@ -116,3 +119,23 @@ def test_what_a_busy_moment_cost_is_forgotten():
 def test_a_model_that_must_redo_a_wrong_step_needs_better_guesses():
     assert choices([Odds(0.5, 0, 99)], lambda choice: 1.1)[-1]
     assert not choices([Odds(0.5, 0, 99)], lambda choice: 1.1, payoff=Payoff(pads=False, redoes=True))[-1]
+
+
+def test_a_drafter_that_is_never_right_is_only_probed_once_that_is_known(monkeypatch):
+    record, rounds = Payoff.record, []
+
+    def timed(self, choice, batch, context, seconds, hit):
+        if choice and choice.depth:
+            rounds.append(choice.probe)
+        record(self, choice, batch, context, 1 + 0.15 * choice.depth if choice else 1, hit)
+
+    monkeypatch.setattr(Payoff, "record", timed)
+    monkeypatch.setattr(Drafter, "draft", lambda self, batch, depth: mx.array([batch[0].tokens[-1]] + [0] * depth))
+    driver = Driver(
+        tiny_model(), backend=TunedBackend, pipelined=False, speculation=True, draft=tiny_model(), lease=300
+    )
+    for _ in range(4):
+        driver.generate(text(9), 300, temperature=1.0)
+    first_probe = rounds.index(True)
+    assert 2 < first_probe < 12
+    assert rounds[first_probe:].count(False) <= 2  # Its timing expires once before it has lost all credit.

@@ -57,6 +57,7 @@ class Proposer:
         self._enabled = enabled and layout.reuse != "never"
         self._payoff = Payoff(pads=not forward.ragged, redoes=not (layout.commits_part or forward.replays))
         self._accuracy = Accuracy(memory=200)  # Of the drafter, on all replies.
+        self._accuracy.score(drafted=4, accepted=3)  # It starts with credit, which fades as any score does.
         self._ahead: _Drafts | None = None  # For the next step.
 
     def regroup(self) -> None:
@@ -69,7 +70,7 @@ class Proposer:
         """None is a plain step."""
         if not (self._enabled and (self.drafter or any(sequence.lookup.confidence for sequence in batch))):
             return None
-        usual = self._accuracy.chance(prior=0.7, weight=4)
+        usual = self._accuracy.chance(prior=0.25, weight=0.5)
         return self._payoff.choose([self._odds(sequence, usual) for sequence in batch], _context(batch))
 
     def propose(self, batch: list[Sequence], last_tokens: mx.array | None) -> Proposal:
