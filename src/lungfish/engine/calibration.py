@@ -131,7 +131,11 @@ class WarmUp:
         self.decodes = [self._step(1, context) for context in (near, far)]
         if fused := self._first_fused(fit_prefill(shapes, self.prefills, straight)):
             shapes = shapes.model_copy(update={"scored_tokens": fused})
-        return self._with_decoding(fit_prefill(shapes, self.prefills, straight))
+        fitted = fit_prefill(shapes, self.prefills, straight)
+        if straight:  # Its probes are too short to show that windows grow for a long chunk.
+            grown = fitted.scratch_per_token + sum(window.per_token for window in shapes.windows)
+            fitted = fitted.model_copy(update={"scratch_per_token": grown})
+        return self._with_decoding(fitted)
 
     def _first_fused(self, fitted: Footprint) -> int | None:
         """A chunk size that holds no attention scores though smaller ones do, at the longest context that fits."""
@@ -168,8 +172,10 @@ class WarmUp:
             if layer.needs_snapshots and size.per_token:
                 windows[size.window or _ENDLESS_WINDOW] += size.per_token
         growth = self._opaque_growth() if self.layout.opaque else 0
+        moved = max((size.per_token * (size.window + BLOCK) for size in sizes if size.window), default=0)
         return Footprint(
             weights=0,
+            spare=BLOCK * windows.total() + moved if self.forward.in_place else 0,
             kv_per_token=self.layout.kv_per_token + growth,
             windows=tuple(WindowLayers(size=size, per_token=per_token) for size, per_token in windows.items()),
             snapshot=sum(size.fixed for size in sizes) + growth * BLOCK,

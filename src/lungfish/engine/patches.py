@@ -307,15 +307,20 @@ def look_up_patch_positions(embedder: nn.Module) -> None:
 # Sliding windows. mlx-lm's class is a ring buffer with a private cursor, and cannot be trimmed once it has wrapped.
 
 
-def window_attributes(cache: Any) -> dict[str, Any]:
-    """The window in order, without spare room or the surplus that a prefill chunk leaves."""
+def ordered_window(cache: Any) -> list[mx.array]:
+    """Its keys and values in order, without spare room or the surplus that a prefill chunk leaves."""
     ordered = map(cache._temporal_order, (cache.keys, cache.values))
-    keys, values = (cache._trim(buffer.shape[2] - cache.max_size, buffer) for buffer in ordered)
+    return [cache._trim(buffer.shape[2] - cache.max_size, buffer) for buffer in ordered]
+
+
+def window_attributes(cache: Any) -> dict[str, Any]:
+    keys, values = ordered_window(cache)
     return {"keys": keys, "values": values, "_idx": keys.shape[2]}
 
 
-def fill_window(cache: Any, keys: mx.array, values: mx.array, position: int) -> None:
-    cache.keys, cache.values, cache.offset, cache._idx = keys, values, position, keys.shape[2]
+def fill_window(cache: Any, kv: list[mx.array], position: int) -> None:
+    cache.keys, cache.values = kv
+    cache.offset, cache._idx = position, cache.keys.shape[2]
 
 
 def trim_window(cache: Any, position: int) -> None:
@@ -323,7 +328,7 @@ def trim_window(cache: Any, position: int) -> None:
     end = cache._idx - (cache.offset - position)
     if end < min(position, cache.max_size):
         raise ValueError(f"this window cannot be cut back by {cache.offset - position} tokens")
-    fill_window(cache, cache.keys[:, :, :end], cache.values[:, :, :end], position)
+    fill_window(cache, [cache.keys[:, :, :end], cache.values[:, :, :end]], position)
 
 
 # Collectives

@@ -12,7 +12,7 @@ from lungfish.messages.entry import Entry, whole_blocks
 from lungfish.messages.job import Image, Inputs, Job, Shared
 
 _RUN_AHEAD = 128 * 2**20  # The most that a decode step's queued layers may hold, unless one alone needs more.
-_STATE = ("kv_per_token", "windows", "snapshot", "padding")
+_STATE = ("kv_per_token", "windows", "snapshot", "spare", "padding")
 _PER_INPUT = 2048  # Python's objects.
 _PER_RESULT = 24  # For each of its numbers, with the copies that sending it makes.
 
@@ -62,6 +62,7 @@ class Footprint(Message):
     kv_per_token: int  # Of the layers that keep every token.
     windows: tuple[WindowLayers, ...] = ()
     snapshot: int = 0  # The part of a snapshot that has a fixed size, such as recurrent layers' state.
+    spare: int = 0  # The room after a live sequence's windows, and one of them twice while it moves.
     padding: int = 0  # What rounding its arrays up to whole memory pages can add to a sequence or an entry.
 
     # What a step holds only while it runs. These include the safety margin.
@@ -123,7 +124,8 @@ class Footprint(Message):
     def state(self, tokens: int) -> int:
         """A live sequence with that many tokens computed, spare capacity included."""
         capacity = whole_blocks(tokens)
-        return (self.kv_per_token + self.host_per_token) * capacity + self.snapshot_at(capacity) + self.padding
+        fixed = self.snapshot_at(capacity) + self.spare + self.padding
+        return (self.kv_per_token + self.host_per_token) * capacity + fixed
 
     def snapshot_at(self, position: int) -> int:
         """A copy of the state that cannot be cut back."""

@@ -1,7 +1,7 @@
 """Describes a model once, as a list of layers that any back end can compute with its own ops.
 
-A reader turns mlx-lm's loaded model into that list. It shares the weights, and computes nothing. Every module here that
-has `FAMILIES` is one: its `read` takes the models that those modules of mlx-lm define.
+A reader turns mlx-lm's loaded model into that list. It shares the weights. Every module here that has
+`FAMILIES` is one: its `read` takes the models that those modules of mlx-lm define.
 """
 
 import pkgutil

@@ -1,276 +1,46 @@
-"""What a decoder is made of. Each piece checks that its sizes agree, since kernels do not."""
+"""How a decoder's pieces are put together."""
 
-import math
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 
 import mlx.core as mx
-from mlx import nn
-from mlx_lm.models.rope_utils import Llama3RoPE, YarnRoPE
-from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from lungfish.engine import patches
+from lungfish.engine.architecture.attention import Attention, LatentAttention, Shapes
+from lungfish.engine.architecture.feed_forward import Dense, Experts, InputGate
+from lungfish.engine.architecture.recurrence import Recurrence
+from lungfish.engine.architecture.weights import Adapter, Linear, Norm, Quantisation, require_sizes
 from lungfish.engine.errors import UnsupportedError
 
-_PLAIN = (nn.Linear, nn.Embedding, SwitchLinear)
-_QUANTISED = (nn.QuantizedLinear, nn.QuantizedEmbedding, QuantizedSwitchLinear)
+Mixer = Attention | LatentAttention | Recurrence
+Piece = Mixer | Dense | Experts | InputGate
 
 
-def _require_sizes(what: str, *pairs: tuple[object, object]) -> None:
-    for found, wanted in pairs:
-        if found != wanted:
-            raise UnsupportedError(f"{what} has a size of {found} where {wanted} is needed")
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """post_norm(body(norm(x))). A body of several branches is the sum of their results."""
+
+    norm: Norm | None
+    body: "Piece | tuple[Branch, ...]"
+    post_norm: Norm | None = None
+    scale: float = 1.0  # With a `post_norm`: what the stream is multiplied by, once the result has been added.
+
+    def within(self) -> Iterator["Branch"]:
+        """Itself, and all that it holds."""
+        yield self
+        for inner in self.body if isinstance(self.body, tuple) else ():
+            yield from inner.within()
+
+
+Layer = tuple[Branch, ...]  # Each in turn takes the residual stream, and its result is added to that.
 
 
 @dataclass(frozen=True)
-class Quantisation:
-    mode: str
-    bits: int
-    group_size: int
+class Slot:
+    """A mixer's state, among a sequence's arrays in the order of their layers."""
 
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    """A matrix with a row for each output, in the checkpoint's form. Experts are a stack of them."""
-
-    weight: mx.array
-    bias: mx.array | None = None
-    quantisation: Quantisation | None = None
-    scales: mx.array | None = None
-    minima: mx.array | None = None  # What code 0 stands for, in each group of an affine quantisation.
-
-    @classmethod
-    def of(cls, layer: nn.Module) -> Self:
-        # By exact class, since a subclass or an adapter computes something else.
-        if (kind := patches.class_of(layer)) in _PLAIN:
-            return cls(layer.weight, layer.get("bias"))
-        if kind not in _QUANTISED:
-            raise UnsupportedError(f"{kind.__name__} is not a plain linear layer")
-        quantisation = Quantisation(layer.mode, layer.bits, layer.group_size)
-        return cls(layer.weight, layer.get("bias"), quantisation, layer.scales, layer.get("biases"))
-
-    def __post_init__(self) -> None:
-        outputs = self.weight.shape[:-1]
-        if self.bias is not None:
-            _require_sizes("a bias", (self.bias.shape, outputs))
-        if form := self.quantisation:
-            groups = (*outputs, self.columns / form.group_size)
-            parts = (self.scales, self.minima) if form.mode == "affine" else (self.scales,)
-            _require_sizes("a quantised layer", *((None if it is None else it.shape, groups) for it in parts))
-
-    @property
-    def rows(self) -> int:
-        return self.weight.shape[-2]
-
-    @property
-    def columns(self) -> int:
-        width = self.weight.shape[-1]
-        return width * 32 // self.quantisation.bits if self.quantisation else width
-
-    @property
-    def stack(self) -> int:
-        return math.prod(self.weight.shape[:-2])
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """An RMS norm."""
-
-    weight: mx.array
-    epsilon: float
-
-    @classmethod
-    def of(cls, norm: nn.Module) -> Self:
-        return cls(norm.weight, norm.eps)
-
-
-def axes_of(pairs: int, sections: tuple[int, int]) -> list[int]:
-    """The position that turns each pair: 0 is time, and an image's rows and columns take turns with it at first."""
-    return [pair % 3 if pair < 3 * (pairs, *sections)[pair % 3] else 0 for pair in range(pairs)]
-
-
-@dataclass(frozen=True, eq=False)
-class Rotary:
-    """Rotates the first `size` features of a head. Feature i pairs with i + size / 2."""
-
-    frequencies: mx.array  # For each pair, in radians a position.
-    gain: float = 1.0
-    sections: tuple[int, int] = (0, 0)  # How many pairs follow an image's rows, and its columns.
-
-    @classmethod
-    def of(cls, rope: nn.Module) -> Self:
-        if type(rope) not in (nn.RoPE, Llama3RoPE, YarnRoPE) or rope.traditional:
-            raise UnsupportedError(f"this form of {type(rope).__name__} cannot be described")
-        if type(rope) is nn.RoPE:
-            pairs = rope.dims // 2
-            # base ** (-i / pairs), for each pair i.
-            return cls(mx.exp(mx.arange(0, -pairs, -1, mx.float32) * (math.log(rope.base) / pairs)) * rope.scale)
-        return cls(mx.reciprocal(patches.periods_of(rope)), getattr(rope, "mscale", 1.0))
-
-    @property
-    def size(self) -> int:
-        return 2 * self.frequencies.size
-
-
-@dataclass(frozen=True, eq=False)
-class Attention:
-    """Causal, over every earlier token. If it is `gated`, each head's query is followed by a gate for its output."""
-
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
-    heads: int
-    kv_heads: int
-    scale: float
-    rotary: Rotary
-    head_norms: tuple[Norm, Norm] | None = None  # Of each query and key.
-    gated: bool = False
-
-    def __post_init__(self) -> None:
-        size = self.head_size
-        _require_sizes(
-            "attention",
-            (self.query.rows, self.heads * size * (2 if self.gated else 1)),
-            (self.key.rows, self.kv_heads * size),
-            (self.value.rows, self.kv_heads * size),
-            (self.output.columns, self.heads * size),
-            (self.heads % self.kv_heads, 0),
-            (max(self.rotary.size, size), size),  # No more than a head is rotated.
-            *((norm.weight.shape, (size,)) for norm in self.head_norms or ()),
-        )
-
-    @property
-    def head_size(self) -> int:
-        return self.key.rows // self.kv_heads
-
-    @property
-    def inputs(self) -> tuple[Linear, ...]:
-        return self.query, self.key, self.value
-
-    def state(self, capacity: int, dtype: mx.Dtype) -> list[tuple[tuple[int, ...], mx.Dtype]]:
-        """Its keys and its values."""
-        return [((1, self.kv_heads, capacity, self.head_size), dtype)] * 2
-
-
-@dataclass(frozen=True, eq=False)
-class GatedDelta:
-    """Linear attention. Each value head keeps a matrix, which decays and is corrected towards each key's value.
-
-    Queries, keys and values pass a short causal convolution and SiLU, and queries and keys are scaled to length one.
-    A head's decay is exp(-exp(log_rates) * softplus(step + step_bias)), and its correction's strength a sigmoid.
-    """
-
-    qkv: Linear
-    gate: Linear  # Of the output, after `norm`.
-    strength: Linear
-    step: Linear
-    output: Linear
-    convolution: mx.array  # (channels, taps, 1)
-    log_rates: mx.array
-    step_bias: mx.array
-    norm: Norm
-    key_heads: int
-    key_size: int
-
-    def __post_init__(self) -> None:
-        heads, values = self.value_heads, self.value_heads * self.value_size
-        _require_sizes(
-            "a gated delta layer",
-            (self.qkv.rows, 2 * self.key_heads * self.key_size + values),
-            (self.gate.rows, values),
-            (self.output.columns, values),
-            (self.convolution.shape, (self.qkv.rows, self.taps, 1)),
-            (heads % self.key_heads, 0),
-            *((count, heads) for count in (self.step.rows, self.log_rates.size, self.step_bias.size)),
-        )
-
-    @property
-    def value_heads(self) -> int:
-        return self.strength.rows
-
-    @property
-    def value_size(self) -> int:
-        return self.norm.weight.size
-
-    @property
-    def taps(self) -> int:
-        return self.convolution.shape[1]
-
-    @property
-    def inputs(self) -> tuple[Linear, ...]:
-        return self.qkv, self.gate, self.strength, self.step
-
-    def state(self, capacity: int, dtype: mx.Dtype) -> list[tuple[tuple[int, ...], mx.Dtype]]:
-        """The convolution's last inputs, and the heads' matrices."""
-        matrices = 1, self.value_heads, self.value_size, self.key_size
-        return [((1, self.taps - 1, self.qkv.rows), dtype), (matrices, mx.float32)]
-
-
-@dataclass(frozen=True, eq=False)
-class Dense:
-    """down(silu(gate(x)) * up(x))"""
-
-    gate: Linear
-    up: Linear
-    down: Linear
-
-    @classmethod
-    def of(cls, mlp: nn.Module) -> Self:
-        return cls(*map(Linear.of, (mlp.gate_proj, mlp.up_proj, mlp.down_proj)))
-
-    def __post_init__(self) -> None:
-        shapes = [(it.stack, it.rows, it.columns) for it in (self.gate, self.up)]
-        _require_sizes("an MLP", *((shape, (self.down.stack, self.down.columns, self.down.rows)) for shape in shapes))
-
-    @property
-    def width(self) -> int:
-        return self.down.rows
-
-
-@dataclass(frozen=True, eq=False)
-class SharedExpert:
-    """Every token takes it, weighted by the sigmoid of `gate`."""
-
-    mlp: Dense
-    gate: Linear
-
-
-@dataclass(frozen=True, eq=False)
-class Experts:
-    """A token takes its `chosen` best, weighted by the router's softmax. If it `renormalises`, those sum to one."""
-
-    router: Linear
-    stack: Dense
-    chosen: int
-    renormalises: bool
-    shared: SharedExpert | None = None
-
-    def __post_init__(self) -> None:
-        count = self.router.rows
-        possible = max(1, min(self.chosen, count))
-        pairs = [(self.stack.down.stack, count), (possible, self.chosen), (self.router.columns, self.width)]
-        if shared := self.shared:
-            pairs += [(shared.mlp.width, self.width), (shared.gate.columns, self.width), (shared.gate.rows, 1)]
-        _require_sizes("a layer of experts", *pairs)
-
-    @property
-    def width(self) -> int:
-        return self.stack.width
-
-
-Mixer = Attention | GatedDelta
-FeedForward = Dense | Experts
-
-
-@dataclass(frozen=True, eq=False)
-class Layer:
-    """Each half takes a norm of the residual stream, and adds its result to the stream."""
-
-    mixer_norm: Norm
-    mixer: Mixer
-    feed_forward_norm: Norm
-    feed_forward: FeedForward
+    first: int
+    quantisation: Quantisation | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -283,7 +53,17 @@ class Fusion:
 
     def __post_init__(self) -> None:
         sizes = 2 * self.embedding_norm.weight.size, 2 * self.hidden_norm.weight.size, self.projection.columns
-        _require_sizes("a head's input", *((size, 2 * self.projection.rows) for size in sizes))
+        require_sizes("a head's input", *((size, 2 * self.projection.rows) for size in sizes))
+
+
+@dataclass(frozen=True, eq=False)
+class LayerInputs:
+    """Each layer's own input: the norm of its part of the first stream's projection, plus that of a token's row."""
+
+    projection: Linear
+    norm: Norm
+    table: Linear
+    table_scale: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -293,23 +73,80 @@ class Decoder:
     norm: Norm
     head: Linear
     fusion: Fusion | None = None
+    embedding_scale: float = 1.0  # Also of embeddings that are given in place of ids.
+    layer_inputs: LayerInputs | None = None
+    logit_limit: float | None = None  # Logits become limit * tanh(logit / limit).
+    quantised_kv: Mapping[int, Quantisation] = field(default_factory=dict)  # By the number in `mixers`.
 
     def __post_init__(self) -> None:
         widths = [self.norm.weight.size, self.head.columns, *([self.fusion.projection.rows] if self.fusion else [])]
-        for layer in self.layers:
-            widths += [layer.mixer_norm.weight.size, layer.feed_forward_norm.weight.size, layer.feed_forward.width]
-            widths += [layer.mixer.output.rows, *(linear.columns for linear in layer.mixer.inputs)]
-        _require_sizes("the residual stream", *((width, self.width) for width in widths))
+        widths += [norm.weight.size for it in self._branches() for norm in (it.norm, it.post_norm) if norm]
+        for piece in self.pieces:
+            widths += [piece.output.rows, *(linear.columns for linear in piece.inputs)]
+        require_sizes("the residual stream", *((width, self.width) for width in widths))
+        size = self.layer_inputs.norm.weight.size if self.layer_inputs else 0
+        pairs = [(piece.gate.rows, size) for piece in self.pieces if isinstance(piece, InputGate)]
+        if inputs := self.layer_inputs:
+            pairs += [(width, size * len(self.layers)) for width in (inputs.projection.rows, inputs.table.columns)]
+            pairs += [(inputs.projection.columns, self.width)]
+        require_sizes("the layers' inputs", *pairs)
+        if len({piece.window for piece in self.pieces if isinstance(piece, Attention)} - {None}) > 1:
+            raise UnsupportedError("windows of several sizes cannot be described")
+        if any(linear.adapter for linear in self.outer_linears):
+            raise UnsupportedError("an adapter outside the layers cannot be described")
 
     @property
     def width(self) -> int:
         return self.embedding.columns
 
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        return [branch.body for branch in self._branches() if not isinstance(branch.body, tuple)]
+
+    @cached_property
+    def mixers(self) -> list[Mixer]:
+        """Those that keep state, in order."""
+        return [it for it in self.pieces if isinstance(it, Mixer) and not (isinstance(it, Attention) and it.source)]
+
     @property
     def recurrent(self) -> bool:
-        return any(isinstance(layer.mixer, GatedDelta) for layer in self.layers)
+        return any(isinstance(mixer, Recurrence) for mixer in self.mixers)
+
+    @property
+    def windowed(self) -> bool:
+        return any(isinstance(mixer, Attention) and mixer.window for mixer in self.mixers)
 
     @property
     def outer_linears(self) -> list[Linear]:
         """The projections that are in no layer."""
-        return [self.head, self.fusion.projection] if self.fusion else [self.head]
+        return [self.head, *(it.projection for it in (self.fusion, self.layer_inputs) if it)]
+
+    @property
+    def tables(self) -> list[Linear]:
+        """What tokens are looked up in."""
+        return [self.embedding, self.layer_inputs.table] if self.layer_inputs else [self.embedding]
+
+    def states(self, capacity: int, window_capacity: int, dtype: mx.Dtype) -> list[Shapes]:
+        """The arrays of each of `mixers`, when KV has room for that many tokens."""
+        return [
+            mixer.state(window_capacity if mixer.window else capacity, dtype, self.quantised_kv.get(number))
+            if isinstance(mixer, Attention)
+            else mixer.state(capacity, dtype)
+            for number, mixer in enumerate(self.mixers)
+        ]
+
+    @cached_property
+    def slots(self) -> dict[Mixer, Slot]:
+        slots, first = {}, 0
+        for number, arrays in enumerate(self.states(0, 0, mx.float32)):
+            slots[self.mixers[number]] = Slot(first, self.quantised_kv.get(number))
+            first += len(arrays)
+        return slots | {it: slots[it.source] for it in self.pieces if isinstance(it, Attention) and it.source}
+
+    @cached_property
+    def adapter_of(self) -> Callable[[Sequence[Linear]], Adapter | None]:
+        """For a tuple of matrices with one input. It is made once, so that its weights keep their addresses."""
+        return cache(partial(Adapter.joining, dtype=self.norm.weight.dtype))
+
+    def _branches(self) -> Iterator[Branch]:
+        return (inner for layer in self.layers for branch in layer for inner in branch.within())

@@ -1,46 +1,40 @@
 """Llama, Qwen2 and dense Qwen3, and the parts that later families take from them."""
 
 from collections.abc import Callable
+from typing import Any
 
 from mlx import nn
 
-from lungfish.engine.architecture.layers import (
-    Attention,
-    Decoder,
-    Dense,
-    FeedForward,
-    Layer,
-    Linear,
-    Mixer,
-    Norm,
-    Rotary,
-)
-from lungfish.engine.errors import UnsupportedError
+from lungfish.engine.architecture.attention import Attention, Rotary
+from lungfish.engine.architecture.feed_forward import Dense
+from lungfish.engine.architecture.layers import Branch, Decoder, Layer, Mixer, Piece
+from lungfish.engine.architecture.weights import Linear, Norm
 
 FAMILIES = ("llama", "qwen2", "qwen3")  # Mistral and SmolLM2 are llama.
 
 
-def read(model: nn.Module, feed_forward: Callable[[nn.Module], FeedForward] = Dense.of) -> Decoder:
-    if any(getattr(block, "use_sliding", False) for block in model.layers):
-        raise UnsupportedError("sliding windows cannot be described")
+def read(model: nn.Module, feed_forward: Callable[[nn.Module], Piece] = Dense.of) -> Decoder:
     layers = []
     for block in model.layers:
-        mixer = attention(block.self_attn, block.self_attn.n_heads, block.self_attn.n_kv_heads)
+        module, window = block.self_attn, model.args.sliding_window if getattr(block, "use_sliding", False) else None
+        mixer = attention(module, module.n_heads, module.n_kv_heads, module.scale, window=window)
         layers.append(layer(block, mixer, feed_forward(block.mlp)))
     return decoder(model, layers)
 
 
-def decoder(model: nn.Module, layers: list[Layer]) -> Decoder:
+def decoder(model: nn.Module, layers: list[Layer], **more: Any) -> Decoder:
     embedding = Linear.of(model.model.embed_tokens)
     head = Linear.of(model.lm_head) if "lm_head" in model else embedding
-    return Decoder(embedding, layers, Norm.of(model.model.norm), head)
+    return Decoder(embedding, layers, Norm.of(model.model.norm), head, **more)
 
 
-def layer(block: nn.Module, mixer: Mixer, feed_forward: FeedForward) -> Layer:
-    return Layer(Norm.of(block.input_layernorm), mixer, Norm.of(block.post_attention_layernorm), feed_forward)
+def layer(block: nn.Module, mixer: Mixer, feed_forward: Piece) -> Layer:
+    return Branch(Norm.of(block.input_layernorm), mixer), Branch(Norm.of(block.post_attention_layernorm), feed_forward)
 
 
-def attention(module: nn.Module, heads: int, kv_heads: int, gated: bool = False) -> Attention:
-    query, key, value, output = (Linear.of(module[f"{name}_proj"]) for name in "qkvo")
-    norms = (Norm.of(module.q_norm), Norm.of(module.k_norm)) if "q_norm" in module else None
-    return Attention(query, key, value, output, heads, kv_heads, module.scale, Rotary.of(module.rope), norms, gated)
+def attention(module: nn.Module, heads: int, kv_heads: int, scale: float, **more: Any) -> Attention:
+    query, output = Linear.of(module.q_proj), Linear.of(module.o_proj)
+    key, value = (Linear.of(module[name]) if name in module else None for name in ("k_proj", "v_proj"))
+    norms = (Norm.of(module[name]) if name in module else None for name in ("q_norm", "k_norm"))
+    rotary = Rotary.of(module.rope) if "rope" in module else None
+    return Attention(query, key, value, output, heads, kv_heads, scale, rotary, *norms, **more)

@@ -5,7 +5,10 @@ from dataclasses import replace
 from mlx import nn
 
 from lungfish.engine.architecture import llama, qwen3_moe
-from lungfish.engine.architecture.layers import Attention, Decoder, GatedDelta, Layer, Linear, Norm
+from lungfish.engine.architecture.attention import Attention, Rotary
+from lungfish.engine.architecture.layers import Decoder, Layer
+from lungfish.engine.architecture.recurrence import GatedDelta
+from lungfish.engine.architecture.weights import Linear, Norm
 
 FAMILIES = ("qwen3_5", "qwen3_5_moe")
 
@@ -27,14 +30,12 @@ def sections_of(model: nn.Module) -> tuple[int, int]:
 def _mixer(block: nn.Module, sections: tuple[int, int]) -> Attention | GatedDelta:
     if not block.is_linear:
         module = block.self_attn
-        attention = llama.attention(module, module.num_attention_heads, module.num_key_value_heads, gated=True)
-        return replace(attention, rotary=replace(attention.rotary, sections=sections))
+        heads = module.num_attention_heads, module.num_key_value_heads
+        attention = llama.attention(module, *heads, module.scale, gated=True)
+        return replace(attention, rotary=replace(Rotary.of(module.rope), sections=sections))
     module = block.linear_attn
     return GatedDelta(
-        qkv=Linear.of(module.in_proj_qkv),
-        gate=Linear.of(module.in_proj_z),
-        strength=Linear.of(module.in_proj_b),
-        step=Linear.of(module.in_proj_a),
+        inputs=tuple(Linear.of(module[f"in_proj_{name}"]) for name in ("qkv", "z", "b", "a")),
         output=Linear.of(module.out_proj),
         convolution=module.conv1d.weight,
         log_rates=module.A_log,

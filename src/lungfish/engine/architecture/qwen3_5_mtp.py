@@ -6,7 +6,7 @@ vocabulary head, and a layer of full attention of its own.
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -15,8 +15,9 @@ from mlx_lm.models import qwen3_5 as family
 from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.cache import KVCache
 
-from lungfish.engine.architecture import qwen3_5
-from lungfish.engine.architecture.layers import Decoder, Fusion, Linear, Norm
+from lungfish.engine.architecture import llama, qwen3_5
+from lungfish.engine.architecture.layers import Decoder, Fusion
+from lungfish.engine.architecture.weights import Linear, Norm
 from lungfish.model_files import text_config
 
 FAMILIES = (__name__,)
@@ -100,8 +101,6 @@ def _with_stacked_experts(weights: dict[str, mx.array]) -> dict[str, mx.array]:
 
 
 def read(head: MtpHead) -> Decoder:
-    target = head.arguments.target
-    embedding = Linear.of(target.model.embed_tokens)
-    vocabulary_head = Linear.of(target.lm_head) if "lm_head" in target else embedding
     fusion = Fusion(Norm.of(head.pre_fc_norm_embedding), Norm.of(head.pre_fc_norm_hidden), Linear.of(head.fc))
-    return Decoder(embedding, [qwen3_5.layer(head.layers[0])], Norm.of(head.norm), vocabulary_head, fusion)
+    decoder = llama.decoder(head.arguments.target, [qwen3_5.layer(head.layers[0])], fusion=fusion)
+    return replace(decoder, norm=Norm.of(head.norm))

@@ -3,7 +3,9 @@
 from mlx import nn
 
 from lungfish.engine.architecture import llama
-from lungfish.engine.architecture.layers import Decoder, Dense, Experts, Linear, SharedExpert
+from lungfish.engine.architecture.feed_forward import Dense, Experts, Router
+from lungfish.engine.architecture.layers import Decoder
+from lungfish.engine.architecture.weights import Linear
 
 FAMILIES = ("qwen3_moe",)
 
@@ -15,7 +17,7 @@ def read(model: nn.Module) -> Decoder:
 def feed_forward(mlp: nn.Module) -> Dense | Experts:
     if "switch_mlp" not in mlp:
         return Dense.of(mlp)
-    shared = None
-    if "shared_expert" in mlp:
-        shared = SharedExpert(Dense.of(mlp.shared_expert), Linear.of(mlp.shared_expert_gate))
-    return Experts(Linear.of(mlp.gate), Dense.of(mlp.switch_mlp), mlp.top_k, mlp.norm_topk_prob, shared)
+    router, stack = Router(Linear.of(mlp.gate), mlp.top_k, mlp.norm_topk_prob), Dense.of(mlp.switch_mlp)
+    if "shared_expert" not in mlp:
+        return Experts(router, stack)
+    return Experts(router, stack, Dense.of(mlp.shared_expert), Linear.of(mlp.shared_expert_gate))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from lungfish.engine.architecture.layers import axes_of
+from lungfish.engine.architecture.attention import axes_of
 
 
 def on_grid(

@@ -197,25 +197,73 @@ class FullKV(KVState):
 
 
 class Window(KVState):
-    """Keys and values of the last few tokens."""
+    """Keys and values of the last few tokens.
+
+    mlx-lm keeps them in a ring. A back end's own op gets them in order with room after them, and appends as to full KV.
+    """
 
     cache_class = RotatingKVCache
     commits_part = True
+    span: range | None = None  # The positions that those buffers have a place for, while it has any.
+
+    def __init__(self, cache: Cache, like: list[Any]) -> None:
+        super().__init__(cache, like)
+        self._buffers: KV = []
+        self._end = 0
+
+    @property
+    def cache(self) -> Cache:
+        if self.span is not None:
+            patches.fill_window(self._cache, kv.view(self._buffers, 0, self._end - self.span.start), self._end)
+        return self._cache
+
+    def arrays(self) -> list[mx.array]:
+        return self._buffers or super().arrays()
 
     def size(self) -> Size:
-        return replace(super().size(), window=self.cache.max_size)
+        return replace(super().size(), window=self._cache.max_size)
+
+    def slide(self, position: int, room: int) -> None:
+        """Moves the window that ends there into new buffers, with room for that many tokens more."""
+        start = max(0, position - self._cache.max_size)
+        if self.span is not None:
+            kept = kv.view(self._buffers, start - self.span.start, position - self.span.start)
+        else:
+            kept = patches.ordered_window(self._cache) if position else []
+        self._buffers = kv.join([*filter(None, [kept]), kv.blank(self.like, room)])
+        self.span, self._end = range(start, position + room), position
+        self._cache.keys = self._cache.values = None
+        del kept
+        materialise(self._buffers)  # Waiting frees the old buffers before the next layer moves.
 
     def commit(self, position: int) -> None:
-        if self.cache.offset > position:
-            patches.trim_window(self.cache, position)
+        if self.span is not None:
+            if max(0, position - self._cache.max_size) < self.span.start:
+                raise ValueError(f"this window cannot be cut back to {position} tokens")
+            self._end = position
+        elif self._cache.offset > position:
+            patches.trim_window(self._cache, position)
+
+    def restore(self, outline: Any, arrays: list[mx.array]) -> None:
+        self.recall()
+        super().restore(outline, arrays)
+
+    def compact(self) -> list[mx.array]:
+        return super().compact() if self.span is None else []
 
     def invent(self, position: int, make: Make) -> None:
+        self.recall()
         if self.like:
-            keys, values = kv.blank(self.like, min(position, self.cache.max_size), make)
-            patches.fill_window(self.cache, keys, values, position)
+            patches.fill_window(self._cache, kv.blank(self.like, min(position, self._cache.max_size), make), position)
+
+    def writable(self) -> list[mx.array]:
+        return self._buffers
+
+    def recall(self) -> None:
+        self._cache, self.span, self._buffers = self.cache, None, []
 
     def _attributes(self) -> dict[str, Any]:
-        return super()._attributes() | ({} if self.cache.keys is None else patches.window_attributes(self.cache))
+        return super()._attributes() | ({} if self._cache.keys is None else patches.window_attributes(self._cache))
 
 
 class Recurrent(LayerState):

@@ -29,13 +29,13 @@ class Layout:
 
     def __init__(self, model: Any, kv_bits: int = 16, positions: int | None = None) -> None:
         self._model = model
-        self._kv_bits = kv_bits
+        self.kv_bits = kv_bits
         self.positions = positions
         plain = self._trace({})
         self._kinds = kinds = [kind_of(cache, _TRACED_TOKENS) for cache in plain]
         self._full_attention = [number for number, kind in enumerate(kinds) if issubclass(kind, FullKV)]
-        self._group_sizes = self._quantisable(plain) if kv_bits < 16 else {}
-        traced = self._trace(self._group_sizes) if self._group_sizes else plain
+        self.group_sizes = self._quantisable(plain) if kv_bits < 16 else {}
+        traced = self._trace(self.group_sizes) if self.group_sizes else plain
         self._likes = [kind.shapes_in(cache) for kind, cache in zip(kinds, traced, strict=True)]
         self.kv_shapes = [self._likes[number] for number in self._full_attention]  # With no tokens in them.
 
@@ -50,24 +50,20 @@ class Layout:
             classes = {type(layer.cache).__name__ for layer in state.layers if layer.opaque}
             log.warning("the prompt cache is off: this model's state cannot be copied", caches=sorted(classes))
 
-    @property
-    def quantised_layers(self) -> int:
-        return len(self._group_sizes)
-
     def describe(self) -> str:
         """The form of the KV. Setups are named by this text, so a change to it makes every stored entry a miss."""
         arrays = [[(str(array.dtype), array.shape) for array in shapes] for shapes in self.kv_shapes]
-        return repr((self._full_attention, arrays, self._group_sizes, self._kv_bits if self._group_sizes else 16))
+        return repr((self._full_attention, arrays, self.group_sizes, self.kv_bits if self.group_sizes else 16))
 
     def new_state(self) -> State:
-        caches = self._make_caches(self._group_sizes)
+        caches = self._make_caches(self.group_sizes)
         layers = zip(self._kinds, _leaves(caches), self._likes, strict=True)
         return State(caches, [kind(cache, like) for kind, cache, like in layers], self.positions)
 
     def _make_caches(self, group_sizes: Mapping[int, int]) -> list[Cache]:
         caches = list(make_prompt_cache(self._model))
         swaps = {
-            id(cache): QuantizedKVCache(group_sizes[number], self._kv_bits)
+            id(cache): QuantizedKVCache(group_sizes[number], self.kv_bits)
             for number, cache in enumerate(_leaves(caches))
             if number in group_sizes
         }
@@ -88,7 +84,7 @@ class Layout:
             chosen = chosen if self._runs_with(chosen) else {}
         if not chosen or len(chosen) < len(self._full_attention):
             log.warning(
-                f"--kv-bits {self._kv_bits} applies to {len(chosen)} of {len(self._full_attention)} full-attention"
+                f"--kv-bits {self.kv_bits} applies to {len(chosen)} of {len(self._full_attention)} full-attention"
                 " layers. The others keep their precision: their attention cannot read quantised KV, or their head"
                 f" size is not a multiple of {_GROUP_SIZES[-1]}."
             )

@@ -7,10 +7,10 @@ import mlx.core as mx
 
 from lungfish.engine.arrays import joined, require_memory
 from lungfish.engine.state import kv
-from lungfish.engine.state.kinds import FullKV, KVState, LayerState
+from lungfish.engine.state.kinds import FullKV, KVState, LayerState, Window
 from lungfish.engine.state.kv import Cache, Make
 from lungfish.engine.state.snapshot import Snapshot
-from lungfish.messages.entry import whole_blocks
+from lungfish.messages.entry import BLOCK, whole_blocks
 
 KEPT_STEPS = 12  # Whose hidden states wait for a head that is not drafting.
 
@@ -20,7 +20,8 @@ class Buffers:
     """Each layer's arrays, to be written in place. A state gives a new object whenever any of them moves."""
 
     layers: list[list[mx.array]]
-    capacity: int
+    capacity: int  # Of full KV, in tokens.
+    window: range  # The positions that a window's arrays have a place for.
 
 
 class State:
@@ -34,6 +35,7 @@ class State:
         self.draft: DraftState | None = None
         self._caches = caches
         self._snapshotted = [layer for layer in layers if layer.needs_snapshots]
+        self._windows = [layer for layer in layers if isinstance(layer, Window)]
         self._commits_part = all(layer.commits_part for layer in layers)
         self._positions = positions
         self._buffers: Buffers | None = None
@@ -61,13 +63,21 @@ class State:
         return self._caches
 
     def buffers(self) -> Buffers:
-        """As a back end's own step takes them."""
+        """As a back end's own step takes them, with room for the step that has begun."""
+        if self._windows and ((span := self._windows[0].span) is None or self.computed + self._step > span.stop):
+            self._slide(self.computed, max(self._step, BLOCK))
         if self._buffers is None:
-            buffers = Buffers([layer.writable() for layer in self.layers], self.capacity)
+            window = self._windows[0].span if self._windows else None
+            buffers = Buffers([layer.writable() for layer in self.layers], self.capacity, window or range(0))
             require_memory(sum(layer.size().fixed for layer in self._snapshotted))
             mx.eval(buffers.layers)
             self._buffers = buffers
         return self._buffers
+
+    def shrink_windows(self) -> None:
+        """Gives up the room that a long step took in `buffers`. That step can then be committed only whole."""
+        if self._windows and self._step > BLOCK:
+            self._slide(self.computed + self._step, BLOCK)
 
     def arrays(self) -> list[mx.array]:
         return [array for layer in self.layers for array in layer.arrays()]
@@ -153,8 +163,13 @@ class State:
     def free(self) -> None:
         """Lets go of every buffer, even if someone still refers to this object."""
         self._buffers = self._before_step = self.draft = None
-        for held in (self._caches, self.layers, self.full_attention, self._snapshotted, self.snapshots):
+        for held in (self._caches, self.layers, self.full_attention, self._snapshotted, self._windows, self.snapshots):
             held.clear()
+
+    def _slide(self, position: int, room: int) -> None:
+        self._buffers = None
+        for window in self._windows:
+            window.slide(position, room)
 
     def _mark_shared(self) -> None:
         self._buffers = None
@@ -196,7 +211,7 @@ class DraftState:
         return min(position - skipped, self.own.computed)
 
     def note_hidden(self, position: int, step: mx.array, span: slice) -> None:
-        """They follow any that it has, unless `forget_hidden` was called in between."""
+        """They must follow any that it has."""
         self._hidden.append((position, step, span))
 
     def hidden(self, start: int, stop: int) -> mx.array:

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from lungfish.engine.architecture.layers import Linear
+from lungfish.engine.architecture.weights import Linear
 from lungfish.engine.backends.cpu.native import COLUMN_STEP, MAX_COLUMNS, Format, Matrix
 from lungfish.engine.errors import UnsupportedError
 

@@ -9,8 +9,12 @@ from weakref import WeakKeyDictionary
 import mlx.core as mx
 import numpy as np
 
-from lungfish.engine.architecture.layers import Attention, Decoder, Dense, Experts, GatedDelta, Linear, Norm
+from lungfish.engine.architecture.attention import Attention
+from lungfish.engine.architecture.feed_forward import Dense, Experts
+from lungfish.engine.architecture.layers import Decoder
 from lungfish.engine.architecture.ops import run_layer
+from lungfish.engine.architecture.recurrence import GatedDelta
+from lungfish.engine.architecture.weights import Linear, Norm
 from lungfish.engine.arrays import to_host
 from lungfish.engine.backends.arena import Arena
 from lungfish.engine.backends.cpu.matrices import address, matrix_of

@@ -12,7 +12,7 @@ from mlx import nn
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from lungfish.engine import patches
-from lungfish.engine.architecture.layers import Linear
+from lungfish.engine.architecture.weights import Linear
 from lungfish.engine.arrays import to_host
 from lungfish.engine.backends.cpu.matrices import address, format_of, matrix_of
 from lungfish.engine.backends.cpu.native import Format, Kernels, Matrix

@@ -10,7 +10,11 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from lungfish.engine.architecture.layers import Attention, Decoder, Dense, Experts, Fusion, GatedDelta, Linear, Norm
+from lungfish.engine.architecture.attention import Attention
+from lungfish.engine.architecture.feed_forward import Dense, Experts
+from lungfish.engine.architecture.layers import Decoder, Fusion
+from lungfish.engine.architecture.recurrence import GatedDelta
+from lungfish.engine.architecture.weights import Linear, Norm
 from lungfish.engine.backends.arena import Arena
 from lungfish.engine.backends.cuda.blas import WORKSPACE_BYTES
 from lungfish.engine.backends.cuda.compiler import Compiler

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from lungfish.engine.architecture.layers import Decoder, Linear, Norm
+from lungfish.engine.architecture.layers import Decoder
 from lungfish.engine.architecture.ops import run_layer
+from lungfish.engine.architecture.weights import Linear, Norm
 from lungfish.engine.backends.cuda.compiler import Kernel
 from lungfish.engine.backends.cuda.drafting import CudaDrafting
 from lungfish.engine.backends.cuda.driver import Driver, Graph

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from lungfish.engine.architecture.layers import Linear
+from lungfish.engine.architecture.weights import Linear
 from lungfish.engine.backends.cuda.compiler import Compiler, Macro
 from lungfish.engine.backends.cuda.launches import Launch, Pointer, ceil_div
 from lungfish.engine.errors import UnsupportedError

@@ -9,7 +9,8 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from lungfish.engine.architecture.layers import Decoder, GatedDelta
+from lungfish.engine.architecture.layers import Decoder
+from lungfish.engine.architecture.recurrence import GatedDelta
 from lungfish.engine.backends.arena import Arena
 from lungfish.engine.backends.cuda.compiler import Compiler
 from lungfish.engine.backends.cuda.launches import ENTRY_BYTES, Launch, Place, Pointer, StepShape, ceil_div

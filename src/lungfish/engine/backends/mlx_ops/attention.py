@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from lungfish.engine.architecture.layers import Attention
+from lungfish.engine.architecture.attention import Attention
 from lungfish.engine.arrays import joined
 from lungfish.engine.backends.mlx_ops.products import Projections, normed, product
 from lungfish.engine.forward.rotation import on_grid

@@ -5,7 +5,7 @@ from functools import partial
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_update
 
-from lungfish.engine.architecture.layers import GatedDelta
+from lungfish.engine.architecture.recurrence import GatedDelta
 from lungfish.engine.backends.mlx_ops.products import Projections, product
 
 _LENGTH_EPSILON = 1e-6  # Added to a query's or a key's squared length.

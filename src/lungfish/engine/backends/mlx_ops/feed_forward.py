@@ -6,7 +6,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from lungfish.engine.architecture.layers import Dense, Experts, Linear
+from lungfish.engine.architecture.feed_forward import Dense, Experts
+from lungfish.engine.architecture.weights import Linear
 from lungfish.engine.backends.mlx_ops.merging import can_join, halves, stacked
 from lungfish.engine.backends.mlx_ops.products import Projections, gathered_product, product
 from lungfish.engine.errors import UnsupportedError

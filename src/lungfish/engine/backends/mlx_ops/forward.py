@@ -9,7 +9,7 @@ from mlx import nn
 
 from lungfish.engine import patches
 from lungfish.engine.architecture import describe
-from lungfish.engine.architecture.layers import GatedDelta
+from lungfish.engine.architecture.recurrence import GatedDelta
 from lungfish.engine.arrays import joined
 from lungfish.engine.backends.mlx_ops.attention import Span
 from lungfish.engine.backends.mlx_ops.grouping import MOST_STACKED, Stacks, runs_of

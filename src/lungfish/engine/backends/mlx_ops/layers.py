@@ -7,7 +7,10 @@ from typing import TypeVar
 
 import mlx.core as mx
 
-from lungfish.engine.architecture.layers import Attention, Dense, GatedDelta, Layer
+from lungfish.engine.architecture.attention import Attention
+from lungfish.engine.architecture.feed_forward import Dense
+from lungfish.engine.architecture.layers import Layer
+from lungfish.engine.architecture.recurrence import GatedDelta
 from lungfish.engine.backends.mlx_ops.attention import AttentionOps, Span
 from lungfish.engine.backends.mlx_ops.delta import DeltaOps
 from lungfish.engine.backends.mlx_ops.feed_forward import DenseOps, ExpertOps

@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from lungfish.engine.architecture.layers import Linear
+from lungfish.engine.architecture.weights import Linear
 from lungfish.engine.arrays import materialise, nbytes
 
 _FIELDS = ("weight", "scales", "minima", "bias")

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from lungfish.engine.architecture.layers import Linear, Norm
+from lungfish.engine.architecture.weights import Linear, Norm
 from lungfish.engine.backends.mlx_ops.merging import can_join, side_by_side
 
 

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx import nn
 
 from lungfish.engine import patches
-from lungfish.engine.architecture.layers import Linear
+from lungfish.engine.architecture.weights import Linear
 from lungfish.engine.backends.cpu import tuning
 from lungfish.engine.backends.cpu.encoders import attention, blocks, rowwise
 from lungfish.engine.backends.cpu.matrices import format_of

@@ -13,7 +13,7 @@ import numpy as np
 from mlx import nn
 
 from lungfish.engine import patches
-from lungfish.engine.architecture.layers import Linear
+from lungfish.engine.architecture.weights import Linear
 from lungfish.engine.arrays import to_host
 from lungfish.engine.backends.cpu.encoders import attention, rowwise
 from lungfish.engine.backends.cpu.matrices import Floats, address, matrix_of

@@ -1,0 +1,131 @@
+"""Matrices and norms, as a checkpoint has them. Each piece of a description checks its sizes, since kernels do not."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Self
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
+
+from lungfish.engine import patches
+from lungfish.engine.errors import UnsupportedError
+
+_PLAIN = (nn.Linear, nn.Embedding, SwitchLinear, MultiLinear)
+_QUANTISED = (nn.QuantizedLinear, nn.QuantizedEmbedding, QuantizedSwitchLinear, QuantizedMultiLinear)
+_RANK_STEP = 32  # Kernels take a matrix's columns in such steps.
+
+
+def require_sizes(what: str, *pairs: tuple[object, object]) -> None:
+    for found, wanted in pairs:
+        if found != wanted:
+            raise UnsupportedError(f"{what} has a size of {found} where {wanted} is needed")
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    mode: str
+    bits: int
+    group_size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """A matrix with a row for each output, in the checkpoint's form. Experts, or heads, are a stack of them."""
+
+    weight: mx.array
+    bias: mx.array | None = None
+    quantisation: Quantisation | None = None
+    scales: mx.array | None = None
+    minima: mx.array | None = None  # What code 0 stands for, in each group of an affine quantisation.
+    adapter: "Adapter | None" = None
+
+    @classmethod
+    def of(cls, layer: nn.Module) -> Self:
+        # By exact class, since a subclass computes something else.
+        if (kind := patches.class_of(layer)) in (LoRALinear, LoRASwitchLinear):
+            return replace(cls.of(layer.linear), adapter=Adapter.of(layer))
+        if kind in _PLAIN:
+            return cls(layer.weight, layer.get("bias"))
+        if kind not in _QUANTISED:
+            raise UnsupportedError(f"{kind.__name__} is not a plain linear layer")
+        if layer.get("global_scale") is not None:
+            raise UnsupportedError("a scale for each expert cannot be described")
+        quantisation = Quantisation(layer.mode, layer.bits, layer.group_size)
+        return cls(layer.weight, layer.get("bias"), quantisation, layer.scales, layer.get("biases"))
+
+    def __post_init__(self) -> None:
+        outputs = self.weight.shape[:-1]
+        if self.bias is not None:
+            require_sizes("a bias", (self.bias.shape, outputs))
+        if form := self.quantisation:
+            groups = (*outputs, self.columns / form.group_size)
+            parts = (self.scales, self.minima) if form.mode == "affine" else (self.scales,)
+            require_sizes("a quantised layer", *((None if it is None else it.shape, groups) for it in parts))
+        if adapter := self.adapter:
+            rank = adapter.down.rows
+            shapes = (*outputs[:-1], rank, self.columns), (*outputs, rank)
+            require_sizes("an adapter", ((adapter.down.weight.shape, adapter.up.weight.shape), shapes))
+
+    @property
+    def rows(self) -> int:
+        return self.weight.shape[-2]
+
+    @property
+    def columns(self) -> int:
+        width = self.weight.shape[-1]
+        return width * 32 // self.quantisation.bits if self.quantisation else width
+
+    @property
+    def stack(self) -> int:
+        return math.prod(self.weight.shape[:-2])
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """LoRA: `scale * up(down(x))` is added to a matrix's result."""
+
+    down: Linear
+    up: Linear
+    scale: float = 1.0
+
+    @classmethod
+    def of(cls, layer: nn.Module) -> Self:
+        if patches.class_of(layer) is LoRASwitchLinear:
+            return cls(Linear(layer.lora_a), Linear(layer.lora_b), layer.scale)
+        return cls(Linear(layer.lora_a.T), Linear(layer.lora_b.T), layer.scale)
+
+    @classmethod
+    def joining(cls, linears: Sequence[Linear], dtype: mx.Dtype) -> Self | None:
+        """One that stands for those of matrices whose results lie side by side. It has a scale of 1."""
+        firsts = accumulate((linear.rows for linear in linears), initial=0)
+        placed = [(it.adapter, first) for it, first in zip(linears, firsts, strict=False) if it.adapter]
+        if not placed:
+            return None
+        stack, rank = linears[0].weight.shape[:-2], sum(adapter.down.rows for adapter, _ in placed)
+        rank += -rank % _RANK_STEP
+        down = mx.zeros((*stack, rank, linears[0].columns), dtype)
+        up = mx.zeros((*stack, sum(linear.rows for linear in linears), rank), dtype)
+        taken = 0
+        for adapter, first in placed:
+            own = slice(taken, taken := taken + adapter.down.rows)
+            down[..., own, :] = adapter.down.weight
+            up[..., first : first + adapter.up.rows, own] = adapter.scale * adapter.up.weight
+        mx.eval(down, up)
+        return cls(Linear(down), Linear(up))
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """An RMS norm."""
+
+    weight: mx.array
+    epsilon: float
+
+    @classmethod
+    def of(cls, norm: nn.Module) -> Self:
+        return cls(norm.weight, norm.eps)
