@@ -1,6 +1,7 @@
 """Steps on any `Forward`, and the models that a back end's own ops are compared on."""
 
 import importlib
+import re
 from copy import deepcopy
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import numpy as np
 from mlx import nn
 from mlx.utils import tree_map_with_path
 from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from lungfish.engine.forward.batch import Batch
 
@@ -53,11 +55,17 @@ def random_model(family, config, form=None):
 
     def draw(path, array):
         spread = random.standard_normal(array.shape, np.float32)
-        if "num_experts" in config:
-            _route_by_class(path, spread, config["num_experts_per_tok"], random)
+        if chosen := config.get("num_experts_per_tok", config.get("top_k_experts")):
+            _route_by_class(path, spread, chosen, random)
         spread = mx.array(spread)
+        if path.endswith("correction_bias"):
+            return 2.0 * (mx.arange(array.size) == 1)  # Every token takes this expert, whatever its score.
+        if "embed_tokens" in path and family.startswith("gemma"):  # It scales them up again.
+            return (spread / array.shape[-1] ** 0.5 / 3 ** bool(chosen)).astype(mx.bfloat16)
         if path.endswith("A_log"):
             return spread / 2 - 2  # Slow decay, so that recurrent state remembers.
+        if path.endswith(("q_norm.weight", "k_norm.weight")) and family.startswith("gemma"):  # It has no other scale.
+            return ((1 + spread / 4) / array.size**0.25).astype(mx.bfloat16)
         if array.ndim == 1:
             return (1 + spread / 4).astype(mx.bfloat16)
         return (spread / array.shape[-2 if "conv1d" in path else -1] ** 0.5).astype(mx.bfloat16)
@@ -71,16 +79,35 @@ def random_model(family, config, form=None):
 
 
 def _route_by_class(path, spread, chosen, random):
-    if path.endswith("embed_tokens.weight"):
+    if path.endswith(("embed_tokens.weight", "embeddings.weight")):
         spread *= 3
         spread[:, :CLASSES] = 24 * np.eye(CLASSES)[np.arange(len(spread)) % CLASSES]
-    elif path.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+    elif path.endswith(
+        ("o_proj.weight", "out_proj.weight", "down_proj.weight", "fc2.weight", "layer_projection.weight")
+    ):
         spread[..., :CLASSES, :] = 0
-    elif path.endswith("mlp.gate.weight"):
+    elif path.endswith(("mlp.gate.weight", "mixer.gate.weight", "router.weight", "router.proj.weight")):
         scores = random.uniform(-2, 0, (CLASSES, len(spread)))
         scores[:, :chosen] += 3
         spread[:] = 0
         spread[:, :CLASSES] = random.permuted(scores, axis=1).T
+
+
+def with_adapter(model, layers=1, keys=None):
+    """In its last layers, as mlx_lm.lora adds one: by default to all their projections."""
+    linear_to_lora_layers(model, layers, {"rank": 8, "scale": 2.0, "dropout": 0.0} | ({"keys": keys} if keys else {}))
+    random = np.random.default_rng(1)
+
+    def draw(path, array):
+        if "lora_" not in path:
+            return array
+        spread = random.standard_normal(array.shape, np.float32) / 8
+        if path.endswith("lora_b") and re.search(r"(o|out|down)_proj", path):
+            (spread if array.ndim == 3 else spread.T)[..., :CLASSES, :] = 0
+        return mx.array(spread / (20 if re.search(r"mlp\.gate\.|router", path) else 1))
+
+    model.update(tree_map_with_path(draw, model.parameters()))
+    return model.eval()
 
 
 def mixed_form(path):

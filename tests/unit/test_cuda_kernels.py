@@ -1,108 +1,63 @@
 """CUDA's ops against mlx-lm's own model in float32: on a GPU if there is one, and otherwise emulated."""
 
 import gc
-import random
 import shutil
 import subprocess
 import sys
-from functools import cache, partial
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx import nn
 from mlx.utils import tree_flatten
-from mlx_lm.models import base
+from mlx_lm.models import base, gemma4
 from mlx_lm.models.cache import QuantizedKVCache
-from mlx_lm.tuner.lora import LoRALinear
-from mlx_lm.utils import dequantize_model, load_model
+from mlx_lm.utils import load_model
 
 from lungfish.engine import patches
 from lungfish.engine.architecture.qwen3_5_mtp import HeadArguments, MtpHead
 from lungfish.engine.backends import Backend
 from lungfish.engine.backends.cuda import CudaBackend, generic, program, scratch, weights
 from lungfish.engine.backends.cuda.driver import Driver
-from lungfish.engine.backends.cuda.program import CudaProgram
 from lungfish.engine.backends.cuda.sampler import Sampler
 from lungfish.engine.backends.cuda.transfer import Fetcher, Masker
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Checked, Row
 from lungfish.engine.forward.checking import Checker
 from lungfish.engine.forward.plain import PlainForward
-from lungfish.engine.forward.tuned import TunedForward
 from lungfish.engine.sampling import sample_on_host
-from lungfish.engine.state import Layout
+from lungfish.engine.state import Layout, kv
 from lungfish.messages.constraints import Constraints
 from lungfish.messages.job import Sampling
 from lungfish.settings import ModelSpec, Settings
+from tests.support.cuda import (
+    COMMON,
+    LONG,
+    MEAN_ERROR,
+    ON_GPU,
+    SHAPES,
+    VOCABULARY,
+    assert_near,
+    build,
+    errors,
+    reference,
+    text,
+    tuned,
+)
 from tests.support.drafters import always_drafting, draft_row_by_row, head_apart
 from tests.support.emulator import EmulatedDriver
 from tests.support.engine import Driver as EngineDriver
 from tests.support.models import LIFELIKE, lifelike_model, quantised_model
-from tests.support.steps import drafted_step, mixed_form, plain_logits, random_model, step
+from tests.support.steps import drafted_step, plain_logits, step, with_adapter
 
-ON_GPU = mx.cuda.is_available()
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs an NVIDIA GPU")
 
-VOCABULARY = 203
-# Relative errors of a position's logits. mlx-lm's own bfloat16 is off by 0.014 at most positions, and 0.064 at worst.
-MEAN_ERROR, WORST_ERROR = 0.03, 0.07
-LONG = 4000 if ON_GPU else 140  # The emulator is slow.
-COMMON = {
-    "hidden_size": 320 if ON_GPU else 64,
-    "intermediate_size": 1472 if ON_GPU else 192,
-    "num_hidden_layers": 2,
-    "rms_norm_eps": 1e-6,
-    "vocab_size": VOCABULARY,
-    "max_position_embeddings": 65536,
-    "rope_theta": 1e6,
-    "tie_word_embeddings": True,
-}
-LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-HYBRID = {"full_attention_interval": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
-EXPERTS = {"moe_intermediate_size": 192, "decoder_sparse_step": 1, "tie_word_embeddings": False}
-SHAPES = {
-    "qwen3": {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128, "rope_scaling": YARN},
-    "qwen2": {
-        "num_attention_heads": COMMON["hidden_size"] // 64,
-        "num_key_value_heads": 1,
-        "tie_word_embeddings": False,
-    },
-    "llama": {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 64, "rope_scaling": LLAMA3_ROPE}
-    | {"attention_bias": True, "mlp_bias": True},
-    "qwen3_moe": EXPERTS
-    | {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 64, "mlp_only_layers": [0]}
-    | {"num_experts": 3, "num_experts_per_tok": 2, "norm_topk_prob": False},
-    "qwen3_5": HYBRID
-    | {"head_dim": 256, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
-    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
-    "qwen3_5_moe": HYBRID
-    | EXPERTS
-    | {"head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
-    | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
-    | {"num_experts": 40, "num_experts_per_tok": 3, "shared_expert_intermediate_size": 64, "moe_intermediate_size": 64},
-}
-FORMS = {
-    "bfloat16": None,
-    "4-bit": lambda _: {"bits": 4, "group_size": 64},
-    "8-bit": lambda _: {"bits": 8, "group_size": 32},
-    "mixed": mixed_form,
-}
 MODELS = [("llama", "bfloat16"), ("qwen3_moe", "8-bit"), ("qwen3_5", "4-bit"), ("qwen3_5_moe", "mixed")]
+MODELS += [("gpt_oss", "mxfp4"), ("gemma4_text", "4-bit"), ("gemma4_text:shared", "8-bit")]
+MODELS += [("glm4_moe_lite", "4-bit"), ("nemotron_h", "4-bit")]
 if ON_GPU:
     MODELS += [("qwen3", "4-bit"), ("qwen2", "8-bit"), ("qwen3_5_moe", "bfloat16"), ("qwen3_5_moe", "4-bit")]
-
-
-def build(family, form="bfloat16", **changes):
-    return random_model(family, COMMON | SHAPES[family] | changes, FORMS[form])
-
-
-@cache
-def reference(family, form):
-    model = build(family, form)
-    model.set_dtype(mx.float32)
-    return dequantize_model(model).eval()
 
 
 @pytest.fixture(scope="module")
@@ -116,25 +71,6 @@ def driver(tmp_path_factory):
         if not ON_GPU:
             patch.setattr(scratch, "WEIGHT_ALIGNMENT", 8)
         yield Driver(tmp_path_factory.mktemp("kernels")) if ON_GPU else EmulatedDriver()
-
-
-def tuned(driver, model):
-    """A forward pass, and what makes its states."""
-    layout = Layout(model)
-    return TunedForward(model, layout, lambda decoder: CudaProgram(decoder, driver)), layout.new_state
-
-
-def text(length, seed):
-    return random.Random(seed).choices(range(VOCABULARY), k=length)
-
-
-def errors(logits, expected):
-    return mx.linalg.norm(logits - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)
-
-
-def assert_near(logits, expected):
-    assert errors(logits, expected).mean() < MEAN_ERROR
-    assert errors(logits, expected).max() < WORST_ERROR
 
 
 @pytest.mark.parametrize(("family", "form"), MODELS)
@@ -192,7 +128,7 @@ def test_a_step_that_checks_a_draft_rounds_exactly_as_single_steps_do(driver, fa
     assert mx.array_equal(step(forward, (states[1], draft))[0], mx.concatenate(singly))
 
 
-@pytest.mark.parametrize(("family", "form"), MODELS[2:4])
+@pytest.mark.parametrize(("family", "form"), [*MODELS[2:4], ("nemotron_h", "4-bit")])
 def test_after_a_wrong_draft_the_state_is_exactly_that_of_the_right_tokens(driver, family, form):
     forward, new_state = tuned(driver, build(family, form))
     drafts, kept = [text(length, seed=length) for length in (3, 1, 16, 4, 8)], [2, 1, 9, 4, 1]
@@ -286,6 +222,76 @@ def test_the_comparison_notices_one_changed_token_in_the_context(family, form):
     changed = [(tokens[0] + 1) % VOCABULARY, *tokens[1:]]
     first, second = reference(family, form)(mx.array([tokens, changed]))[:, 3:]
     assert errors(first, second).mean() > 2 * MEAN_ERROR
+
+
+@pytest.mark.parametrize(("family", "form"), [("gpt_oss", "mxfp4"), ("gemma4_text:shared", "8-bit")][: 1 + ON_GPU])
+def test_a_window_moves_on_under_long_chunks_wrong_drafts_and_snapshots(driver, family, form):
+    forward, new_state = tuned(driver, build(family, form))
+    state, tokens = new_state(), text(540, seed=3)
+    step(forward, (state, tokens[:260]))
+    assert len(state.buffers().window) == 24 + 256
+    step(forward, (state, tokens[260:510]))
+    state.snapshot()
+    for _ in range(2):  # The first of these drafts moves the window.
+        logits = [drafted_step(forward, [6], (state, tokens[state.computed :][:6] + [0] * 4))[0][:6] for _ in range(5)]
+        assert_near(mx.concatenate(logits), plain_logits(reference(family, form), tokens)[510:])
+        state.resume(510, state.snapshots[510])
+
+
+@pytest.mark.parametrize("length", [12, 70])
+def test_an_images_tokens_see_each_other_in_windows(driver, length):
+    def logits(forward, new_state, mutual=True):
+        state = new_state()
+        step(forward, (state, text(30, seed=1)))
+        return forward(Batch(features, [Row(state, length, mutual=mutual)])).logits
+
+    features = mx.random.normal((length, COMMON["hidden_size"]), key=mx.random.key(0)) / COMMON["hidden_size"] ** 0.5
+    plain = gemma4.Model(gemma4.ModelArgs.from_dict({"model_type": "gemma4", "text_config": {}}))
+    plain.language_model = reference("gemma4_text:shared", "8-bit")
+    expected = logits(PlainForward(plain), Layout(plain).new_state)
+    assert_near(logits(*tuned(driver, build("gemma4_text:shared", "8-bit"))), expected)
+    assert errors(logits(PlainForward(plain), Layout(plain).new_state, mutual=False), expected).mean() > 2 * MEAN_ERROR
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "bits"),
+    [
+        ("qwen3_5", "4-bit", 8),
+        ("llama", "bfloat16", 4),
+        *([("gemma4_text", "4-bit", 8), ("qwen3", "4-bit", 8)] * ON_GPU),
+    ],
+)
+def test_quantised_kv_is_written_and_read_as_mlx_lm_does(driver, family, form, bits):
+    def logits(forward, states):
+        rows = [(state, text(length, seed=length)) for state, length in zip(states, lengths, strict=True)]
+        return mx.concatenate(step(forward, *rows))
+
+    forward, new_state = tuned(driver, build(family, form), bits)
+    plain = reference(family, form)
+    ours, theirs = ([make() for _ in range(2)] for make in (new_state, Layout(plain, bits).new_state))
+    if ON_GPU:
+        patches.route_attention(plain, generic.attend)
+    for lengths in ((LONG // 2, 3), (1, 1), (2, 5)):
+        found, expected = logits(forward, ours), logits(PlainForward(plain), theirs)
+        # A value that rounds to the next of 16 codes moves far.
+        assert errors(found, expected).mean() < MEAN_ERROR * (3 if bits == 4 else 1)
+    for state, other in zip(ours, theirs, strict=True):
+        stored = [kv.view(it.full_attention[0].arrays(), 0, it.computed) for it in (state, other)]
+        for half in (slice(3), slice(3, 6)):
+            found, expected = (mx.dequantize(*map(mx.contiguous, it[half]), bits=bits).flatten() for it in stored)
+            assert errors(found, expected) < (0.08 if bits == 4 else 0.03)
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "keys"),
+    [("qwen3_5_moe", "mixed", None), ("llama", "bfloat16", ["self_attn.v_proj", "mlp.up_proj"])],
+)
+def test_an_adapter_gives_its_plain_logits(driver, family, form, keys):
+    forward, new_state = tuned(driver, with_adapter(build(family, form), 2, keys))
+    state, tokens = new_state(), text(76, seed=1)
+    logits = mx.concatenate([step(forward, (state, tokens[state.computed :][:chunk]))[0] for chunk in (70, 1, 5)])
+    assert_near(logits, plain_logits(with_adapter(reference.__wrapped__(family, form), 2, keys), tokens))
+    assert errors(logits, plain_logits(reference(family, form), tokens)).mean() > 2 * MEAN_ERROR
 
 
 def test_what_lies_past_a_sequences_end_is_never_read(driver):
@@ -391,7 +397,7 @@ from lungfish.engine.backends.cuda.driver import Driver
 from lungfish.engine.backends.cuda.launches import Launch
 driver = Driver(pathlib.Path(sys.argv[1]))
 with driver.in_order():
-    driver.run(Launch(driver.compiler.kernel("copy", IN_PLACE=True), [None] * 3, [8], (1, 1, 1), 32), [0, 0, 0])
+    driver.run(Launch(driver.compiler.kernel("copy", IN_PLACE=True), [None] * 3, [8, 0], (1, 1, 1), 32), [0, 0, 0])
 while True:
     driver.raise_errors()
 """
@@ -443,7 +449,7 @@ def test_mlxs_delta_rule_agrees_with_mlx_lms_loop():
 
 def test_a_damaged_kernel_file_is_compiled_again(driver, tmp_path):
     def cubin():
-        return type(driver.compiler)(tmp_path, 90).kernel("swiglu").cubin.result()
+        return type(driver.compiler)(tmp_path, 90).kernel("send").cubin.result()
 
     size = len(cubin())
     (file,) = tmp_path.iterdir()
@@ -451,26 +457,21 @@ def test_a_damaged_kernel_file_is_compiled_again(driver, tmp_path):
     assert len(cubin()) == size
 
 
-def with_lora(model):
-    model.layers[1].self_attn.v_proj = LoRALinear.from_base(model.layers[1].self_attn.v_proj)
-    return model
-
-
-def in_mxfp4(model):
-    nn.quantize(model, mode="mxfp4")
+def in_mxfp8(model):
+    nn.quantize(model, mode="mxfp8")
     return model
 
 
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: with_lora(build("qwen3")), "LoRALinear"),
+        (lambda: with_adapter(build("qwen2"), keys=["lm_head"]), "outside the layers"),
         (lambda: reference("qwen3", "bfloat16"), "neither bfloat16"),
-        (lambda: in_mxfp4(build("qwen3")), "mxfp4"),
+        (lambda: in_mxfp8(build("qwen3")), "mxfp8"),
         (lambda: build("llama", head_dim=80), "heads of 80"),
         (lambda: build("qwen3_5", linear_key_head_dim=192), "heads of 192"),
     ],
-    ids=["lora", "float32", "mxfp4", "head size", "delta head size"],
+    ids=["adapted head", "float32", "mxfp8", "head size", "delta head size"],
 )
 def test_a_model_that_the_kernels_do_not_know_is_declined(driver, make, reason):
     with pytest.raises(UnsupportedError, match=reason):

@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lungfish.engine.backends.cuda.attention import MAX_PARTIALS, most_parts
 from lungfish.engine.backends.cuda.launches import padded_tokens
-from lungfish.engine.backends.cuda.ops import MAX_PARTIALS, most_parts
 
 
 @settings(derandomize=True, deadline=None)

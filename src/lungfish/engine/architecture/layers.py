@@ -122,6 +122,12 @@ class Decoder:
         return [self.head, *(it.projection for it in (self.fusion, self.layer_inputs) if it)]
 
     @property
+    def outer_norms(self) -> list[Norm]:
+        fusion, inputs = self.fusion, self.layer_inputs
+        fused = [fusion.embedding_norm, fusion.hidden_norm] if fusion else []
+        return [self.norm, *fused, *([inputs.norm] if inputs else [])]
+
+    @property
     def tables(self) -> list[Linear]:
         """What tokens are looked up in."""
         return [self.embedding, self.layer_inputs.table] if self.layer_inputs else [self.embedding]

@@ -35,6 +35,6 @@ def layer(block: nn.Module, mixer: Mixer, feed_forward: Piece) -> Layer:
 def attention(module: nn.Module, heads: int, kv_heads: int, scale: float, **more: Any) -> Attention:
     query, output = Linear.of(module.q_proj), Linear.of(module.o_proj)
     key, value = (Linear.of(module[name]) if name in module else None for name in ("k_proj", "v_proj"))
-    norms = (Norm.of(module[name]) if name in module else None for name in ("q_norm", "k_norm"))
+    query_norm, key_norm = (Norm.of(module[name]) if name in module else None for name in ("q_norm", "k_norm"))
     rotary = Rotary.of(module.rope) if "rope" in module else None
-    return Attention(query, key, value, output, heads, kv_heads, scale, rotary, *norms, **more)
+    return Attention(query, key, value, output, heads, kv_heads, scale, rotary, query_norm, key_norm, **more)

@@ -31,7 +31,7 @@ class Ops(Protocol[T, R]):
         """`scale` multiplies the sum."""
 
     def project(self, x: T, linears: Sequence[Linear], onto: T | None = None, routes: R | None = None, /) -> T:
-        """Their results side by side, without their adapters. With `routes` they are experts, and give a row a choice."""
+        """Their results side by side, without their adapters. With `routes` they are stacks of experts."""
 
     def project_heads(self, x: T, stack: Linear, /) -> T:
         """A row is cut into a head for each matrix, which takes that head's first columns."""

@@ -46,6 +46,8 @@ class Batch:
         lengths = [row.length for row in self.rows]
         if min(lengths) < 1 or sum(lengths) != len(self.inputs):
             raise ValueError(f"{len(self.inputs)} inputs do not make rows of {lengths} tokens.")
+        if len(self.rows) > 1 and any(row.mutual for row in self.rows):
+            raise ValueError("A row whose tokens see each other needs a batch of its own.")
 
     @classmethod
     def of(cls, tokens: Sequence[tuple[State, Sequence[int]]], wants_logits: bool = True) -> Self:

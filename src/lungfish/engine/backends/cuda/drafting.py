@@ -5,6 +5,7 @@ launches the next, which takes the host about as long.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,9 +17,10 @@ from lungfish.engine.architecture.ops import run_layer
 from lungfish.engine.backends.arena import Arena
 from lungfish.engine.backends.cuda import sampler
 from lungfish.engine.backends.cuda.driver import Driver, Graph
-from lungfish.engine.backends.cuda.launches import Activations, Constants, Launch, Place, StepShape
-from lungfish.engine.backends.cuda.ops import ALIGNMENT, CudaOps
-from lungfish.engine.backends.cuda.projection import NORM_THREADS, project_launch
+from lungfish.engine.backends.cuda.launches import Constants, Launch, Place, StepShape
+from lungfish.engine.backends.cuda.listing import ALIGNMENT
+from lungfish.engine.backends.cuda.ops import CudaOps
+from lungfish.engine.backends.cuda.projection import NORM_THREADS, plain_launch
 from lungfish.engine.backends.cuda.scratch import Scratch
 from lungfish.engine.backends.cuda.transfer import send
 from lungfish.engine.forward.batch import Checked, Row
@@ -50,15 +52,13 @@ class _Passes:
         for number, ops in enumerate(self.steps):
             ids, hidden = (self._column(number), last_hidden) if number else (self.drawn, self.hidden)
             ops.embed(ids, decoder.embedding, decoder.fusion, hidden)
-            for index, layer in enumerate(decoder.layers):
-                run_layer(ops, ops.stream, layer, index)
-            ops.norm(ops.stream, decoder.norm, Activations(last_hidden if number else all_hidden, decoder.width))
+            for index in range(len(decoder.layers)):
+                run_layer(ops, decoder, index)
+            ops.norm_into(ops.stream, decoder.norm, replace(ops.stream, place=last_hidden if number else all_hidden))
             self.work += ops.work
             if not number:
                 self.work.append(self._accept(decoder, driver, all_hidden, lasts, last_hidden))
-            self.work.append(
-                project_launch(compiler, last_hidden, [(decoder.head, 0)], logits, decoder.head.rows, rows)
-            )
+            self.work.append(plain_launch(compiler, last_hidden, decoder.head, logits, rows))
             kernel = sampler.draw_kernel(compiler, mx.bfloat16, listed_keys=True)
             keys = self.keys + _KEY_BYTES * number * shape.tokens
             pointers = logits, self.rules, keys, lasts, self._column(number + 1)
@@ -82,6 +82,12 @@ class _Recorded(NamedTuple):
 
 
 class CudaDrafting:
+    @staticmethod
+    def takes(decoder: Decoder) -> bool:
+        """Its passes only append to KV, and have none of MLX's ops around their layers."""
+        rescales = decoder.embedding_scale != 1 or decoder.logit_limit
+        return not (decoder.recurrent or decoder.windowed or decoder.layer_inputs or rescales)
+
     def __init__(self, decoder: Decoder, driver: Driver, constants: Constants) -> None:
         """Compiles all that it will need."""
         self._decoder, self._driver, self._constants = decoder, driver, constants

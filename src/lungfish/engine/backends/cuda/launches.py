@@ -9,8 +9,9 @@ import mlx.core as mx
 from lungfish.engine.backends.cuda.compiler import Kernel
 from lungfish.messages.footprint import padding_step
 
+WARP, THREADS = 32, 128  # The threads of a warp, and of a block in most kernels.
 FEW_TOKENS = 64  # Up to here project.cu beats cuBLAS, which needs more launches around it.
-ENTRY_BYTES = 16  # Of `Row`, `KV` and `Recurrent`, in prelude.cuh.
+ENTRY_BYTES = 16  # Of `Row`, `Arrays` and `Recurrent`, in prelude.cuh.
 MOST_ROWS = 32  # A warp searches the table in one step.
 
 
@@ -51,10 +52,12 @@ class Product:
 
 @dataclass(frozen=True, slots=True)
 class Activations:
-    """A row of bfloat16 for each token."""
+    """A row of bfloat16 for each token, or for each of its `choices` of experts."""
 
     place: Place
+    width: int
     stride: int
+    choices: int = 1
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,11 @@ class StepShape:
     rows: int
     longest: int  # The most tokens in a row.
     drafted: bool = False  # Whether recurrent state waits for a replay.
+    mutual: bool = False  # As in `Row`. Such a row has the step to itself.
 
     @classmethod
-    def of(cls, lengths: Sequence[int], drafted: bool = False) -> Self:
-        return cls(sum(lengths), len(lengths), max(lengths), drafted)
+    def of(cls, lengths: Sequence[int], drafted: bool = False, mutual: bool = False) -> Self:
+        return cls(sum(lengths), len(lengths), max(lengths), drafted, mutual)
 
     @property
     def few(self) -> bool:

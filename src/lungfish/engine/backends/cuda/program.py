@@ -20,16 +20,19 @@ from lungfish.engine.backends.cuda.driver import Driver, Graph
 from lungfish.engine.backends.cuda.launches import (
     FEW_TOKENS,
     MOST_ROWS,
+    THREADS,
     Constants,
     Launch,
+    Place,
     Pointer,
     StepShape,
     ceil_div,
 )
-from lungfish.engine.backends.cuda.ops import CudaOps, StepTable
-from lungfish.engine.backends.cuda.projection import THREADS, norm_launch, project_launch, unpack_launch
-from lungfish.engine.backends.cuda.replay import ReplayLog
+from lungfish.engine.backends.cuda.ops import CudaOps
+from lungfish.engine.backends.cuda.projection import norm_launch, plain_launch, unpack_launch
+from lungfish.engine.backends.cuda.recurrence import ReplayLog
 from lungfish.engine.backends.cuda.scratch import Scratch, blank
+from lungfish.engine.backends.cuda.table import StepTable
 from lungfish.engine.forward.batch import Replay, Row
 from lungfish.memory.chunks import MIN_CHUNK
 
@@ -44,6 +47,7 @@ submit: Callable[..., None] = mx.async_eval
 
 class _Recorded(NamedTuple):
     table: StepTable
+    layer_inputs: Place
     graph: Graph
     log: ReplayLog | None
     replay: Graph | None
@@ -66,7 +70,11 @@ class CudaProgram:
             drafted.log.launches(self._compiler)
         for shape in _SAMPLE_SHAPES:
             ids = mx.zeros(shape.tokens, mx.uint32)
-            self._embedding(ids), self._norm(ids, decoder.norm)  # Making a launch starts to compile its kernel.
+            # Making a launch starts to compile its kernel.
+            for table in decoder.tables:
+                self._embedding(ids, table)
+            for norm in decoder.outer_norms:
+                self._norm(ids, norm)
             for linear in decoder.outer_linears:
                 self._projection(ids, linear)
         self._compiler.wait()
@@ -77,8 +85,8 @@ class CudaProgram:
         self._graph = lru_cache(KEPT_GRAPHS)(self._record)
         self._chunk = lru_cache(KEPT_CHUNKS)(self._list_ops)
 
-    def embed(self, ids: mx.array) -> mx.array:
-        return self._driver.as_op(self._embedding(ids), (len(ids), self._decoder.width))
+    def embed(self, ids: mx.array, table: Linear) -> mx.array:
+        return self._driver.as_op(self._embedding(ids, table), (len(ids), table.columns))
 
     def norm(self, x: mx.array, norm: Norm) -> mx.array:
         return self._driver.as_op(self._norm(x, norm), x.shape)
@@ -86,14 +94,15 @@ class CudaProgram:
     def project(self, x: mx.array, linear: Linear) -> mx.array:
         return self._driver.as_op(self._projection(x, linear), (len(x), linear.rows))
 
-    def run(self, stream: mx.array, rows: Sequence[Row], layers: range) -> mx.array:
-        return self._run(stream, rows, StepShape.of([row.length for row in rows]), layers)
+    def run(self, stream: mx.array, layer_inputs: mx.array | None, rows: Sequence[Row], layers: range) -> mx.array:
+        shape = StepShape.of([row.length for row in rows], mutual=rows[0].mutual)
+        return self._run(stream, layer_inputs, rows, shape, layers)
 
     def run_drafted(self, stream: mx.array, rows: Sequence[Row]) -> tuple[mx.array, Replay]:
         lengths = [row.length for row in rows]
         driver, shape = self._driver, StepShape.of(lengths, drafted=True)
-        result = self._run(stream, rows, shape, self._layers)
-        _, _, log, graph = self._graph(shape, self._layers)
+        result = self._run(stream, None, rows, shape, self._layers)
+        *_, log, graph = self._graph(shape, self._layers)
         assert log
         assert graph
         table = log.filled(lengths, self._scratch.states(rows))
@@ -111,22 +120,26 @@ class CudaProgram:
         self._staged = stream
 
     def drafting(self) -> CudaDrafting | None:
-        return None if self._decoder.recurrent else CudaDrafting(self._decoder, self._driver, self._constants)
+        return CudaDrafting(self._decoder, self._driver, self._constants) if CudaDrafting.takes(self._decoder) else None
 
-    def _run(self, stream: mx.array, rows: Sequence[Row], shape: StepShape, layers: range) -> mx.array:
+    def _run(
+        self, stream: mx.array, layer_inputs: mx.array | None, rows: Sequence[Row], shape: StepShape, layers: range
+    ) -> mx.array:
         driver = self._driver
         states = self._scratch.states(rows)
         if shape.few:
-            table, graph, _, _ = self._graph(shape, layers)
+            table, inputs_at, graph, _, _ = self._graph(shape, layers)
             scratch, base = self._scratch.array, self._scratch.address
         else:
             ops = self._chunk(shape, layers)
-            table, scratch = ops.table, blank(ops.arena.size)
+            table, inputs_at, scratch = ops.table, ops.layer_inputs.place, blank(ops.arena.size)
             [base] = driver.addresses([scratch])
         contents = table.filled(rows, states)
         staged, self._staged = self._staged, None
         if stream is not staged:
             self._copy_in(stream, scratch)
+        if layer_inputs is not None:
+            self._copy_in(layer_inputs, scratch, inputs_at.offset)
         with driver.in_order():
             driver.upload(base + table.rows.offset, contents)
             if shape.few:
@@ -138,30 +151,30 @@ class CudaProgram:
         submit(result)
         return result
 
-    def _copy_in(self, stream: mx.array, scratch: mx.array) -> None:
-        submit(self._driver.as_op(_copy(self._copies_in, [stream, scratch, None], stream.size)))
+    def _copy_in(self, array: mx.array, scratch: mx.array, offset: int = 0) -> None:
+        submit(self._driver.as_op(_copy(self._copies_in, [array, scratch, None], array.size, offset // 2)))
 
-    def _embedding(self, ids: mx.array) -> Launch:
-        return unpack_launch(self._compiler, self._decoder.embedding, ids, len(ids), None)
+    def _embedding(self, ids: mx.array, table: Linear) -> Launch:
+        return unpack_launch(self._compiler, table, ids, len(ids), None)
 
     def _norm(self, x: mx.array, norm: Norm) -> Launch:
-        return norm_launch(self._compiler, x, self._constants.of(norm.weight, self.dtype), norm.epsilon, None, len(x))
+        return norm_launch(self._compiler, norm, (x, self._constants.of(norm.weight, self.dtype), None), len(x))
 
     def _projection(self, x: mx.array, linear: Linear) -> Launch:
-        return project_launch(self._compiler, x, [(linear, 0)], None, linear.rows, len(x))
+        return plain_launch(self._compiler, x, linear, None, len(x))
 
     def _list_ops(self, shape: StepShape, layers: range) -> CudaOps:
         ops = CudaOps(self._decoder, shape, self._compiler, self._constants)
         for number in layers:
-            run_layer(ops, ops.stream, self._decoder.layers[number], number)
+            run_layer(ops, self._decoder, number)
         return ops
 
     def _record(self, shape: StepShape, layers: range) -> _Recorded:
         ops = self._list_ops(shape, layers)
         record = partial(self._scratch.record, size=ops.arena.size)
         replay = record(ops.log.launches(self._compiler)) if ops.log else None
-        return _Recorded(ops.table, record(ops.work), ops.log, replay)
+        return _Recorded(ops.table, ops.layer_inputs.place, record(ops.work), ops.log, replay)
 
 
-def _copy(kernel: Kernel, pointers: list[Pointer], size: int) -> Launch:
-    return Launch(kernel, pointers, [size], (ceil_div(size, 8 * THREADS), 1, 1), THREADS)
+def _copy(kernel: Kernel, pointers: list[Pointer], size: int, first: int = 0) -> Launch:
+    return Launch(kernel, pointers, [size, first], (ceil_div(size, 8 * THREADS), 1, 1), THREADS)

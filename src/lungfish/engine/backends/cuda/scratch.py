@@ -43,13 +43,13 @@ class Scratch:
         ]
 
     def states(self, rows: Sequence[Row]) -> list[NDArray[np.uint64]]:
-        """The two addresses in each layer of each row's state."""
+        """The addresses of each row's arrays, in pairs."""
         return [self._state(row.state.buffers()) for row in rows]
 
     def _state(self, buffers: Buffers) -> NDArray[np.uint64]:
         if buffers not in self._states:
             addresses = self._driver.addresses([array for layer in buffers.layers for array in layer])
-            self._states[buffers] = np.array(addresses, np.uint64).reshape(len(buffers.layers), 2)
+            self._states[buffers] = np.array(addresses, np.uint64).reshape(-1, 2)
         return self._states[buffers]
 
 

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from lungfish.engine.arrays import Fetch
 from lungfish.engine.backends.cuda.driver import Driver
-from lungfish.engine.backends.cuda.launches import Launch, ceil_div, signed
-from lungfish.engine.backends.cuda.projection import THREADS
+from lungfish.engine.backends.cuda.launches import THREADS, Launch, ceil_div, signed
 
 _SLOTS = 8  # More than are ever waited for at once.
 _SLOT_TOKENS = 1024

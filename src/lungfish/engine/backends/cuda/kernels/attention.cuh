@@ -1,10 +1,8 @@
-// What attend.cu and merge.cu share. A row of `qkv` is a token's HEADS queries, each followed by its gate if GATED,
-// and then its KV_HEADS keys and values. Each is HEAD long.
+// What attend.cu and merge.cu share. A result has HEADS heads of HEAD features. If it has gates, they follow each
+// head's query in `qkv`, whose rows are GATE_STRIDE apart.
 #pragma once
 #include <prelude.cuh>
 
-constexpr int QUERY_STEP = (GATED ? 2 : 1) * HEAD;
-constexpr int QKV_WIDTH = HEADS * QUERY_STEP + 2 * KV_HEADS * HEAD;
 constexpr int PARTIAL_WIDTH = HEAD + 4;  // A head's weighted values, its peak score, its total weight, and padding.
 constexpr float NO_SCORE = -1e30f;       // Finite, so that a part with no visible key merges as weight 0.
 
@@ -41,8 +39,8 @@ inline size_t partial_at(int part, int longest, int token, int head) {
 
 // Stores two columns of a head's result. The token is counted through all the sequences.
 inline void store_result(const bf16* qkv, bf16* out, size_t token, int head, int column, float a, float b) {
-  if (GATED) {
-    const Pair gates = *reinterpret_cast<const Pair*>(qkv + token * QKV_WIDTH + head * QUERY_STEP + HEAD + column);
+  if (GATE_STRIDE) {
+    const Pair gates = *reinterpret_cast<const Pair*>(qkv + token * GATE_STRIDE + (2 * head + 1) * HEAD + column);
     a *= sigmoid(widen(gates)), b *= sigmoid(widen(gates >> 16));
   }
   *reinterpret_cast<Pair*>(out + (token * HEADS + head) * HEAD + column) = pack(a, b);

@@ -1,9 +1,9 @@
-// Adds the weighted results of a token's experts to the residual stream, and clears route.cu's counts for the next
-// layer. If there is a SHARED expert, its gate follows the EXPERTS scores. A thread takes eight columns of a token (x).
+// The weighted sum of a token's experts, with any SHARED one, added to `out` if RESIDUAL. It also clears route.cu's
+// counts for the next layer. A thread takes eight columns of a token (x).
 #include <prelude.cuh>
 
-extern "C" __global__ void KERNEL(const bf16* results, const float* weights, const bf16* shared, const bf16* scores,
-                                  int* counts, bf16* stream, int width, int scores_stride) {
+extern "C" __global__ void KERNEL(const bf16* results, const float* weights, const bf16* shared, const bf16* gates,
+                                  int* counts, bf16* out, int width, int gate_stride) {
   let_next_kernel_start();
   wait_for_inputs();
   const size_t token = blockIdx.x;
@@ -20,7 +20,7 @@ extern "C" __global__ void KERNEL(const bf16* results, const float* weights, con
   };
 #pragma unroll
   for (int rank = 0; rank < CHOSEN; rank++) add(results + (token * CHOSEN + rank) * width, weights[token * CHOSEN + rank]);
-  if (SHARED) add(shared + token * width, sigmoid(widen(scores[token * scores_stride + EXPERTS])));
-  add(stream + token * width, 1);
-  eight(stream + token * width + column) = pack(sums);
+  if (SHARED) add(shared + token * width, sigmoid(widen(gates[token * gate_stride])));
+  if (RESIDUAL) add(out + token * width, 1);
+  eight(out + token * width + column) = pack(sums);
 }

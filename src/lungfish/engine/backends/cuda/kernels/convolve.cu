@@ -1,35 +1,37 @@
-// A gated delta layer's causal convolution of TAPS taps, with SiLU, the scaling of queries and keys, and the gates.
-// A warp takes one head (x) for SPAN tokens (y) of a sequence (z). Only the first span reads the state, and updates it.
-// A drafted step leaves the state as it is, and lists its tokens' inputs in `logged` for shift.cu.
-#include <delta.cuh>
+// A recurrent layer's causal convolution of TAPS taps, with SiLU, and its gates. A step is from LEAST_STEP to MOST_STEP.
+// A warp takes VALUE_SIZE channels (x) for SPAN tokens (y) of a sequence (z). Only the first span reads the state, and
+// updates it. A drafted step leaves the state as it is, and lists its tokens' inputs in `logged` for shift.cu.
+#include <recurrence.cuh>
 
-constexpr int KEPT = TAPS - 1;
+constexpr int KEPT = TAPS - 1, EACH = VALUE_SIZE / 32;
 static_assert(KEPT <= SPAN);
 
 extern "C" __global__ void __launch_bounds__(32) KERNEL(
-    const bf16* input, const float* taps, const float* log_rates, const float* step_bias, const Row* table,
-    const Recurrent* states, bf16* logged, float* mixed, int stride) {
+    const bf16* input, const float* taps, const float* biases, const float* log_rates, const float* step_bias,
+    const Row* table, const Recurrent* states, bf16* logged, float* mixed, int stride) {
   let_next_kernel_start();
   const Row row = table[blockIdx.z];
-  const int head = blockIdx.x, value_head = head - 2 * KEY_HEADS, start = blockIdx.y * SPAN;
-  const int channel = head * SIZE + threadIdx.x;  // The lane's first. Its others follow 32 apart.
+  const int head = blockIdx.x, value_head = head - VALUES_AT / VALUE_SIZE, start = blockIdx.y * SPAN;
+  const bool has_values = value_head >= 0 && value_head < VALUE_HEADS;
+  const int channel = head * VALUE_SIZE + threadIdx.x;  // The lane's first. Its others follow 32 apart.
   if (start >= row.length) return wait_for_inputs();
   input += size_t(row.first) * stride, mixed += size_t(row.first) * MIXED_WIDTH;
   bf16* kept = states[blockIdx.z].inputs;
   const auto input_at = [&](int token, int i) {
-    return (token < 0 ? kept + (KEPT + token) * CHANNELS : input + size_t(token) * stride)[channel + 32 * i];
+    return (token < 0 ? kept + (KEPT + token) * CHANNELS : input + size_t(token) * stride + CHANNELS_AT)[channel + 32 * i];
   };
 
-  float weights[TAPS][EACH];
+  float weights[TAPS][EACH], own_biases[EACH];
   bf16 window[KEPT + SPAN][EACH];
 #pragma unroll
   for (int i = 0; i < EACH; i++) {
+    own_biases[i] = DELTA ? 0 : biases[channel + 32 * i];
 #pragma unroll
     for (int tap = 0; tap < TAPS; tap++) weights[tap][i] = taps[(channel + 32 * i) * TAPS + tap];
 #pragma unroll
     for (int at = 0; at < KEPT; at++) window[at][i] = start == 0 ? input_at(at - KEPT, i) : 0;
   }
-  const float rate = value_head < 0 ? 0 : expf(log_rates[value_head]), bias = value_head < 0 ? 0 : step_bias[value_head];
+  const float rate = has_values ? expf(log_rates[value_head]) : 0, bias = has_values ? step_bias[value_head] : 0;
   wait_for_inputs();
 #pragma unroll
   for (int at = 0; at < KEPT + SPAN; at++) {
@@ -38,11 +40,12 @@ extern "C" __global__ void __launch_bounds__(32) KERNEL(
     for (int i = 0; i < EACH; i++)
       if (token >= 0) window[at][i] = token < row.length ? input_at(token, i) : 0;
   }
-  if (const int token = start + threadIdx.x; value_head >= 0 && threadIdx.x < SPAN && token < row.length) {
-    const bf16* strength = input + size_t(token) * stride + CHANNELS + VALUE_HEADS * SIZE + value_head;
-    const float step = widen(strength[VALUE_HEADS]) + bias, softplus = fmaxf(step, 0) + log1pf(expf(-fabsf(step)));
+  if (const int token = start + threadIdx.x; has_values && threadIdx.x < SPAN && token < row.length) {
+    const bf16* own = input + size_t(token) * stride + value_head;
+    const float raw = widen(own[STEPS_AT]) + bias, softplus = fmaxf(raw, 0) + log1pf(expf(-fabsf(raw)));
+    const float step = fminf(fmaxf(softplus, LEAST_STEP), MOST_STEP);
     Gates* gates = reinterpret_cast<Gates*>(mixed + size_t(token) * MIXED_WIDTH + CHANNELS);
-    gates[value_head] = {expf(-rate * softplus), sigmoid(widen(*strength))};
+    gates[value_head] = {expf(-rate * step), DELTA ? sigmoid(widen(own[STRENGTHS_AT])) : step};
   }
 
 #pragma unroll
@@ -51,14 +54,14 @@ extern "C" __global__ void __launch_bounds__(32) KERNEL(
     float results[EACH], squares = 0;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-      float sum = 0;
+      float sum = own_biases[i];
 #pragma unroll
       for (int tap = 0; tap < TAPS; tap++) sum += weights[tap][i] * widen(window[at + tap][i]);
       if (logged) logged[size_t(row.first + start + at) * CHANNELS + channel + 32 * i] = window[KEPT + at][i];
       results[i] = silu(sum), squares += results[i] * results[i];
     }
-    // Keys are scaled to length 1, and queries to 1 / sqrt(SIZE).
-    const float factor = value_head >= 0 ? 1 : rsqrtf((sum_of_lanes(squares) + 1e-6f) * (head < KEY_HEADS ? SIZE : 1));
+    // A gated delta layer scales its keys to length 1, and its queries to 1 / sqrt(KEY_SIZE).
+    const float factor = !DELTA || has_values ? 1 : rsqrtf((sum_of_lanes(squares) + 1e-6f) * (head < KEY_HEADS ? KEY_SIZE : 1));
 #pragma unroll
     for (int i = 0; i < EACH; i++) mixed[size_t(start + at) * MIXED_WIDTH + channel + 32 * i] = results[i] * factor;
   }

@@ -1,6 +1,6 @@
 // One projection of a stack of experts, for a long chunk, without ever storing their weights in full precision.
 // A block takes a tile of one expert's choices (y) and 128 of its rows (x). The tile's inputs pass through shared
-// memory a strip at a time, and each warp multiplies them by 32 rows. An input row serves ROUTED choices.
+// memory a strip at a time, and each warp multiplies them by 32 rows.
 #include <product.cuh>
 
 constexpr int THREADS = 128, TILES = 8, PAIRS = 2;
@@ -8,18 +8,19 @@ constexpr int PITCH = 20;  // In Eights. A row holds 16, and the rest staggers i
 
 extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(
     const bf16* x, MATRIX_PARAMETERS(a), MATRIX_PARAMETERS(b), const int* counts, const int2* tiles, const int* members,
-    bf16* out, int tokens, int rows) {
+    bf16* out, int tokens, int rows, int stride) {
   wait_for_inputs();
   const ExpertTile routed(counts, tiles, members, tokens, blockIdx.y, TILES * 8);
   if (!routed.count) return;
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int first = (blockIdx.x * THREADS + threadIdx.x) / 32 * PAIRS * COLUMNS;
+  const size_t base = size_t(routed.expert) * rows;
 
   RowPair own[PAIRS];
   StripPair next[PAIRS];
 #pragma unroll
   for (int p = 0; p < PAIRS; p++) {
-    own[p] = RowPair(MATRIX(a), MATRIX(b), size_t(routed.expert) * rows, first + p * COLUMNS, rows);
+    own[p] = RowPair(MATRIX(a), MATRIX(b), base, first + p * COLUMNS, rows);
     next[p].load(own[p], 0);
   }
 
@@ -68,13 +69,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(
   for (int i = 0; i < 2 * TILES; i++) {
     const int tile = i / 2, member = tile * 8 + 2 * t + i % 2;
     if (member >= routed.count) continue;
-    bf16* results = out + size_t(routed.choices[member]) * rows;
+    bf16* results = out + size_t(routed.choices[member]) * stride;
 #pragma unroll
     for (int p = 0; p < PAIRS; p++) {
       const int row = first + p * COLUMNS + g;
       const float upper = sums[p][tile][i % 2], lower = sums[p][tile][2 + i % 2];
-      if (row < rows) results[row] = narrow(GATED ? silu(upper) * lower : upper);
-      if (!GATED && row + 8 < rows) results[row + 8] = narrow(lower);
+      if (row < rows) finish(results[row], upper, lower, a_bias, b_bias, base + row);
+      if (!GATED && row + 8 < rows) finish(results[row + 8], lower, 0, a_bias, b_bias, base + row + 8);
     }
   }
 }

@@ -42,14 +42,15 @@ inline float sum_of_lanes(float value, unsigned peers = ~0u) {
 // One sequence's entry in the step's table. Lengths and addresses are data, so that no new one compiles anything.
 struct alignas(16) Row {
   int first, length;  // Among the step's tokens.
-  int past, capacity;
+  int past, capacity;  // In its KV buffers. A window's hold only the latest tokens.
 };
 
-// A sequence's state in one layer.
-struct alignas(16) KV {
-  bf16 *keys, *values;  // Each is (KV heads, capacity, head size).
+// Two arrays of a sequence's state. The next two of that sequence follow those of all the others.
+struct alignas(16) Arrays {
+  void* addresses[2];
 };
+// The same, for a recurrent layer.
 struct alignas(16) Recurrent {
   bf16* inputs;     // The convolution's last few, (taps - 1, channels).
-  float* matrices;  // (value heads, size, size)
+  float* matrices;  // (value heads, value size, key size)
 };

@@ -1,7 +1,11 @@
-// What the two kernels for products share. One `mma` takes 16 rows of weights: an upper eight, in BITS and GROUP, and a
-// lower eight, in LOWER_BITS and LOWER_GROUP. If GATED, those are a gate's and an up projection's rows for the same
-// columns, and the result is their SwiGLU. Otherwise they are 16 rows of one matrix.
+// What the two kernels for products share. One `mma` takes 16 rows of weights: an upper eight, in BITS, GROUP and FLOATS,
+// and a lower eight, in the LOWER_ ones. If the activation is GATED, those are a gate's and an up projection's rows for
+// the same columns. Otherwise they are 16 rows of one matrix. Both kernels also take:
+//   BIAS      add the layers' biases
+//   RESIDUAL  add to what the output holds
+//   ROUTED    the layers are stacks of experts, and the output has a row for each choice. An input row serves this many
 #pragma once
+#include <activation.cuh>
 #include <weights.cuh>
 
 constexpr int COLUMNS = GATED ? 8 : 16;  // Of the result, for one `mma`.
@@ -20,8 +24,8 @@ struct RowPair {
 };
 
 struct StripPair {
-  Strip<BITS, GROUP, SPAN> upper;
-  Strip<LOWER_BITS, LOWER_GROUP, SPAN> lower;
+  Strip<BITS, GROUP, FLOATS, SPAN> upper;
+  Strip<LOWER_BITS, LOWER_GROUP, LOWER_FLOATS, SPAN> lower;
 
   void load(const RowPair& rows, int strip) {
     upper.load(rows.upper, rows.upper_row, strip), lower.load(rows.lower, rows.lower_row, strip);
@@ -32,6 +36,13 @@ inline void multiply(float (&sums)[4], const Eight& upper, const Eight& lower, c
 #pragma unroll
   for (int i = 0; i < 4; i += 2)
     mma(sums, upper.pairs[i], lower.pairs[i], upper.pairs[i + 1], lower.pairs[i + 1], input.pairs[i], input.pairs[i + 1]);
+}
+
+// From the sums of that row of `a` and, if GATED, of `b`.
+inline void finish(bf16& result, float a_sum, float b_sum, const bf16* a_bias, const bf16* b_bias, size_t row) {
+  if (BIAS) a_sum += widen(a_bias[row]), b_sum += GATED ? widen(b_bias[row]) : 0;
+  const float value = activate(a_sum, GATED ? b_sum : a_sum);
+  result = narrow(RESIDUAL ? value + widen(result) : value);
 }
 
 // Some of one expert's work, as route.cu lists it. A choice is a token's number times CHOSEN, plus its rank there.

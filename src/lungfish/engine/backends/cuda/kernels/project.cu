@@ -1,9 +1,7 @@
-// Up to four linear layers of one input, for a few tokens, at the speed of reading their weights once:
-//   BIAS      add the layers' biases
-//   RESIDUAL  add to what the output holds
-//   ROUTED    the layers are stacks of experts, and the output has a row for each choice. An input row serves this many
+// Up to four linear layers of one input, for a few tokens, at the speed of reading their weights once.
 // A block makes PAIRS times COLUMNS columns (y) for TILES tiles of 8 tokens (x). Its WARPS warps share out the strips.
 // With many tokens, reading the inputs is the limit, and more PAIRS share it.
+// An input row is HEADS heads of HEAD features. If there are several, each (z) has a matrix of its own in one stack.
 #include <product.cuh>
 
 constexpr int BLOCK_COLUMNS = PAIRS * COLUMNS;
@@ -28,7 +26,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
     routed = ExpertTile(counts, tiles, members, tokens, blockIdx.x, TILES * 8);
     if (!routed.count) return;
   }
-  const size_t base = size_t(routed.expert) * rows;
+  const int head = HEADS > 1 ? blockIdx.z : 0;
+  const size_t base = size_t(ROUTED ? routed.expert : head) * rows;
   RowPair own[PAIRS];
   StripPair strips[PAIRS];
 #pragma unroll
@@ -43,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
   const bf16* inputs[TILES];
 #pragma unroll
   for (int tile = 0; tile < TILES; tile++)
-    inputs[tile] = x + size_t(output_row(tile * 8 + g < count ? tile * 8 + g : 0) / (ROUTED ? ROUTED : 1)) * DEPTH;
+    inputs[tile] = x + (size_t(output_row(tile * 8 + g < count ? tile * 8 + g : 0) / (ROUTED ? ROUTED : 1)) * HEADS + head) * HEAD;
 
   float sums[PAIRS][TILES][4] = {};
 #pragma unroll 1
@@ -88,9 +87,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) KERNEL(
       for (int w = 0; w < WARPS; w++) sum += shares[w][slot][item % BLOCK_COLUMNS / COLUMNS * 16 + item % COLUMNS + half];
       return sum;
     };
-    bf16& result = out[size_t(output_row(slot)) * stride + column + row];
-    float value = total(0) + (BIAS ? widen(matrix.bias[base + row]) : 0);
-    if (GATED) value = silu(value) * (total(8) + (BIAS ? widen(b_bias[base + row]) : 0));
-    result = narrow(RESIDUAL ? value + widen(result) : value);
+    bf16& result = out[size_t(output_row(slot)) * stride + column + head * rows + row];
+    finish(result, total(0), GATED ? total(8) : 0, matrix.bias, b_bias, base + row);
   }
 }

@@ -1,12 +1,13 @@
-// The gated delta rule. The rows of a head's matrix are independent, so each stays in registers for the whole chunk.
+// A layer's recurrence. The rows of a head's matrix are independent, so each stays in registers for the whole chunk.
 // A block takes 32 rows (x) of one value head (y) of a sequence (z). Eight lanes share two rows.
 // A `drafted` step leaves the matrices as they were. Its replay has no `out`.
-#include <delta.cuh>
+#include <recurrence.cuh>
 
 constexpr int THREADS = 128, ROWS = 32, TOKENS = 16;  // That many tokens' inputs arrive while the last are used.
+constexpr int EACH = KEY_SIZE / 32;
 
 struct Token {
-  float4 query[SIZE / 4], key[SIZE / 4];
+  float4 query[KEY_SIZE / 4], key[KEY_SIZE / 4];
   float2 values[ROWS / 2];
   Gates gates;
 };
@@ -25,8 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const float* mixed,
   let_next_kernel_start();
   const Row row = table[blockIdx.z];
   const int head = blockIdx.y, key_head = head / (VALUE_HEADS / KEY_HEADS), lane = threadIdx.x % 8;
-  const int pair = threadIdx.x / 8, first_value = head * SIZE + blockIdx.x * ROWS;
-  float4* stored = reinterpret_cast<float4*>(states[blockIdx.z].matrices + (first_value + 2 * pair) * SIZE) + lane;
+  const int pair = threadIdx.x / 8, first_value = head * VALUE_SIZE + blockIdx.x * ROWS;
+  float4* stored = reinterpret_cast<float4*>(states[blockIdx.z].matrices + (first_value + 2 * pair) * KEY_SIZE) + lane;
   float4 matrix[2][EACH];
 #pragma unroll
   for (int i = 0; i < 2 * EACH; i++) matrix[i / EACH][i % EACH] = stored[8 * i];
@@ -35,10 +36,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const float* mixed,
   // A thread copies the same piece of every token.
   __shared__ Token staged[2][TOKENS];
   const int at = threadIdx.x * 4;
-  const int column = at < SIZE              ? key_head * SIZE + at
-                     : at < 2 * SIZE        ? (KEY_HEADS + key_head - 1) * SIZE + at
-                     : at < 2 * SIZE + ROWS ? (2 * KEY_HEADS - 2) * SIZE + first_value + at
-                                            : CHANNELS + 4 * head;
+  const int column = at < KEY_SIZE              ? QUERIES_AT + key_head * KEY_SIZE + at
+                     : at < 2 * KEY_SIZE        ? KEYS_AT + key_head * KEY_SIZE + at - KEY_SIZE
+                     : at < 2 * KEY_SIZE + ROWS ? VALUES_AT + first_value + at - 2 * KEY_SIZE
+                                                : CHANNELS + 4 * head;
   const auto stage = [&](int start) {
     if (threadIdx.x >= PIECES) return;
     for (int token = start; token < min(start + TOKENS, row.length); token++)
@@ -60,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const float* mixed,
       float4 key[EACH], query[EACH];
 #pragma unroll
       for (int i = 0; i < EACH; i++) key[i] = token.key[8 * i + lane], query[i] = token.query[8 * i + lane];
-      const float recalled[2] = {dot(matrix[0], key), dot(matrix[1], key)};
+      const float recalled[2] = {DELTA ? dot(matrix[0], key) : 0, DELTA ? dot(matrix[1], key) : 0};
 #pragma unroll
       for (int i = 0; i < 2 * EACH; i++) {
         const float correction = (wanted[i / EACH] - decay * recalled[i / EACH]) * token.gates.strength;
@@ -70,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const float* mixed,
              m.w * decay + k.w * correction};
       }
       const float2 read = {dot(matrix[0], query), dot(matrix[1], query)};
-      if (lane == 0 && out) reinterpret_cast<float2*>(out + size_t(row.first + start + n) * VALUE_HEADS * SIZE + first_value)[pair] = read;
+      if (lane == 0 && out) reinterpret_cast<float2*>(out + size_t(row.first + start + n) * VALUE_WIDTH + first_value)[pair] = read;
     }
   }
   if (drafted) return;

@@ -1,6 +1,6 @@
 // After a drafted step, moves the inputs of its right tokens into a convolution's state, which keeps TAPS - 1 of them.
 // A thread takes a channel (x) of a row of the table (y).
-#include <delta.cuh>
+#include <recurrence.cuh>
 
 constexpr int KEPT = TAPS - 1;
 

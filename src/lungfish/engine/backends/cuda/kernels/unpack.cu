@@ -6,6 +6,8 @@ constexpr int THREADS = 128;
 inline Eight eight_weights(const Matrix& m, size_t index) {
   if constexpr (BITS == 16) {
     return eight(reinterpret_cast<const bf16*>(m.words) + index);
+  } else if constexpr (FLOATS) {
+    return expand_floats(m.words[index / 8], exponent_of(m, index / GROUP));
   } else {
     const size_t word = index * BITS / 32;
     const int shift = index * BITS % 32;

@@ -1,6 +1,6 @@
-// Reads weights as the checkpoint has them: bfloat16, or MLX's affine quantisation. A row is DEPTH long.
+// Reads weights as the checkpoint has them: bfloat16, MLX's affine quantisation, or if FLOATS, MXFP4. A row is DEPTH long.
 #pragma once
-#include <prelude.cuh>
+#include <codes.cuh>
 
 struct Matrix {
   const unsigned* words;
@@ -10,33 +10,8 @@ struct Matrix {
 #define MATRIX_PARAMETERS(m) const unsigned *m##_words, const bf16 *m##_scales, const bf16 *m##_minima, const bf16 *m##_bias
 #define MATRIX(m) Matrix{m##_words, m##_scales, m##_minima, m##_bias}
 
-// Eight weights from their codes, which come lowest first.
-template <int WIDTH>
-inline Eight expand(unsigned long long codes, bf16 scale, bf16 minimum) {
-  if constexpr (WIDTH == 4) {
-    // A nibble n in the mantissa of 128 is 128 + n, which spares a conversion.
-    constexpr Pair PLUS_128 = 0x43004300, MINUS_128 = 0xc300c300, ONE = 0x3f803f80;
-    const unsigned word = codes;
-    Eight weights;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const Pair raised = mask_and_set(__byte_perm(word, word >> 4, 0x0400 + i * 0x0101), 0x000f000f, PLUS_128);
-      weights.pairs[i] = multiply_add(multiply_add(raised, ONE, MINUS_128), scale * 0x10001u, minimum * 0x10001u);
-    }
-    return weights;
-  } else {
-    // Likewise in the mantissa of 2^23.
-    constexpr unsigned LARGE = 0x4b000000;
-    float weights[8];
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-      const unsigned raised = WIDTH == 8 ? __byte_perm(codes >> i / 4 * 32, LARGE, 0x7650 + i % 4)
-                                         : mask_and_set(codes >> i * WIDTH, (1 << WIDTH) - 1, LARGE);
-      weights[i] = (__uint_as_float(raised) - __uint_as_float(LARGE)) * widen(scale) + widen(minimum);
-    }
-    return pack(weights);
-  }
-}
+// MXFP4 has a byte for each group in place of `scales`, and no minima.
+inline unsigned exponent_of(const Matrix& m, size_t group) { return reinterpret_cast<const unsigned char*>(m.scales)[group]; }
 
 // Four lanes share a strip of one row, in four parts of eight weights each. A sum may be taken in any order, so a
 // lane takes whichever weights are adjacent in memory, SPAN at a time, and gives `mma` the inputs to match.
@@ -50,7 +25,7 @@ inline int depth_in_strip(int part, int lane) {
   return part * 8 / SPAN * 4 * SPAN + lane % 4 * SPAN + part * 8 % SPAN;
 }
 
-template <int WIDTH, int GROUP_SIZE, int SPAN>
+template <int WIDTH, int GROUP_SIZE, bool ARE_FLOATS, int SPAN>
 struct Strip {
   static constexpr int PIECES = 32 / SPAN, WORDS = SPAN * WIDTH / 32;
   unsigned words[WIDTH];
@@ -74,7 +49,8 @@ struct Strip {
       }
       if constexpr (WIDTH < 16) {
         const size_t group = row * (DEPTH / GROUP_SIZE) + depth / GROUP_SIZE;
-        scales[piece] = inside ? m.scales[group] : 0, minima[piece] = inside ? m.minima[group] : 0;
+        if constexpr (ARE_FLOATS) scales[piece] = inside ? exponent_of(m, group) : 0;
+        else scales[piece] = inside ? m.scales[group] : 0, minima[piece] = inside ? m.minima[group] : 0;
       }
     }
   }
@@ -82,6 +58,8 @@ struct Strip {
   Eight part(int i) const {
     if constexpr (WIDTH == 16) {
       return {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+    } else if constexpr (ARE_FLOATS) {
+      return expand_floats(words[i], scales[i * 8 / SPAN]);
     } else {
       const int word = i * WIDTH / 4, shift = i * WIDTH % 4 * 8;
       const unsigned long long next = shift + 8 * WIDTH > 32 ? words[word + 1] : 0;
