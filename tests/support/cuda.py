@@ -1,6 +1,7 @@
 """Tiny models for the CUDA kernels, and their float32 references. They are larger on a GPU than on the emulator."""
 
 import random
+import re
 from functools import cache
 
 import mlx.core as mx
@@ -72,12 +73,13 @@ SHAPES = {
     | dict.fromkeys(("attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias"), False)
     | {"use_conv_bias": True},
 }
+MXFP4 = {"bits": 4, "group_size": 32, "mode": "mxfp4"}
 FORMS = {
     "bfloat16": None,
     "4-bit": lambda _: {"bits": 4, "group_size": 64},
     "8-bit": lambda _: {"bits": 8, "group_size": 32},
     "mixed": mixed_form,
-    "mxfp4": lambda path: {"bits": 8} if "attn" in path else {"bits": 4, "group_size": 32, "mode": "mxfp4"},
+    "mxfp4": lambda path: {"bits": 8} if re.search("attn|router", path) else MXFP4,
 }
 
 

@@ -82,9 +82,7 @@ def _route_by_class(path, spread, chosen, random):
     if path.endswith(("embed_tokens.weight", "embeddings.weight")):
         spread *= 3
         spread[:, :CLASSES] = 24 * np.eye(CLASSES)[np.arange(len(spread)) % CLASSES]
-    elif path.endswith(
-        ("o_proj.weight", "out_proj.weight", "down_proj.weight", "fc2.weight", "layer_projection.weight")
-    ):
+    elif re.search(r"(o_proj|out_proj|down_proj|fc2|layer_projection)\.weight$", path):
         spread[..., :CLASSES, :] = 0
     elif path.endswith(("mlp.gate.weight", "mixer.gate.weight", "router.weight", "router.proj.weight")):
         scores = random.uniform(-2, 0, (CLASSES, len(spread)))

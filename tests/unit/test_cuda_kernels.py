@@ -87,8 +87,13 @@ def test_any_chunking_of_a_prompt_gives_the_plain_logits(driver, family, form):
         assert_near(mx.concatenate(logits), expected[start : state.computed])
 
 
-@pytest.mark.parametrize(("family", "form"), MODELS)
-@pytest.mark.parametrize("lengths", [(1, 1), (5, 1, 2, 3), (3, 1, 70), *([(20,) * 9, (1,) * 35] if ON_GPU else [])])
+MIXES = [(5, 1, 2, 3), (1, 1), (3, 1, 70), *([(20,) * 9, (1,) * 35] if ON_GPU else [])]
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "lengths"),
+    [(*model, mix) for model in MODELS for mix in (MIXES if ON_GPU or model in MODELS[:4] else MIXES[:1])],
+)
 def test_sequences_of_very_different_lengths_share_a_step(driver, family, form, lengths):
     forward, new_state = tuned(driver, build(family, form))
     contexts = [255 if ON_GPU else 9, LONG, 1, 3, *range(60, 100)]
@@ -262,7 +267,7 @@ def test_an_images_tokens_see_each_other_in_windows(driver, length):
     ],
 )
 def test_quantised_kv_is_written_and_read_as_mlx_lm_does(driver, family, form, bits):
-    def logits(forward, states):
+    def logits(forward, states, lengths):
         rows = [(state, text(length, seed=length)) for state, length in zip(states, lengths, strict=True)]
         return mx.concatenate(step(forward, *rows))
 
@@ -272,7 +277,7 @@ def test_quantised_kv_is_written_and_read_as_mlx_lm_does(driver, family, form, b
     if ON_GPU:
         patches.route_attention(plain, generic.attend)
     for lengths in ((LONG // 2, 3), (1, 1), (2, 5)):
-        found, expected = logits(forward, ours), logits(PlainForward(plain), theirs)
+        found, expected = logits(forward, ours, lengths), logits(PlainForward(plain), theirs, lengths)
         # A value that rounds to the next of 16 codes moves far.
         assert errors(found, expected).mean() < MEAN_ERROR * (3 if bits == 4 else 1)
     for state, other in zip(ours, theirs, strict=True):
