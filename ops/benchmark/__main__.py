@@ -16,6 +16,7 @@ from ops.benchmark.servers import Bench, describe_llama_build
 
 EVERYTHING = [*SCENARIOS, "bare", "lookup"]
 QUICK = ["mixed", "first-token", "decode-1", "decode-8", "edit", "kill", "bare"]
+RANDOM = object()
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
@@ -25,13 +26,25 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     add("--peers", nargs="*", choices=contenders.PEERS, help="default: mlx_lm.server, and any --llama-server")
     add("--not-for-peers", nargs="+", default=[], choices=SCENARIOS, metavar="NAME", help="scenarios that they skip")
     add("--only-peers", action="store_true", help="leave Lungfish's servers out")
+    add("--kv-bits", type=int, choices=(4, 8), help="also measure Lungfish with KV of this precision")
+    add("--adapter", nargs="?", const=RANDOM, metavar="DIR", help="also with this adapter, or a random one for --shape")
     add("--repeats", type=int, help="attempts at each scenario (default: 5)")
     add("--allowance", type=float, help="seconds past which a scenario is not repeated (default: 20)")
     add("--quick", action="store_true", help=f"3 repeats and 5 seconds of {', '.join(QUICK)}")
     arguments = options.parse(parser, words)
+    if arguments.adapter is RANDOM and not arguments.shape:
+        parser.error("a random adapter needs --shape; for other weights, pass --adapter DIR")
     if arguments.peers is None:
         arguments.peers = contenders.PEERS if arguments.llama_server else ["mlx_lm.server"]
     return arguments
+
+
+def prepare(arguments: argparse.Namespace) -> tuple[Bench, Path]:
+    """As `options.prepare`. A random adapter is written with the weights, and its folder becomes the argument."""
+    if arguments.adapter is not RANDOM:
+        return options.prepare(arguments)
+    arguments.adapter = options.work_folder(arguments) / "adapter"
+    return options.prepare(arguments, "--adapter", arguments.adapter)
 
 
 def line_up(
@@ -39,7 +52,7 @@ def line_up(
 ) -> Iterator[contenders.Contender]:
     peers = arguments.peers
     if not arguments.only_peers:
-        yield from contenders.lungfish(bench, chosen)
+        yield from contenders.lungfish(bench, chosen, arguments.kv_bits, arguments.adapter)
     if peers and (spared := [name for name in chosen if name in arguments.not_for_peers]):
         report.notes.append(f"Skipped for the peers, as asked: {', '.join(spared)}.")
         chosen = [name for name in chosen if name not in spared]
@@ -62,7 +75,7 @@ def line_up(
 
 def main() -> int:
     arguments = parse_arguments(sys.argv[1:])
-    bench, original = options.prepare(arguments)
+    bench, original = prepare(arguments)
     wanted = arguments.scenarios or (QUICK if arguments.quick else EVERYTHING)
     repeats, allowance = (3, 5) if arguments.quick else (5, 20)
     sizes = CPU_SIZES if bench.backend == "cpu" else GPU_SIZES

@@ -21,9 +21,15 @@ class Contender:
     scenarios: list[str]
 
 
-def lungfish(bench: Bench, chosen: list[str]) -> Iterator[Contender]:
+def lungfish(bench: Bench, chosen: list[str], kv_bits: int | None, adapter: Path | None) -> Iterator[Contender]:
     """Speculation is off in the main column, so that it flatters no comparison."""
     yield Contender(Lungfish("Lungfish", bench, "--no-speculation", new_home="start" in chosen), chosen)
+    if kv_bits:
+        yield Contender(
+            Lungfish(f"Lungfish, {kv_bits}-bit KV", bench, "--no-speculation", "--kv-bits", kv_bits), chosen
+        )
+    if adapter:
+        yield Contender(Lungfish("Lungfish, with an adapter", bench, "--no-speculation", "--adapter", adapter), chosen)
     speculating = [name for name in chosen if name in ("decode-1", "edit")]
     yield Contender(Lungfish("Lungfish, speculating", bench), speculating)
     without_disk = [name for name in chosen if name == "long"]

@@ -18,7 +18,7 @@ from ops.benchmark.scenarios import (
     Sizes,
     decode_metric,
 )
-from ops.benchmark.servers import BareLoop, Bench, Server
+from ops.benchmark.servers import BareLoop, Bench, Lungfish, Server
 from ops.benchmark.texts import Texts
 
 SPARE_ATTEMPTS = 5  # For prompts at which the model stops at once.
@@ -39,6 +39,8 @@ def measure(contender: Contender, effort: Effort, report: Report) -> None:
     try:
         with server:
             report.add(server.name, FIRST_START if server.new_home else START, server.start_seconds)
+            if isinstance(server, Lungfish):
+                report.setup[f"steps of {server.name}"] = server.status()["models"][0]["steps"]
             server.stream(Texts(server.bench.model, "warm-up").prose(SHORT_PROMPT), 8).finish()
             for name in contender.scenarios:
                 try:

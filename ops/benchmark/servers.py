@@ -72,7 +72,7 @@ class Server:
     def __init__(self, name: str, bench: Bench, *arguments: Any) -> None:
         self.name = name
         self.bench = bench
-        self._arguments = arguments
+        self.arguments = arguments
         self._log = bench.folder / f"{name.replace(', ', '-').replace(' ', '-')}.log"
 
     def command(self) -> list[Any]:
@@ -99,7 +99,7 @@ class Server:
         variables = {name: value for name, value in os.environ.items() if not name.startswith(("LUNGFISH_", "LLAMA_"))}
         variables |= {"LUNGFISH_HOME": str(self.bench.folder / "home"), "HF_HUB_OFFLINE": "1"}
         variables |= self.variables()
-        command = [*self.command(), *self._arguments, "--host", "127.0.0.1", "--port", self.port]
+        command = [*self.command(), *self.arguments, "--host", "127.0.0.1", "--port", self.port]
         began = time.perf_counter()
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(

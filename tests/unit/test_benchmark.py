@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from ops.benchmark import contenders
 from ops.benchmark.__main__ import parse_arguments
 from ops.benchmark.client import EndedEarly, Failed, decode_rate
-from ops.benchmark.servers import describe_llama_build
+from ops.benchmark.servers import Bench, describe_llama_build
 from ops.benchmark.texts import Texts, copied_share
 from tests.support.models import tiny_model
 
@@ -58,6 +59,29 @@ def test_one_command_measures_lungfish_beside_mlx_lm(tmp_path):
         assert f"| {label} (tok/s) |" in table
     assert metrics["decode, 1 stream"]["bare loop"]["min"] > 0
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_quantised_kv_and_a_random_adapter_are_measured_beside_plain_lungfish(tmp_path):
+    options = ["--model", tiny_model(), "--shape", tiny_model() / "config.json", "--out", tmp_path, "--repeats", "1"]
+    options += ["--kv-bits", "8", "--adapter", "--scenarios", "prefill", "--peers"]
+    subprocess.run([sys.executable, "-m", "ops.benchmark", *options], check=True)
+
+    results = json.loads((tmp_path / "results.json").read_text())
+    names = ["Lungfish", "Lungfish, 8-bit KV", "Lungfish, with an adapter"]
+    assert [list(row["results"]) for row in results["metrics"] if row["label"].startswith("prefill")] == [names]
+    assert all(results["setup"][f"steps of {name}"] in ("fast", "batched") for name in names)
+
+
+def test_each_variant_of_lungfish_differs_from_the_plain_one_by_its_flag(tmp_path):
+    variants = contenders.lungfish(Bench("cpu", tmp_path, tmp_path), ["deep"], 8, tmp_path / "adapter")
+    plain, *others = (variant.server.arguments for variant in variants if variant.scenarios)
+    assert others == [(*plain, "--kv-bits", 8), (*plain, "--adapter", tmp_path / "adapter")]
+
+
+def test_a_random_adapter_is_refused_for_real_weights(capsys):
+    with pytest.raises(SystemExit):
+        parse_arguments(["--adapter"])
+    assert "needs --shape" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
