@@ -11,6 +11,7 @@ from mlx_lm.models import gpt2
 
 from lungfish.device import device_kind
 from lungfish.engine.backends import fast_path_shortfall
+from tests.support.cli import lungfish
 from tests.support.engine import mlx_lm_greedy, text
 from tests.support.models import DESCRIBED, EOS, VOCABULARY, quantised_model, tiny_model, write_tokenizer
 from tests.support.server import Server
@@ -72,6 +73,21 @@ def test_each_model_gets_its_own_path(tmp_path):
     with Server("packed", home=tmp_path) as server:
         complete(server, BODIES[0] | {"model": "plain"})
         assert {it["name"]: it["steps"] for it in server.status()["models"]} == {"packed": "batched", "plain": "fast"}
+
+
+@needs_kernels
+def test_the_list_of_models_shows_the_path_that_a_runner_found(tmp_path):
+    def listed():
+        row = json.loads(lungfish(tmp_path, "models", "--json").stdout)[0]
+        return row["steps"], row["steps_checked"]
+
+    (tmp_path / "home").mkdir()
+    # Its family is on the fast path, but no kernel takes heads of this size.
+    (tmp_path / "home/models.toml").write_text(f'[models.odd]\npath = "{tiny_model(head_dim=6)}"')
+    assert listed() == ("fast", False)
+    with Server("odd", home=tmp_path / "home") as server:
+        assert server.status()["models"][0]["steps"] == "batched"
+    assert listed() == ("batched", True)
 
 
 @pytest.mark.parametrize("positions", [16, 1024])

@@ -134,7 +134,7 @@ def test_models_shows_size_and_context_before_a_download(tmp_path, hub):
     hub.repos["mlx-community/Qwen3.8-27B-4bit"] = FILES
     hub.claimed["mlx-community/Qwen3.8-27B-4bit"] = 2**45
     asked = lungfish(tmp_path, "models", **hub.variables).stdout
-    rows = {line.split()[0]: line.split()[1:-1] for line in asked.splitlines()}
+    rows = {line.split()[0]: line.split()[1:-2] for line in asked.splitlines()}
     assert rows["Qwen3-0.6B"] == ["1.0", "MiB", "no", "512"]
     assert rows["Qwen3.8-27B"] == ["32.0", "TiB", "no", "too", "large"]
     assert lungfish(tmp_path, "models").stdout == asked  # Offline, from the answers that were kept.

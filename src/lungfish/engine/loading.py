@@ -14,7 +14,7 @@ from mlx_lm import utils
 from mlx_lm.models.cache import make_prompt_cache
 
 from lungfish.engine import patches, startup_cache
-from lungfish.engine.backends import Backend
+from lungfish.engine.backends import Backend, fast_path_shortfall
 from lungfish.engine.backends.mlx_ops import MlxForward
 from lungfish.engine.calibration import WarmUp, measure_footprint
 from lungfish.engine.distributed import RankGroup
@@ -36,6 +36,7 @@ from lungfish.messages.control import Share
 from lungfish.messages.footprint import Footprint
 from lungfish.messages.shard import Shard
 from lungfish.model_files import ADAPTER_FILES
+from lungfish.models.steps import StepPaths
 from lungfish.settings import ModelSpec, Settings
 
 log = structlog.get_logger()
@@ -91,6 +92,8 @@ def examine(
     loaded = measured(spec, model, config, backend, gauge, setups, shard, adapt)
     steps = loaded.forward.steps
     log.info("model loaded", model=spec.name, device=backend.device, path=backend.compute_path, steps=steps)
+    paths = StepPaths(gauge.settings.home, gauge.settings.kernels, bool(fast_path_shortfall()), gauge.settings.shards)
+    paths.record(spec, steps)  # For `lungfish models`.
     if not isinstance(sight := sight_of(spec.path), Sight):
         return loaded
     footprint = loaded.footprint.model_copy(update={"tower": tower_footprint(sight, gauge.device)})

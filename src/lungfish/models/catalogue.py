@@ -16,6 +16,30 @@ CPU_DEFAULTS = ("SmolLM2-135M-Instruct",)
 GPU_DEFAULTS = ("Qwen3.5-9B", "Qwen3.5-4B", "Qwen3-0.6B")
 PASSABLE_CONTEXT = 32768  # A default that gets this much is preferred to the smallest one.
 
+# The `model_type` of each built-in model, for when the Hub cannot be asked for its config.
+BUILT_IN_TYPES = {
+    "SmolLM2-135M-Instruct": "llama",
+    "SmolLM2-360M-Instruct": "llama",
+    "SmolLM2-1.7B-Instruct": "llama",
+    "SmolVLM-256M-Instruct": "idefics3",
+    "Qwen3-0.6B": "qwen3",
+    "Qwen3-Coder-30B-A3B": "qwen3_moe",
+    "Qwen3.5-4B": "qwen3_5",
+    "Qwen3.5-9B": "qwen3_5",
+    "Qwen3.6-35B-A3B": "qwen3_5_moe",
+    "Qwen3.8-27B": "qwen3_5",
+    "gemma-4-e4b": "gemma4",
+    "gemma-4-26b-a4b": "gemma4",
+    "gpt-oss-20b": "gpt_oss",
+    "Nemotron-3-Nano-30B-A3B": "nemotron_h",
+    "GLM-4.7-Flash": "glm4_moe_lite",
+    "all-MiniLM-L6-v2": "bert",
+    "paraphrase-multilingual-MiniLM-L12-v2": "bert",
+    "Qwen3-Embedding-0.6B": "qwen3",
+    "ms-marco-MiniLM-L6-v2": "bert",
+    "Qwen3-Reranker-0.6B": "qwen3",
+}
+
 
 @dataclass(frozen=True)
 class ModelEntry:
@@ -35,8 +59,17 @@ class ModelEntry:
         """None where only a download would tell."""
         if found := self.table.task or next(map(task_of, self.downloaded().values()), None):
             return found
+        return (built_in.table.task or "chat") if (built_in := self._as_built_in) else None
+
+    @property
+    def built_in_type(self) -> str | None:
+        return BUILT_IN_TYPES[built_in.name] if (built_in := self._as_built_in) else None
+
+    @property
+    def _as_built_in(self) -> "ModelEntry | None":
+        """The built-in model of its name, if it keeps that one's weights."""
         built_in = _built_in().get(self.name.casefold())
-        return (built_in.table.task or "chat") if built_in and built_in.weights == self.weights else None
+        return built_in if built_in and built_in.weights == self.weights else None
 
     def downloaded(self) -> dict[Weights, Path]:
         return {weights: path for weights in self.weights if (path := weights.local())}

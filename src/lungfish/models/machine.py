@@ -1,10 +1,11 @@
 """How weights would fit on this machine, judged without MLX, and which of them to take."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 from lungfish.device import DeviceKind, device_kind, visible_gpus
 from lungfish.memory.ceiling import Ceiling, machine_ceiling
@@ -20,6 +21,7 @@ class Fit:
     context: int | None  # What memory and the model allow. 0: they do not fit. None: only loading them would tell.
     wanted: int  # The configured `context`, or else `min_context`, up to the model's limit.
     drafter: int = 0  # The size of the weights that the user's drafter adds.
+    config: dict[str, Any] = field(default_factory=dict)
 
     @property
     def sufficient(self) -> bool:
@@ -74,7 +76,8 @@ class Machine:
 
         config, added = metadata.config, drafter.size if drafter else 0
         if config.get("model_type") == HEAD_TYPE:
-            return Fit(weights, metadata.size, context=None, wanted=0)  # Its config describes the model that it serves.
+            # Its config describes the model that it serves.
+            return Fit(weights, metadata.size, context=None, wanted=0, config=config)
         context: int | None
         try:
             footprint = geometry.rough_footprint(config, metadata.size, table.kv_bits, self.device)
@@ -85,4 +88,4 @@ class Machine:
         except geometry.UnknownGeometryError:
             context = None if (metadata.size + added) * self.copies < self.limit else 0
         wanted = min(table.context or table.min_context, geometry.context_limit(config))
-        return Fit(weights, metadata.size, context, wanted, added)
+        return Fit(weights, metadata.size, context, wanted, added, config)
