@@ -84,6 +84,10 @@ def _route_by_class(path, spread, chosen, random):
         spread[:, :CLASSES] = 24 * np.eye(CLASSES)[np.arange(len(spread)) % CLASSES]
     elif re.search(r"(o_proj|out_proj|down_proj|fc2|layer_projection)\.weight$", path):
         spread[..., :CLASSES, :] = 0
+    elif path.endswith(("o_proj.bias", "down_proj.bias")):
+        spread[..., :CLASSES] = -4 if spread.ndim == 1 else 0  # A vector becomes 1 + spread / 4.
+    elif path.endswith("router.bias"):
+        spread /= 8
     elif path.endswith(("mlp.gate.weight", "mixer.gate.weight", "router.weight", "router.proj.weight")):
         scores = random.uniform(-2, 0, (CLASSES, len(spread)))
         scores[:, :chosen] += 3
