@@ -22,7 +22,6 @@ from lungfish.settings import ModelSpec, Task
 # The families of mlx-lm that the fast path takes. The engine cannot be asked without MLX, so tests hold these to it.
 ON_MLX_OPS = frozenset({"llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"})
 ON_KERNELS = ON_MLX_OPS | {"gpt_oss", "gemma4", "gemma4_text", "glm4_moe_lite", "nemotron_h"}
-KV_BITS_ON_KERNELS = (8, 16)
 # Model types that are loaded as one of those.
 FAMILY_OF = dict.fromkeys(("mistral", "iquestcoder", "xverse", "idefics3", "smolvlm"), "llama")
 FAMILY_OF |= {"gemma4_unified": "gemma4"}
@@ -67,7 +66,7 @@ class StepPaths:
             return False
         if device_kind() == "metal" or not self.kernels:
             return family in ON_MLX_OPS and model.table.kv_bits == 16 and not model.table.adapter
-        return family in ON_KERNELS and model.table.kv_bits in KV_BITS_ON_KERNELS and not self.kernels_missing
+        return family in ON_KERNELS and not self.kernels_missing
 
     def _file(self, spec: ModelSpec) -> Path:
         folders = [str(folder.resolve()) for folder in (spec.path, spec.adapter) if folder]
