@@ -93,8 +93,9 @@ _SHAPES = {
         "v_head_dim": 32,
     },
 }
+_SHAPES["glm4_moe_lite"] = _SHAPES["deepseek_v3"]
 KINDS = tuple(_SHAPES)
-DESCRIBED = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe")  # These have a reader, and so a tuned path.
+DESCRIBED = tuple(kind for kind in KINDS if kind not in ("gemma3_text", "deepseek_v3"))  # These have a tuned path.
 # A matrix that is one group wide would take a kernel on CUDA that no real model does.
 _FEW_HEADS = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 LIFELIKE = {
@@ -128,9 +129,13 @@ def wordy_model(kind="llama", **config):
     return cached(f"{kind}-wordy", [source.name], lambda folder: _add_words(folder, source))
 
 
-def tiny_adapter(model, *, seed=0):
-    """The folder of a LoRA adapter for the folder `model`, strong enough to change every reply."""
-    return cached("adapter", [str(model), seed], lambda folder: _build_adapter(folder, model, seed))
+def tiny_adapter(model, *, seed=0, targets=("q_proj", "v_proj", "up_proj"), layers=None):
+    """The folder of a LoRA adapter for the folder `model`, strong enough to change every reply.
+
+    It is on the matrices whose paths end in one of `targets`, in all the layers or the last few.
+    """
+    form = seed, targets, layers
+    return cached("adapter", [str(model), *form], lambda folder: _build_adapter(folder, model, *form))
 
 
 def write_tokenizer(folder, template=TEMPLATE):
@@ -256,7 +261,7 @@ def _add_words(folder, source):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer, ensure_ascii=False, indent=2))
 
 
-def _build_adapter(folder, source, seed):
+def _build_adapter(folder, source, seed, targets, layers):
     import mlx.core as mx
     import numpy as np
     from mlx.utils import tree_flatten
@@ -264,16 +269,16 @@ def _build_adapter(folder, source, seed):
     from mlx_lm.utils import load_model
 
     model, _ = load_model(source)
-    targets = ("q_proj", "v_proj", "up_proj")
+    layers = layers or len(model.layers)
     keys = sorted({key for layer in model.layers for key, _ in layer.named_modules() if key.endswith(targets)})
-    lora = {"rank": 4, "scale": 1.0, "dropout": 0.0, "keys": keys}
-    linear_to_lora_layers(model, len(model.layers), lora)
+    lora = {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": keys}
+    linear_to_lora_layers(model, layers, lora)
     dice = np.random.default_rng(seed)
     weights = {
-        name: mx.array(dice.standard_normal(value.shape, dtype=np.float32) * 0.2)
+        name: mx.array(dice.standard_normal(value.shape, dtype=np.float32) * 0.15)
         for name, value in tree_flatten(model.parameters())
         if "lora_" in name
     }
     mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
-    config = {"fine_tune_type": "lora", "num_layers": len(model.layers), "lora_parameters": lora}
+    config = {"fine_tune_type": "lora", "num_layers": layers, "lora_parameters": lora}
     (folder / "adapter_config.json").write_text(json.dumps(config))

@@ -245,7 +245,8 @@ def test_the_native_step_refuses_what_it_would_read_past(fastest):
         ("gemma3_text", {}, "no reader"),
         ("llama", {"rope_traditional": True}, "this form of RoPE"),
         ("llama", {"intermediate_size": 72}, "72 columns"),
-        ("llama", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 8}, "sliding windows"),
+        ("glm4_moe_lite", {"n_group": 2}, "experts in groups"),
+        ("nemotron_h", {"ssm_state_size": 24}, "heads of 24 by 32"),
         ("qwen3_5", {"linear_value_head_dim": 24}, "heads of 32 by 24"),
     ],
 )
@@ -281,8 +282,6 @@ def test_an_adapter_is_applied_by_the_generic_path(fastest):
     tuned, plain = (load_adapters(model, tiny_adapter(tiny_model())) for model in models)
     plain.set_dtype(mx.float32)
     tuning.tune(tuned, fastest)
-    with pytest.raises(UnsupportedError, match="LoRALinear"):
-        native_step(fastest, tuned)
     assert_close(tuned(tokens(1, 9)), plain(tokens(1, 9)))
 
 

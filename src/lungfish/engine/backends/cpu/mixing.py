@@ -19,11 +19,11 @@ from lungfish.engine.backends.cpu.native import (
     COLUMN_STEP,
     LARGEST_HEAD,
     AttentionState,
-    DeltaState,
     Format,
     Heads,
     Kernels,
     Recurrence,
+    RecurrentState,
 )
 
 
@@ -119,11 +119,11 @@ class NativeDeltaRule:
         *inputs, before = (mx.contiguous(array.astype(mx.float32)) for array in (q, k, v, g, beta, state))
         output, after = mx.empty(v.shape, mx.float32), mx.empty(state.shape, mx.float32)
         mx.eval(inputs, before, output, after)
-        job = Recurrence(*map(address, inputs), key_heads, value_heads, key_size, value_size)
+        job = Recurrence(*map(address, inputs), key_heads, value_heads, key_size, value_size, corrects=True)
         each = before.nbytes // sequences
         rows = (
-            DeltaState(address(before) + row * each, address(after) + row * each, row * length, length)
+            RecurrentState(address(before) + row * each, address(after) + row * each, row * length, length)
             for row in range(sequences)
         )
-        self.kernels.library.lf_recur(job, (DeltaState * sequences)(*rows), sequences, address(output))
+        self.kernels.library.lf_recur(job, (RecurrentState * sequences)(*rows), sequences, address(output))
         return output, after

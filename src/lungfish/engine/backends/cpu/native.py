@@ -51,11 +51,18 @@ class AttentionState(Structure):
         *fields(c_int64, "past capacity"),
         *fields(c_int32, "first length"),
         *fields(c_void_p, "key_scales key_minima value_scales value_minima"),
+        *fields(c_int64, "start"),
+        *fields(c_int32, "mutual"),
     )
 
 
 class Heads(Structure):
-    _fields_ = fields(c_int32, "query kv size") + fields(c_float, "scale") + fields(c_int32, "format group_size")
+    _fields_ = (
+        *fields(c_int32, "query kv size"),
+        *fields(c_float, "scale"),
+        *fields(c_int32, "format group_size window rotated"),
+        *fields(c_void_p, "sinks"),
+    )
 
 
 class Strided(Structure):
@@ -86,11 +93,11 @@ class Rotation(Structure):
 class Recurrence(Structure):
     _fields_ = (
         *fields(c_void_p, "queries keys values decays strengths"),
-        *fields(c_int32, "key_heads value_heads key_size value_size"),
+        *fields(c_int32, "key_heads value_heads key_size value_size corrects"),
     )
 
 
-class DeltaState(Structure):
+class RecurrentState(Structure):
     _fields_ = fields(c_void_p, "before after") + fields(c_int32, "first length")
 
 
@@ -127,7 +134,7 @@ def load(instruction_set: str, threads: int) -> Kernels:
     library.lf_encoder_attend.argtypes = (POINTER(EncoderAttention), c_void_p)
     for function in (library.lf_layer_norm, library.lf_rms_norm, library.lf_gelu, library.lf_gelu_tanh):
         function.argtypes = (POINTER(Rowwise),)
-    library.lf_recur.argtypes = (POINTER(Recurrence), POINTER(DeltaState), c_int, c_void_p)
+    library.lf_recur.argtypes = (POINTER(Recurrence), POINTER(RecurrentState), c_int, c_void_p)
     library.lf_run.argtypes = (c_void_p, c_int, c_void_p)
     library.lf_use_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_sgemv)
     library.lf_start_threads(threads)

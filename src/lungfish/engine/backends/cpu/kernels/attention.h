@@ -9,20 +9,19 @@
 #include "simd.h"
 
 #define KEY_BLOCK 64
-#define WIDE (REGISTERS == 32 ? 4 : 3)  // Vectors of queries in a task of a long chunk. Decoding takes one.
+#define WIDE (REGISTERS == 32 ? 4 : 3)  // Vectors of queries in a task of a long chunk. Decoding takes fewer.
 #define MAX_HEIGHT 8
 
 // What the softmax has gathered so far, for a task's queries.
 struct running {
     floats peak[WIDE], total[WIDE], fade[WIDE];
-    ints position[WIDE];
 };
 
 // sums[i] += the sum over steps s of scalars[i * across + s * along] * vectors[s], where each term is `width` wide.
 INLINE void accumulate(floats sums[][WIDE], int height, int width, const float *scalars, size_t across, size_t along,
                        const floats *vectors, int steps, const float *wanted_soon) {
     for (int s = 0; s < steps; s++, scalars += along, vectors += width) {
-        if (width == 1) __builtin_prefetch(wanted_soon + s * height);
+        if (width < WIDE) __builtin_prefetch(wanted_soon + s * height);
         UNROLL for (int i = 0; i < height; i++) {
             const floats scalar = splat(scalars[i * across]);
             UNROLL for (int v = 0; v < width; v++) sums[i][v] += scalar * vectors[v];
@@ -42,14 +41,11 @@ INLINE void score(floats *scores, int height, int width, const float *keys, int 
 }
 
 // Turns a block's scores into weights, and works out the factor that rescales the earlier blocks.
-INLINE void weigh(floats *scores, int width, int first_key, int count, bool any_hidden, struct running *r) {
+INLINE void weigh(floats *scores, int width, int count, struct running *r) {
     floats peak[WIDE], *s = scores;
     UNROLL for (int v = 0; v < width; v++) peak[v] = r->peak[v];
     for (int key = 0; key < count; key++, s += width)
-        UNROLL for (int v = 0; v < width; v++) {
-            if (any_hidden) s[v] = choose(r->position[v] < first_key + key, splat(-INFINITY), s[v]);
-            peak[v] = larger(peak[v], s[v]);
-        }
+        UNROLL for (int v = 0; v < width; v++) peak[v] = larger(peak[v], s[v]);
     for (int v = 0; v < width; v++) {
         const floats top = peak[v];
         floats total = splat(0);

@@ -96,7 +96,7 @@ INLINE void attend_as(struct query_block *q, const struct key_block *k, int size
         to_lanes(k->mask, k->mask_stride, q->count, k->count, added, width);
         for (int i = 0; i < k->count * width; i++) scores[i] += added[i];
     }
-    weigh(scores, width, 0, k->count, false, &q->softmax);
+    weigh(scores, width, k->count, &q->softmax);
     mix(q->mixed, height, width, k->values, k->count, scores, q->softmax.fade, size);
 }
 

@@ -1,4 +1,4 @@
-// A layer of experts. Tokens are sorted by expert, so that each expert's weights are read once for all of its tokens.
+// The ops of experts. Choices are sorted by expert, so that each expert's weights are read once for all of its tokens.
 #include "step.h"
 
 struct choice {
@@ -6,49 +6,87 @@ struct choice {
     float weight;
 };
 
-static struct choice *choices_of(const struct experts_op *op, const struct batch *batch, size_t token) {
-    return (struct choice *)row_in(batch, op->choices, token);
+static struct choice *choices_of(const struct routes *routes, const struct batch *batch, size_t token) {
+    return (struct choice *)row_in(batch, routes->choices, token);
 }
 
-static float *at_place(const struct experts_op *op, const struct batch *batch, struct buffer buffer, size_t place) {
-    return row_in(batch, buffer, 0) + place * (buffer.width / op->chosen);
+// Where each expert's run of places begins, and then where the last one ends.
+static void find_starts(const struct routes *routes, const struct batch *batch, int *starts) {
+    const struct choice *choices = choices_of(routes, batch, 0);
+    memset(starts, 0, (routes->experts + 1) * sizeof(int));
+    for (int i = 0; i < batch->tokens * routes->chosen; i++) starts[choices[i].expert + 1]++;
+    for (int expert = 0; expert < routes->experts; expert++) starts[expert + 1] += starts[expert];
+}
+
+// An insertion sort that keeps the first few. It gives valid experts even if the merits are NaN.
+static void choose_best(const float *merits, int experts, int chosen, struct choice *best) {
+    for (int expert = 0; expert < experts; expert++) {
+        int rank = MIN(expert, chosen);
+        for (; rank > 0 && merits[expert] > merits[best[rank - 1].expert]; rank--)
+            if (rank < chosen) best[rank] = best[rank - 1];
+        if (rank < chosen) best[rank].expert = expert;
+    }
 }
 
 static void route(const void *arguments, const struct batch *batch, size_t token) {
-    const struct experts_op *op = arguments;
+    const struct route_op *op = arguments;
+    const int experts = op->routes.experts, chosen = op->routes.chosen;
     const float *scores = row_in(batch, op->scores, token);
-    struct choice *best = choices_of(op, batch, token);
-    // An insertion sort that keeps the first few. It gives valid experts even if the scores are NaN.
-    for (int expert = 0; expert < op->count; expert++) {
-        int rank = MIN(expert, op->chosen);
-        for (; rank > 0 && scores[expert] > scores[best[rank - 1].expert]; rank--)
-            if (rank < op->chosen) best[rank] = best[rank - 1];
-        if (rank < op->chosen) best[rank].expert = expert;
-    }
+    struct choice *best = choices_of(&op->routes, batch, token);
+    float corrected[experts];
+    for (int i = 0; op->correction && i < experts; i++) corrected[i] = sigmoid(scores[i]) + op->correction[i];
+    choose_best(op->correction ? corrected : scores, experts, chosen, best);
 
     const float peak = scores[best[0].expert];
-    float total = 0;
-    for (int i = 0; i < op->chosen; i++) total += best[i].weight = expf(scores[best[i].expert] - peak);
-    if (!op->renormalises) {
-        total = 0;
-        for (int expert = 0; expert < op->count; expert++) total += expf(scores[expert] - peak);
+    float total = 1e-20f;  // All the sigmoids may be zero.
+    for (int i = 0; i < chosen; i++) {
+        const float score = scores[best[i].expert];
+        total += best[i].weight = op->correction ? sigmoid(score) : expf(score - peak);
     }
-    for (int i = 0; i < op->chosen; i++) best[i].weight /= total;
+    if (!op->renormalises) {
+        total = op->correction ? 1 : 0;
+        for (int i = 0; !op->correction && i < experts; i++) total += expf(scores[i] - peak);
+    }
+    for (int i = 0; i < chosen; i++)
+        best[i].weight = best[i].weight / total * (op->gains ? op->gains[best[i].expert] : 1);
+}
+
+void lf_route_op(const void *arguments, const struct batch *batch) {
+    const struct route_op *op = arguments;
+    each_token(route, op, batch);
+    int next[op->routes.experts + 1];
+    find_starts(&op->routes, batch, next);
+    struct choice *choices = choices_of(&op->routes, batch, 0);
+    for (int i = 0; i < batch->tokens * op->routes.chosen; i++) choices[i].place = next[choices[i].expert]++;
 }
 
 static void gather(const void *arguments, const struct batch *batch, size_t token) {
-    const struct experts_op *op = arguments;
-    for (int i = 0; i < op->chosen; i++)
-        memcpy(at_place(op, batch, op->gathered, choices_of(op, batch, token)[i].place),
+    const struct gather_op *op = arguments;
+    for (int i = 0; i < op->routes.chosen; i++)
+        memcpy(row_in(batch, op->output, choices_of(&op->routes, batch, token)[i].place),
                row_in(batch, op->input, token), op->input.width * sizeof(float));
 }
 
-static void activate(const void *arguments, const struct batch *batch, size_t token) {
-    const struct experts_op *op = arguments;
-    for (size_t place = token * op->chosen; place < (token + 1) * op->chosen; place++) {
-        const float *gates = at_place(op, batch, op->projected, place);
-        swiglu(gates, gates + op->gate.rows, op->gate.rows, at_place(op, batch, op->inner, place));
+void lf_gather_op(const void *op, const struct batch *batch) { each_token(gather, op, batch); }
+
+void lf_project_experts_op(const void *arguments, const struct batch *batch) {
+    const struct project_experts_op *op = arguments;
+    const struct project_op *stacks = &op->stacks;
+    const int experts = op->routes.experts;
+    int starts[experts + 1], n = 0;
+    find_starts(&op->routes, batch, starts);
+    struct matrix matrices[stacks->count * experts];
+    struct product products[stacks->count * experts];
+    for (int expert = 0; expert < experts; expert++) {
+        const int first = starts[expert], count = starts[expert + 1] - first;
+        float *output = row_in(batch, stacks->output, first);
+        for (int i = 0; count && i < stacks->count; output += stacks->matrices[i++].rows, n++) {
+            matrices[n] = matrix_in_stack(&stacks->matrices[i], expert);
+            products[n] = (struct product){&matrices[n], row_in(batch, stacks->input, first), count, output,
+                                           stacks->output.stride};
+        }
     }
+    matmul_each(products, n);
 }
 
 static void add_scaled(float *output, const float *input, float weight, size_t size) {
@@ -56,49 +94,16 @@ static void add_scaled(float *output, const float *input, float weight, size_t s
 }
 
 static void combine(const void *arguments, const struct batch *batch, size_t token) {
-    const struct experts_op *op = arguments;
+    const struct combine_op *op = arguments;
+    const struct choice *choices = choices_of(&op->routes, batch, token);
     float *output = row_in(batch, op->output, token);
-    const struct choice *choices = choices_of(op, batch, token);
-    for (int i = 0; i < op->chosen; i++)
-        add_scaled(output, at_place(op, batch, op->gathered, choices[i].place), choices[i].weight, op->output.width);
+    if (!op->adds) memset(output, 0, op->output.width * sizeof(float));
+    for (int i = 0; i < op->routes.chosen; i++)
+        add_scaled(output, row_in(batch, op->results, choices[i].place), choices[i].weight, op->output.width);
     if (op->shared.width) {
-        const float weight = sigmoid(row_in(batch, op->scores, token)[op->count]);
+        const float weight = sigmoid(*row_in(batch, op->shared_gate, token));
         add_scaled(output, row_in(batch, op->shared, token), weight, op->output.width);
     }
 }
 
-// Multiplies each expert's run of `input` by its matrix in each of the stacks, with the results side by side.
-static void multiply(const struct experts_op *op, const struct batch *batch, const int *starts,
-                     const struct matrix *stacks, int count, struct buffer input, struct buffer output) {
-    struct matrix matrices[count * op->count];
-    struct product products[count * op->count];
-    int n = 0;
-    for (int expert = 0; expert < op->count; expert++) {
-        const int first = starts[expert], tokens = starts[expert + 1] - first;
-        for (int stack = 0; tokens && stack < count; stack++, n++) {
-            matrices[n] = matrix_in_stack(&stacks[stack], expert);
-            float *results = at_place(op, batch, output, first) + stack * stacks->rows;
-            products[n] = (struct product){&matrices[n], at_place(op, batch, input, first), tokens, results,
-                                           output.width / op->chosen};
-        }
-    }
-    matmul_each(products, n);
-}
-
-void lf_experts_op(const void *arguments, const struct batch *batch) {
-    const struct experts_op *op = arguments;
-    each_token(route, op, batch);
-    struct choice *choices = choices_of(op, batch, 0);
-    const int total = batch->tokens * op->chosen;
-    int starts[op->count + 1];
-    memset(starts, 0, sizeof starts);
-    for (int i = 0; i < total; i++) choices[i].place = starts[choices[i].expert + 1]++;
-    for (int expert = 0; expert < op->count; expert++) starts[expert + 1] += starts[expert];
-    for (int i = 0; i < total; i++) choices[i].place += starts[choices[i].expert];
-
-    each_token(gather, op, batch);
-    multiply(op, batch, starts, (struct matrix[]){op->gate, op->up}, 2, op->gathered, op->projected);
-    each_token(activate, op, batch);
-    multiply(op, batch, starts, &op->down, 1, op->inner, op->gathered);
-    each_token(combine, op, batch);
-}
+void lf_combine_op(const void *op, const struct batch *batch) { each_token(combine, op, batch); }

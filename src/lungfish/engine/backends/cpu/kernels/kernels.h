@@ -9,6 +9,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 #define COLUMN_STEP 16     // A matrix's columns are a multiple of this,
@@ -39,23 +40,29 @@ struct attention_state {
     int64_t past, capacity;
     int32_t first, length;  // Of its new tokens, among those of all the sequences.
     const float *key_scales, *key_minima, *value_scales, *value_minima;  // If they are quantised.
+    int64_t start;   // The position of the arrays' first token.
+    int32_t mutual;  // Whether its new tokens also see the later ones.
 };
 
 struct heads {
     int32_t query, kv, size;  // The size is a multiple of 8.
     float scale;
     int32_t format, group_size;  // Of keys and values: FLOAT32, or an affine format.
+    int32_t window;              // The most tokens that a query sees, or 0 for all.
+    int32_t rotated;     // If not 0, values are latents and keys have this size. A query faces one and then the other.
+    const float *sinks;  // For each query head. May be null.
 };
 
-// The gated delta rule's inputs, each (tokens, heads, ...).
+// A recurrence's inputs, each (tokens, heads, ...).
 struct recurrence {
     const float *queries, *keys, *values, *decays, *strengths;
     int32_t key_heads, value_heads;
     int32_t key_size, value_size;  // Multiples of COLUMN_STEP.
+    int32_t corrects;              // Whether what a key recalls is first taken from its value: the gated delta rule.
 };
 
 // One sequence's matrices, (value_heads, value_size, key_size). Before and after may be the same, or after null.
-struct delta_state {
+struct recurrent_state {
     const float *before;
     float *after;
     int32_t first, length;
@@ -122,4 +129,5 @@ EXPORT void lf_gelu_tanh(const struct rowwise *op);
 EXPORT void lf_rotate(const struct rotation *op);
 
 // recurrence.c: the output is shaped like the values.
-EXPORT void lf_recur(const struct recurrence *inputs, const struct delta_state *states, int sequences, float *output);
+EXPORT void lf_recur(const struct recurrence *inputs, const struct recurrent_state *states, int sequences,
+                     float *output);

@@ -1,11 +1,11 @@
-// The gated delta rule of linear attention. The rows of a head's state are independent, so four at a time stay in
+// The gated delta rule, and Mamba 2's scan. The rows of a head's state are independent, so four at a time stay in
 // the L1 cache for a whole chunk.
 #include "kernels.h"
 #include "simd.h"
 
 struct job {
     const struct recurrence *inputs;
-    const struct delta_state *states;
+    const struct recurrent_state *states;
     float *output;
 };
 
@@ -23,7 +23,7 @@ INLINE quad update(floats *rows, int vectors, float keep, quad amounts, const fl
 static void run_head(const void *context, int task) {
     const struct job *job = context;
     const struct recurrence *in = job->inputs;
-    const struct delta_state *state = &job->states[task / in->value_heads];
+    const struct recurrent_state *state = &job->states[task / in->value_heads];
     const size_t head = task % in->value_heads;
     const size_t key_head = head / (in->value_heads / in->key_heads);
     const int vectors = in->key_size / LANES;
@@ -36,15 +36,19 @@ static void run_head(const void *context, int task) {
             const size_t key = (token * in->key_heads + key_head) * in->key_size;
             quad wanted;
             memcpy(&wanted, in->values + value, sizeof wanted);
-            const quad recalled = update(rows, vectors, in->decays[gate], (quad){0}, in->keys + key, in->keys + key);
-            const quad correction = (wanted - recalled) * in->strengths[gate];
-            const quad read = update(rows, vectors, 1, correction, in->keys + key, in->queries + key);
+            float keep = in->decays[gate];
+            if (in->corrects) {
+                wanted -= update(rows, vectors, keep, (quad){0}, in->keys + key, in->keys + key);
+                keep = 1;
+            }
+            const quad amounts = wanted * in->strengths[gate];
+            const quad read = update(rows, vectors, keep, amounts, in->keys + key, in->queries + key);
             memcpy(job->output + value, &read, sizeof read);
         }
         if (state->after) memcpy(state->after + place, rows, sizeof rows);
     }
 }
 
-void lf_recur(const struct recurrence *inputs, const struct delta_state *states, int sequences, float *output) {
+void lf_recur(const struct recurrence *inputs, const struct recurrent_state *states, int sequences, float *output) {
     parallel(sequences * inputs->value_heads, run_head, &(struct job){inputs, states, output});
 }

@@ -54,12 +54,6 @@ INLINE floats gelu(floats x) {
     return x * choose(x < 0.0f, tail, 1 - tail);
 }
 
-// (1 + tanh y) / 2 is the sigmoid of 2y.
-INLINE floats gelu_tanh(floats x) {
-    const float slope = 2 * sqrt(2 / M_PI);
-    return x * sigmoids(x * (slope + slope * 0.044715f * x * x));
-}
-
 INLINE void activate(const struct rowwise *op, size_t row, floats (*function)(floats)) {
     const float *input = op->input + row * op->size;
     float *output = op->output + row * op->size;
