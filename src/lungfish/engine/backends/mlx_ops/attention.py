@@ -41,7 +41,8 @@ class AttentionOps:
     def __init__(self, attention: Attention, dtype: mx.Dtype, room: int) -> None:
         self._attention = attention
         self._inputs = Projections(attention.inputs, room)
-        rotary = attention.rotary
+        assert attention.rotary
+        self._rotary = rotary = attention.rotary
         self._periods = mx.reciprocal(rotary.frequencies)
         self._gains = mx.where(mx.arange(attention.head_size) < rotary.size, rotary.gain, 1).astype(dtype)
         mx.eval(self._periods, self._gains)
@@ -59,8 +60,10 @@ class AttentionOps:
         gate = []
         if attention.gated:
             queries, *gate = mx.split(queries, 2, axis=-1)
-        if attention.head_norms:
-            queries, keys = map(normed, (queries, keys), attention.head_norms)
+        if attention.query_norm:
+            queries = normed(queries, attention.query_norm)
+        if attention.key_norm:
+            keys = normed(keys, attention.key_norm)
         return [*(self._rotated(it.swapaxes(1, 2), starts) for it in (queries, keys)), values.swapaxes(1, 2), *gate]
 
     def attend(self, heads: list[mx.array], spans: list[Span], holders: Sequence[LayerState | Stack]) -> mx.array:
@@ -83,7 +86,7 @@ class AttentionOps:
         return product(attended.reshape(-1, self._attention.output.columns), self._attention.output)
 
     def _rotated(self, x: mx.array, starts: mx.array) -> mx.array:
-        rotary = self._attention.rotary
+        rotary = self._rotary
         if rotary.gain != 1:
             x = x * self._gains
         return (
@@ -91,5 +94,5 @@ class AttentionOps:
         )
 
     def _rope(self, x: mx.array, offset: mx.array) -> mx.array:
-        size = self._attention.rotary.size
+        size = self._rotary.size
         return mx.fast.rope(x, size, traditional=False, base=None, scale=1, offset=offset, freqs=self._periods)

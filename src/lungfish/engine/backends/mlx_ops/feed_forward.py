@@ -10,7 +10,6 @@ from lungfish.engine.architecture.feed_forward import Dense, Experts
 from lungfish.engine.architecture.weights import Linear
 from lungfish.engine.backends.mlx_ops.merging import can_join, halves, stacked
 from lungfish.engine.backends.mlx_ops.products import Projections, gathered_product, product
-from lungfish.engine.errors import UnsupportedError
 
 # Sorting by expert costs ops, and pays only where several tokens take the same one.
 _MOST_UNSORTED = 32
@@ -23,7 +22,7 @@ def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
 
 class DenseOps:
     def __init__(self, mlp: Dense, room: int) -> None:
-        self._inputs = Projections([mlp.gate, mlp.up], room)
+        self._inputs = Projections(mlp.inputs, room)
         self._down = mlp.down
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -35,20 +34,18 @@ class ExpertOps:
 
     def __init__(self, experts: Experts, room: int) -> None:
         routed, shared = experts.stack, experts.shared
-        if any(linear.bias is not None for linear in (routed.gate, routed.up, routed.down)):
-            raise UnsupportedError("experts with biases have no op")
-        self._experts = experts
-        self._router = Projections([experts.router, shared.gate] if shared else [experts.router], room)
-        mlps = [routed, shared.mlp] if shared else [routed]
+        self._router = router = experts.router
+        self._scores = Projections([it for it in (router.scores, experts.shared_gate) if it], room)
+        mlps = [routed, shared] if shared else [routed]
         joinable = can_join(_inputs(mlps), room) and can_join([mlp.down for mlp in mlps], room)
-        self._folded = bool(shared) and joinable and experts.chosen < experts.router.rows
+        self._folded = bool(shared) and joinable and router.chosen < router.count
         self._apart = DenseOps(mlps.pop(), room) if shared and not self._folded else None
         self._both = stacked(_inputs(mlps)) if can_join(_inputs(mlps), room) else None
-        self._gate, self._up = halves(self._both) if self._both else (routed.gate, routed.up)
+        self._gate, self._up = halves(self._both) if self._both else routed.inputs
         self._down = stacked([mlp.down for mlp in mlps])
 
     def __call__(self, x: mx.array) -> mx.array:
-        scores, *shared_gate = self._router(x)
+        scores, *shared_gate = self._scores(x)
         chosen, weights = self._route(scores)
         results = (self._unsorted if len(x) <= _MOST_UNSORTED else self._sorted)(x[:, None], chosen)
         if self._folded:
@@ -60,13 +57,13 @@ class ExpertOps:
 
     def _route(self, scores: mx.array) -> tuple[mx.array, mx.array]:
         """Each token's experts, after the shared one if that is in the stack, and the weights of the others."""
-        count, k = self._experts.router.rows, self._experts.chosen
-        if not self._experts.renormalises:
+        count, k = self._router.count, self._router.chosen
+        if not self._router.renormalises:
             scores = mx.softmax(scores, axis=-1, precise=True)
         ranked = mx.argpartition(scores, count - k, axis=-1)
         chosen = ranked[:, -k:]
         weights = mx.take_along_axis(scores, chosen, axis=-1)
-        if self._experts.renormalises:
+        if self._router.renormalises:
             weights = mx.softmax(weights, axis=-1, precise=True)
         if self._folded:  # It takes a loser's place. Unlike a concatenation, that compiles into the next kernel.
             chosen = mx.where(_constant(np.arange(k + 1)) == 0, count, ranked[:, -k - 1 :])
@@ -94,7 +91,8 @@ class ExpertOps:
 
 
 def _inputs(mlps: list[Dense]) -> list[Linear]:
-    return [mlp.gate for mlp in mlps] + [mlp.up for mlp in mlps]
+    """The gates, and then the ups."""
+    return [mlp.inputs[half] for half in range(2) for mlp in mlps]
 
 
 def _constant(indices: NDArray[np.int64]) -> mx.array:

@@ -8,18 +8,18 @@ import numpy as np
 from mlx import nn
 
 from lungfish.engine import patches
-from lungfish.engine.architecture import describe
 from lungfish.engine.architecture.recurrence import GatedDelta
 from lungfish.engine.arrays import joined
 from lungfish.engine.backends.mlx_ops.attention import Span
+from lungfish.engine.backends.mlx_ops.coverage import require_ops
 from lungfish.engine.backends.mlx_ops.grouping import MOST_STACKED, Stacks, runs_of
 from lungfish.engine.backends.mlx_ops.layers import LayerOps, Run, Step
 from lungfish.engine.backends.mlx_ops.pacing import Pacer
 from lungfish.engine.backends.mlx_ops.products import looked_up, normed, product
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Forward, Output, Replay, Row, Tap
-from lungfish.engine.forward.tuned import misfit_of
-from lungfish.engine.state import Layout
+from lungfish.engine.forward.tuned import described, misfit_of
+from lungfish.engine.state import Buffers, Layout
 
 _LONGEST_DRAFT = 16
 _KEPT_SHAPES = 32
@@ -30,13 +30,14 @@ class MlxForward(Forward):
     replays = True
 
     def __init__(self, model: nn.Module, layout: Layout, room: int) -> None:
-        """It holds at most `room` bytes of weights twice while it joins them. Raises UnsupportedError."""
-        self._decoder = decoder = describe(model)
-        if layout.quantised_layers:
+        """It holds at most `room` bytes of weights twice while it joins them. Raises UnsupportedError before that."""
+        self._decoder = decoder = described(model, layout)
+        require_ops(decoder)
+        if decoder.quantised_kv:
             raise UnsupportedError("quantised KV has no op")
         self._dtype = normed(looked_up(decoder.embedding, mx.array([0])), decoder.norm).dtype
         states = layout.new_state().layers
-        if misfit := misfit_of(decoder, [state.like for state in states], 0, self._dtype):
+        if misfit := misfit_of(decoder, Buffers([state.like for state in states], 0, range(0)), self._dtype):
             raise UnsupportedError(misfit)
         self.moved_per_sequence = MOST_STACKED * max(state.size().per_token for state in states)
         layers = [LayerOps(layer, self._dtype, room) for layer in decoder.layers]
@@ -44,7 +45,7 @@ class MlxForward(Forward):
         self._compiled: Callable[[tuple[int, ...]], list[Run]] = lru_cache(_KEPT_SHAPES)(
             lambda shape: [layer.runner(compiled=True) for layer in layers]
         )
-        self._taps = max((it.mixer.taps for it in decoder.layers if isinstance(it.mixer, GatedDelta)), default=1)
+        self._taps = max((it.taps for it in decoder.mixers if isinstance(it, GatedDelta)), default=1)
         self._stacks = Stacks()
         self._pacer = Pacer(len(layers))
 

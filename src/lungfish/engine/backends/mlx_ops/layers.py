@@ -8,7 +8,7 @@ from typing import TypeVar
 import mlx.core as mx
 
 from lungfish.engine.architecture.attention import Attention
-from lungfish.engine.architecture.feed_forward import Dense
+from lungfish.engine.architecture.feed_forward import Dense, Experts
 from lungfish.engine.architecture.layers import Layer
 from lungfish.engine.architecture.recurrence import GatedDelta
 from lungfish.engine.backends.mlx_ops.attention import AttentionOps, Span
@@ -38,14 +38,12 @@ Run = Callable[[mx.array, Step, Holders], mx.array]
 
 class LayerOps:
     def __init__(self, layer: Layer, dtype: mx.Dtype, room: int) -> None:
-        self._layer = layer
-        self._mixer: AttentionOps | DeltaOps
-        match layer.mixer:
-            case Attention():
-                self._mixer = AttentionOps(layer.mixer, dtype, room)
-            case GatedDelta():
-                self._mixer = DeltaOps(layer.mixer, dtype, room)
-        half = layer.feed_forward
+        """The layer must have passed `require_ops`."""
+        mixer, half = (branch.body for branch in layer)
+        assert isinstance(mixer, Attention | GatedDelta)
+        assert isinstance(half, Dense | Experts)
+        self._mixer_norm, self._feed_forward_norm = (branch.norm for branch in layer if branch.norm)
+        self._mixer = AttentionOps(mixer, dtype, room) if isinstance(mixer, Attention) else DeltaOps(mixer, dtype, room)
         self._feed_forward = DenseOps(half, room) if isinstance(half, Dense) else ExpertOps(half, room)
 
     def runner(self, compiled: bool) -> Run:
@@ -56,7 +54,7 @@ class LayerOps:
 
     def _with_delta(self, mixer: DeltaOps, compiled: bool) -> Run:
         def layer(stream: mx.array, past: mx.array, matrices: mx.array) -> list[mx.array]:
-            mixed, *rest = mixer(normed(stream, self._layer.mixer_norm), past, matrices)
+            mixed, *rest = mixer(normed(stream, self._mixer_norm), past, matrices)
             return [self._second_half(stream + mixed), *rest]
 
         plain, drafted = _piece(lambda *arguments: layer(*arguments)[:3], compiled), _piece(layer, compiled)
@@ -79,7 +77,7 @@ class LayerOps:
         return run
 
     def _with_attention(self, mixer: AttentionOps, compiled: bool) -> Run:
-        before = _piece(lambda stream, starts: mixer.heads(normed(stream, self._layer.mixer_norm), starts), compiled)
+        before = _piece(lambda stream, starts: mixer.heads(normed(stream, self._mixer_norm), starts), compiled)
         after = _piece(lambda stream, *attended: self._second_half(stream + mixer.output(*attended)), compiled)
 
         def run(stream: mx.array, step: Step, holders: Holders) -> mx.array:
@@ -89,7 +87,7 @@ class LayerOps:
         return run
 
     def _second_half(self, stream: mx.array) -> mx.array:
-        return stream + self._feed_forward(normed(stream, self._layer.feed_forward_norm))
+        return stream + self._feed_forward(normed(stream, self._feed_forward_norm))
 
 
 def _piece(function: Callable[..., T], compiled: bool) -> Callable[..., T]:
