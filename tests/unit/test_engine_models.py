@@ -92,7 +92,7 @@ def test_an_adapter_changes_the_reply_as_it_does_in_mlx_lm(build):
 
 def test_quantised_kv_is_batched():
     driver = Driver(tiny_model("qwen3"), kv_bits=8, chunk=100)
-    assert (driver.loaded.forward.steps, driver.loaded.layout.quantised_layers) == ("batched", 2)
+    assert (driver.loaded.forward.steps, len(driver.loaded.layout.group_sizes)) == ("batched", 2)
     assert together(driver, 10)[:3] == [driver.generate(prompt, 10) for prompt in PROMPTS[:3]]
 
 

@@ -193,7 +193,10 @@ class FullKV(KVState):
         return self.arrays()
 
     def hold(self, arrays: list[mx.array]) -> None:
-        self._cache.keys, self._cache.values = arrays or (None, None)
+        if arrays:
+            kv.install(self._cache, arrays)
+        else:
+            self._cache.keys = self._cache.values = None
 
 
 class Window(KVState):
