@@ -7,8 +7,8 @@ import random
 
 import pytest
 
+from lungfish.memory.chunks import MAX_CHUNK
 from lungfish.messages.runner import Chunk
-from lungfish.scheduling.chunk_size import MAX_CHUNK
 from lungfish.scheduling.chunk_time import ChunkTime, Timing, fit_chunk_time
 from lungfish.scheduling.rates import Rates
 from tests.support.simulation import Simulation, text
@@ -33,7 +33,7 @@ def recurrent(tokens, _context):
 
 
 def latent(tokens, context):
-    """Every chunk expands the whole cache."""
+    """Every chunk expands the whole cache, as in the families that mlx-lm is not patched for."""
     return 0.06 + 6.8e-5 * (context + tokens) + 2.5e-3 * tokens + 1.3e-7 * pairs(tokens, context)
 
 

@@ -18,12 +18,13 @@ from lungfish.engine.forward.replay import recorded_per_token
 from lungfish.engine.measure import Gauge
 from lungfish.engine.state import Layout, State
 from lungfish.memory.ceiling import interpreter_growth
-from lungfish.memory.chunks import MIN_CHUNK, SAFETY
+from lungfish.memory.chunks import MAX_CHUNK, MIN_CHUNK, SAFETY
 from lungfish.memory.fitting import (
     FUSING_CHUNKS,
     PROBE_CHUNKS,
     PROBE_SPAN,
     Sample,
+    expansion_of,
     fit_decode,
     fit_prefill,
     holds_no_scores,
@@ -102,7 +103,8 @@ class WarmUp:
     def footprint(self) -> Footprint:
         shapes = self._state_footprint()
         small, large, *others = PROBE_CHUNKS[self._device]
-        small, large = min(small, self.limit // 8), min(large, self.limit // 4)
+        absorbed = self.forward.most_absorbed or MAX_CHUNK  # The fit is to chunks that expand no latents.
+        small, large = min(small, self.limit // 8, absorbed // 2), min(large, self.limit // 4, absorbed)
         near = min(_NEAR + self.layout.widest_window, self.limit // 2)
         left = self._room - shapes.state(near + large) - shapes.snapshot_at(near + large)
         if left < 0:
@@ -110,10 +112,14 @@ class WarmUp:
                 "Memory backs no running request, whatever --max-running-requests is: one sequence needs "
                 f"{format_size(self._room - left)} beside the weights"
             )
-        affordable = left // (shapes.kv_per_token + _WORST_PER_CONTEXT + large * _WORST_PER_PAIR)
-        # Opaque state cannot be made up, so its far context has to be computed.
-        far = near + max(_LEAST_SPAN, min(affordable, 3 * BLOCK if self.layout.opaque else PROBE_SPAN[self._device]))
-        far = min(far, self.limit - large)
+
+        def far_for(chunk: int) -> int:
+            affordable = left // (shapes.kv_per_token + _WORST_PER_CONTEXT + chunk * _WORST_PER_PAIR)
+            # Opaque state cannot be made up, so its far context has to be computed.
+            span = min(affordable, 3 * BLOCK if self.layout.opaque else PROBE_SPAN[self._device])
+            return min(near + max(_LEAST_SPAN, span), self.limit - chunk)
+
+        far = far_for(large)
         self.prefills = [
             self._prefill(small, near),
             self._prefill(small, far),
@@ -122,6 +128,8 @@ class WarmUp:
         ]
         # Attention, dense layers and the CPU's own ops cost the same for each token. MLX's windows and scans do not.
         straight = self._device == "cpu" and (self.forward.in_place or self.layout.reuse == "anywhere")
+        if absorbed < MAX_CHUNK and (end := far_for(absorbed + 1)) > near:
+            shapes = self._with_expansion(shapes, fit_prefill(shapes, self.prefills, straight), absorbed, near, end)
         for chunk in [] if straight else others:
             so_far = fit_prefill(shapes, self.prefills, straight)
             end = near + chunk
@@ -135,7 +143,16 @@ class WarmUp:
         if straight:  # Its probes are too short to show that windows grow for a long chunk.
             grown = fitted.scratch_per_token + sum(window.per_token for window in shapes.windows)
             fitted = fitted.model_copy(update={"scratch_per_token": grown})
-        return self._with_decoding(fitted)
+        per_context = max(fitted.scratch_per_context, MIN_CHUNK * self.forward.draft_scores_per_pair)
+        return self._with_decoding(fitted.model_copy(update={"scratch_per_context": per_context}))
+
+    def _with_expansion(self, shapes: Footprint, fitted: Footprint, absorbed: int, near: int, far: int) -> Footprint:
+        """Measures the shortest chunk that expands latents. Without room to, it assumes the worst."""
+        chunk, expanded = absorbed + 1, _WORST_PER_CONTEXT
+        end = far + chunk
+        if fitted.state(end) + fitted.prefill(chunk, end) + end * expanded <= self._room:
+            expanded = expansion_of(fitted, self._prefill(chunk, near), self._prefill(chunk, far))
+        return shapes.model_copy(update={"most_absorbed": absorbed, "expanded_per_context": expanded})
 
     def _first_fused(self, fitted: Footprint) -> int | None:
         """A chunk size that holds no attention scores though smaller ones do, at the longest context that fits."""

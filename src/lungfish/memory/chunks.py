@@ -6,6 +6,7 @@ from lungfish.messages.footprint import Footprint
 from lungfish.messages.runner import Chunk
 
 MIN_CHUNK = 32  # Also the most tokens in a step that checks drafts, which takes such a chunk's place in the ledger.
+MAX_CHUNK = 2048
 MOST_DEPTH = 7  # Of a drafter's passes in one round.
 SAFETY = 1.05  # On every measured peak, at warm-up and after.
 

@@ -51,6 +51,12 @@ def fit_prefill(footprint: Footprint, samples: Sequence[Sample], straight: bool)
     return footprint.model_copy(update=figures)
 
 
+def expansion_of(footprint: Footprint, short: Sample, long: Sample) -> int:
+    """What a chunk took for each token of context, beyond the fit to smaller ones."""
+    fitted = footprint.scratch_per_context + long.tokens * footprint.scores_per_pair
+    return max(0, ceil(MARGIN * _per_context(short, long) - fitted))
+
+
 def scores_of(footprint: Footprint, tokens: int, context: int) -> float:
     return tokens * context * footprint.scores_per_pair
 

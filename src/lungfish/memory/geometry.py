@@ -24,6 +24,7 @@ _CPU_RUNNER = 128 * 2**20  # Python, MLX and their libraries.
 _CPU_ENCODER_IMPORTS = 32 * 2**20  # mlx-vlm and what it brings.
 _ENCODER_PROBE = 512  # Tokens.
 _FLOAT32 = 4
+_ANY_CHUNK = 2**31
 _CHECKED_ROWS = 32
 _LIMIT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "seq_length", "n_ctx")
 _LAYER_LIST_KEYS = ("hybrid_override_pattern", "layers_block_type", "layer_types")
@@ -34,6 +35,7 @@ _LAYER_TYPES: dict[str, _LayerType] = {
 }
 # Without `layer_types`, every nth layer of these attends to all tokens, and the others to a window.
 _FULL_EVERY = {"gemma3": 6, "gemma3_text": 6, "gemma4": 5, "gemma4_text": 5, "gpt_oss": 2}
+ABSORBING = ("deepseek_v3", "glm4_moe_lite")  # The families whose latent attention expands nothing for a short chunk.
 
 
 class UnknownGeometryError(ValueError):
@@ -94,10 +96,18 @@ class _Sizes:
         return 2 * heads * size
 
     def expanded_values(self) -> int:
-        """What latent attention expands for each token of the context, on every chunk."""
-        if not self.get("kv_lora_rank", default=0):
+        """What latent attention expands for each token of the context, when it does."""
+        return self.heads * self._expanded_head if self.get("kv_lora_rank", default=0) else 0
+
+    def absorbed_tokens(self) -> int:
+        """The longest chunk for which it does not."""
+        if self.config.get("model_type") not in ABSORBING:
             return 0
-        return self.heads * (self.get("qk_nope_head_dim", default=128) + self.get("v_head_dim", default=128))
+        return most_absorbed(self.get("kv_lora_rank", default=0), self._expanded_head)
+
+    @property
+    def _expanded_head(self) -> int:
+        return self.get("qk_nope_head_dim", default=128) + self.get("v_head_dim", default=128)
 
     def recurrent_bytes(self, width: int) -> int:
         """One layer's state, which is float32, and the inputs that its convolution remembers."""
@@ -119,6 +129,15 @@ class _Sizes:
         dense = self.get("intermediate_size", default=4 * self.hidden)
         routed = experts * (3 * self.get("moe_intermediate_size", default=dense) + 3 * self.hidden)
         return 12 * self.hidden + 4 * dense + routed
+
+
+def most_absorbed(latent: int, head: int) -> int:
+    """The longest chunk for which latent attention is cheaper absorbed. `head` is the size of a key and value together.
+
+    For each head and token of a long context, expanding takes `latent * head` multiplications, and then `head` for each
+    query. Absorbed, each query takes `2 * latent`.
+    """
+    return latent * head // (2 * latent - head) if 2 * latent > head else _ANY_CHUNK
 
 
 def context_limit(config: Config) -> int:
@@ -155,7 +174,8 @@ def rough_footprint(config: Config, weights: int, kv_bits: int = 16, device: str
         snapshot=layers["recurrent"] * recurrent,
         scratch=8 * recurrent + sum(window.size * window.per_token for window in windows),
         scratch_per_token=sizes.activations() * width,
-        scratch_per_context=sizes.expanded_values() * width,
+        most_absorbed=sizes.absorbed_tokens(),
+        expanded_per_context=sizes.expanded_values() * width,
         scores_per_pair=2 * sizes.heads * width,
         move_per_token=layer_kv,
         decode_per_sequence=40 * sizes.vocabulary + layers["recurrent"] * recurrent,

@@ -72,6 +72,8 @@ class Footprint(Message):
     scratch_per_context: int = 0  # Keys and values that attention expands or copies.
     scores_per_pair: float = 0  # For each query and key, where attention or its mask is materialised.
     scored_tokens: int = 2**31  # From a chunk of this size on, a fused kernel takes over and holds no scores.
+    most_absorbed: int = 2**31  # For a longer chunk, latent attention expands its context,
+    expanded_per_context: int = 0  # which takes this much more.
     move_per_token: int = 0  # One layer's KV, held twice while its buffer grows or moves.
     decode_per_sequence: int = 0  # Logits, sampling, and the state from before a draft.
     layer_per_sequence: int = 0  # One layer of a decode step: activations, and the next recurrent state.
@@ -146,6 +148,7 @@ class Footprint(Message):
         scratch = self.scratch + chunk * self.scratch_per_token + _interpolate(self.scratch_curve, chunk)
         scored = min(chunk, prompts * self.scored_tokens)
         attention = context * self.scratch_per_context + ceil(scored * context * self.scores_per_pair)
+        attention += context * self.expanded_per_context if chunk > self.most_absorbed else 0
         return max(scratch + attention, self.drafter.prefill(chunk, context) if self.drafter else 0)
 
     def decode(self, batch: int, context: int) -> int:

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from itertools import chain
 from math import isclose, log2
 
-from lungfish.memory.chunks import MIN_CHUNK
+from lungfish.memory.chunks import MAX_CHUNK, MIN_CHUNK
 from lungfish.scheduling.chunk_time import ChunkTime, Timing, fit_chunk_time
 
-MAX_CHUNK = 2048
 _FIRST_CHUNK = 256
 
 # How long one chunk may keep a runner from its streams, and from a cancellation or a save.

@@ -1,7 +1,7 @@
 """How long a chunk of prefill takes: a fixed cost, plus a cost for each token. Both grow with the context.
 
-The fixed cost is reading the weights, and for latent attention expanding the whole cache. Smaller chunks only pay it
-more often.
+The fixed cost is reading the weights, and the context's KV, which some chunks also unpack or expand. Smaller chunks
+only pay it more often.
 """
 
 from collections.abc import Sequence

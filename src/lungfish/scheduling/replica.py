@@ -5,11 +5,10 @@ from functools import partial
 
 from lungfish.cache.index import end_of
 from lungfish.memory.capacity import MODEST_REPLY, step_peak
-from lungfish.memory.chunks import MIN_CHUNK, ChunkPredictor
+from lungfish.memory.chunks import MAX_CHUNK, MIN_CHUNK, ChunkPredictor
 from lungfish.memory.ledger import Ledger, Urgency, Usage
 from lungfish.messages.entry import whole_blocks
 from lungfish.messages.runner import Chunk, Command, DropShared, Halt, Hello, Plan, Reading, Start, Stepped, Sync
-from lungfish.scheduling.chunk_size import MAX_CHUNK
 from lungfish.scheduling.disk import DiskTier
 from lungfish.scheduling.prefix_cache import PrefixCache
 from lungfish.scheduling.rates import Rates

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from lungfish.cache.chain import Chain
+from lungfish.memory.chunks import MAX_CHUNK
 from lungfish.messages.job import Job
 from lungfish.messages.refusal import Refusal
 from lungfish.messages.retries import Retries
 from lungfish.messages.runner import Advance
 from lungfish.messages.scheduler import Failed, Generated, Interrupted, Prefilled, Resubmit, Results
-from lungfish.scheduling.chunk_size import MAX_CHUNK, round_chunk
+from lungfish.scheduling.chunk_size import round_chunk
 from lungfish.scheduling.world import World
 from lungfish.tokens import TOKEN_BYTES, count, unpack
 

@@ -103,6 +103,8 @@ class Forward(ABC):
     in_place = False  # Whether it writes to `State.buffers`, unseen by MLX.
     replays = False  # Whether `Output.replay` serves the model's recurrent layers.
     moved_per_sequence = 0  # The bytes that it may hold twice between two steps, as it rearranges their state.
+    draft_scores_per_pair = 0  # The bytes that only a few tokens hold for each query and key, which no chunk shows.
+    most_absorbed: int | None = None  # The longest chunk for which latent attention does not expand its context.
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Output:
         """Begins a step in each row's state, which the caller commits."""

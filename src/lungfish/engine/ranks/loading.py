@@ -49,7 +49,7 @@ class _RankForward(Forward):
     """Runs every collective of a step before it returns. Evaluating only a chunk's state might skip some."""
 
     def __init__(self, model: nn.Module, forward: Forward) -> None:
-        self.steps = forward.steps
+        self.steps, self.most_absorbed = forward.steps, forward.most_absorbed
         self._model, self._trunk = model, trunk_of(model)
         self._forward = forward
 
