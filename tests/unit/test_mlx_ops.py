@@ -1,26 +1,34 @@
 """The fast path on MLX's own ops, against mlx-lm on a copy of the weights."""
 
 import gc
+from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import KVCache, make_prompt_cache
+from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_model
 
 from lungfish.engine import patches
+from lungfish.engine.architecture import describe
+from lungfish.engine.architecture.feed_forward import Activation
+from lungfish.engine.architecture.weights import Norm
 from lungfish.engine.arrays import nbytes
 from lungfish.engine.backends.cuda import generic
-from lungfish.engine.backends.mlx_ops import MlxForward, grouping
+from lungfish.engine.backends.mlx_ops import MlxForward, attention, coverage, grouping
 from lungfish.engine.backends.mlx_ops.pacing import Pacer
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Row
 from lungfish.engine.run_ahead import limit_run_ahead
 from lungfish.engine.state import Layout
 from ops.benchmark.loops import counting_ops
-from tests.support.engine import Driver, MlxOpsBackend, PlainBackend, mlx_lm_greedy, text
-from tests.support.models import LIFELIKE, PRINTABLE, lifelike_model, quantised_model, tiny_model
-from tests.support.steps import plain_logits, step
+from tests.support.engine import Driver, MlxOpsBackend, PlainBackend, mlx_lm_greedy, prepared, text
+from tests.support.models import LIFELIKE, PRINTABLE, lifelike_model, quantised_model, tiny_adapter, tiny_model
+from tests.support.steps import drafted_step, plain_logits, step
 
 ROOM = 2**30
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -35,8 +43,8 @@ MODELS = {
 }
 
 
-def on_mlx_ops(model, room=ROOM):
-    layout = Layout(model)
+def on_mlx_ops(model, room=ROOM, kv_bits=16):
+    layout = Layout(model, kv_bits)
     return MlxForward(model, layout, room), layout.new_state
 
 
@@ -230,10 +238,129 @@ def test_embeddings_give_what_their_ids_do():
         forward(Batch(mx.zeros((5, 32)), [Row(new_state(), 5)]))
 
 
-def test_quantised_kv_is_left_to_mlx_lm():
-    model = load_model(tiny_model())[0]
-    with pytest.raises(UnsupportedError, match="quantised KV"):
-        MlxForward(model, Layout(model, kv_bits=8), ROOM)
+@pytest.mark.parametrize(
+    ("kind", "config", "reason"),
+    [
+        ("gpt_oss", {}, "Attention with this `window`"),
+        ("gemma4_text", {}, "Branch with this `post_norm`|Attention with this `value_norm`"),
+        ("nemotron_h", {}, "StateSpace"),
+        ("deepseek_v3", {"model_type": "glm4_moe_lite"}, "LatentAttention"),
+        ("llama", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 24}, "`window`"),
+    ],
+)
+def test_a_model_with_what_has_no_op_is_refused_before_any_weight_is_joined(kind, config, reason):
+    model = load_model(tiny_model(kind, **config))[0]
+    layout = Layout(model)
+    with counting_ops() as ops, pytest.raises(UnsupportedError, match=reason):
+        MlxForward(model, layout, ROOM)
+    assert not ops
+
+
+def test_each_field_that_is_not_computed_is_refused_and_so_is_a_new_one():
+    decoder = describe(load_model(tiny_model("qwen3_5_moe"))[0])
+    first, second = decoder.layers[1]
+    mixer, experts, norm, each = first.body, second.body, first.norm, mx.ones(8)
+    mixers = [{"sinks": mx.ones(4)}, {"rotary": None}, {"value": None}, {"value_norm": mixer.key_norm}]
+    routers = [{"correction": each}, {"gains": each}, {"norm": norm}]
+    halves = [{"router": replace(experts.router, **it)} for it in routers] + [{"shared_gate": None}]
+    halves += [{"shared": replace(experts.shared, activation=Activation.GELU)}]
+    halves += [{"stack": replace(experts.stack, down=replace(experts.output, bias=mx.ones((8, 64))))}]
+    layers = [(replace(first, body=replace(mixer, **it)), second) for it in mixers]
+    layers += [(first, replace(second, body=replace(experts, **it))) for it in halves]
+    layers += [(first, replace(second, **it)) for it in ({"norm": None}, {"post_norm": norm}, {"body": (second,)})]
+    layers += [(first,), (second, first), (first, second, second)]
+    for change in [{"embedding_scale": 2.0}, {"logit_limit": 30.0}, *({"layers": [layer]} for layer in layers)]:
+        changed = replace(decoder, **change)
+        with pytest.raises(UnsupportedError, match="does not compute"):
+            coverage.require_ops(changed)
+    coverage.require_ops(decoder)
+    with patch.dict(coverage._COMPUTED, {Norm: "weight"}), pytest.raises(UnsupportedError, match="`epsilon`"):
+        coverage.require_ops(decoder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits", "as_on_cuda"), [("qwen3", 8, False), ("qwen3_5", 4, False), ("qwen3", 4, True)]
+)
+def test_quantised_kv_gives_mlx_lms_logits_alone_in_stacks_and_after_wrong_drafts(monkeypatch, kind, bits, as_on_cuda):
+    if as_on_cuda:
+        monkeypatch.setattr(attention, "on_cuda", lambda: True)
+    model, reference = (load_model(tiny_model(kind))[0] for _ in range(2))
+    forward, new_state = on_mlx_ops(model, kv_bits=bits)
+    texts, states = [text(length) for length in (261, 12, 45)], [new_state() for _ in range(3)]
+    found = [step(forward, (state, own[:-7])) for state, own in zip(states, texts, strict=True)]
+    with counting_ops() as ops:
+        for width, kept in ((1, 1), (3, 1), (1, 1), (4, 4)):  # The first sequence leaves the stack.
+            rows = [(state, own[state.computed :][:width]) for state, own in zip(states, texts, strict=True)]
+            for own, logits in zip(found, drafted_step(forward, [kept] * 3, *rows), strict=True):
+                own.append(logits[:kept])
+    assert bool(ops["QuantizedMatmul"]) != attention.on_cuda()
+    for own, logits in zip(texts, found, strict=True):
+        caches = [it.to_quantized(32, bits) if type(it) is KVCache else it for it in make_prompt_cache(reference)]
+        expected = reference(mx.array([own]), cache=caches)[0]
+        # Rounding gives a few values another code, so the measure is what quantising does.
+        misses = errors(mx.concatenate(logits), expected)
+        assert misses[-7:].max() < 0.3 * errors(plain_logits(reference, own), expected).mean() > misses.mean()
+
+
+def test_with_quantised_kv_the_estimate_covers_a_long_chunk_and_the_widest_drafts():
+    loaded = prepared(tiny_model("qwen3"), MlxOpsBackend, kv_bits=8)
+    assert loaded.forward.steps == "fast"
+    for streams, tokens in ((1, 200), (2, 16)):
+        states = [loaded.layout.new_state() for _ in range(streams)]
+        for state in states:
+            state.reserve(4000 + tokens)
+            state.invent(4000)
+        with loaded.gauge.chunk(loaded.model, states, ROOM) as cost:
+            step(loaded.forward, *((state, text(tokens)) for state in states))
+        drafts = loaded.footprint.decode_layer(streams, 4000) if streams > 1 else 0
+        assert 0 < cost.peak <= loaded.footprint.prefill(streams * tokens, 4000 + tokens) + drafts
+
+
+def adapted(folder, keys, layers):
+    """With LoRA on the last `layers`, for the matrices whose names end in one of `keys`, or else for all."""
+    model = load_model(folder)[0]
+    names = keys and {name for layer in model.layers for name, _ in layer.named_modules() if name.endswith(keys)}
+    linear_to_lora_layers(model, layers, {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": names})
+    dice = np.random.default_rng(0)
+    shapes = [(name, array.shape) for name, array in tree_flatten(model.parameters()) if "lora_" in name]
+    model.load_weights([(name, mx.array(dice.normal(0, 0.1, shape))) for name, shape in shapes], strict=False)
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    ("folder", "keys", "layers", "room"),
+    [
+        (quantised_experts, None, 2, ROOM),
+        (quantised_experts, None, 2, 0),
+        (quantised_experts, ("in_proj_b", "k_proj", "switch_mlp.up_proj"), 2, ROOM),
+        (quantised_experts, ("shared_expert.down_proj",), 1, ROOM),
+        (MODELS["biases and a tied head"], ("q_proj", "v_proj", "up_proj"), 1, ROOM),
+    ],
+)
+def test_adapters_give_mlx_lms_logits_on_whichever_matrices_have_them(folder, keys, layers, room):
+    model, reference = (adapted(folder(), keys, layers) for _ in range(2))
+    texts = [text(40), text(9)]
+    found = decoded_together(*on_mlx_ops(model, room), texts, widths=[1, 3])
+    for own, logits in zip(texts, found, strict=True):
+        assert errors(logits, plain_logits(reference, own)).max() < 1e-3
+    assert errors(found[1], plain_logits(load_model(folder())[0], texts[1])).mean() > 1e-2
+    assert errors(found[1], plain_logits(model, texts[1])).max() < 1e-3
+
+
+def test_the_adapters_of_one_input_take_two_products_unless_their_copy_has_no_room():
+    def products(model, room):
+        forward, new_state = on_mlx_ops(model, room)
+        with counting_ops() as ops:
+            step(forward, (new_state(), [65]))
+        return ops["Matmul"] + ops["AddMM"]
+
+    plain = products(load_model(quantised_model())[0], ROOM)
+    assert [products(adapted(quantised_model(), None, 1), room) - plain for room in (ROOM, 0)] == [4 * 2, 7 * 2]
+
+
+def test_in_bfloat16_an_adapter_and_quantised_kv_pass_the_start_up_check():
+    folder = lifelike_model("qwen3")
+    assert prepared(folder, MlxOpsBackend, adapter=tiny_adapter(folder), kv_bits=8).forward.steps == "fast"
 
 
 def test_replies_equal_mlx_lms_as_sequences_join_snapshot_and_leave():

@@ -52,6 +52,10 @@ def on_cpu() -> bool:
     return bool(mx.default_device() == mx.cpu)
 
 
+def on_cuda() -> bool:
+    return mx.cuda.is_available() and not on_cpu()
+
+
 def require_memory(size: int) -> None:
     """Raises MemoryError ahead of a refused allocation. On a GPU MLX raises by itself, but on CPU it crashes."""
     if on_cpu():

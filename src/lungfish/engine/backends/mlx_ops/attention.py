@@ -6,14 +6,28 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.base import quantized_scaled_dot_product_attention
 from numpy.typing import NDArray
 
 from lungfish.engine.architecture.attention import Attention
-from lungfish.engine.arrays import joined
-from lungfish.engine.backends.mlx_ops.products import Projections, normed, product
+from lungfish.engine.architecture.weights import Quantisation
+from lungfish.engine.arrays import joined, on_cuda
+from lungfish.engine.backends.mlx_ops.merging import Room
+from lungfish.engine.backends.mlx_ops.products import Projections, normed
 from lungfish.engine.forward.rotation import on_grid
 from lungfish.engine.state.kinds import LayerState
 from lungfish.engine.state.stack import Stack
+
+LONGEST_DRAFT = 16
+
+
+def most_packed() -> int:
+    """The longest row that reads quantised KV as it is, and so holds its scores.
+
+    For a longer one a layer's KV is unpacked, which lets a fused kernel attend. CUDA's quantised products refuse a
+    slice of a buffer, so there it always is.
+    """
+    return 0 if on_cuda() else LONGEST_DRAFT
 
 
 class Span:
@@ -38,17 +52,21 @@ class Span:
 
 
 class AttentionOps:
-    def __init__(self, attention: Attention, dtype: mx.Dtype, room: int) -> None:
+    def __init__(self, attention: Attention, form: Quantisation | None, dtype: mx.Dtype, room: Room) -> None:
+        """`form` is that of its KV."""
         self._attention = attention
-        self._inputs = Projections(attention.inputs, room)
+        self._packing: dict[str, Any] = {"group_size": form.group_size, "bits": form.bits} if form else {}
+        self._most_packed = most_packed()
+        self._inputs = Projections(attention.inputs, dtype, room)
+        self._output = Projections([attention.output], dtype, room)
         assert attention.rotary
         self._rotary = rotary = attention.rotary
         self._periods = mx.reciprocal(rotary.frequencies)
         self._gains = mx.where(mx.arange(attention.head_size) < rotary.size, rotary.gain, 1).astype(dtype)
         mx.eval(self._periods, self._gains)
 
-    def heads(self, x: mx.array, starts: mx.array) -> list[mx.array]:
-        """Queries, keys and values of shape (sequences, heads, length, size), and then any gate.
+    def heads(self, x: mx.array, starts: mx.array) -> tuple[list[mx.array], list[mx.array]]:
+        """Queries and then KV as it is kept, of shape (sequences, heads, length, size). Beside them, any gate.
 
         `starts` has each sequence's position. For a chunk of an image it is the row's `grid` instead.
         """
@@ -64,7 +82,11 @@ class AttentionOps:
             queries = normed(queries, attention.query_norm)
         if attention.key_norm:
             keys = normed(keys, attention.key_norm)
-        return [*(self._rotated(it.swapaxes(1, 2), starts) for it in (queries, keys)), values.swapaxes(1, 2), *gate]
+        queries, keys = (self._rotated(it.swapaxes(1, 2), starts) for it in (queries, keys))
+        kv = [keys, values.swapaxes(1, 2)]
+        if self._packing:
+            kv = [part for it in kv for part in mx.quantize(it, **self._packing)]
+        return [queries, *kv], gate
 
     def attend(self, heads: list[mx.array], spans: list[Span], holders: Sequence[LayerState | Stack]) -> mx.array:
         """Appends to the KV of each span, which takes the next few of the sequences."""
@@ -74,16 +96,25 @@ class AttentionOps:
         for span, holder, (queries, *new) in zip(spans, holders, parts, strict=True):
             buffers = list(map(span.written, holder.held(), new))
             holder.hold(buffers)
-            keys, values = (buffer[:, :, : span.end] for buffer in buffers)
-            scale = self._attention.scale
-            results.append(mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=span.mask))
+            results.append(self._attended(queries, [buffer[:, :, : span.end] for buffer in buffers], span.mask))
         return joined(results)
 
     def output(self, attended: mx.array, gate: mx.array | None = None) -> mx.array:
         attended = attended.swapaxes(1, 2)
         if gate is not None:
             attended = attended * mx.sigmoid(gate)
-        return product(attended.reshape(-1, self._attention.output.columns), self._attention.output)
+        return self._output(attended.reshape(-1, self._attention.output.columns))[0]
+
+    def _attended(self, queries: mx.array, kv: list[mx.array], mask: mx.array | str | None) -> mx.array:
+        scale, packing = self._attention.scale, self._packing
+        if packing:
+            packed = kv[:3], kv[3:]
+            if queries.shape[2] <= self._most_packed:
+                result: mx.array = quantized_scaled_dot_product_attention(queries, *packed, scale, mask, **packing)
+                return result
+            kv = [mx.dequantize(codes, scales, minima, **packing) for codes, scales, minima in packed]
+        keys, values = kv
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
 
     def _rotated(self, x: mx.array, starts: mx.array) -> mx.array:
         rotary = self._rotary

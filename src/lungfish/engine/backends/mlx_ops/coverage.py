@@ -8,7 +8,7 @@ from lungfish.engine.architecture.attention import Attention, Rotary
 from lungfish.engine.architecture.feed_forward import Dense, Experts, Router
 from lungfish.engine.architecture.layers import Branch, Decoder, Fusion, Mixer
 from lungfish.engine.architecture.recurrence import GatedDelta
-from lungfish.engine.architecture.weights import Linear, Norm, Quantisation
+from lungfish.engine.architecture.weights import Adapter, Linear, Norm, Quantisation
 from lungfish.engine.errors import UnsupportedError
 
 # By exact class. A field that is not named must have its default, and one without a "?" must not be None.
@@ -22,7 +22,8 @@ _COMPUTED: dict[type, str] = {
     Dense: "gate up down",
     Experts: "router stack shared? shared_gate?",
     Router: "scores chosen renormalises",
-    Linear: "weight bias? quantisation? scales? minima?",
+    Linear: "weight bias? quantisation? scales? minima? adapter?",
+    Adapter: "down up scale",
     Quantisation: "mode bits group_size",
     Norm: "weight epsilon",
 }

@@ -6,7 +6,8 @@ import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_update
 
 from lungfish.engine.architecture.recurrence import GatedDelta
-from lungfish.engine.backends.mlx_ops.products import Projections, product
+from lungfish.engine.backends.mlx_ops.merging import Room
+from lungfish.engine.backends.mlx_ops.products import Projections
 
 _LENGTH_EPSILON = 1e-6  # Added to a query's or a key's squared length.
 
@@ -26,9 +27,10 @@ def _gated(x: mx.array, gate: mx.array) -> mx.array:
 
 
 class DeltaOps:
-    def __init__(self, delta: GatedDelta, dtype: mx.Dtype, room: int) -> None:
+    def __init__(self, delta: GatedDelta, dtype: mx.Dtype, room: Room) -> None:
         self._delta = delta
-        self._inputs = Projections(delta.inputs, room)
+        self._inputs = Projections(delta.inputs, dtype, room)
+        self._output = Projections([delta.output], dtype, room)
         self._keys_end = 2 * delta.key_heads * delta.key_size
         self._taps = [mx.contiguous(delta.convolution[:, tap, 0]) for tap in range(delta.taps)]
         self._key_taps = [tap[: self._keys_end].reshape(2, 1, 1, -1) for tap in self._taps]
@@ -50,7 +52,7 @@ class DeltaOps:
         mixed, matrices = gated_delta_update(queries, keys, values, *rates, delta.log_rates, delta.step_bias, matrices)
         # The queries were not divided by the root of their size. The norm undoes that, given an epsilon to match.
         mixed = mx.fast.rms_norm(mixed, delta.norm.weight, delta.norm.epsilon * delta.key_size)
-        result, past = product(_gated(mixed.reshape(gate.shape), gate), delta.output), window[:, length:]
+        [result], past = self._output(_gated(mixed.reshape(gate.shape), gate)), window[:, length:]
         if length > 1:  # The view would keep every token's input alive, and so would a copy that is left lazy.
             past = mx.contiguous(past)
             result = mx.depends(result, past)

@@ -1,15 +1,15 @@
 """MLPs and experts. They take and give a row for each token."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 
 from lungfish.engine.architecture.feed_forward import Dense, Experts
 from lungfish.engine.architecture.weights import Linear
-from lungfish.engine.backends.mlx_ops.merging import can_join, halves, stacked
-from lungfish.engine.backends.mlx_ops.products import Projections, gathered_product, product
+from lungfish.engine.backends.mlx_ops.merging import Room, can_join, halves, stacked
+from lungfish.engine.backends.mlx_ops.products import Projections, constant, gathered_adapted, gathered_product
 
 # Sorting by expert costs ops, and pays only where several tokens take the same one.
 _MOST_UNSORTED = 32
@@ -21,28 +21,33 @@ def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
 
 
 class DenseOps:
-    def __init__(self, mlp: Dense, room: int) -> None:
-        self._inputs = Projections(mlp.inputs, room)
-        self._down = mlp.down
+    def __init__(self, mlp: Dense, dtype: mx.Dtype, room: Room) -> None:
+        self._inputs = Projections(mlp.inputs, dtype, room)
+        self._down = Projections([mlp.down], dtype, room)
 
     def __call__(self, x: mx.array) -> mx.array:
-        return product(_swiglu(*self._inputs(x)), self._down)
+        return self._down(_swiglu(*self._inputs(x)))[0]
 
 
 class ExpertOps:
-    """Gates and ups are one stack. A shared expert of the same form joins it, as one more that every token takes."""
+    """Gates and ups are one stack. A shared expert of the same form joins it, as one more that every token takes.
 
-    def __init__(self, experts: Experts, room: int) -> None:
+    Adapters are used as they are, since a copy for every expert would be large. They keep a shared expert apart.
+    """
+
+    def __init__(self, experts: Experts, dtype: mx.Dtype, room: Room) -> None:
         routed, shared = experts.stack, experts.shared
         self._router = router = experts.router
-        self._scores = Projections([it for it in (router.scores, experts.shared_gate) if it], room)
+        self._scores = Projections([it for it in (router.scores, experts.shared_gate) if it], dtype, room)
         mlps = [routed, shared] if shared else [routed]
         joinable = can_join(_inputs(mlps), room) and can_join([mlp.down for mlp in mlps], room)
-        self._folded = bool(shared) and joinable and router.chosen < router.count
-        self._apart = DenseOps(mlps.pop(), room) if shared and not self._folded else None
+        adapted = any(linear.adapter for mlp in mlps for linear in (*mlp.inputs, mlp.down))
+        self._folded = bool(shared) and joinable and not adapted and router.chosen < router.count
+        self._apart = DenseOps(mlps.pop(), dtype, room) if shared and not self._folded else None
         self._both = stacked(_inputs(mlps)) if can_join(_inputs(mlps), room) else None
         self._gate, self._up = halves(self._both) if self._both else routed.inputs
         self._down = stacked([mlp.down for mlp in mlps])
+        self._input_adapters, self._down_adapter = [it.adapter for it in routed.inputs], routed.down.adapter
 
     def __call__(self, x: mx.array) -> mx.array:
         scores, *shared_gate = self._scores(x)
@@ -66,34 +71,39 @@ class ExpertOps:
         if self._router.renormalises:
             weights = mx.softmax(weights, axis=-1, precise=True)
         if self._folded:  # It takes a loser's place. Unlike a concatenation, that compiles into the next kernel.
-            chosen = mx.where(_constant(np.arange(k + 1)) == 0, count, ranked[:, -k - 1 :])
+            chosen = mx.where(constant(np.arange(k + 1)) == 0, count, ranked[:, -k - 1 :])
         return chosen, weights
 
     def _unsorted(self, x: mx.array, chosen: mx.array) -> mx.array:
-        """Indices that depend only on the shapes are made on the host, once for a compiled step."""
         tokens, k = chosen.shape
         own = np.repeat(np.arange(tokens), k).reshape(tokens, k)
         if self._both:
-            experts = chosen + _constant(np.array([0, self._gate.stack])[:, None, None])
-            gate, up = mx.split(gathered_product(x, self._both, experts, _constant(np.stack([own, own]))), 2)
+            experts = chosen + constant(np.array([0, self._gate.stack])[:, None, None])
+            pair = list(mx.split(gathered_product(x, self._both, experts, constant(np.stack([own, own]))), 2))
             chosen = experts[:1].squeeze(0)  # The same values, so that one kernel computes all the indices.
         else:
-            gate, up = (gathered_product(x, it, chosen, _constant(own)) for it in (self._gate, self._up))
-        inner = _swiglu(gate, up).reshape(tokens * k, 1, -1)
-        each = _constant(np.arange(tokens * k).reshape(tokens, k))
-        return gathered_product(inner, self._down, chosen, each).squeeze(2)
+            pair = [gathered_product(x, it, chosen, constant(own)) for it in (self._gate, self._up)]
+        inner = self._activated(pair, x, chosen, constant(own)).reshape(tokens * k, 1, -1)
+        each = constant(np.arange(tokens * k).reshape(tokens, k))
+        return self._output(inner, chosen, each).squeeze(2)
 
     def _sorted(self, x: mx.array, chosen: mx.array) -> mx.array:
         order = mx.argsort(chosen.flatten())
         experts, x = chosen.flatten()[order], x[order // chosen.shape[1]]
-        inner = _swiglu(*(gathered_product(x, stack, experts, None) for stack in (self._gate, self._up)))
-        return gathered_product(inner, self._down, experts, None)[mx.argsort(order)].reshape(*chosen.shape, -1)
+        pair = [gathered_product(x, stack, experts, None) for stack in (self._gate, self._up)]
+        inner = self._activated(pair, x, experts, None)
+        return self._output(inner, experts, None)[mx.argsort(order)].reshape(*chosen.shape, -1)
+
+    def _activated(self, pair: Sequence[mx.array], x: mx.array, experts: mx.array, inputs: mx.array | None) -> mx.array:
+        halves = zip(pair, self._input_adapters, strict=True)
+        inner: mx.array = _swiglu(*(gathered_adapted(half, x, adapter, experts, inputs) for half, adapter in halves))
+        return inner
+
+    def _output(self, inner: mx.array, experts: mx.array, inputs: mx.array | None) -> mx.array:
+        result = gathered_product(inner, self._down, experts, inputs)
+        return gathered_adapted(result, inner, self._down_adapter, experts, inputs)
 
 
 def _inputs(mlps: list[Dense]) -> list[Linear]:
     """The gates, and then the ups."""
     return [mlp.inputs[half] for half in range(2) for mlp in mlps]
-
-
-def _constant(indices: NDArray[np.int64]) -> mx.array:
-    return mx.array(indices.astype(np.uint32))

@@ -8,12 +8,14 @@ import numpy as np
 from mlx import nn
 
 from lungfish.engine import patches
+from lungfish.engine.architecture.attention import Attention
 from lungfish.engine.architecture.recurrence import GatedDelta
 from lungfish.engine.arrays import joined
-from lungfish.engine.backends.mlx_ops.attention import Span
+from lungfish.engine.backends.mlx_ops.attention import LONGEST_DRAFT, Span, most_packed
 from lungfish.engine.backends.mlx_ops.coverage import require_ops
 from lungfish.engine.backends.mlx_ops.grouping import MOST_STACKED, Stacks, runs_of
 from lungfish.engine.backends.mlx_ops.layers import LayerOps, Run, Step
+from lungfish.engine.backends.mlx_ops.merging import Room
 from lungfish.engine.backends.mlx_ops.pacing import Pacer
 from lungfish.engine.backends.mlx_ops.products import looked_up, normed, product
 from lungfish.engine.errors import UnsupportedError
@@ -21,8 +23,8 @@ from lungfish.engine.forward.batch import Batch, Forward, Output, Replay, Row, T
 from lungfish.engine.forward.tuned import described, misfit_of
 from lungfish.engine.state import Buffers, Layout
 
-_LONGEST_DRAFT = 16
 _KEPT_SHAPES = 32
+_SCORE_COPIES = 2  # Masking them and their softmax each write to a new array, unless they can reuse the last.
 
 
 class MlxForward(Forward):
@@ -33,14 +35,16 @@ class MlxForward(Forward):
         """It holds at most `room` bytes of weights twice while it joins them. Raises UnsupportedError before that."""
         self._decoder = decoder = described(model, layout)
         require_ops(decoder)
-        if decoder.quantised_kv:
-            raise UnsupportedError("quantised KV has no op")
         self._dtype = normed(looked_up(decoder.embedding, mx.array([0])), decoder.norm).dtype
         states = layout.new_state().layers
         if misfit := misfit_of(decoder, Buffers([state.like for state in states], 0, range(0)), self._dtype):
             raise UnsupportedError(misfit)
         self.moved_per_sequence = MOST_STACKED * max(state.size().per_token for state in states)
-        layers = [LayerOps(layer, self._dtype, room) for layer in decoder.layers]
+        if decoder.quantised_kv and most_packed():
+            heads = max(it.heads for it in decoder.mixers if isinstance(it, Attention))
+            self.draft_scores_per_pair = _SCORE_COPIES * heads * self._dtype.size
+        shared = Room(room)
+        layers = [LayerOps(layer, decoder.slots, self._dtype, shared) for layer in decoder.layers]
         self._uncompiled = [layer.runner(compiled=False) for layer in layers]
         self._compiled: Callable[[tuple[int, ...]], list[Run]] = lru_cache(_KEPT_SHAPES)(
             lambda shape: [layer.runner(compiled=True) for layer in layers]
@@ -53,7 +57,7 @@ class MlxForward(Forward):
         stream, length = self._embedded(batch.inputs), batch.rows[0].length
         if batch.hidden is not None:
             stream = self._fused(stream, self._embedded(batch.hidden))
-        together = length <= _LONGEST_DRAFT and all(row.length == length and row.wants_logits for row in batch.rows)
+        together = length <= LONGEST_DRAFT and all(row.length == length and row.wants_logits for row in batch.rows)
         groups = [(batch.rows, slice(0, len(stream)))] if together else [([row], at) for row, at in batch.spans()]
         results, replays = [], []
         for rows, span in groups:

@@ -1,6 +1,6 @@
 """Whole layers. All of one is compiled but its attention, whose shapes change as sequences grow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -9,11 +9,12 @@ import mlx.core as mx
 
 from lungfish.engine.architecture.attention import Attention
 from lungfish.engine.architecture.feed_forward import Dense, Experts
-from lungfish.engine.architecture.layers import Layer
+from lungfish.engine.architecture.layers import Layer, Mixer, Slot
 from lungfish.engine.architecture.recurrence import GatedDelta
 from lungfish.engine.backends.mlx_ops.attention import AttentionOps, Span
 from lungfish.engine.backends.mlx_ops.delta import DeltaOps
 from lungfish.engine.backends.mlx_ops.feed_forward import DenseOps, ExpertOps
+from lungfish.engine.backends.mlx_ops.merging import Room
 from lungfish.engine.backends.mlx_ops.products import normed
 from lungfish.engine.state.kinds import LayerState
 from lungfish.engine.state.stack import Stack
@@ -37,14 +38,18 @@ Run = Callable[[mx.array, Step, Holders], mx.array]
 
 
 class LayerOps:
-    def __init__(self, layer: Layer, dtype: mx.Dtype, room: int) -> None:
+    def __init__(self, layer: Layer, slots: Mapping[Mixer, Slot], dtype: mx.Dtype, room: Room) -> None:
         """The layer must have passed `require_ops`."""
         mixer, half = (branch.body for branch in layer)
         assert isinstance(mixer, Attention | GatedDelta)
         assert isinstance(half, Dense | Experts)
         self._mixer_norm, self._feed_forward_norm = (branch.norm for branch in layer if branch.norm)
-        self._mixer = AttentionOps(mixer, dtype, room) if isinstance(mixer, Attention) else DeltaOps(mixer, dtype, room)
-        self._feed_forward = DenseOps(half, room) if isinstance(half, Dense) else ExpertOps(half, room)
+        self._mixer: AttentionOps | DeltaOps
+        if isinstance(mixer, Attention):
+            self._mixer = AttentionOps(mixer, slots[mixer].quantisation, dtype, room)
+        else:
+            self._mixer = DeltaOps(mixer, dtype, room)
+        self._feed_forward = DenseOps(half, dtype, room) if isinstance(half, Dense) else ExpertOps(half, dtype, room)
 
     def runner(self, compiled: bool) -> Run:
         """Its traces last as long as it does."""
@@ -81,8 +86,8 @@ class LayerOps:
         after = _piece(lambda stream, *attended: self._second_half(stream + mixer.output(*attended)), compiled)
 
         def run(stream: mx.array, step: Step, holders: Holders) -> mx.array:
-            queries, keys, values, *gate = before(stream, step.starts)
-            return after(stream, mixer.attend([queries, keys, values], step.spans, holders), *gate)
+            heads, gate = before(stream, step.starts)
+            return after(stream, mixer.attend(heads, step.spans, holders), *gate)
 
         return run
 

@@ -2,15 +2,17 @@
 
 The joined array takes over the memory, and mlx-lm's model is left with views of it. Matrices are joined along their
 first axis, since only then are the views contiguous, as MLX's products need them to be.
+A joined matrix has none of its parts' adapters. Those are small, and are joined in a copy.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
 
-from lungfish.engine.architecture.weights import Linear
+from lungfish.engine.architecture.weights import Adapter, Linear
 from lungfish.engine.arrays import materialise, nbytes
 
 _FIELDS = ("weight", "scales", "minima", "bias")
@@ -18,8 +20,21 @@ _ROW_STEP = 128  # MLX's fastest quantised products on CUDA take only multiples 
 _ALIGNMENT = 16  # The bytes of the widest load.
 
 
-def can_join(linears: Sequence[Linear], room: int) -> bool:
-    """Whether they have one form, and `room` bytes hold the largest of the joined arrays beside its parts."""
+@dataclass
+class Room:
+    """The bytes that are left for what joining holds twice."""
+
+    left: int
+
+    def take(self, size: int) -> bool:
+        """For good, if that much is left."""
+        if fits := size <= self.left:
+            self.left -= size
+        return fits
+
+
+def can_join(linears: Sequence[Linear], room: Room) -> bool:
+    """Whether they have one form, and the room holds the largest of the joined arrays beside its parts."""
     in_stack = linears[0].weight.ndim > 2
     forms = [
         (it.quantisation, it.columns, in_stack and it.rows, {name: array.dtype for name, array in _arrays(it).items()})
@@ -28,7 +43,7 @@ def can_join(linears: Sequence[Linear], room: int) -> bool:
     if any(form != forms[0] for form in forms):
         return False
     return all(
-        nbytes(parts) <= room and not any(part.nbytes % _ALIGNMENT for part in parts[:-1])
+        nbytes(parts) <= room.left and not any(part.nbytes % _ALIGNMENT for part in parts[:-1])
         for parts in _parts(linears).values()
     )
 
@@ -50,6 +65,25 @@ def halves(stack: Linear) -> tuple[Linear, Linear]:
     return first, second
 
 
+def joined_adapter(linears: Sequence[Linear], rows: int, dtype: mx.Dtype, room: Room) -> Adapter | None:
+    """For a matrix of that many rows, which starts with theirs. None if they have none, or the copy does not fit.
+
+    It has the activations' `dtype` and a scale of 1, so applying it takes only its two products.
+    """
+    downs, ups = [], []
+    for linear, end in zip(linears, accumulate(it.rows for it in linears), strict=True):
+        if adapter := linear.adapter:
+            downs.append(adapter.down.weight)
+            ups.append(mx.pad(adapter.scale * adapter.up.weight, [(end - linear.rows, rows - end), (0, 0)]))
+    if not downs:
+        return None
+    weights = [mx.concatenate(downs).astype(dtype), mx.concatenate(ups, axis=1).astype(dtype)]
+    if not room.take(nbytes(weights)):
+        return None
+    mx.eval(weights)
+    return Adapter(Linear(weights[0]), Linear(weights[1]))
+
+
 def _arrays(linear: Linear) -> dict[str, mx.array]:
     return {name: array for name in _FIELDS if (array := getattr(linear, name)) is not None}
 
@@ -60,9 +94,9 @@ def _parts(linears: Sequence[Linear]) -> dict[str, list[mx.array]]:
 
 def _joined(linears: Sequence[Linear], spare: int) -> Linear:
     if len(linears) == 1:
-        return linears[0]
+        return replace(linears[0], adapter=None)
     wholes: dict[str, Any] = {name: _absorb(parts, spare) for name, parts in _parts(linears).items()}
-    return replace(linears[0], **wholes)
+    return replace(linears[0], adapter=None, **wholes)
 
 
 def _absorb(parts: list[mx.array], spare: int) -> mx.array:

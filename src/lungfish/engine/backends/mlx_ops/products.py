@@ -1,4 +1,4 @@
-"""Norms, products and look-ups with a model's weights."""
+"""Norms, products and look-ups with a model's weights. A product leaves out the matrix's adapter."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -6,9 +6,11 @@ from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
-from lungfish.engine.architecture.weights import Linear, Norm
-from lungfish.engine.backends.mlx_ops.merging import can_join, side_by_side
+from lungfish.engine.architecture.weights import Adapter, Linear, Norm
+from lungfish.engine.backends.mlx_ops.merging import Room, can_join, joined_adapter, side_by_side
 
 
 def normed(x: mx.array, norm: Norm) -> mx.array:
@@ -36,6 +38,22 @@ def gathered_product(x: mx.array, stack: Linear, experts: mx.array, inputs: mx.a
     return mx.gather_qmm(x, stack.weight, stack.scales, stack.minima, transpose=True, **options)
 
 
+def gathered_adapted(
+    result: mx.array, x: mx.array, adapter: Adapter | None, experts: mx.array, inputs: mx.array | None
+) -> mx.array:
+    """The `result` of a gathered product with those arguments, and what the experts' own adapter adds to it."""
+    if adapter is None:
+        return result
+    low = gathered_product(x, adapter.down, experts, inputs)
+    each = None if inputs is None else constant(np.arange(experts.size).reshape(experts.shape))
+    return _added(result, gathered_product(low, adapter.up, experts, each).reshape(result.shape), adapter)
+
+
+def constant(indices: NDArray[np.int64]) -> mx.array:
+    """Indices that depend only on the shapes are made on the host, once for a compiled step."""
+    return mx.array(indices.astype(np.uint32))
+
+
 def looked_up(table: Linear, ids: mx.array) -> mx.array:
     if table.quantisation is None:
         return table.weight[ids]
@@ -45,15 +63,33 @@ def looked_up(table: Linear, ids: mx.array) -> mx.array:
 
 
 class Projections:
-    """Linear layers with one input. They are one product if they can be joined within `room` bytes."""
+    """Linear layers with one input, and their adapters. They are one product if there is room to join them."""
 
-    def __init__(self, linears: Sequence[Linear], room: int) -> None:
-        self._linears = linears
-        self._joined = side_by_side(linears) if can_join(linears, room) else None
-        rows = self._joined.rows if self._joined else 0
-        self._cuts = [end for end in accumulate(linear.rows for linear in linears) if end < rows]
+    def __init__(self, linears: Sequence[Linear], dtype: mx.Dtype, room: Room) -> None:
+        groups = [linears] if len(linears) > 1 and can_join(linears, room) else [[linear] for linear in linears]
+        self._products = [_Product(group, dtype, room) for group in groups]
 
     def __call__(self, x: mx.array) -> list[mx.array]:
-        if self._joined and self._cuts:
-            return list(mx.split(product(x, self._joined), self._cuts, axis=-1))[: len(self._linears)]
-        return [product(x, linear) for linear in self._linears]
+        return [result for each in self._products for result in each(x)]
+
+
+class _Product:
+    def __init__(self, linears: Sequence[Linear], dtype: mx.Dtype, room: Room) -> None:
+        self._matrix = side_by_side(linears)
+        self._cuts = [end for end in accumulate(linear.rows for linear in linears) if end < self._matrix.rows]
+        self._joined = joined_adapter(linears, self._matrix.rows, dtype, room)
+        self._apart = [None if self._joined else linear.adapter for linear in linears]
+
+    def __call__(self, x: mx.array) -> list[mx.array]:
+        whole = product(x, self._matrix)
+        if self._joined:
+            whole = mx.addmm(whole, product(x, self._joined.down), self._joined.up.weight.T)
+        results = mx.split(whole, self._cuts, axis=-1) if self._cuts else [whole]
+        return [
+            _added(result, product(product(x, it.down), it.up), it) if it else result
+            for result, it in zip(results, self._apart, strict=False)  # Any spare rows come last.
+        ]
+
+
+def _added(result: mx.array, change: mx.array, adapter: Adapter) -> mx.array:
+    return result + (adapter.scale * change).astype(result.dtype)
