@@ -18,6 +18,8 @@ from mlx.nn.layers import activations
 from mlx_lm import utils
 from mlx_lm.models import base, gated_delta, llama
 
+from lungfish.memory.geometry import ABSORBING, most_absorbed
+
 Attend = Callable[..., mx.array]
 DeltaRule = Callable[..., tuple[mx.array, mx.array]]
 LayerHook = Callable[[list[Any], Callable[[], Any]], Any]
@@ -259,6 +261,56 @@ def periods_of(rope: nn.Module) -> mx.array:
     """The inverse of a scaled RoPE's frequencies, which has no public name."""
     periods: mx.array = rope._freqs
     return periods
+
+
+# Latent attention. For two tokens or more, mlx-lm expands every latent of the context into each head's key and value.
+# For one it takes the query into the latents' space instead, and that is also cheaper for a draft or a short chunk.
+
+
+def absorb_short_steps(model: nn.Module) -> int | None:
+    """Gives the longest step that then expands nothing, if the model has such layers. It may be called again."""
+    limits = []
+    for module in model.modules():
+        if "embed_q" in module and class_of(module).__module__.removeprefix("mlx_lm.models.") in ABSORBING:
+            if not isinstance(module, _Absorbing):
+                mix_in(module, _Absorbing)
+            limits.append(_most_absorbed(module))
+    return min(limits, default=None)
+
+
+def _most_absorbed(attention: Any) -> int:
+    return most_absorbed(attention.kv_lora_rank, attention.qk_nope_head_dim + attention.v_head_dim)
+
+
+class _Absorbing:
+    def __call__(self: Any, x: mx.array, mask: Any = None, cache: Any = None) -> Any:
+        count, length, _ = x.shape
+        # mlx-lm's own code takes no `RaggedKeys` for several tokens, so a batch is absorbed whatever its length.
+        if cache is None or length == 1 or (count == 1 and length > _most_absorbed(self)):
+            return super().__call__(x, mask, cache)  # type: ignore[misc]
+        queries = self.q_proj(x) if self.q_lora_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+        queries = queries.reshape(count, length, self.num_heads, -1).swapaxes(1, 2)
+        plain, rotary = mx.split(queries, [self.qk_nope_head_dim], axis=-1)
+        queries = mx.concatenate([self.embed_q(plain), self.rope(rotary, cache.offset)], axis=-1)
+        latents, keys = mx.split(self.kv_a_proj_with_mqa(x)[:, None], [self.kv_lora_rank], axis=-1)
+        latents, keys = cache.update_and_fetch(self.kv_a_layernorm(latents), self.rope(keys, cache.offset))
+        if isinstance(latents, RaggedKeys):
+            read = latents.attend(_read_latents, queries, keys, cache, self.scale, mask)
+        else:
+            read = _read_latents(queries, latents, keys, cache, self.scale, mask)
+        return self.o_proj(self.unembed_out(read).swapaxes(1, 2).reshape(count, length, -1))
+
+
+def _read_latents(
+    queries: mx.array, latents: mx.array, keys: mx.array, _cache: Any, scale: float, mask: mx.array
+) -> mx.array:
+    """All heads read the same latents, so their queries are the rows of one product."""
+    count, heads, length, _ = queries.shape
+    absorbed, rotary = mx.split(queries.reshape(count, 1, heads * length, -1), [latents.shape[-1]], axis=-1)
+    scores = ((rotary * scale) @ keys.swapaxes(-1, -2)).reshape(count, heads, length, -1)
+    scores = mx.where(mask, scores, mx.finfo(scores.dtype).min).reshape(count, 1, heads * length, -1)
+    read = mx.fast.scaled_dot_product_attention(absorbed, latents, latents, scale=scale, mask=scores)
+    return read.reshape(count, heads, length, -1)
 
 
 # Images. mlx-lm's models take embeddings in place of ids, but make their own positions and masks.

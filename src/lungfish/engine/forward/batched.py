@@ -47,7 +47,8 @@ class BatchedForward(PlainForward):
                 if states[0].recurrent:
                     self._stacks[id(states[0].cache)] = _RecurrentRows([state.cache for state in states])
         offsets = cache(mx.array)  # Most layers ask for the same ones.
-        layers = [self._stand_in(rows, offsets) for rows in zip(*caches, strict=True)]
+        latent = self._latent and (length == 1 or self.most_absorbed is None)  # The patch attends as others do.
+        layers = [self._stand_in(rows, offsets, latent) for rows in zip(*caches, strict=True)]
         recording = self._recording(batch, batch.rows)
         with with_images(self._model, batch.rows), recording.running():
             logits, hidden = self._call(mx.unflatten(self._inputs(batch), 0, (len(caches), length)), layers, tap)
@@ -62,13 +63,13 @@ class BatchedForward(PlainForward):
         while self._stacks:
             self._stacks.popitem()[1].separate()
 
-    def _stand_in(self, rows: Sequence[Any], offsets: Callable[[tuple[int, ...]], mx.array]) -> Any:
+    def _stand_in(self, rows: Sequence[Any], offsets: Callable[[tuple[int, ...]], mx.array], latent: bool) -> Any:
         if isinstance(rows[0], CacheList):
             parts = zip(*(row.caches for row in rows), strict=True)
-            return CacheList(*(self._stand_in(part, offsets) for part in parts))
+            return CacheList(*(self._stand_in(part, offsets, latent) for part in parts))
         if stack := self._stacks.get(id(rows[0])):
             return stack.gathered()
-        return _AttentionRows(rows, offsets(tuple(row.offset for row in rows)), self._latent, _NO_KEYS)
+        return _AttentionRows(rows, offsets(tuple(row.offset for row in rows)), latent, _NO_KEYS)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class PlainForward(Forward):
 
     def __init__(self, model: nn.Module, replays: bool = False) -> None:
         self.replays = replays
+        self.most_absorbed = patches.absorb_short_steps(model)
         self._model = model
         self._mixers = mixers_of(model) if replays else []
         self._final_norm = getattr(getattr(model, "model", None), "norm", None)
