@@ -303,17 +303,18 @@ def test_quantised_kv_gives_mlx_lms_logits_alone_in_stacks_and_after_wrong_draft
 
 
 def test_with_quantised_kv_the_estimate_covers_a_long_chunk_and_the_widest_drafts():
-    loaded = prepared(tiny_model("qwen3"), MlxOpsBackend, kv_bits=8)
+    loaded = prepared(tiny_model("qwen3", num_attention_heads=8, num_key_value_heads=1), MlxOpsBackend, kv_bits=8)
     assert loaded.forward.steps == "fast"
-    for streams, tokens in ((1, 200), (2, 16)):
+    fused = loaded.footprint.model_copy(update={"scores_per_pair": 0})  # As where chunks hold no scores.
+    for streams, tokens, footprint in ((1, 200, loaded.footprint), (2, 16, fused)):
         states = [loaded.layout.new_state() for _ in range(streams)]
         for state in states:
             state.reserve(4000 + tokens)
             state.invent(4000)
         with loaded.gauge.chunk(loaded.model, states, ROOM) as cost:
             step(loaded.forward, *((state, text(tokens)) for state in states))
-        drafts = loaded.footprint.decode_layer(streams, 4000) if streams > 1 else 0
-        assert 0 < cost.peak <= loaded.footprint.prefill(streams * tokens, 4000 + tokens) + drafts
+        drafts = footprint.decode_layer(streams, 4000) if streams > 1 else 0
+        assert 0 < cost.peak <= footprint.prefill(streams * tokens, 4000 + tokens) + drafts
 
 
 def adapted(folder, keys, layers):
@@ -347,7 +348,7 @@ def test_adapters_give_mlx_lms_logits_on_whichever_matrices_have_them(folder, ke
     assert errors(found[1], plain_logits(model, texts[1])).max() < 1e-3
 
 
-def test_the_adapters_of_one_input_take_two_products_unless_their_copy_has_no_room():
+def test_the_adapters_of_one_input_take_two_products_unless_there_is_no_room_to_join_them():
     def products(model, room):
         forward, new_state = on_mlx_ops(model, room)
         with counting_ops() as ops:
@@ -356,6 +357,18 @@ def test_the_adapters_of_one_input_take_two_products_unless_their_copy_has_no_ro
 
     plain = products(load_model(quantised_model())[0], ROOM)
     assert [products(adapted(quantised_model(), None, 1), room) - plain for room in (ROOM, 0)] == [4 * 2, 7 * 2]
+
+
+def test_copies_of_adapters_together_keep_within_the_room():
+    model, room = adapted(tiny_model(num_hidden_layers=8), ("down_proj",), 8), 5000
+    mx.eval(model.parameters())
+
+    def held(room):
+        layout, before = Layout(model), active_memory()
+        forward = MlxForward(model, layout, room)
+        return active_memory() - before, forward
+
+    assert 0 < held(room)[0] - held(0)[0] <= room
 
 
 def test_in_bfloat16_an_adapter_and_quantised_kv_pass_the_start_up_check():
