@@ -299,6 +299,16 @@ def test_an_adapter_gives_its_plain_logits(driver, family, form, keys):
     assert errors(logits, plain_logits(reference(family, form), tokens)).mean() > 2 * MEAN_ERROR
 
 
+def test_a_prompt_skips_the_layers_after_the_last_that_keeps_state(driver):
+    forward, new_state = tuned(driver, build("gemma4_text:shared", "8-bit"))
+    state, tokens, run = new_state(), text(9, seed=3), []
+    forward(Batch(mx.array(tokens[:8]), [Row(state, 8)], state_only=True), lambda layer, _, x: run.append(layer) or x)
+    state.commit(8)
+    assert run == [0, 1]
+    expected = plain_logits(reference("gemma4_text:shared", "8-bit"), tokens)[8:]
+    assert_near(step(forward, (state, tokens[8:]))[0], expected)
+
+
 def test_what_lies_past_a_sequences_end_is_never_read(driver):
     forward, new_state = tuned(driver, build("llama"))
     state, tokens = new_state(), text(31, seed=3)

@@ -7,6 +7,7 @@ ranks of a split model rely on that.
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import mlx.core as mx
 import structlog
@@ -236,7 +237,7 @@ class Loop:
 
     def _evaluated(self, batch: Batch) -> mx.array | None:
         """Computes a chunk, and gives its hidden states if the drafter takes them."""
-        output = self._loaded.forward(batch)
+        output = self._loaded.forward(replace(batch, state_only=not self._keeps_hidden))
         state, hidden = output.state, output.hidden if self._keeps_hidden else None
         del output  # Whatever it has left lazy would keep the last layer's inputs alive.
         mx.eval(state, [] if hidden is None else hidden)

@@ -108,6 +108,12 @@ class Decoder:
         """Those that keep state, in order."""
         return [it for it in self.pieces if isinstance(it, Mixer) and not (isinstance(it, Attention) and it.source)]
 
+    @cached_property
+    def layers_to_last_state(self) -> range:
+        """All that a prompt needs. Gemma 4's small models keep no state in nearly half of theirs."""
+        keeps = [any(it.body in self.mixers for branch in layer for it in branch.within()) for layer in self.layers]
+        return range(len(keeps) - keeps[::-1].index(True))
+
     @property
     def recurrent(self) -> bool:
         return any(isinstance(mixer, Recurrence) for mixer in self.mixers)

@@ -40,6 +40,7 @@ class Batch:
     rows: Sequence[Row]
     drafted: bool = False  # Whether a row's last tokens may be taken back. Such a batch has at most MIN_CHUNK tokens.
     last_only: bool = False  # Whether a row that wants logits gets only those of its last token.
+    state_only: bool = False  # Whether neither logits nor hidden states will be used.
     hidden: mx.array | None = None  # For an MTP head: the state of the token before each id.
 
     def __post_init__(self) -> None:

@@ -68,21 +68,24 @@ class TunedForward(Forward):
         expected, self._expected = self._expected, None
         stream = expected[1] if expected and expected[0] is batch.inputs else self._embedded(batch.inputs)
         replay = Output.replay
+        layers = self._decoder.layers_to_last_state if batch.state_only else range(len(self._decoder.layers))
         if batch.hidden is not None:
             stream = self._fused(stream, self._activations(batch.hidden))
         if batch.drafted and self._recurrent:
             stream, replay = program.run_drafted(stream, batch.rows)
         elif len(spans) <= program.most_rows:
-            stream = self._through_layers(stream, batch.inputs, batch.rows, tap, 0)
+            stream = self._through_layers(stream, batch.inputs, batch.rows, layers, tap, 0)
         else:
             results = []
             for at in range(0, len(spans), program.most_rows):
                 rows, places = zip(*spans[at : at + program.most_rows], strict=True)
                 own = slice(places[0].start, places[-1].stop)
-                results.append(self._through_layers(stream[own], batch.inputs[own], rows, tap, own.start))
+                results.append(self._through_layers(stream[own], batch.inputs[own], rows, layers, tap, own.start))
             stream = joined(results)
         for row in batch.rows:
             row.state.shrink_windows()
+        if batch.state_only:
+            return Output(None, None, [stream], replay)
         hidden = program.norm(stream, self._decoder.norm)
         if (asked := batch.asked(hidden)) is None:
             return Output(None, hidden, [stream], replay)
@@ -127,9 +130,9 @@ class TunedForward(Forward):
         return self._program.norm(projected, own.norm).reshape(looked_up.shape) + looked_up * own.table_scale
 
     def _through_layers(
-        self, stream: mx.array, inputs: mx.array, rows: Sequence[Row], tap: Tap | None, first: int
+        self, stream: mx.array, inputs: mx.array, rows: Sequence[Row], layers: range, tap: Tap | None, first: int
     ) -> mx.array:
-        layers, layer_inputs = range(len(self._decoder.layers)), self._layer_inputs(stream, inputs)
+        layer_inputs = self._layer_inputs(stream, inputs)
         if tap is None:
             return self._program.run(stream, layer_inputs, rows, layers)
         for number in layers:
