@@ -85,3 +85,8 @@ class Settings(Message):
     drain_timeout: float = 10.0
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["console", "json"] = "console"
+
+    @property
+    def caching(self) -> bool:
+        """Whether either tier of the prompt cache is on."""
+        return self.prompt_cache != 0 or self.disk_cache != 0

@@ -1,13 +1,14 @@
 """Measures Lungfish with and without a drafter, beside its peers, and writes results.json and results.md."""
 
 import argparse
-import json
 import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from lungfish.models.heads import HEAD_TYPE
+from lungfish.models.tasks import model_type_of
 from ops.benchmark import contenders, options
 from ops.benchmark.gguf_file import Unconvertible
 from ops.benchmark.report import Report
@@ -28,7 +29,7 @@ class Drafter:
 
     @property
     def is_head(self) -> bool:
-        return json.loads((self.folder / "config.json").read_text())["model_type"].endswith("_mtp")
+        return model_type_of(self.folder) == HEAD_TYPE
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:

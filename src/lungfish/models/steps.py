@@ -58,14 +58,14 @@ class StepPaths:
             return None  # It is unknown, or is not served.
         if is_encoder({"model_type": model_type}):
             return "batched"
-        fast = "model_file" not in config and self._takes(FAMILY_OF.get(model_type, model_type), model)
+        fast = "model_file" not in config and self._takes(FAMILY_OF.get(model_type, model_type))
         return _as_served("fast" if fast else "batched", task)
 
-    def _takes(self, family: str, model: ModelEntry) -> bool:
+    def _takes(self, family: str) -> bool:
         if self.shards > 1:
             return False
         if device_kind() == "metal" or not self.kernels:
-            return family in ON_MLX_OPS and model.table.kv_bits == 16 and not model.table.adapter
+            return family in ON_MLX_OPS
         return family in ON_KERNELS and not self.kernels_missing
 
     def _file(self, spec: ModelSpec) -> Path:

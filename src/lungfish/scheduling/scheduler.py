@@ -201,7 +201,7 @@ class Scheduler:
             return
         if self._settings.disk_cache and hello.reuse != "never" and hello.setup not in self.disks:
             self.disks[hello.setup] = DiskTier(self._world, hello.setup, hello.model)
-        caching = self._settings.prompt_cache != 0 or self._settings.disk_cache != 0
+        caching = self._settings.caching
         ledger, disk = self.models.ledger(hello.device), self.disks.get(hello.setup)
         self.models.join(model, Replica(self._world, index, hello, self.requests, ledger, disk, model.rates, caching))
         for parked in hello.parked:

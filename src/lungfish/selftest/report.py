@@ -20,6 +20,7 @@ from lungfish.message import Json
 from lungfish.model_files import text_config, weights_size
 from lungfish.models.drafts import draft_size
 from lungfish.models.heads import HEAD_TYPE
+from lungfish.models.tasks import model_type_of
 from lungfish.settings import ModelSpec
 from lungfish.sizes import format_size
 
@@ -51,7 +52,7 @@ def drafts(spec: ModelSpec, served: Json) -> Json:
     drafter = None
     if spec.draft and served.get("drafter"):
         size = draft_size(spec)
-        apart = read_object(spec.draft.path / "config.json").get("model_type") == HEAD_TYPE
+        apart = model_type_of(spec.draft.path) == HEAD_TYPE
         is_head = apart or size < weights_size(spec.draft.path)
         drafter = f"an MTP head, {format_size(size)}" if is_head else _describe(spec.draft.path, size)
     counts = {name: served.get(name, 0) for name in ("drafted_tokens", "accepted_tokens")}

@@ -5,10 +5,11 @@ later layers, and the tolerance can be tight enough for a mistake in one layer t
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, chain, count
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -67,6 +68,7 @@ def _kind_of_token(length: int, column: int) -> str:
     return "a few tokens" if length > 1 else "single tokens"
 
 
+T = TypeVar("T")
 Results = dict[int, mx.array]  # By layer: a row for each token.
 
 
@@ -93,14 +95,8 @@ class Checker:
     def flaw(self, forward: Forward) -> str | None:
         """What is wrong with it, if anything."""
         expected = self._expected
-        try:
-            found = self._trial(forward, expected)
-        except Exception as error:
-            if is_out_of_memory(error):  # That is no flaw of this way of stepping.
-                raise
-            return f"{type(error).__name__}: {error}"
-        finally:
-            forward.separate()
+        if isinstance(found := _tried(forward, partial(self._trial, forward, expected)), str):
+            return found
         return next(chain.from_iterable(map(self._flaws, self._scripts, found, expected)), None)
 
     def replay_flaw(self, forward: Forward) -> str | None:
@@ -108,18 +104,13 @@ class Checker:
 
         That must lie much nearer to the state of the right tokens alone than the state of the whole draft does.
         """
-        try:
-            right, whole, replayed = (
-                self._recurrent_state(forward, lengths, kept)
-                for lengths, kept in ((_KEPT, None), (_DRAFTED, None), (_DRAFTED, _KEPT))
-            )
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            return f"{type(error).__name__}: {error}"
-        finally:
-            forward.separate()
-        sound = (_length(c - a) <= _length(b - a) / 2 for a, b, c in zip(right, whole, replayed, strict=True))
+        steps = (_KEPT, None), (_DRAFTED, None), (_DRAFTED, _KEPT)
+        if isinstance(states := _tried(forward, lambda: [self._recurrent_state(forward, *it) for it in steps]), str):
+            return states
+        sound = (
+            _length(replayed - right) <= _length(whole - right) / 2
+            for right, whole, replayed in zip(*states, strict=True)
+        )
         return None if all(sound) else "a replay leaves other state than the right tokens do"
 
     def _recurrent_state(
@@ -223,6 +214,18 @@ class Checker:
                 error = np.quantile(group, 1 - self._excused) if group else 0
                 if np.isnan(error) or error >= _TOLERANCE[self._dtype.size]:
                     yield f"{place} off by {error:.0%} on {name}"
+
+
+def _tried(forward: Forward, trial: Callable[[], list[T]]) -> list[T] | str:
+    """Its results, or the exception that it raised."""
+    try:
+        return trial()
+    except Exception as error:
+        if is_out_of_memory(error):  # That is no flaw of this way of stepping.
+            raise
+        return f"{type(error).__name__}: {error}"
+    finally:
+        forward.separate()
 
 
 def has_experts(model: nn.Module) -> bool:

@@ -115,8 +115,7 @@ def _as_drafter(drafter: LoadedModel, hidden: int) -> Footprint:
 def _require_room(loaded: LoadedModel, draft: DraftSpec, footprint: Footprint) -> None:
     """A named drafter must leave room for a request, and any other for the whole context."""
     gauge, wanted = loaded.gauge, loaded.spec.context or loaded.context_limit
-    settings = gauge.settings
-    checkpoints = loaded.layout.reuse == "checkpoints" and bool(settings.disk_cache or settings.prompt_cache != 0)
+    checkpoints = loaded.layout.reuse == "checkpoints" and gauge.settings.caching
     # Other programs may give their memory back, and the scheduler waits for that.
     budget = gauge.limit if draft.required else gauge.budget(footprint.weights)
     held = longest_context(footprint, budget, wanted, checkpoints)

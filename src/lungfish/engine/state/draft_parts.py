@@ -53,19 +53,19 @@ def parts_of(state: State, entries: Sequence[Entry], releasing: bool = False) ->
     return parts
 
 
-def assemble(layout: Layout, chain: Sequence[tuple[Entry, DraftPart | None, bool]], reserved: int) -> DraftState:
+def assemble(layout: Layout, chain: Sequence[tuple[DraftPart | None, bool]], reserved: int) -> DraftState:
     """From each entry's part, and whether that may be used up.
 
     Keys are rotated by their place, so it stops at a part that was computed after other tokens than these parts hold.
     """
     draft, usable, total = DraftState(layout.new_state()), [], 0
-    for _, part, moved in chain:
+    for part, moved in chain:
         if part:
             if part.span.first != total:
                 break
             usable.append((part, moved))
             total += part.span.taken
-    last = chain[-1][1] if chain else None
+    last = chain[-1][0] if chain else None
     snapshot = last.snapshot if last else None
     if draft.own.needs_snapshots and not (snapshot and usable and usable[-1][0] is last):
         return draft

@@ -81,7 +81,7 @@ class RamTier:
         if chain:
             self._assemble(state, chain, taken, reserved)
         if self._drafter:
-            parts = [(entry, run.drafts.get(entry.key), run in taken) for entry, run in chain]
+            parts = [(run.drafts.get(entry.key), run in taken) for entry, run in chain]
             state.attach(draft_parts.assemble(self._drafter[0], parts, reserved))
         return state
 
