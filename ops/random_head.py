@@ -15,6 +15,8 @@ from mlx import nn
 from mlx_lm.models.qwen3_5 import DecoderLayer, TextModelArgs
 from tokenizers import Tokenizer
 
+from lungfish.models.heads import HEAD_TYPE
+
 LANE = 128  # Channels. They are whole quantisation groups, and enough to tell a vocabulary's codes apart.
 LOUDNESS = 2  # Of a code, against random layers that add about 1 to each channel in all.
 CONFIDENCE = 0.25  # The final norm's weight. The successor's logit is then so far ahead that sampling takes it too.
@@ -33,7 +35,7 @@ class Head(nn.Module):
 
 
 def head_config(config: dict[str, Any]) -> dict[str, Any]:
-    return {"model_type": "qwen3_5_mtp", "text_config": config["text_config"] | {"mtp_num_hidden_layers": 1}}
+    return {"model_type": HEAD_TYPE, "text_config": config["text_config"] | {"mtp_num_hidden_layers": 1}}
 
 
 def target_weights(config: dict[str, Any], tokenizer: Tokenizer, acceptances: list[float]) -> dict[str, mx.array]:

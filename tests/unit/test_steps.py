@@ -132,8 +132,8 @@ def test_built_in_models_get_a_path_without_the_hub_or_mlx(tmp_path):
 def test_the_list_follows_the_serve_table_and_an_entrys_own_weights(tmp_path):
     model_folder(tmp_path / "home/other", model_type="gpt2")
     table = '[serve]\nkernels = false\n[models."Qwen3.5-4B"]\npath = "other"\n[models."Qwen3-0.6B"]\npath = "gone"\n'
-    (tmp_path / "home/models.toml").write_text(table + '[models."Qwen3.5-9B"]\nkv_bits = 4')
+    (tmp_path / "home/models.toml").write_text(table)
     rows = listed(tmp_path)
-    names = ("Qwen3.8-27B", "Qwen3.5-9B", "Qwen3.5-4B", "Qwen3-0.6B")
+    names = ("Qwen3.8-27B", "GLM-4.7-Flash", "Qwen3.5-4B", "Qwen3-0.6B")
     assert [rows[name][0] for name in names] == ["fast", "batched", "batched", None]
     assert listed(tmp_path, LUNGFISH_SHARDS="2")["Qwen3.8-27B"] == ("batched", False)
