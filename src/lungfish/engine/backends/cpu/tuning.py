@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx import nn
+from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from lungfish.engine import patches
@@ -85,6 +86,27 @@ class NativeExperts(NativeLayer):
         return mx.array(output.reshape(*shape, *output.shape[1:]))
 
 
+class NativeHeads(NativeLayer):
+    """Latent attention's matrix for each head."""
+
+    def __call__(self, x: mx.array, transpose: bool = True) -> mx.array:
+        linear = Linear.of(self)
+        if transpose and x.shape[-3:-1] == (linear.stack, 1):  # A token for each sequence.
+            x = _operand(mx.moveaxis(x, -3, 0), linear.columns)
+            output = mx.empty((*x.shape[:-1], linear.rows), mx.float32)
+            mx.eval(x, output)
+            count = x.size // (linear.stack * linear.columns)
+            for head in range(linear.stack):
+                inputs, results = (address(it) + head * it.nbytes // linear.stack for it in (x, output))
+                self.run_kernel(matrix_of(linear, head), inputs, count, results)
+            return mx.moveaxis(output, 0, -3)
+        # mlx-lm expands the whole context for a chunk, so unpacking costs little beside the product.
+        rows = np.arange(linear.stack * linear.rows, dtype=np.uint32)
+        weight = mx.empty((linear.stack, linear.rows, linear.columns), mx.float32)
+        self.kernels.library.lf_unpack_rows(matrix_of(linear), address(rows), len(rows), address(weight))
+        return x @ (weight.swapaxes(-1, -2) if transpose else weight)
+
+
 def _operand(x: mx.array, columns: int) -> mx.array:
     if x.shape[-1] != columns:
         raise ValueError(f"This layer takes {columns} features, not {x.shape[-1]}.")
@@ -99,6 +121,8 @@ _MIXINS: dict[type, type[NativeLayer]] = {
     nn.QuantizedEmbedding: NativeEmbedding,
     SwitchLinear: NativeExperts,
     QuantizedSwitchLinear: NativeExperts,
+    MultiLinear: NativeHeads,
+    QuantizedMultiLinear: NativeHeads,
 }
 
 
