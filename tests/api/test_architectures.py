@@ -12,13 +12,15 @@ from mlx_lm.models import gpt2
 from lungfish.device import device_kind
 from lungfish.engine.backends import fast_path_shortfall
 from tests.support.cli import lungfish
+from tests.support.drafters import near_copy
 from tests.support.engine import mlx_lm_greedy, text
-from tests.support.models import DESCRIBED, EOS, VOCABULARY, quantised_model, tiny_model, write_tokenizer
+from tests.support.models import EOS, VOCABULARY, quantised_model, tiny_adapter, tiny_model, write_tokenizer
 from tests.support.server import Server
 from tests.support.streams import in_background, replied, saved
 
 PROMPTS = [text(length) for length in (1, 9, 70, 400)]
 LENGTH = 24
+FAMILIES = ["gpt_oss", "gemma4_text", "glm4_moe_lite", "nemotron_h"]
 BODIES = [{"prompt": bytes(prompt).decode(), "max_tokens": LENGTH, "temperature": 0} for prompt in PROMPTS]
 # These models are float32, which only the CPU's own ops take.
 needs_kernels = pytest.mark.skipif(
@@ -26,8 +28,8 @@ needs_kernels = pytest.mark.skipif(
 )
 
 
-def expected(model):
-    return [bytes(reply).decode() for reply in mlx_lm_greedy(model, PROMPTS, LENGTH)]
+def expected(model, **options):
+    return [bytes(reply).decode() for reply in mlx_lm_greedy(model, PROMPTS, LENGTH, **options)]
 
 
 def complete(server, body):
@@ -36,18 +38,23 @@ def complete(server, body):
     return answer["choices"][0]["text"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-@pytest.mark.parametrize("kind", ["nemotron_h", "gemma3_text", "gpt_oss", "deepseek_v3"])
-def test_greedy_replies_to_concurrent_prompts_equal_mlx_lms(kind, tmp_path):
-    with Server(tiny_model(kind), "--disk-cache", 0, home=tmp_path / "home") as server, ThreadPoolExecutor() as pool:
+@pytest.mark.parametrize(("kind", "config"), [("nemotron_h", {"n_group": 2}), ("gemma3_text", {}), ("deepseek_v3", {})])
+def test_on_mlx_lms_code_greedy_replies_to_concurrent_prompts_equal_its_own(kind, config, tmp_path):
+    model = tiny_model(kind, **config)
+    with Server(model, "--disk-cache", 0, home=tmp_path / "home") as server, ThreadPoolExecutor() as pool:
         replies = [reply for reply, _ in pool.map(complete, [server] * len(BODIES), BODIES)]
         [loaded] = server.logged("model loaded")
-    assert replies == expected(tiny_model(kind))
+    assert replies == expected(model)
     assert loaded["steps"] == "batched"
 
 
 @needs_kernels
 @pytest.mark.parametrize(
-    ("build", "kind"), [*((tiny_model, kind) for kind in DESCRIBED), (quantised_model, "qwen3_5_moe")]
+    ("build", "kind"),
+    [
+        *((tiny_model, kind) for kind in ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe")),
+        (quantised_model, "qwen3_5_moe"),
+    ],
 )
 def test_the_tuned_path_gives_mlx_lms_replies_cold_warm_in_a_batch_and_across_a_kill(build, kind, tmp_path):
     replies = expected(build(kind))
@@ -65,14 +72,40 @@ def test_the_tuned_path_gives_mlx_lms_replies_cold_warm_in_a_batch_and_across_a_
         assert [loaded["steps"] for loaded in server.logged("model loaded")] == ["fast", "fast"]
 
 
+@pytest.fixture(scope="module")
+def drafting_server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    tables = (f'[models.{it}]\npath = "{tiny_model(it)}"\ndraft = "{near_copy(tiny_model(it))}"\n' for it in FAMILIES)
+    (home / "models.toml").write_text("".join(tables))
+    with Server(FAMILIES[0], home=home, gated=True, env={"ALWAYS_DRAFT": "1"}) as server:
+        yield server
+
+
 @needs_kernels
-def test_each_model_gets_its_own_path(tmp_path):
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_with_drafts_the_tuned_path_gives_mlx_lms_replies_cold_and_warm(kind, drafting_server):
+    server, replies = drafting_server, expected(tiny_model(kind))
+    bodies = [body | {"model": kind} for body in BODIES]
+    assert [future.result()[0] for future in in_background(server, bodies)] == replies
+    warm, cached = complete(server, bodies[-1])
+    assert (warm, cached >= 256) == (replies[-1], True)
+    [status] = (it for it in server.status()["models"] if it["name"] == kind)
+    assert status["steps"] == "fast"
+    assert 0 < status["accepted_tokens"] < status["drafted_tokens"]
+
+
+@needs_kernels
+def test_each_model_gets_its_own_path_and_quantised_kv_and_an_adapter_stay_on_the_tuned_one(tmp_path):
+    model, adapter = tiny_model(), tiny_adapter(tiny_model())
+    odd = tiny_model("gpt_oss", intermediate_size=72)  # No kernel takes that many columns.
     (tmp_path / "models.toml").write_text(
-        f'[models.packed]\npath = "{tiny_model()}"\nkv_bits = 8\n[models.plain]\npath = "{tiny_model("qwen3_5")}"'
+        f'[models.packed]\npath = "{model}"\nkv_bits = 8\nadapter = "{adapter}"\n[models.odd]\npath = "{odd}"'
     )
     with Server("packed", home=tmp_path) as server:
-        complete(server, BODIES[0] | {"model": "plain"})
-        assert {it["name"]: it["steps"] for it in server.status()["models"]} == {"packed": "batched", "plain": "fast"}
+        for name, replies in (("packed", expected(model, adapter=adapter, kv_bits=8)), ("odd", expected(odd))):
+            futures = in_background(server, [body | {"model": name} for body in BODIES])
+            assert [future.result()[0] for future in futures] == replies
+        assert {it["name"]: it["steps"] for it in server.status()["models"]} == {"packed": "fast", "odd": "batched"}
 
 
 @needs_kernels

@@ -7,6 +7,9 @@ import openai
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from lungfish.device import device_kind
+from lungfish.engine.backends import fast_path_shortfall
+from tests.support.drafters import near_copy
 from tests.support.server import Server
 from tests.support.streams import background, computed, replied, saved
 from tests.support.vision import encoded, mlx_vlm_greedy, picture, vision_model
@@ -117,13 +120,16 @@ def test_gemmas_image_is_never_cut_by_a_chunk_or_a_kill(tmp_path):
         answer = server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
         return [token["logprob"] for token in answer["choices"][0]["logprobs"]["content"]]
 
-    with Server(folder, home=tmp_path / "home", gated=True) as server:
+    with Server(folder, "--draft", near_copy(folder), home=tmp_path, gated=True, env={"ALWAYS_DRAFT": "1"}) as server:
         with server.gate(reply=10):
             future = background(scores)
             server.wait_for(saved(replied(10)))
             server.signal("runner")
         assert future.result() == pytest.approx([score for _, score in reply], abs=2e-4)
         assert len(server.logged("vision tower loaded")) == 1
+        [status] = server.status()["models"]
+        assert status["drafted_tokens"]
+        assert status["steps"] == "fast" or device_kind() != "cpu" or fast_path_shortfall()
 
 
 def test_a_tower_that_does_not_load_ends_no_conversation(server):

@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import QuantizedKVCache
 from mlx_lm.utils import load_adapters, load_model
 
 from lungfish.engine.backends import Backend
@@ -82,11 +83,17 @@ def text(length, seed=0):
     return np.random.default_rng([seed, length]).integers(32, 127, length).tolist()
 
 
-def mlx_lm_greedy(path, prompts, length, adapter=None):
+def mlx_lm_greedy(path, prompts, length, adapter=None, kv_bits=None):
     model, _ = load_model(path)
     if adapter:
         load_adapters(model, str(adapter)).eval()
-    return [[token for token, _ in generate_step(mx.array(prompt), model, max_tokens=length)] for prompt in prompts]
+
+    def reply(prompt):
+        # mlx-lm's own option quantises only after a chunk has attended to its keys.
+        caches = kv_bits and [QuantizedKVCache(32, kv_bits) for _ in model.layers]
+        return [token for token, _ in generate_step(mx.array(prompt), model, max_tokens=length, prompt_cache=caches)]
+
+    return list(map(reply, prompts))
 
 
 @dataclass

@@ -94,13 +94,12 @@ def test_a_model_with_no_room_to_widen_is_left_alone_and_the_log_says_why():
         tuned(backend, model)
 
 
-@pytest.mark.parametrize("default_bits", [8, 16])
-def test_a_models_own_kv_decides_its_path_and_not_the_default_models(default_bits):
+@pytest.mark.parametrize(("default_bits", "bits", "dtype"), [(8, 16, mx.float32), (16, 8, mx.uint32)])
+def test_a_models_own_kv_decides_its_form_and_not_the_default_models(default_bits, bits, dtype):
     backend, model = select_backend(settings(kv_bits=default_bits)), half_precision_model()
     backend.tune(model, 2**30)
-    assert tuned(backend, model, kv_bits=16).steps == "fast"
-    with pytest.raises(UnsupportedError, match="quantised KV"):
-        tuned(backend, model, kv_bits=8)
+    step(tuned(backend, model, bits), (state := Layout(model, bits).new_state(), [1]))
+    assert state.arrays()[0].dtype == dtype
 
 
 @pytest.mark.parametrize("builds", [{}, {"baseline": Path(__file__)}], ids=["not built", "damaged"])

@@ -32,6 +32,8 @@ WAYS = [
     ("gemma4", PlainBackend),
     ("gemma4-mutual", PlainBackend),
     ("idefics3", TunedBackend),
+    ("gemma4", TunedBackend),
+    ("gemma4-mutual", TunedBackend),
 ]
 
 
