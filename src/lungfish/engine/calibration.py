@@ -189,7 +189,8 @@ class WarmUp:
             if layer.needs_snapshots and size.per_token:
                 windows[size.window or _ENDLESS_WINDOW] += size.per_token
         growth = self._opaque_growth() if self.layout.opaque else 0
-        moved = max((size.per_token * (size.window + BLOCK) for size in sizes if size.window), default=0)
+        # A window that slides holds its old arrays, its new ones, and the blank room that is copied into those.
+        moved = max((size.per_token * (size.window + 2 * BLOCK) for size in sizes if size.window), default=0)
         return Footprint(
             weights=0,
             spare=BLOCK * windows.total() + moved if self.forward.in_place else 0,
