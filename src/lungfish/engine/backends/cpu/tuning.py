@@ -91,7 +91,7 @@ class NativeHeads(NativeLayer):
 
     def __call__(self, x: mx.array, transpose: bool = True) -> mx.array:
         linear = Linear.of(self)
-        if transpose and x.shape[-3:-1] == (linear.stack, 1):  # A token for each sequence.
+        if transpose and x.shape[-3:-2] == (linear.stack,):  # Each head has inputs of its own.
             x = _operand(mx.moveaxis(x, -3, 0), linear.columns)
             output = mx.empty((*x.shape[:-1], linear.rows), mx.float32)
             mx.eval(x, output)
@@ -100,7 +100,7 @@ class NativeHeads(NativeLayer):
                 inputs, results = (address(it) + head * it.nbytes // linear.stack for it in (x, output))
                 self.run_kernel(matrix_of(linear, head), inputs, count, results)
             return mx.moveaxis(output, 0, -3)
-        # mlx-lm expands the whole context for a chunk, so unpacking costs little beside the product.
+        # This expands a whole context, so unpacking costs little beside the product.
         rows = np.arange(linear.stack * linear.rows, dtype=np.uint32)
         weight = mx.empty((linear.stack, linear.rows, linear.columns), mx.float32)
         self.kernels.library.lf_unpack_rows(matrix_of(linear), address(rows), len(rows), address(weight))
