@@ -38,6 +38,15 @@ def test_attention_over_a_cache_agrees_with_mlx(kernels, bits, sequences, query_
         assert_close(got, base.scaled_dot_product_attention(queries, *arguments))
 
 
+@pytest.mark.parametrize("heads", [2, 20, 40])
+def test_threads_that_share_a_long_context_get_the_bits_of_a_chunk(kernels, heads):
+    queries, (keys, values) = mx.random.normal((1, heads, 70, 16)), mx.random.normal((2, 1, 1, 9000, 16))
+    rest = keys, values, None, 0.5, "causal"
+    chunk, last = (NativeAttention(kernels, never)(it, *rest) for it in (queries, queries[:, :, -1:]))
+    assert_close(last, base.scaled_dot_product_attention(queries[:, :, -1:], *rest))
+    assert mx.array_equal(last, chunk[:, :, -1:])
+
+
 def test_attention_reads_keys_that_lie_in_another_order(kernels):
     queries, keys, values = mx.random.normal((3, 1, 9, 2, 24)).swapaxes(2, 3)
     arguments = queries, keys, values, None, 0.2, "causal"

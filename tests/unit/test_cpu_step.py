@@ -6,16 +6,18 @@ from functools import cache
 import mlx.core as mx
 import pytest
 from mlx import nn
+from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_adapters, load_model
 
+from lungfish.engine.arrays import nbytes
 from lungfish.engine.backends.cpu import native, tuning
 from lungfish.engine.backends.cpu.program import CpuProgram
 from lungfish.engine.forward.batch import Batch, Row
 from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.forward.tuned import TunedForward
 from lungfish.engine.state import Layout
-from tests.support.engine import text
+from tests.support.engine import live_bytes, text
 from tests.support.models import WINDOW, tiny_adapter, tiny_model
 from tests.support.steps import drafted_step, step
 from tests.support.vision import vision_model
@@ -27,6 +29,7 @@ pytestmark = pytest.mark.skipif(
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 GEMMA_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "head_dim": 256, "global_head_dim": 512}
+GEMMA_EXPERTS |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 GEMMA_EXPERTS |= {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
 MODELS = {
     "gpt-oss": ("gpt_oss", {"rope_scaling": YARN}),
@@ -73,7 +76,7 @@ def plainly(model, caches, tokens):
 
 def batches():
     """A long chunk makes windows grow and shrink. After 254 tokens, single ones make them slide."""
-    steps = [(1, 254, 300), (1, 1, 1), (4, 1, 260), (40, 1, 1), (1, 1, 1)]
+    steps = [(1, 254, 270), (1, 1, 1), (4, 1, 20), (40, 1, 1), (1, 1, 1)]
     return [[text(length, 9 * seed + row) for row, length in enumerate(lengths)] for seed, lengths in enumerate(steps)]
 
 
@@ -106,6 +109,17 @@ def test_quantised_weights_stay_close_to_mlx_lm(fastest, name):
     forward, new_state = native_step(fastest, tuned)
     [found], expected = step(forward, (new_state(), text(40))), plainly(plain, None, text(40))
     assert sorted(map(error_of, found, expected))[20] < 0.03  # Rounding may give a few tokens other experts.
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_tuning_and_the_step_hold_no_matrix_twice(fastest, name):
+    model = loaded(folder_of(name), mx.bfloat16)
+    mx.eval(model.parameters())
+    size, before, growth = nbytes(it for _, it in tree_flatten(model.parameters())), live_bytes(), tuning.growth(model)
+    forward, _ = native_step(fastest, model)
+    assert growth < size / 40
+    assert live_bytes() - before - growth < size / 10
+    del forward
 
 
 def test_gpt_oss_clamps_its_experts(fastest):
