@@ -10,13 +10,14 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
-from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
 
 from lungfish.engine import patches
 from lungfish.engine.errors import UnsupportedError
 
 _PLAIN = (nn.Linear, nn.Embedding, SwitchLinear, MultiLinear)
 _QUANTISED = (nn.QuantizedLinear, nn.QuantizedEmbedding, QuantizedSwitchLinear, QuantizedMultiLinear)
+# By name, since importing them brings in mlx-lm's trainer, and transformers with it.
+_ADAPTED = (("mlx_lm.tuner.lora", "LoRALinear"), ("mlx_lm.tuner.lora", "LoRASwitchLinear"))
 _RANK_STEP = 32  # Kernels take a matrix's columns in such steps.
 
 
@@ -47,7 +48,8 @@ class Linear:
     @classmethod
     def of(cls, layer: nn.Module) -> Self:
         # By exact class, since a subclass computes something else.
-        if (kind := patches.class_of(layer)) in (LoRALinear, LoRASwitchLinear):
+        kind = patches.class_of(layer)
+        if (kind.__module__, kind.__name__) in _ADAPTED:
             return replace(cls.of(layer.linear), adapter=Adapter.of(layer))
         if kind in _PLAIN:
             return cls(layer.weight, layer.get("bias"))
@@ -95,7 +97,7 @@ class Adapter:
 
     @classmethod
     def of(cls, layer: nn.Module) -> Self:
-        if patches.class_of(layer) is LoRASwitchLinear:
+        if layer.lora_a.ndim == 3:  # Experts' have a row for each output already.
             return cls(Linear(layer.lora_a), Linear(layer.lora_b), layer.scale)
         return cls(Linear(layer.lora_a.T), Linear(layer.lora_b.T), layer.scale)
 
