@@ -159,9 +159,9 @@ def test_a_sequence_cannot_step_past_a_table_of_positions():
 
 class SwapsQueriesNorm(TunedBackend):
     def program(self, decoder):
-        *earlier, last = decoder.layers
-        mixer = replace(last.mixer, head_norms=last.mixer.head_norms[1:] * 2)
-        return super().program(replace(decoder, layers=[*earlier, replace(last, mixer=mixer)]))
+        *earlier, (mixer, mlp) = decoder.layers
+        swapped = replace(mixer, body=replace(mixer.body, query_norm=mixer.body.key_norm))
+        return super().program(replace(decoder, layers=[*earlier, (swapped, mlp)]))
 
 
 def test_a_back_ends_ops_are_used_only_if_they_agree_and_a_pass_holds_for_one_build(tmp_path, monkeypatch):
