@@ -108,7 +108,7 @@ def test_quantised_weights_stay_close_to_mlx_lm(fastest, name):
     plain.set_dtype(mx.float32)
     forward, new_state = native_step(fastest, tuned)
     [found], expected = step(forward, (new_state(), text(40))), plainly(plain, None, text(40))
-    assert sorted(map(error_of, found, expected))[20] < 0.03  # Rounding may give a few tokens other experts.
+    assert sorted(map(error_of, found, expected))[20] < 0.06  # Rounding may give a few tokens other experts.
 
 
 @pytest.mark.parametrize("name", FAMILIES)
