@@ -20,12 +20,14 @@ from lungfish.engine.architecture.qwen3_5_mtp import HeadArguments, MtpHead
 from lungfish.engine.backends import Backend
 from lungfish.engine.backends.cuda import CudaBackend, generic, program, scratch, weights
 from lungfish.engine.backends.cuda.driver import Driver
+from lungfish.engine.backends.cuda.program import CudaProgram
 from lungfish.engine.backends.cuda.sampler import Sampler
 from lungfish.engine.backends.cuda.transfer import Fetcher, Masker
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Batch, Checked, Row
 from lungfish.engine.forward.checking import Checker
 from lungfish.engine.forward.plain import PlainForward
+from lungfish.engine.forward.tuned import TunedForward
 from lungfish.engine.sampling import sample_on_host
 from lungfish.engine.state import Layout, kv
 from lungfish.messages.constraints import Constraints
@@ -297,6 +299,14 @@ def test_an_adapter_gives_its_plain_logits(driver, family, form, keys):
     logits = mx.concatenate([step(forward, (state, tokens[state.computed :][:chunk]))[0] for chunk in (70, 1, 5)])
     assert_near(logits, plain_logits(with_adapter(reference.__wrapped__(family, form), 2, keys), tokens))
     assert errors(logits, plain_logits(reference(family, form), tokens)).mean() > 2 * MEAN_ERROR
+
+
+def test_an_adapter_whose_copy_has_no_room_is_declined(driver):
+    model = with_adapter(build("llama"), keys=["self_attn.o_proj"])
+    needed = 2 * 16 * sum(model.layers[1].self_attn.o_proj.linear.weight.shape)
+    with pytest.raises(UnsupportedError, match="no room"):
+        TunedForward(model, Layout(model), partial(CudaProgram, driver=driver), needed - 1)
+    assert TunedForward(model, Layout(model), partial(CudaProgram, driver=driver), needed).steps == "fast"
 
 
 def test_a_prompt_skips_the_layers_after_the_last_that_keeps_state(driver):

@@ -177,7 +177,11 @@ def choose_forward(
     timed = startup_cache.load(passed / "timed", backend.conditions()) if backend.mlx_ops else {}
     if not timing.loses(timed or {}):
         try:
-            fast = MlxForward(model, layout, room) if backend.mlx_ops else TunedForward(model, layout, backend.program)
+            fast = (
+                MlxForward(model, layout, room)
+                if backend.mlx_ops
+                else TunedForward(model, layout, backend.program, room)
+            )
         except UnsupportedError as reason:
             log.info("this model runs on mlx-lm's code", reason=str(reason))
             return on_mlx_lm()

@@ -1,15 +1,17 @@
 """How a decoder's pieces are put together."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property
 
 import mlx.core as mx
 
+from lungfish.engine.architecture.adapters import JoinedAdapters
 from lungfish.engine.architecture.attention import Attention, LatentAttention, Shapes
 from lungfish.engine.architecture.feed_forward import Dense, Experts, InputGate
 from lungfish.engine.architecture.recurrence import Recurrence
-from lungfish.engine.architecture.weights import Adapter, Linear, Norm, Quantisation, require_sizes
+from lungfish.engine.architecture.weights import Linear, Norm, Quantisation, require_sizes
 from lungfish.engine.errors import UnsupportedError
 
 Mixer = Attention | LatentAttention | Recurrence
@@ -77,6 +79,7 @@ class Decoder:
     layer_inputs: LayerInputs | None = None
     logit_limit: float | None = None  # Logits become limit * tanh(logit / limit).
     quantised_kv: Mapping[int, Quantisation] = field(default_factory=dict)  # By the number in `mixers`.
+    room: int = sys.maxsize  # The bytes that `adapters` may take.
 
     def __post_init__(self) -> None:
         widths = [self.norm.weight.size, self.head.columns, *([self.fusion.projection.rows] if self.fusion else [])]
@@ -156,9 +159,8 @@ class Decoder:
         return slots | {it: slots[it.source] for it in self.pieces if isinstance(it, Attention) and it.source}
 
     @cached_property
-    def adapter_of(self) -> Callable[[Sequence[Linear]], Adapter | None]:
-        """For a tuple of matrices with one input. It is made once, so that its weights keep their addresses."""
-        return cache(partial(Adapter.joining, dtype=self.norm.weight.dtype))
+    def adapters(self) -> JoinedAdapters:
+        return JoinedAdapters(self.norm.weight.dtype, self.room)
 
     def _branches(self) -> Iterator[Branch]:
         return (inner for layer in self.layers for branch in layer for inner in branch.within())

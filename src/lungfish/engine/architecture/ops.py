@@ -108,12 +108,12 @@ class _Layer(Generic[T, R]):
 
     def _project(self, x: T, linears: tuple[Linear, ...], onto: T | None = None, routes: R | None = None) -> T:
         result = self.ops.project(x, linears, onto, routes)
-        if adapter := self.decoder.adapter_of(linears):
+        if adapter := self.decoder.adapters.of(linears):
             self.ops.project(self.ops.project(x, [adapter.down], None, routes), [adapter.up], result, routes)
         return result
 
     def _mlp(self, x: T, mlp: Dense, onto: T | None = None, routes: R | None = None) -> T:
-        if self.decoder.adapter_of(mlp.inputs):
+        if self.decoder.adapters.of(mlp.inputs):
             inner = activated(self.ops, self._project(x, mlp.inputs, None, routes), mlp)
         else:
             inner = self.ops.inner(x, mlp, routes)

@@ -1,9 +1,7 @@
 """Matrices and norms, as a checkpoint has them. Each piece of a description checks its sizes, since kernels do not."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Self
 
 import mlx.core as mx
@@ -18,7 +16,6 @@ _PLAIN = (nn.Linear, nn.Embedding, SwitchLinear, MultiLinear)
 _QUANTISED = (nn.QuantizedLinear, nn.QuantizedEmbedding, QuantizedSwitchLinear, QuantizedMultiLinear)
 # By name, since importing them brings in mlx-lm's trainer, and transformers with it.
 _ADAPTED = (("mlx_lm.tuner.lora", "LoRALinear"), ("mlx_lm.tuner.lora", "LoRASwitchLinear"))
-_RANK_STEP = 32  # Kernels take a matrix's columns in such steps.
 
 
 def require_sizes(what: str, *pairs: tuple[object, object]) -> None:
@@ -100,25 +97,6 @@ class Adapter:
         if layer.lora_a.ndim == 3:  # Experts' have a row for each output already.
             return cls(Linear(layer.lora_a), Linear(layer.lora_b), layer.scale)
         return cls(Linear(layer.lora_a.T), Linear(layer.lora_b.T), layer.scale)
-
-    @classmethod
-    def joining(cls, linears: Sequence[Linear], dtype: mx.Dtype) -> Self | None:
-        """One that stands for those of matrices whose results lie side by side. It has a scale of 1."""
-        firsts = accumulate((linear.rows for linear in linears), initial=0)
-        placed = [(it.adapter, first) for it, first in zip(linears, firsts, strict=False) if it.adapter]
-        if not placed:
-            return None
-        stack, rank = linears[0].weight.shape[:-2], sum(adapter.down.rows for adapter, _ in placed)
-        rank += -rank % _RANK_STEP
-        down = mx.zeros((*stack, rank, linears[0].columns), dtype)
-        up = mx.zeros((*stack, sum(linear.rows for linear in linears), rank), dtype)
-        taken = 0
-        for adapter, first in placed:
-            own = slice(taken, taken := taken + adapter.down.rows)
-            down[..., own, :] = adapter.down.weight
-            up[..., first : first + adapter.up.rows, own] = adapter.scale * adapter.up.weight
-        mx.eval(down, up)
-        return cls(Linear(down), Linear(up))
 
 
 @dataclass(frozen=True, eq=False)

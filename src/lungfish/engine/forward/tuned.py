@@ -1,5 +1,6 @@
 """A described model on a back end's own ops. Kernels do not check sizes, so that is done here."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -50,9 +51,11 @@ class TunedForward(Forward):
     in_place = True
     replays = True
 
-    def __init__(self, model: nn.Module, layout: Layout, program_for: Callable[[Decoder], Program]) -> None:
-        """Raises UnsupportedError."""
-        self._decoder = described(model, layout)
+    def __init__(
+        self, model: nn.Module, layout: Layout, program_for: Callable[[Decoder], Program], room: int = sys.maxsize
+    ) -> None:
+        """It adds at most `room` bytes to the weights. Raises UnsupportedError."""
+        self._decoder = replace(described(model, layout), room=room)
         self._program = program_for(self._decoder)
         likes = [layer.like for layer in layout.new_state().layers]
         if misfit := misfit_of(self._decoder, Buffers(likes, 0, range(0)), self._program.dtype):
