@@ -5,10 +5,12 @@ import re
 from functools import cache
 
 import mlx.core as mx
+from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.utils import dequantize_model
 
 from lungfish.engine.backends.cuda.program import CudaProgram
 from lungfish.engine.forward.tuned import TunedForward
+from lungfish.engine.patches import recast
 from lungfish.engine.state import Layout
 from tests.support.steps import mixed_form, random_model
 
@@ -91,6 +93,9 @@ def build(family, form="bfloat16", **changes):
 def reference(family, form):
     model = build(family, form)
     model.set_dtype(mx.float32)
+    for heads in [module for module in model.modules() if isinstance(module, QuantizedMultiLinear)]:
+        heads.weight = mx.dequantize(heads.weight, heads.scales, heads.biases, heads.group_size, heads.bits)
+        recast(heads, MultiLinear)  # `dequantize_model` does not know these.
     return dequantize_model(model).eval()
 
 

@@ -87,7 +87,7 @@ def _route_by_class(path, spread, chosen, random):
     elif path.endswith(("o_proj.bias", "down_proj.bias")):
         spread[..., :CLASSES] = -4 if spread.ndim == 1 else 0  # A vector becomes 1 + spread / 4.
     elif path.endswith("router.bias"):
-        spread /= 8
+        spread[:] = -4
     elif path.endswith(("mlp.gate.weight", "mixer.gate.weight", "router.weight", "router.proj.weight")):
         scores = random.uniform(-2, 0, (CLASSES, len(spread)))
         scores[:, :chosen] += 3

@@ -16,6 +16,7 @@ from mlx_lm.models.cache import QuantizedKVCache
 from mlx_lm.utils import load_model
 
 from lungfish.engine import patches
+from lungfish.engine.architecture import describe
 from lungfish.engine.architecture.qwen3_5_mtp import HeadArguments, MtpHead
 from lungfish.engine.backends import Backend
 from lungfish.engine.backends.cuda import CudaBackend, generic, program, scratch, weights
@@ -307,6 +308,14 @@ def test_an_adapter_whose_copy_has_no_room_is_declined(driver):
     with pytest.raises(UnsupportedError, match="no room"):
         TunedForward(model, Layout(model), partial(CudaProgram, driver=driver), needed - 1)
     assert TunedForward(model, Layout(model), partial(CudaProgram, driver=driver), needed).steps == "fast"
+
+
+def test_every_mxfp4_code_is_read_exactly(driver):
+    decoder = describe(build("gpt_oss", "mxfp4"))
+    table, ids = decoder.embedding, mx.arange(VOCABULARY, dtype=mx.uint32)
+    assert set((table.weight & 15).flatten().tolist()) >= set(range(16)) - {8}  # Minus zero may be missing.
+    expected = mx.dequantize(table.weight, table.scales, mode="mxfp4")
+    assert mx.array_equal(CudaProgram(decoder, driver).embed(ids, table), expected)
 
 
 def test_a_prompt_skips_the_layers_after_the_last_that_keeps_state(driver):
