@@ -122,6 +122,13 @@ def test_tuning_and_the_step_hold_no_matrix_twice(fastest, name):
     del forward
 
 
+@pytest.mark.parametrize("limits", [[0.5, None], [None, 1.5]])
+def test_a_limit_of_mambas_step_may_be_null(fastest, limits):
+    tuned, plain = (loaded(tiny_model("nemotron_h", time_step_limit=limits)) for _ in range(2))
+    forward, new_state = native_step(fastest, tuned)
+    assert error_of(step(forward, (new_state(), text(9)))[0], plainly(plain, make_prompt_cache(plain), text(9))) < 1e-4
+
+
 def test_gpt_oss_clamps_its_experts(fastest):
     tuned, plain = (loaded(folder_of("gpt-oss")) for _ in range(2))
     for model in (tuned, plain):

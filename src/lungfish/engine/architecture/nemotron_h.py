@@ -1,5 +1,7 @@
 """Nemotron-H and Nemotron 3 Nano. A layer is one branch: Mamba 2, attention with no RoPE, an MLP or experts."""
 
+import math
+
 import mlx.core as mx
 from mlx import nn
 
@@ -33,6 +35,7 @@ def _piece(block: nn.Module, dtype: mx.Dtype) -> Piece:
 
 
 def _state_space(module: nn.Module) -> StateSpace:
+    least, most = module.time_step_limit  # Either may be null, as many writers of JSON spell an infinity.
     return StateSpace(
         inputs=(Linear.of(module.in_proj),),
         output=Linear.of(module.out_proj),
@@ -40,7 +43,7 @@ def _state_space(module: nn.Module) -> StateSpace:
         convolution_bias=module.conv1d.get("bias", mx.zeros(module.conv_dim)),
         log_rates=module.A_log,
         step_bias=module.dt_bias,
-        step_limits=tuple(module.time_step_limit),
+        step_limits=(least or 0.0, math.inf if most is None else most),
         skip=module.D,
         norm=Norm.of(module.norm),
         key_heads=module.n_groups,
