@@ -13,6 +13,7 @@ from lungfish.engine.constraints import Constrainer
 from lungfish.engine.forward.plain import PlainForward
 from lungfish.engine.speculation import payoff
 from lungfish.engine.speculation.payoff import Choice, Payoff
+from lungfish.engine.state import State
 from lungfish.memory.capacity import working_memory
 from lungfish.messages.constraints import Constraints, ThinkingBudget
 from lungfish.messages.entry import BLOCK
@@ -98,6 +99,15 @@ def test_a_drafter_changes_no_reply_whatever_shares_the_batch(kind, source, back
 def test_a_drafter_has_the_models_noise_and_rules_so_a_copy_of_the_model_is_always_right(kind, backend, rule):
     [reply] = run(Driver(tiny_model(kind), backend=backend, speculation=True, draft=tiny_model(kind)), [rule], 26)
     assert reply.accepted == reply.drafted > 15
+
+
+def test_a_drafters_windows_move_only_when_their_room_is_used_up():
+    driver = Driver(tiny_model("gpt_oss"), backend=TunedBackend, speculation=True, draft=tiny_model("gpt_oss"))
+    with patch.object(State, "_slide", autospec=True, side_effect=State._slide) as slide:
+        reply = driver.start(text(BLOCK - 30), 60, stop=())
+        driver.finish()
+    assert reply.accepted == reply.drafted > 30
+    assert slide.call_count <= 5  # Twice in each model, and once more to take back drafts from before a move.
 
 
 def test_a_thought_ends_at_the_same_token_inside_a_draft(monkeypatch):

@@ -103,7 +103,7 @@ class Drafter:
                 for own, token in zip(drafts, to_host(columns[-1]).tolist(), strict=True):
                     own.append(token)
         for state, mark in zip(states, marks, strict=True):
-            state.own.resume(*mark)
+            state.own.rewind(*mark)
             state.forget_hidden(before=state.position - 1)
         return mx.stack(columns, axis=1).flatten()
 

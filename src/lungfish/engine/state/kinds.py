@@ -239,9 +239,13 @@ class Window(KVState):
         del kept
         materialise(self._buffers)  # Waiting frees the old buffers before the next layer moves.
 
+    def reaches(self, position: int) -> bool:
+        """Whether its buffers still hold the window that ends there."""
+        return self.span is not None and max(0, position - self._cache.max_size) >= self.span.start
+
     def commit(self, position: int) -> None:
         if self.span is not None:
-            if max(0, position - self._cache.max_size) < self.span.start:
+            if not self.reaches(position):
                 raise ValueError(f"this window cannot be cut back to {position} tokens")
             self._end = position
         elif self._cache.offset > position:

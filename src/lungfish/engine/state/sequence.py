@@ -132,6 +132,11 @@ class State:
         for layer in self.layers:
             layer.commit(position)
 
+    def rewind(self, position: int, snapshot: Snapshot | None) -> None:
+        """As `resume`, to where it has been. Windows that still hold those tokens stay in their buffers."""
+        held = all(isinstance(layer, Window) and layer.reaches(position) for layer in self._snapshotted)
+        self.resume(position, None if held else snapshot)
+
     def invent(self, position: int, make: Make = mx.zeros) -> None:
         """Made-up state of that many tokens, for a probe. No layer may be opaque."""
         self.reserve(position)
