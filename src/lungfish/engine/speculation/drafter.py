@@ -5,6 +5,7 @@ later one, and can be cached with that token.
 """
 
 from collections.abc import Sequence as Items
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -143,7 +144,7 @@ class Drafter:
         while (size := min(chunk, end - draft.position, self._limit - draft.own.computed)) > 0:
             batch = self._known([(sequence, draft.position + size)], wants_logits=False)
             with loaded.gauge.chunk(loaded.model, [draft.own], loaded.footprint.prefill(size, end)):
-                mx.eval(loaded.forward(batch).state)
+                mx.eval(loaded.forward(replace(batch, state_only=True)).state)
             draft.own.commit(size)
 
     def _known(self, ends: Items[tuple[Sequence, int]], wants_logits: bool) -> Batch:
