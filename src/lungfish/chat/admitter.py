@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import structlog
 
+from lungfish.chat import infill
 from lungfish.chat.constraints import constrain
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.files import ModelDefaults, special_tokens
@@ -28,7 +29,7 @@ from lungfish.messages.admission import (
     Refused,
     invalid,
 )
-from lungfish.messages.conversation import AssistantTurn, Conversation, TextPrompt, TokenPrompt
+from lungfish.messages.conversation import AssistantTurn, Conversation, InfillPrompt, PlainPrompt, TokenPrompt
 from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Image, Job, Sampling
 from lungfish.messages.refusal import TooLong
@@ -55,7 +56,9 @@ class Admitter:
         """Raises `StartupError` if the model's files are damaged."""
         self._spec = spec
         template, vocabulary = load_template(spec.path), Vocabulary.load(spec)
-        self._encoder = Encoder(vocabulary.tokenizer, reserved_markers(), template.source if template else "")
+        markers = {*reserved_markers(), *infill.MARKS}
+        self._encoder = Encoder(vocabulary.tokenizer, markers, template.source if template else "")
+        self._adds_space = vocabulary.drops_first_space
         self._chat = discover(template, self._encoder.control) if template else None
         if self._chat and (advice := unreadable(self._chat)):
             log.warning("the chat template is not fully understood", model=spec.name, advice=advice)
@@ -96,6 +99,8 @@ class Admitter:
         if isinstance(admit.prompt, Conversation):
             return self._admit_conversation(admit, admit.prompt)
         job = self._job(admit, "prompt", self._plain(admit.prompt, admit.capacity.context))
+        if isinstance(admit.prompt, InfillPrompt):
+            job = job.model_copy(update={"stop_tokens": job.stop_tokens | self._ids(*infill.ENDS)})
         return Admitted(id=admit.id, job=job, reply_format=ReplyFormat())
 
     def _admit_conversation(
@@ -163,11 +168,24 @@ class Admitter:
         content = view.encoder.content if view.encoder else str
         return Renderer(conversation, self._chat, self._encoder, self._spec.thinking, content), view
 
-    def _plain(self, prompt: TextPrompt | TokenPrompt, context: int) -> "array[int]":
+    def _plain(self, prompt: PlainPrompt, context: int) -> "array[int]":
         if isinstance(prompt, TokenPrompt):
             return array("I", prompt.tokens)
+        if isinstance(prompt, InfillPrompt):
+            return self._infill(prompt, context)
         tokens, leading = self._encode(prompt.text, context)[0], array("I", self._encoder.leading)
         return tokens if tokens[: len(leading)] == leading else leading + tokens
+
+    def _infill(self, prompt: InfillPrompt, context: int) -> "array[int]":
+        if not (family := infill.infill_of(self._encoder.control)):
+            raise invalid(
+                "suffix",
+                f"{self._spec.name} has no fill-in-the-middle tokens. "
+                "Leave `suffix` out, or use a code model that has them, such as Qwen2.5-Coder.",
+            )
+        if len(prompt.prefix) + len(prompt.suffix) > LONG_TEXT:
+            self._refuse_far_past(context, self._encoder.guard, prompt.prefix + prompt.suffix)
+        return family.encode(self._encoder, prompt.prefix, prompt.suffix, self._adds_space)
 
     def _encode(self, text: str, context: int, view: View | None = None) -> _Encoded:
         if len(text) > LONG_TEXT:

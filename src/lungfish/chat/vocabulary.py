@@ -21,7 +21,7 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_LEVEL_SPACE, _SENTENCEPIECE_SPACE = "Ġ", "▁"
 _SAMPLE = ("good", "morning", "é", "漢", "🐟")
-_UNLISTED = "\N{LINEAR A SIGN A800}"  # A letter that no vocabulary has a token for.
+UNLISTED = "\N{LINEAR A SIGN A800}"  # A letter that no vocabulary has a token for.
 
 
 class Vocabulary:
@@ -86,7 +86,7 @@ class Vocabulary:
 
     def _knows(self, word: str) -> bool:
         """Not every kind of model names its token for the unknown, but each gives it for what it lacks."""
-        back, unknown = self._round_trip(word).strip(), self._round_trip(_UNLISTED).strip()
+        back, unknown = self._round_trip(word).strip(), self._round_trip(UNLISTED).strip()
         return bool(back) and not (unknown and unknown in back)
 
     def _round_trip(self, text: str) -> str:

@@ -113,9 +113,18 @@ class TextPrompt(Message):
     text: str
 
 
+class InfillPrompt(Message):
+    """Asks for the text between these two, of a model with fill-in-the-middle tokens."""
+
+    kind: Literal["infill"] = "infill"
+    prefix: str
+    suffix: str
+
+
 class TokenPrompt(Message):
     kind: Literal["tokens"] = "tokens"
     tokens: bytes
 
 
-Prompt = Annotated[Conversation | TextPrompt | TokenPrompt, Field(discriminator="kind")]
+PlainPrompt = TextPrompt | InfillPrompt | TokenPrompt
+Prompt = Annotated[Conversation | PlainPrompt, Field(discriminator="kind")]

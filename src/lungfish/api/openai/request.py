@@ -34,7 +34,9 @@ from lungfish.message import Json
 from lungfish.messages.conversation import (
     AssistantTurn,
     Conversation,
+    InfillPrompt,
     NamedTool,
+    PlainPrompt,
     TextPrompt,
     Thinking,
     TokenPrompt,
@@ -225,7 +227,7 @@ def _one_prompt(value: Any) -> Any:
         if len(value) > 1:
             raise ValueError("must be one prompt. Send a request for each; they are batched all the same.")
         value = value[0]
-    if not (value and isinstance(value, str | list)):
+    if value == [] or not isinstance(value, str | list):
         raise ValueError("must be a string or a list of token ids, and not empty.")
     return value
 
@@ -238,13 +240,23 @@ class CompletionBody(_ChoiceBody):
     logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: _One = 1
-    suffix: Annotated[str, unsupported("is not served. Put the model's own fill-in tokens in `prompt`.", "")] = ""
+    suffix: str = ""
 
     def request(self) -> GenerationRequest:
         if self.echo and (self.logprobs is not None or not isinstance(self.prompt, str)):
             raise invalid("echo", "is served only for a prompt that is a string, and without `logprobs`.")
-        prompt = TextPrompt(text=self.prompt) if isinstance(self.prompt, str) else TokenPrompt(tokens=pack(self.prompt))
-        return self._request(prompt, self.max_tokens, self.stop, self.logprobs)
+        if self.echo and self.suffix:
+            raise invalid("echo", "cannot go with `suffix`, since the reply does not follow the prompt. Remove one.")
+        return self._request(self._prompt(self.prompt), self.max_tokens, self.stop, self.logprobs)
+
+    def _prompt(self, prompt: str | list[int]) -> PlainPrompt:
+        if self.suffix:
+            if not isinstance(prompt, str):
+                raise invalid("suffix", "needs a `prompt` that is text, not token ids.")
+            return InfillPrompt(prefix=prompt, suffix=self.suffix)
+        if not prompt:
+            raise invalid("prompt", "must not be empty.")
+        return TextPrompt(text=prompt) if isinstance(prompt, str) else TokenPrompt(tokens=pack(prompt))
 
     def writer(self, stream: Stream) -> CompletionWriter:
         echo = self.prompt if self.echo and isinstance(self.prompt, str) else ""
