@@ -65,6 +65,8 @@ class Settings(Message):
     host: str = "127.0.0.1"
     port: int = 8686
     api_key: str | None = Field(default=None, repr=False)
+    allow_origin: tuple[str, ...] = ()  # Patterns, as `origins` spells them.
+    allow_host: tuple[str, ...] = ()
     max_running_requests: int | None = None  # None: the standard number, clamped to memory without a warning.
     max_queued_requests: int = 256
     memory_budget: int | None = None

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.browser import CHROMIUM, browser
+from tests.support.browser import browser
 from tests.support.cli import complaint, lungfish
 from tests.support.scripted import scripted_model
 from tests.support.server import Server, wait_until
@@ -75,8 +75,6 @@ def test_status_finds_the_server_of_its_home_and_needs_its_key(server):
 
 @pytest.fixture(scope="module")
 def page(server, tmp_path_factory):
-    if not CHROMIUM:
-        pytest.skip("Chromium is not installed")
     with browser(tmp_path_factory.mktemp("chromium")) as page:
         yield page
 

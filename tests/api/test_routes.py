@@ -13,6 +13,7 @@ import pytest
 
 from lungfish.api.body import MAX_BYTES, MAX_DEPTH
 from lungfish.api.responses.codex import SUMMARY_ROOM
+from tests.support.browser import browser, site
 from tests.support.http import (
     CHAT,
     COMPLETIONS,
@@ -26,7 +27,7 @@ from tests.support.http import (
     frames,
 )
 from tests.support.models import EOS, tiny_model
-from tests.support.server import PATIENCE, Server
+from tests.support.server import PATIENCE, Server, wait_until
 
 # The SDK marks its completions client as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -41,8 +42,17 @@ GREEDY = {"model": "any", "extra_body": {"temperature": 0}}
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Server(tiny_model(), "--context", CONTEXT, home=tmp_path_factory.mktemp("home"), api_key=KEY) as server:
+def allowed_site():
+    with site() as origin:
+        yield origin
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, allowed_site):
+    allowed = ("--allow-origin", allowed_site, "--allow-origin", "vscode-webview://", "--allow-host", "box.internal")
+    with Server(
+        tiny_model(), "--context", CONTEXT, *allowed, home=tmp_path_factory.mktemp("home"), api_key=KEY
+    ) as server:
         yield server
 
 
@@ -202,10 +212,60 @@ def test_only_health_and_the_dashboard_are_open_without_a_key(server):
         ({"origin": "null"}, 403),
         ({"host": "[::1]:8686"}, 200),
         ({"host": "LocalHost:8686", "origin": "http://localhost:8686"}, 200),
+        ({"host": "box.internal:8686", "origin": "vscode-webview://1a2b"}, 200),
+        ({"host": "box.internal:8686", "origin": "http://box.internal:8686"}, 200),
+        ({"host": "box.internal:8686", "origin": "http://box.internal:3000"}, 403),
+        ({"host": "elsewhere.example", "origin": "http://elsewhere.example"}, 403),
+        ({"host": "elsewhere.example", "origin": "vscode-webview://1a2b"}, 403),
     ],
 )
-def test_only_loopback_names_are_taken_as_host_and_origin(server, headers, status):
+def test_only_loopback_names_and_allowed_ones_are_taken_as_host_and_origin(server, headers, status):
     assert server.http.post(COUNT, json=body_for(COUNT), headers=headers).status_code == status
+
+
+@pytest.mark.parametrize(("header", "value"), [("host", "other.internal"), ("origin", "app://obsidian.md")])
+def test_a_foreign_host_or_origin_is_told_which_flag_lets_it_in(server, header, value):
+    error = error_of(server.http.get("/v1/models", headers={header: value}), "")
+    assert error["code"] == "foreign_host"
+    assert re.search(f"'{value}'.*--allow-{header}", error["message"])
+
+
+def test_a_preflight_needs_no_key_and_runs_no_route(server):
+    def preflight(origin, method="OPTIONS"):
+        headers = {"origin": origin, "access-control-request-method": "GET"}
+        return httpx.request(method, f"{server.url}/status", headers=headers, trust_env=False, verify=False)
+
+    allowed, other = preflight("vscode-webview://1a2b"), preflight("http://localhost:1")
+    assert (allowed.status_code, allowed.content, allowed.headers["vary"]) == (204, b"", "Origin")
+    assert allowed.headers["access-control-allow-origin"] == "vscode-webview://1a2b"
+    assert (other.status_code, "access-control-allow-origin" in other.headers) == (403, False)
+    assert preflight("vscode-webview://1a2b", "GET").status_code == 401
+
+
+def test_a_page_on_an_allowed_origin_streams_a_reply_and_one_on_another_cannot(server, allowed_site, tmp_path):
+    body = body_for(CHAT, stream=True, temperature=0)
+
+    def call(origin, key):
+        page.open(origin)
+        wait_until(lambda: page.value("location.origin") == origin, "the page")
+        headers = {"authorization": f"Bearer {key}", "content-type": "application/json", "x-stainless-lang": "js"}
+        options = json.dumps({"method": "POST", "headers": headers, "body": json.dumps(body)})
+        return page.value(f"""fetch("{server.url}{CHAT}", {options}).then(async (response) => {{
+            let text = "";
+            for await (const piece of response.body.pipeThrough(new TextDecoderStream())) text += piece;
+            return [response.status, response.headers.has("request-id"), text];
+        }}, (error) => error.name)""")
+
+    def deltas(text):
+        return "".join(choice["delta"].get("content") or "" for it in frames(text) for choice in it["choices"])
+
+    with browser(tmp_path) as page, site() as other_site:
+        status, has_id, text = call(allowed_site, KEY)
+        assert (status, has_id) == (200, True)
+        assert deltas(text) == deltas(server.http.post(CHAT, json=body).text) != ""
+        assert call(allowed_site, "wrong")[0] == 401
+        assert call(other_site, KEY) == "TypeError"
+    assert server.logged("an origin needs --allow-origin to call")[-1]["origin"] == other_site
 
 
 def test_a_wrong_route_or_method_is_an_error_in_json(server):

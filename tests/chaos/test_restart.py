@@ -124,10 +124,11 @@ def steady_requests(server):
 def test_a_restart_onto_a_changed_install_fails_no_request_and_leaves_no_old_child(tmp_path, systemd):
     install = Install(tmp_path)
     variables = install.env | systemd.env
-    with Server(tiny_model(), "--drain-timeout", 0, home=tmp_path / "home", env=variables, gated=True) as server:
+    flags = ("--drain-timeout", 0, "--allow-host", "first", "--allow-host", "second")
+    with Server(tiny_model(), *flags, home=tmp_path / "home", env=variables, gated=True) as server:
         supervisor, old = psutil.Process(server.process.pid), server.children()
         install.upgrade()
-        (server.home / "models.toml").write_text('[serve]\ndisk_cache = "1GB"')
+        (server.home / "models.toml").write_text('[serve]\ndisk_cache = "1GB"\nallow_origin = ["app://new"]')
         request = raw_request(COMPLETIONS, SHORT)
         with steady_requests(server) as statuses, connect(server.url) as idle, connect(server.url) as half_read:
             with server.gate(reply=10):
@@ -161,6 +162,7 @@ def test_a_restart_onto_a_changed_install_fails_no_request_and_leaves_no_old_chi
         assert len(list(folder_of(server.home, supervisor.pid).glob("*/lungfish"))) == 1
         assert systemd.hear(3) == ["READY=1", "RELOADING=1", "READY=1"]
         assert status["cache"]["disk"]["limit"] == 10**9
+        assert server.http.get("/health", headers={"host": "first", "origin": "app://new"}).status_code == 200
         usage = server.http.post(COMPLETIONS, json=LONG).json()["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] >= 512
         assert len(server.logged("serving again")) == 1

@@ -8,8 +8,11 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import pytest
 from websockets.sync.client import connect
 
 from tests.support.server import PATIENCE, wait_until
@@ -31,8 +34,31 @@ _FLAGS = (
 _KEYS = {"Enter": {"windowsVirtualKeyCode": 13, "text": "\r"}, "Tab": {"windowsVirtualKeyCode": 9}}
 
 
+class _EmptyPage(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("content-type", "text/html")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def site():
+    """Gives an origin of its own, with an empty page."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _EmptyPage) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
 @contextlib.contextmanager
 def browser(profile):
+    if not CHROMIUM:
+        pytest.skip("Chromium is not installed")
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = subprocess.Popen(
         [CHROMIUM, *_FLAGS, f"--user-data-dir={profile}", "about:blank"], start_new_session=True, **quiet
@@ -100,6 +126,12 @@ class Page:
 
     def click(self, selector):
         self.value(f"document.querySelector({json.dumps(selector)}).click()", userGesture=True)
+
+    def double_click(self, selector):
+        box = f"document.querySelector({json.dumps(selector)}).getBoundingClientRect().toJSON()"
+        left, top = map(self.value(box).get, "xy")
+        for count, kind in itertools.product((1, 2), ("mousePressed", "mouseReleased")):
+            self.call("Input.dispatchMouseEvent", type=kind, x=left + 9, y=top + 9, button="left", clickCount=count)
 
     def paste(self, items):
         """Through the browser's own clipboard. `items` maps each type to its bytes."""

@@ -15,6 +15,7 @@ from lungfish import cli
 from lungfish.cli import doctor, worker
 from lungfish.cli.flags import Flags
 from lungfish.cli.running import ServerClient, publishing
+from lungfish.cli.serve import prepare
 from lungfish.errors import StartupError
 from lungfish.logs import LOG_FILE_LIMIT
 from lungfish.settings import ModelSpec, Settings
@@ -79,6 +80,26 @@ def test_a_list_is_commas_in_a_flag_and_an_array_in_the_file(home):
     assert (settings.workers, settings.rdma) == (("a:1", "b:2"), ("-", "rdma_en2"))
 
 
+def test_origins_and_hosts_are_repeated_or_listed_in_a_flag_a_variable_or_the_file(home, monkeypatch):
+    def allowed(*arguments):
+        settings = Flags.parse(arguments).settings(MODEL)
+        return settings.allow_origin, settings.allow_host
+
+    (home / "models.toml").write_text('[serve]\nallow_origin = ["app://a", "HTTP://B/"]\nallow_host = "c"')
+    assert allowed() == (("app://a", "http://b"), ("c",))
+    monkeypatch.setenv("LUNGFISH_ALLOW_HOST", "d:80, e f,")
+    assert allowed() == (("app://a", "http://b"), ("d", "e", "f"))
+    flags = ("--allow-origin", "app://g,app://h", "--allow-origin=app://i", "--allow-host", "")
+    assert allowed(*flags) == (("app://g", "app://h", "app://i"), ())
+
+
+@pytest.mark.parametrize("flag", ["--allow-origin", "--allow-host"])
+def test_a_star_needs_a_key(flag):
+    Flags.parse([flag, "*", "--api-key", "k"]).check_access()
+    with pytest.raises(StartupError, match=rf"{flag} '\*' .* Set --api-key"):
+        prepare(Flags.parse([flag, "http://named", flag, "*"]))
+
+
 def test_only_what_was_said_overrides_a_models_entry(monkeypatch):
     monkeypatch.setenv("LUNGFISH_KV_BITS", "8")
     assert Flags.parse(["--no-trust-remote-code"]).model_overrides == {"kv_bits": 8, "trust_remote_code": False}
@@ -99,6 +120,8 @@ def test_only_what_was_said_overrides_a_models_entry(monkeypatch):
         ("--heartbeat", "0"),
         ("--api-key", ""),
         ("--host", ""),
+        ("--allow-origin", "localhost:3000"),
+        ("--allow-host", "a b"),
         ("--log-format", "xml"),
     ],
 )
@@ -114,6 +137,7 @@ def test_a_bad_value_names_its_flag(flag, value):
         ("prot = 1", r"serve\.prot is not a key. Did you mean port\?"),
         ("memory_budget = 'lots'", r"serve\.memory_budget: 'lots' is not a size"),
         ("memory_budget = ['1GB']", r"serve\.memory_budget"),
+        ("allow_origin = ['app://a', 3000]", r"serve\.allow_origin: '3000'"),
         ("api_key = 'secret'", "Use api_key_file"),
         ("context = 9", r"Put it in \[models.NAME\]"),
     ],

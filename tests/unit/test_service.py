@@ -61,6 +61,12 @@ def test_plistlib_reads_awkward_arguments_back_as_they_were(tmp_path):
     assert agent["KeepAlive"] == {"SuccessfulExit": False}
 
 
+def test_a_service_keeps_the_origins_and_hosts_that_are_allowed():
+    origins = ["--allow-origin", "vscode-webview://*", "--allow-origin", "http://[::1]:*"]
+    agent = plistlib.loads(Launchd().render(define(origins, {"LUNGFISH_ALLOW_HOST": "a,b"})).encode())
+    assert (agent["ProgramArguments"][-4:], agent["EnvironmentVariables"]["LUNGFISH_ALLOW_HOST"]) == (origins, "a,b")
+
+
 def test_under_launchd_a_mistake_is_logged_and_not_restarted(tmp_path):
     agent = plistlib.loads(Launchd().render(define(["--model", "/gone"], {"LUNGFISH_HOME": str(tmp_path)})).encode())
     assert subprocess.run(agent["ProgramArguments"], env=agent["EnvironmentVariables"]).returncode == 0

@@ -178,19 +178,25 @@ async def _dashboard(name: str = "index.html") -> Response:
 
 
 @_routes.before_app_request
-async def _guard() -> None:
+async def _guard() -> Response | None:
     g.id = secrets.token_hex(12)
     g.names = {}
     settings = _app.front.settings
-    if settings.api_key and request.endpoint not in ("routes._health", "routes._dashboard"):
+    preflight = guards.is_preflight(request.method, request.headers)
+    if settings.api_key and not preflight and request.endpoint not in ("routes._health", "routes._dashboard"):
         guards.check_key(request.headers, settings.api_key)
     if _app.loopback:
-        guards.check_local(request.headers, settings.host)
+        guards.check_local(request.headers, settings)
+    if preflight:
+        guards.check_origin(request.headers, settings)
+        return Response(status=204)
+    return None
 
 
 @_routes.after_app_request
-async def _add_request_id(response: Response) -> Response:
+async def _add_headers(response: Response) -> Response:
     response.headers["request-id"] = response.headers["x-request-id"] = g.id
+    response.headers.update(guards.cors_headers(request.method, request.headers, _app.front.settings))
     return response
 
 

@@ -82,7 +82,7 @@ def _installation() -> Iterator[Finding]:
 
 
 def _settings(flags: Flags) -> list[Finding]:
-    flags.key()
+    flags.check_access()
     secret_for(flags.workers, flags.secret_file, flags.home)
     resolver = flags.resolver()
     own = {model.name: model for model in resolver.catalogue.models if not model.built_in}

@@ -17,12 +17,14 @@ from lungfish.models.config import FILE_NAME, read_config, suggestion
 from lungfish.models.machine import Machine
 from lungfish.models.resolve import Resolver
 from lungfish.models.weights import expand
+from lungfish.origins import admits_strangers, parse_host, parse_origin
 from lungfish.settings import ModelSpec, Settings
 from lungfish.sizes import parse_size
 
 # These belong to one model, or say where the file is, or are secret.
 _NOT_IN_FILE = {"adapter", "context", "draft", "kv_bits", "trust_remote_code", "home", "api_key"}
-_LISTS = {"workers", "rdma"}
+_REPEATABLE = {"allow_origin", "allow_host"}
+_LISTS = {"workers", "rdma", *_REPEATABLE}
 
 
 def _size(value: str | int) -> int:
@@ -90,6 +92,18 @@ def _commas(value: str | Commas) -> Commas:
     return Commas(filter(None, map(str.strip, value.split(",")))) if isinstance(value, str) else value
 
 
+def _each(parse: Callable[[str], str]) -> Callable[[list[str] | None], list[str] | None]:
+    """For a flag that is repeated, or has commas, or both."""
+
+    def parse_all(values: list[str] | None) -> list[str] | None:
+        try:
+            return [parse(item) for value in values or () for item in _commas(value)] or None
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return parse_all
+
+
 def _defaults_from_file(context: typer.Context, home: Path) -> Path:
     """Makes the `[serve]` table the defaults, which flags and variables override."""
     known = {flag.name: flag for flag in context.command.params if flag.name and flag.name not in _NOT_IN_FILE}
@@ -104,11 +118,12 @@ def _defaults_from_file(context: typer.Context, home: Path) -> Path:
         text = ",".join(map(str, value)) if key in _LISTS and isinstance(value, list) else str(value)
         if key.endswith("_file"):
             text = str(expand(text, home))
+        default = [text] if key in _REPEATABLE else text
         try:
-            known[key].process_value(context, text)
+            known[key].process_value(context, default)
         except typer.BadParameter as error:
             raise StartupError(f"{where}: {error.message}") from None
-        context.default_map[key] = text
+        context.default_map[key] = default
     return home
 
 
@@ -156,6 +171,14 @@ class Flags:
     api_key: ApiKey = None
     api_key_file: Annotated[
         Path | None, flag("--api-key-file", "FILE", "Reads the key from a file, out of the process list.", _path)
+    ] = None
+    allow_origin: Annotated[
+        list[str] | None,
+        flag("--allow-origin", "ORIGIN", "A web page or app that may call. Repeatable.", callback=_each(parse_origin)),
+    ] = None
+    allow_host: Annotated[
+        list[str] | None,
+        flag("--allow-host", "HOST", "A name to answer to besides localhost. Repeatable.", callback=_each(parse_host)),
     ] = None
     max_running_requests: Annotated[
         int | None, flag("--max-running-requests", "N", "Sequences running at once, over all replicas.", _int(1))
@@ -245,7 +268,7 @@ class Flags:
     def variables(self) -> dict[str, str]:
         """Those under which `lungfish serve` runs with these flags, in a home without a `[serve]` table."""
         names = {it.name: get_args(it.type)[1].envvar for it in fields(self)}
-        return {names[name]: ",".join(it) if isinstance(it, tuple) else str(it) for name, it in self.changed().items()}
+        return {names[name]: ",".join(it) if name in _LISTS else str(it) for name, it in self.changed().items()}
 
     @property
     def model_overrides(self) -> dict[str, Any]:
@@ -271,6 +294,18 @@ class Flags:
             raise StartupError(f"{what} must be one line of ASCII, to fit in a header. Try `openssl rand -hex 24`.")
         return key
 
+    def check_access(self) -> None:
+        """Raises unless the key can be read, and there is one wherever any web site would be let in."""
+        if self.key():
+            return
+        for name, patterns in (("--allow-origin", self.allow_origin), ("--allow-host", self.allow_host)):
+            if pattern := next(filter(admits_strangers, patterns or ()), None):
+                raise StartupError(
+                    f"{name} {pattern!r} would let other people's web pages use this server, so it needs a key. "
+                    "Set --api-key, or name each one that you mean."
+                )
+
     def settings(self, model: ModelSpec) -> Settings:
         values = {name: getattr(self, name) for name in Settings.model_fields}
+        values |= {name: values[name] or () for name in _REPEATABLE}
         return Settings(**values | {"model": model, "api_key": self.key()})

@@ -22,7 +22,7 @@ from lungfish.settings import ModelSpec
 # The trials need one private runner on this machine, with both caches. Every other setting is the user's.
 _NOT_TAKEN = (
     *("model", "home", "host", "port", "api_key", "api_key_file", "log_level", "log_format", "log_file"),
-    *("replicas", "shards", "split", "workers", "secret_file", "rdma"),
+    *("allow_origin", "allow_host", "replicas", "shards", "split", "workers", "secret_file", "rdma"),
     *("prompt_cache", "disk_cache", "max_queued_requests", "idle_timeout"),
 )
 _SHARED = "Another Lungfish server was running. If memory or speed fell short, stop it and try again."

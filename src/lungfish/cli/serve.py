@@ -76,7 +76,7 @@ def prepare(flags: Flags, download: bool = True) -> Settings:
 
     if not download:
         os.environ["HF_HUB_OFFLINE"] = "1"
-    flags.key()
+    flags.check_access()
     configure_logging(flags, "supervisor")
     resolver = flags.resolver(structlog.get_logger().warning)
     try:
