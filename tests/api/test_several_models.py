@@ -3,6 +3,8 @@
 import pytest
 
 from lungfish.device import device_kind
+from tests.support.cli import lungfish
+from tests.support.hub import Hub
 from tests.support.models import tiny_model
 from tests.support.server import Server, wait_until
 
@@ -18,7 +20,8 @@ def server(tmp_path_factory):
     (home / "models.toml").write_text(
         f"[models.one]\npath = '{tiny_model(seed=0)}'\n[models.two]\npath = '{tiny_model(seed=1)}'\naliases = ['deux']"
     )
-    with Server("one", "--memory-budget", "200MiB", home=home, env={"HF_HOME": str(home / "hf")}) as server:
+    env = {"HOME": str(home.parent), "HF_HOME": str(home.parent / "hf")}
+    with Server("one", "--memory-budget", "200MiB", home=home, env=env) as server:
         yield server
 
 
@@ -49,3 +52,15 @@ def test_two_models_alternate_and_each_finds_its_cache_again(server):
     assert cached[:2] == (0, 0)
     assert min(cached[2:]) >= 512
     assert server.status()["cache"]["disk"]["hit_tokens"] >= 1024
+
+
+def test_a_model_that_is_pulled_meanwhile_answers_to_its_hub_id(server):
+    def answered_by(name):
+        return server.http.post("/v1/completions", json={"model": name, "prompt": "a", "max_tokens": 1}).json()["model"]
+
+    assert answered_by("org/late") == answered_by("org/late") == "one"
+    with Hub() as hub:
+        hub.repos["org/late"] = {file.name: file.read_bytes() for file in tiny_model(seed=1).iterdir()}
+        assert lungfish(server.home.parent, "pull", "org/late", **hub.variables).returncode == 0
+    assert server.http.get("/v1/models").json()["last_id"] == answered_by("Org/Late") == "org/late"
+    assert [line["level"] for line in server.logged() if line.get("name") == "org/late"] == ["warning"]

@@ -21,6 +21,7 @@ WEIGHTS, HEAD = "mlx-community/Qwen3.5-4B-MLX-4bit", "mlx-community/Qwen3.5-4B-M
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf/hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     return folder_of(tmp_path / "home", {})

@@ -14,6 +14,7 @@ MIB = 2**20
 
 @pytest.fixture(autouse=True)
 def empty_hub_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 

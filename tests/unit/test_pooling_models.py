@@ -104,6 +104,7 @@ def test_a_pooling_model_is_not_split(tmp_path):
 
 @pytest.fixture
 def settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hf/hub"))
     return Settings(model=ModelSpec(name="talker", path=model_folder(tmp_path / "talker")), home=tmp_path / "home")
 
@@ -160,6 +161,8 @@ def test_a_pulled_model_has_its_files_and_answers_to_its_hub_id(tmp_path, settin
 
 def test_a_snapshot_is_pooled_by_a_guess_only_once_the_hub_is_known_to_have_no_more(tmp_path, settings):
     spec_of(tmp_path / "hf/hub/models--org--bare/snapshots/abc", BARE)  # All that transformers downloads.
+    assert "no model answers" in refusal("org/bare", settings, "embedding")
+    lungfish(tmp_path, "pull", "org/bare")  # Offline, this only makes it known.
     with pytest.raises(StartupError, match=r"no modules\.json.*lungfish pull"):
         read_recipe(lookup("org/bare", settings, "embedding"))
     with Hub() as hub:

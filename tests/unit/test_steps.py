@@ -58,8 +58,8 @@ def test_the_expected_path_is_the_one_that_the_engine_takes(paths, backend, kind
     assert prepared(tiny_model(kind), backend, **settings).forward.steps == expected
 
 
-def test_every_built_in_model_has_the_type_of_its_shape():
-    assert list(BUILT_IN_TYPES) == [model.name for model in Catalogue([]).models]
+def test_every_built_in_model_has_the_type_of_its_shape(tmp_path):
+    assert list(BUILT_IN_TYPES) == [model.name for model in Catalogue.read(tmp_path).models]
     shapes = {file.stem: json.loads(file.read_text())["model_type"] for file in SHAPES.iterdir()}
     both = shapes.keys() & BUILT_IN_TYPES.keys()
     assert both

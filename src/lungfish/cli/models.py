@@ -4,6 +4,7 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from lungfish.cli.flags import DEFAULT_HOME, AsJson, Flags, Home, MemoryBudget
 from lungfish.cli.table import table
@@ -46,9 +47,14 @@ def models(as_json: AsJson = False, memory_budget: MemoryBudget = None, home: Ho
     flags = Flags.of_home(home, memory_budget=memory_budget)
     paths = StepPaths(home, flags.kernels, bool(fast_path_shortfall()), flags.shards)
     resolver = Resolver(home, flags.machine(), warn=lambda _: None, timeout=SHORT_TIMEOUT)
-    listed = [*resolver.catalogue.models, *resolver.catalogue.pulled(home)]
+    catalogue, describe = resolver.catalogue, partial(_row, resolver, paths)
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda model: _row(resolver, paths, model), listed))
+        results = list(pool.map(describe, catalogue.models))
+    taken = {row.name: row.weights for row, _ in results}
+    for model in catalogue.unnamed():
+        [weights] = model.weights
+        if all(taken[holder.name] != str(weights) for holder in catalogue.holders(weights)):
+            results.append(describe(model))
     if as_json:
         print(json.dumps([asdict(row) for row, _ in results], indent=2))
         return

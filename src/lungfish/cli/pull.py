@@ -45,6 +45,7 @@ def pull(
             if not (path := weights.local()):
                 raise
             warn(f"The Hub cannot be asked just now whether {weights} has changed.")
+            resolver.make_known(weights, path)
         spec = resolver.update_drafter(found, found.spec(found.name, path, home), progress)
         try:
             _check(spec, home)

@@ -1,14 +1,17 @@
-"""The named models: the user's, and the built-in ones that these do not override."""
+"""The known models: the user's, the built-in ones that these do not override, and those that have only a Hub id."""
 
 import functools
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lungfish.errors import StartupError
+from lungfish.models import lm_studio
 from lungfish.models.config import FILE_NAME, ModelTable, dotted, parse_config, read_config
-from lungfish.models.tasks import task_of
-from lungfish.models.weights import Folder, Repo, Weights, expand, is_repo_id, weights_from
+from lungfish.models.heads import HEAD_TYPE
+from lungfish.models.tasks import model_type_of, task_of
+from lungfish.models.weights import Folder, Repo, Weights, expand, is_repo_id, weights_from, weights_of_id
 from lungfish.settings import ModelSpec, SamplingWishes, Task, ThinkingSettings
 
 # What is served when no model is named, best first. A first download is kept to a few gigabytes.
@@ -53,6 +56,10 @@ class ModelEntry:
     @property
     def names(self) -> tuple[str, ...]:
         return (self.name, *self.table.aliases)
+
+    @property
+    def pull_advice(self) -> str:
+        return f"Run `lungfish pull {shlex.quote(self.name)}`."
 
     @property
     def task(self) -> Task | None:
@@ -103,7 +110,8 @@ class ModelEntry:
 class Catalogue:
     """Names and aliases match whatever their case."""
 
-    def __init__(self, own: list[ModelEntry]) -> None:
+    def __init__(self, own: list[ModelEntry], home: Path) -> None:
+        self._home = home
         self._by_name = {name.casefold(): model for model in own for name in model.names}
         built_in = [model for key, model in _built_in().items() if key not in self._by_name]
         self._by_name |= {model.name.casefold(): model for model in built_in}
@@ -119,24 +127,41 @@ class Catalogue:
             for taken in own[-1].names:
                 if (owner := owners.setdefault(taken.casefold(), name)) != name:
                     raise StartupError(f"{where} and {owner} both answer to {taken}. Change a name or the aliases.")
-        return Catalogue(own)
+        return Catalogue(own, home)
 
     def get(self, name: str) -> ModelEntry | None:
         return self._by_name.get(name.casefold())
 
-    def by_hub_id(self, id: str) -> ModelEntry | None:
-        """The named model that has no other weights than those, or else one of its own if they are downloaded."""
-        if not is_repo_id(id):
-            return None
+    def known(self, name: str) -> ModelEntry | None:
+        """By a name, an alias or a Hub id. It may not be downloaded. The name is only compared, and is never a path."""
+        if (named := self.get(name)) or not is_repo_id(name):
+            return named
+        if unnamed := self.unnamed(name):
+            return unnamed[0]
         for model in self.models:
-            if [str(weights).casefold() for weights in model.weights] == [id.casefold()]:
-                return model
-        return ModelEntry(id, (Repo(id),), ModelTable()) if Repo(id).local() else None
+            for weights in model.weights:
+                if isinstance(weights, Repo) and weights.id.casefold() == name.casefold() and not weights.local():
+                    return model if len(model.weights) == 1 else ModelEntry(weights.id, (weights,), ModelTable())
+        return None
 
-    def pulled(self, home: Path) -> list[ModelEntry]:
-        """The pooling models that were pulled by their Hub id, and have no name."""
-        found = (self.by_hub_id(repo.id) for repo in Repo.recorded(home) if not self.get(repo.id))
-        return [model for model in found if model and model not in self.models and model.task != "chat"]
+    def unnamed(self, only: str | None = None) -> list[ModelEntry]:
+        """Each downloaded model that is known, under its Hub id, even if a named model has the same weights.
+
+        The disk is read each time, so a model is here as soon as its pull has ended.
+        """
+        named = [weights for model in self.models for weights in model.weights if isinstance(weights, Repo)]
+        places: list[tuple[str, Weights]] = [(repo.id, repo) for repo in (*named, *Repo.recorded(self._home))]
+        places += [(id, Folder(folder)) for id, folder in lm_studio.folders().items() if is_repo_id(id)]
+        found: dict[str, ModelEntry] = {}
+        for id, weights in places:
+            wanted = only is None or only.casefold() == id.casefold()
+            if wanted and not self.get(id) and (path := weights.local()) and model_type_of(path) != HEAD_TYPE:
+                found.setdefault(id.casefold(), ModelEntry(id, (weights,), ModelTable()))
+        return list(found.values())
+
+    def holders(self, weights: Weights) -> list[ModelEntry]:
+        """The named models that may serve those weights as they are, with no adapter."""
+        return [model for model in self.models if weights in model.weights and not model.table.adapter]
 
 
 def _weights(name: str, table: ModelTable, home: Path, where: str) -> tuple[Weights, ...]:
@@ -149,7 +174,7 @@ def _weights(name: str, table: ModelTable, home: Path, where: str) -> tuple[Weig
     if built_in := _built_in().get(name.casefold()):
         return built_in.weights
     if is_repo_id(name):
-        return (Repo(name),)
+        return (weights_of_id(name),)
     raise StartupError(f'{where} has no weights. Add path = "a/folder" or weights = ["org/name"].')
 
 

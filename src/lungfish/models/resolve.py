@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +48,7 @@ class Resolver:
         self._home = home
         self._warn = warn
         self._timeout = timeout
+        self._listings: dict[Repo, Listing] = {}
         self._unreachable: HubUnreachableError | None = None  # One wait for a silent Hub is enough.
 
     def resolve(self, name: str | None, overrides: dict[str, Any], progress: Progress) -> ModelSpec:
@@ -135,7 +136,17 @@ class Resolver:
         listing = self._list(repo, quick)
         from lungfish.models.download import download
 
-        return download(listing, progress)
+        path = download(listing, progress)
+        self.make_known(repo, path)
+        return path
+
+    def make_known(self, weights: Weights, path: Path) -> None:
+        """From now on, a request may name those downloaded weights by their Hub id."""
+        if isinstance(weights, Repo):
+            try:
+                weights.make_known(self._home, read_metadata(path))
+            except OSError as error:
+                self._warn(f"Requests cannot name {weights}: cannot write to {self._home} ({error.strerror}).")
 
     def drafter_beside(self, model: ModelEntry, metadata: Metadata, machine: Machine) -> Metadata | None:
         """What the user's drafter would load beside those weights. None also if that cannot be found out."""
@@ -183,9 +194,10 @@ class Resolver:
         self._warn(f"{spec.name} runs without its MTP head until `lungfish pull {head}` fetches it. {cause}")
 
     def _fetch(self, weights: Weights, progress: Progress, quick: bool) -> Path:
-        if isinstance(weights, Folder):
-            return weights.path
-        return weights.local() or self.update(weights, progress, quick)
+        if path := weights.local():
+            self.make_known(weights, path)
+            return path
+        return weights.path if isinstance(weights, Folder) else self.update(weights, progress, quick)
 
     def _default(self) -> ModelEntry:
         """One that is downloaded and fits, or else the best that leaves enough context."""
@@ -228,7 +240,9 @@ class Resolver:
             return self._list(weights, quick).metadata
 
     def _list(self, repo: Repo, quick: bool) -> "Listing":
-        """Saves the metadata, so that the next start need not ask the Hub about weights that were not chosen."""
+        """Saves a named model's metadata, so that the next start need not ask about weights that were not chosen."""
+        if repo in self._listings:
+            return self._listings[repo]
         from huggingface_hub import constants
 
         if constants.HF_HUB_OFFLINE:
@@ -242,10 +256,10 @@ class Resolver:
         except HubUnreachableError as error:
             self._unreachable = error
             raise
-        with contextlib.suppress(OSError):
-            self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            repo.record(self._home).parent.mkdir(exist_ok=True)
-            repo.record(self._home).write_text(json.dumps(asdict(listing.metadata)))
+        if any(repo in model.weights for model in self.catalogue.models):
+            with contextlib.suppress(OSError):
+                repo.make_known(self._home, listing.metadata)
+        self._listings[repo] = listing
         return listing
 
 

@@ -11,6 +11,7 @@ from lungfish.models.drafts import required_drafter
 from lungfish.models.heads import HEAD_TYPE
 from lungfish.models.machine import Machine, choose
 from lungfish.models.tasks import model_type_of
+from lungfish.models.unknown_names import UnknownNames
 from lungfish.models.weights import Folder, read_metadata
 from lungfish.settings import ModelSpec, Settings, Task
 
@@ -29,7 +30,7 @@ class WrongModelError(Exception):
 
 
 def lookup(name: str | None, settings: Settings, task: Task = "chat") -> ModelSpec:
-    """The downloaded model with that name or alias. Raises `WrongModelError`.
+    """The downloaded model with that name, alias or Hub id. Raises `WrongModelError`.
 
     A chat goes to the default model under any unknown name. Texts never do, since two models' vectors do not mix.
     """
@@ -38,14 +39,15 @@ def lookup(name: str | None, settings: Settings, task: Task = "chat") -> ModelSp
     found = find(name, settings)
     if found and found.task == task:
         return found
-    entry = None if found else _entry(name, settings)
+    entry = None if found else _catalogue(settings).known(name)
     if (known := found or entry) and (actual := known.task) and actual != task:
         cause = f"{found.name if found else name} is {_KINDS[actual]}, which answers at {_ROUTES[actual]}."
         raise _refusal(cause, settings, task)
     if task == settings.model.task == "chat":
+        _unknown_names(settings.home).warn(name, entry, settings.model.name)
         return settings.model
     if entry and not isinstance(entry.weights[0], Folder):
-        raise WrongModelError(f"{name} is not downloaded. Run `lungfish pull {entry.name}`.")
+        raise WrongModelError(f"{name} is not downloaded. {entry.pull_advice}")
     if task == "chat":
         return _unnamed(settings, task)
     raise _refusal(
@@ -70,31 +72,39 @@ def _refusal(cause: str, settings: Settings, task: Task) -> WrongModelError:
 
 
 def find(name: str | None, settings: Settings) -> ModelSpec | None:
-    """The downloaded model that answers to that name, whatever its task. Only a pooling model has its Hub id as one."""
+    """The downloaded model that answers to that name, whatever its task."""
     if not name:
         return None
     if _answers_to(settings.model, name):
         return settings.model
-    model = _entry(name, settings)
-    if not model or not (model.task != "chat" or _catalogue(settings).get(name)):
+    catalogue = _catalogue(settings)
+    if not (model := catalogue.known(name)):
         return None
-    return settings.model if _is_default(model, settings) else _spec(model, settings)
+    return _offered(model, settings) if model in catalogue.models else _by_hub_id(model, settings)
 
 
 def served(settings: Settings) -> list[ModelSpec]:
-    """The default model, then every other that is configured or was pulled, and that `find` can give."""
+    """The default model, then every other that `find` can give, each once."""
     catalogue = _catalogue(settings)
-    others = (*catalogue.models, *catalogue.pulled(settings.home))
-    return [settings.model, *filter(None, (_spec(it, settings) for it in others if not _is_default(it, settings)))]
+    specs = [_offered(model, settings) for model in catalogue.models]
+    specs += [_by_hub_id(model, settings) for model in catalogue.unnamed()]
+    return list({spec.name: spec for spec in (settings.model, *specs) if spec}.values())
+
+
+def _offered(model: ModelEntry, settings: Settings) -> ModelSpec | None:
+    return settings.model if _is_default(model, settings) else _spec(model, settings)
+
+
+def _by_hub_id(model: ModelEntry, settings: Settings) -> ModelSpec | None:
+    """A named model that is served from the same weights stands for it, so that they are not loaded twice."""
+    [weights] = model.weights
+    candidates = [model] if _is_default(model, settings) else [*_catalogue(settings).holders(weights), model]
+    specs = (_offered(candidate, settings) for candidate in candidates)
+    return next((spec for spec in specs if spec and (spec.path == weights.local() or spec.name == model.name)), None)
 
 
 def _able(task: Task, settings: Settings) -> list[ModelSpec]:
     return [spec for spec in served(settings) if spec.task == task]
-
-
-def _entry(name: str, settings: Settings) -> ModelEntry | None:
-    catalogue = _catalogue(settings)
-    return catalogue.get(name) or catalogue.by_hub_id(name)
 
 
 def _answers_to(spec: ModelSpec, name: str) -> bool:
@@ -105,7 +115,9 @@ def _is_default(model: ModelEntry, settings: Settings) -> bool:
     """Whether it is the default model, perhaps by another name."""
     if _answers_to(settings.model, model.name):
         return True
-    return not model.configured and settings.model.path in model.downloaded().values()
+    if model.configured or (settings.model.adapter and not model.built_in):
+        return False
+    return settings.model.path in model.downloaded().values()
 
 
 def _spec(model: ModelEntry, settings: Settings) -> ModelSpec | None:
@@ -136,7 +148,7 @@ class _Watcher:
 
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._catalogue = Catalogue([])
+        self._catalogue = Catalogue([], home)
         self._stamp: tuple[int, ...] | None = None
 
     def catalogue(self) -> Catalogue:
@@ -157,4 +169,5 @@ class _Watcher:
 
 
 _watcher = functools.cache(_Watcher)
+_unknown_names = functools.cache(lambda _home: UnknownNames())
 _machine = functools.cache(Machine)

@@ -5,12 +5,13 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from lungfish.errors import StartupError, unreadable
 from lungfish.model_files import ADAPTER_FILES, WEIGHT_FILES, weights_size
+from lungfish.models import lm_studio
 from lungfish.models.heads import HEAD_TYPE
 
 _RECORDS = "hub-v1"
@@ -63,13 +64,19 @@ class Repo:
 
     @staticmethod
     def recorded(home: Path) -> "list[Repo]":
-        """Those that the Hub has been asked about from that home."""
+        """Those that `pull`, `serve` or a model's entry has made known to that home. They may not be downloaded."""
         names = (file.stem.replace("--", "/") for file in sorted((home / _RECORDS).glob("*.json")))
         return [Repo(name) for name in names if is_repo_id(name)]
 
     def record(self, home: Path) -> Path:
-        """Where the Hub's answer about it is kept."""
+        """The file that makes it known, and holds its metadata."""
         return home / _RECORDS / f"{self.id.replace('/', '--')}.json"
+
+    def make_known(self, home: Path, metadata: Metadata) -> None:
+        """Raises OSError."""
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.record(home).parent.mkdir(exist_ok=True)
+        self.record(home).write_text(json.dumps(asdict(metadata)))
 
     @property
     def storage(self) -> Path:
@@ -113,7 +120,16 @@ def weights_from(text: str, base: Path) -> Weights:
     """A Hub id, also as its page's URL, unless a folder has that name."""
     path = expand(text, base)
     name = re.sub(r"^(https://)?(huggingface|hf)\.co/([^/]+/[^/]+)(/tree/main)?/?$", r"\3", text)
-    return Repo(name) if is_repo_id(name) and not os.path.exists(path) else Folder(path)  # noqa: PTH110
+    if not is_repo_id(name) or os.path.exists(path):  # noqa: PTH110
+        return Folder(path)
+    return weights_of_id(name) if name == text else Repo(name)
+
+
+def weights_of_id(id: str) -> Weights:
+    """LM Studio's copy spares a download."""
+    copies = (folder for name, folder in lm_studio.folders().items() if name.casefold() == id.casefold())
+    copy = next((folder for folder in copies if not folder_problem(folder)), None)
+    return Folder(copy) if copy and not Repo(id).local() else Repo(id)
 
 
 def folder_problem(folder: Path) -> str | None:
