@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from pathlib import Path
 
 import xxhash
@@ -64,3 +65,11 @@ def _release(name: str) -> str:
     with suppress(PackageNotFoundError):
         return version(name)
     return "missing"  # As it is for a moment during an upgrade.
+
+
+def mlx_lm_folder() -> Path:
+    """Found without importing it."""
+    spec = find_spec("mlx_lm")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError("mlx-lm is not installed")
+    return Path(spec.origin).parent

@@ -27,6 +27,7 @@ class SamplingWishes(Message):
 
 
 class ThinkingSettings(Message):
+    enabled: bool | None = None  # For a request that does not say. None leaves it to the template.
     budgets: dict[Effort, int] = {}  # In tokens. Efforts left out keep their standard budget.
     follow_up_share: float = 0.5  # Of the effort's budget, for a turn that continues a tool loop.
     template_arguments: dict[str, Any] = {}
@@ -49,6 +50,7 @@ class ModelSpec(Message):
     path: Path
     task: Task = "chat"
     adapter: Path | None = None
+    chat_template: Path | None = None  # In place of the one in its folder.
     draft: DraftSpec | None = None
     kv_bits: Literal[4, 8, 16] = 16
     context: int | None = None

@@ -1,4 +1,4 @@
-"""Sizes as people write them."""
+"""Sizes and numbers of tokens, as people write them."""
 
 import re
 from decimal import Decimal
@@ -16,6 +16,12 @@ def parse_size(text: str) -> int:
     if not match or match[2] not in _UNITS:
         raise ValueError(f"{text!r} is not a size. Write it like 600MiB, 20GB or 1.5GiB.")
     return int(Decimal(match[1]) * _UNITS[match[2]])
+
+
+def expand_tokens(text: str) -> int | None:
+    """A number with k or m. Contexts are powers of two, so 32k is 32768. None for any other text."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    return int(Decimal(match[1]) * _UNITS[f"{match[2]}i"]) if match and match[2] in ("k", "m") else None
 
 
 def format_size(size: int) -> str:

@@ -1,5 +1,6 @@
 import pytest
 
+from lungfish.cli.flags import Flags
 from lungfish.errors import StartupError
 from lungfish.models.catalogue import CPU_DEFAULTS, GPU_DEFAULTS, Catalogue
 from lungfish.models.weights import Folder, Repo, is_repo_id
@@ -62,6 +63,7 @@ def test_every_key_reaches_the_model_however_the_file_was_saved(tmp_path, monkey
         "path": tmp_path,
         "task": "chat",
         "adapter": tmp_path / "adapters/café",
+        "chat_template": None,
         "kv_bits": 8,
         "context": 100_000,
         "aliases": ("sonnet",),
@@ -77,6 +79,7 @@ def test_every_key_reaches_the_model_however_the_file_was_saved(tmp_path, monkey
             "logit_bias": {42: -100},
         },
         "thinking": {
+            "enabled": None,
             "budgets": {"low": 256},
             "follow_up_share": 0.25,
             "template_arguments": {"preserve_thinking": True},
@@ -104,6 +107,10 @@ def test_every_key_reaches_the_model_however_the_file_was_saved(tmp_path, monkey
         ("[models]\na = 'o/n'", "models.a must be a table. Write [models.a]"),
         ("[models.a]\nkv_bits = 5", "models.a.kv_bits is 5. It should be 4, 8 or 16."),
         ("[models.a]\ncontext = '4096'", "Leave the quotes out."),
+        ("[models.a]\ncontext = '32kb'", 'like 32768 or "32k"'),
+        ("[models.a]\ncontext = 32k", 'Put it in quotes: "32k"'),
+        ("[models.a]\nthinking = 'off'", 'thinking is "off". Write true or false'),
+        ("[models.a]\nchat_template = '''{{ a }}\n'''", "Save that in a file"),
         ("[models.a]\ncontext = true", "models.a.context is true."),
         ("[models.a]\nweights = []", "models.a.weights is []."),
         ("[models.a.sampling]\ntemperature = nan", "models.a.sampling.temperature is NaN."),
@@ -130,6 +137,20 @@ def test_a_mistake_is_named_with_what_to_do(tmp_path, content, expected):
     assert str(raised.value).startswith(str(tmp_path / "models.toml"))
     assert expected in str(raised.value)
     assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("text", "tokens"), [("32k", 32768), (" 128 K", 131072), ("1.5k", 1536), ("1M", 2**20)])
+def test_a_context_may_be_written_in_k_here_and_in_the_flag(tmp_path, text, tokens):
+    table = read(tmp_path, f'[models."o/n"]\ncontext = "{text}"\nmin_context = "{text}"').get("o/n").table
+    flag = Flags.parse(["--context", text, "--home", str(tmp_path)]).context
+    assert table.context == table.min_context == flag == tokens
+
+
+@pytest.mark.parametrize("key", ["thinking", "thinking.enabled"])
+def test_the_thinking_switch_and_the_template_reach_the_model(tmp_path, key):
+    model = read(tmp_path, f'[models."o/n"]\n{key} = false\nchat_template = "fixed.jinja"').get("o/n")
+    spec = model.spec("m", tmp_path, tmp_path)
+    assert (spec.thinking.enabled, spec.chat_template) == (False, tmp_path / "fixed.jinja")
 
 
 def test_the_users_entry_replaces_the_built_in_one(tmp_path):

@@ -55,7 +55,7 @@ class Admitter:
     def __init__(self, spec: ModelSpec) -> None:
         """Raises `StartupError` if the model's files are damaged."""
         self._spec = spec
-        template, vocabulary = load_template(spec.path), Vocabulary.load(spec)
+        template, vocabulary = load_template(spec.path, spec.chat_template), Vocabulary.load(spec)
         markers = {*reserved_markers(), *infill.MARKS}
         self._encoder = Encoder(vocabulary.tokenizer, markers, template.source if template else "")
         self._adds_space = vocabulary.drops_first_space

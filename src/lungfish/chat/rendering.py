@@ -227,6 +227,8 @@ def _template_arguments(conversation: Conversation, settings: ThinkingSettings, 
         arguments["enable_thinking"] = bool(wish.enabled) and wish.budget != 0
     elif wish.effort or wish.budget:
         arguments.setdefault("enable_thinking", True)
+    elif settings.enabled is not None:
+        arguments["enable_thinking"] = settings.enabled
     if effort := wish.effort:
         nearest = next((it for it in _NEAREST_EFFORTS[effort] if it in style.efforts), None)
         default = effort if settings.effort_variable else nearest

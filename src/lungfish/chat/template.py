@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -16,7 +16,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from lungfish.chat.cancellation import check_cancelled
 from lungfish.chat.files import damaged, read_object, special_tokens
 from lungfish.chat.mlx_lm_modules import mlx_lm_module
+from lungfish.errors import StartupError
 from lungfish.message import Json
+from lungfish.models.template_file import read_template_file, template_in
 
 
 class RenderError(Exception):
@@ -50,7 +52,9 @@ def _as_parts(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def load_template(folder: Path) -> Template | None:
+def load_template(folder: Path, replacement: Path | None = None) -> Template | None:
+    if replacement:
+        return _users_template(replacement, special_tokens(folder))
     config = read_object(folder / "tokenizer_config.json")
     try:
         if kind := config.get("chat_template_type"):
@@ -61,6 +65,16 @@ def load_template(folder: Path) -> Template | None:
     except (TemplateError, ImportError, OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(f"the chat template in {folder}", error) from None
     return None
+
+
+def _users_template(file: Path, tokens: dict[str, str]) -> Template:
+    source = read_template_file(file)
+    try:
+        return Template(source, _compile(source), tokens)
+    except (TemplateSyntaxError, RecursionError, SyntaxError) as error:
+        where = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise StartupError(f"The chat template {file} is not valid Jinja{where}: {cause}. Correct it.") from None
 
 
 def _python_template(apply: Callable[..., str]) -> Callable[..., str]:
@@ -85,10 +99,7 @@ def _python_template(apply: Callable[..., str]) -> Callable[..., str]:
 def _source(folder: Path, config: Json) -> str | None:
     if (file := folder / "chat_template.jinja").exists():
         return file.read_text(encoding="utf-8")
-    source = config.get("chat_template") or read_object(folder / "chat_template.json").get("chat_template")
-    if isinstance(source, list):
-        source = {named["name"]: named["template"] for named in source}["default"]
-    return source if isinstance(source, str) else None
+    return template_in(config) or template_in(read_object(folder / "chat_template.json"))
 
 
 def _compile(source: str) -> Callable[..., str]:

@@ -19,7 +19,8 @@ from lungfish.errors import StartupError
 from lungfish.models.catalogue import ModelEntry
 from lungfish.models.draft_choice import DraftChoice
 from lungfish.models.drafts import check_draft
-from lungfish.models.weights import Folder, Repo, Weights, check_adapter, folder_problem
+from lungfish.models.servable import config_problem
+from lungfish.models.weights import Folder, Repo, Weights, check_adapter, folder_problem, read_metadata
 from lungfish.settings import ModelSpec
 from lungfish.sizes import format_size
 from lungfish.supervision.listener import is_loopback, listen
@@ -130,10 +131,12 @@ def _file_faults(spec: ModelSpec) -> list[str]:
     from lungfish.chat.template import load_template
     from lungfish.pooling.admitter import TextAdmitter
 
+    if problem := config_problem(read_metadata(spec.path).config, spec.path, spec.task):
+        raise StartupError(problem)
     if spec.task != "chat":
         TextAdmitter(spec)
         return []
-    template = load_template(spec.path)
+    template = load_template(spec.path, spec.chat_template)
     return [advice] if template and (advice := unreadable(discover(template, ()))) else []
 
 

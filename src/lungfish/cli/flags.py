@@ -19,7 +19,7 @@ from lungfish.models.resolve import Resolver
 from lungfish.models.weights import expand
 from lungfish.origins import admits_strangers, parse_host, parse_origin
 from lungfish.settings import ModelSpec, Settings
-from lungfish.sizes import parse_size
+from lungfish.sizes import expand_tokens, parse_size
 
 # These belong to one model, or say where the file is, or are secret.
 _NOT_IN_FILE = {"adapter", "context", "draft", "kv_bits", "trust_remote_code", "home", "api_key"}
@@ -53,6 +53,10 @@ def _int(least: int, most: int = 2**31 - 1) -> Callable[[str | int], int]:
 
 
 parse_port = _int(0, 65535)
+
+
+def _context(value: str | int) -> int:
+    return _int(2)(expand_tokens(str(value)) or value)
 
 
 def _seconds(least: float) -> Callable[[str | float], float]:
@@ -196,7 +200,7 @@ class Flags:
     ] = None
     context: Annotated[
         int | None,
-        flag("--context", "N", "Prompt plus reply. Default: what the model and the memory allow.", _int(2)),
+        flag("--context", "N", "Prompt plus reply, such as 32k. Default: what the model and memory allow.", _context),
     ] = None
     prompt_cache: Annotated[
         int | None, flag("--prompt-cache", "SIZE", "The cache in RAM; 0 turns it off. Default: what is free.", _size)

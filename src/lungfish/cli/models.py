@@ -12,6 +12,7 @@ from lungfish.errors import StartupError
 from lungfish.messages.status import Steps
 from lungfish.models.catalogue import ModelEntry
 from lungfish.models.resolve import SHORT_TIMEOUT, Resolver
+from lungfish.models.servable import config_problem
 from lungfish.models.steps import StepPaths
 from lungfish.models.weights import HubUnreachableError
 from lungfish.settings import ModelSpec, Task
@@ -79,6 +80,8 @@ def _row(resolver: Resolver, paths: StepPaths, model: ModelEntry) -> tuple[Liste
     context = 0 if fit.context == 0 else model.table.context or fit.context
     spec = model.spec(model.name, path, paths.home) if (path := fit.weights.local()) else None
     row = ListedModel(*identity, str(fit.weights), path is not None, fit.size, context, task=model.task)
+    if spec and (problem := config_problem(fit.config, fit.weights, spec.task)):
+        return replace(row, context=None, problem=problem), StartupError(problem)
     found = paths.recorded(spec) if spec else None
     row = replace(row, steps=found or paths.expected(model, fit.config), steps_checked=found is not None)
     return _as_pooled(row, spec) if spec and model.task != "chat" else (row, None)

@@ -13,6 +13,8 @@ from lungfish.cli.flags import DEFAULT_HOME, Flags, Home, MemoryBudget
 from lungfish.cli.progress import Bar
 from lungfish.errors import StartupError
 from lungfish.models.drafts import check_draft
+from lungfish.models.servable import config_problem, own_code_problem
+from lungfish.models.tasks import config_of
 from lungfish.models.weights import Folder, HubUnreachableError, Progress
 from lungfish.settings import ModelSpec
 
@@ -28,38 +30,48 @@ def pull(
 ) -> None:
     """Download or update the weights that suit this machine, and their drafter.
 
-    Memory and disk are checked first. A download that was cut off goes on from where it stopped.
+    Its architecture, memory and disk are checked first. A download that was cut off goes on from where it stopped.
 
     Example: lungfish pull Qwen3.5-9B
     """
 
-    def run(warn: Callable[[str], None], progress: Progress) -> dict[str, str]:
+    def run(warn: Callable[[str], None], progress: Progress) -> tuple[dict[str, str], bool]:
+        """Also whether it can be served as it is configured."""
         flags = Flags.of_home(home, memory_budget=memory_budget)
         resolver = flags.resolver(warn)
         found = resolver.find(model or flags.model).override(flags.model_overrides)
         weights = (resolver.best(found) if force else resolver.pick(found)).weights
         path: Path | None
         try:
-            path = weights.path if isinstance(weights, Folder) else resolver.update(weights, progress)
+            path = (
+                weights.path
+                if isinstance(weights, Folder)
+                else resolver.update(weights, progress, task=found.table.task)
+            )
         except HubUnreachableError:
             if not (path := weights.local()):
                 raise
             warn(f"The Hub cannot be asked just now whether {weights} has changed.")
             resolver.make_known(weights, path)
-        spec = resolver.update_drafter(found, found.spec(found.name, path, home), progress)
+        spec = found.spec(found.name, path, home)
+        if problem := config_problem(config_of(path), weights, spec.task):
+            raise StartupError(problem)
+        spec = resolver.update_drafter(found, spec, progress)
+        pulled = {"model": found.name, "weights": str(weights), "path": str(path)}
         try:
             _check(spec, home)
         except StartupError as error:
             warn(str(error))
-        return {"model": found.name, "weights": str(weights), "path": str(path)}
+            return pulled, False
+        return pulled, True
 
     if not as_json:
         with Bar() as bar:
-            pulled = run(lambda message: print(message, file=sys.stderr), bar.show)
-        print(f"{pulled['model']} is ready, in {pulled['path']}")
+            pulled, ready = run(lambda message: print(message, file=sys.stderr), bar.show)
+        print(f"{pulled['model']} is {'ready' if ready else 'downloaded'}, in {pulled['path']}")
         return
     try:
-        _say("done", **run(lambda message: _say("warning", message=message), _json_progress()))
+        _say("done", **run(lambda message: _say("warning", message=message), _json_progress())[0])
     except StartupError as error:
         _say("error", message=str(error))
         raise
@@ -71,6 +83,8 @@ def _check(spec: ModelSpec, home: Path) -> None:
         from lungfish.models.recipe import read_recipe  # Slow to import.
 
         read_recipe(spec)
+    elif problem := own_code_problem(config_of(spec.path), spec.name, spec.trust_remote_code):
+        raise StartupError(problem)
     elif spec.draft and spec.draft.required:
         check_draft(spec, home)
 

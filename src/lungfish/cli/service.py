@@ -59,7 +59,8 @@ def install(arguments: Arguments = None, name: ManagerName = None, system: Syste
     print(manager.advice(flags.home))
     model = settings.model
     drafter = model.draft.path if model.draft else None
-    for path in dict.fromkeys((Path(sys.prefix), flags.home, model.path, model.adapter, drafter, service.directory)):
+    files = (model.path, model.adapter, model.chat_template, drafter)
+    for path in dict.fromkeys((Path(sys.prefix), flags.home, *files, service.directory)):
         if path and (access_problem := manager.access_problem(path)):
             print(
                 f"The service may be unable to open {path}: {access_problem}. If it fails, move that.", file=sys.stderr

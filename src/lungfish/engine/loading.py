@@ -36,7 +36,9 @@ from lungfish.messages.control import Share
 from lungfish.messages.footprint import Footprint
 from lungfish.messages.shard import Shard
 from lungfish.model_files import ADAPTER_FILES
+from lungfish.models.servable import config_problem, own_code_problem
 from lungfish.models.steps import StepPaths
+from lungfish.models.tasks import config_of
 from lungfish.settings import ModelSpec, Settings
 
 log = structlog.get_logger()
@@ -222,8 +224,8 @@ def read_weights(model: nn.Module, stored: list[patches.TensorSource], backend: 
 def open_model(spec: ModelSpec) -> tuple[nn.Module, dict[str, Any]]:
     """Checks the files' headers against the config, and reads no weights yet."""
     try:
-        if "model_file" in utils.load_config(spec.path) and not spec.trust_remote_code:
-            raise StartupError(f"{spec.name} brings Python code of its own. If you trust it, add --trust-remote-code.")
+        if problem := own_code_problem(utils.load_config(spec.path), spec.name, spec.trust_remote_code):
+            raise StartupError(problem)
         model, config = utils.load_model(
             spec.path, lazy=True, get_model_classes=patches.model_classes, trust_remote_code=spec.trust_remote_code
         )
@@ -237,9 +239,9 @@ def open_model(spec: ModelSpec) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def unloadable(spec: ModelSpec, error: Exception) -> StartupError:
-    return StartupError(
-        f"Cannot load the model in {spec.path} ({cause_of(error)}). Download it again, or choose another --model."
-    )
+    config = config_of(spec.path)
+    step = (config and config_problem(config, "It", spec.task)) or "Download it again, or choose another --model."
+    return StartupError(f"Cannot load the model in {spec.path} ({cause_of(error)}). {step}")
 
 
 def _add_adapter(model: nn.Module, folder: Path, name: str) -> None:

@@ -19,6 +19,7 @@ from mlx_lm import utils
 from mlx_lm.models import base, gated_delta, llama
 
 from lungfish.memory.geometry import ABSORBING, most_absorbed
+from lungfish.models.servable import SMOLVLM_TYPES
 
 Attend = Callable[..., mx.array]
 DeltaRule = Callable[..., tuple[mx.array, mx.array]]
@@ -46,7 +47,7 @@ def _replaced(owner: Any, **replacements: Any) -> Iterator[None]:
 
 def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
     """A model's class and that of its arguments. mlx-lm's public way to them needs the weights."""
-    if config.get("model_type") in ("idefics3", "smolvlm"):
+    if config.get("model_type") in SMOLVLM_TYPES:
         return _mixed(_SmolVlmText, llama.Model, llama.Model), _SmolVlmText
     classes: tuple[Any, Any] = utils._get_classes(config)
     return classes

@@ -10,7 +10,8 @@ from lungfish.errors import StartupError
 from lungfish.models import lm_studio
 from lungfish.models.config import FILE_NAME, ModelTable, dotted, parse_config, read_config
 from lungfish.models.heads import HEAD_TYPE
-from lungfish.models.tasks import model_type_of, task_of
+from lungfish.models.servable import config_problem
+from lungfish.models.tasks import config_of, task_of
 from lungfish.models.weights import Folder, Repo, Weights, expand, is_repo_id, weights_from, weights_of_id
 from lungfish.settings import ModelSpec, SamplingWishes, Task, ThinkingSettings
 
@@ -84,6 +85,9 @@ class ModelEntry:
     def adapter(self, home: Path) -> Path | None:
         return expand(self.table.adapter, home) if self.table.adapter else None
 
+    def chat_template(self, home: Path) -> Path | None:
+        return expand(self.table.chat_template, home) if self.table.chat_template else None
+
     def override(self, values: dict[str, Any]) -> "ModelEntry":
         values = {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
         return replace(
@@ -98,6 +102,7 @@ class ModelEntry:
             path=path,
             task=table.task or task_of(path),
             adapter=self.adapter(home),
+            chat_template=self.chat_template(home),
             kv_bits=table.kv_bits,
             context=table.context,
             sampling=SamplingWishes(**table.sampling.model_dump()),
@@ -155,13 +160,20 @@ class Catalogue:
         found: dict[str, ModelEntry] = {}
         for id, weights in places:
             wanted = only is None or only.casefold() == id.casefold()
-            if wanted and not self.get(id) and (path := weights.local()) and model_type_of(path) != HEAD_TYPE:
+            if wanted and not self.get(id) and _is_model(weights):
                 found.setdefault(id.casefold(), ModelEntry(id, (weights,), ModelTable()))
         return list(found.values())
 
     def holders(self, weights: Weights) -> list[ModelEntry]:
         """The named models that may serve those weights as they are, with no adapter."""
         return [model for model in self.models if weights in model.weights and not model.table.adapter]
+
+
+def _is_model(weights: Weights) -> bool:
+    """Whether they are downloaded and more than a head. What LM Studio has, nobody asked for, so it must also load."""
+    if not (path := weights.local()) or (config := config_of(path)).get("model_type") == HEAD_TYPE:
+        return False
+    return isinstance(weights, Repo) or not config_problem(config, path, task_of(path))
 
 
 def _weights(name: str, table: ModelTable, home: Path, where: str) -> tuple[Weights, ...]:

@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from lungfish.errors import StartupError, unreadable
 from lungfish.settings import Effort, Penalty, Share, Task
+from lungfish.sizes import expand_tokens
 
 FILE_NAME = "models.toml"
 VERSION = 1
@@ -21,6 +22,9 @@ SIZE_LIMIT = 2**20
 
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00-\x1f]*$")]
 Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Tokens = Annotated[int, BeforeValidator(lambda value: (isinstance(value, str) and expand_tokens(value)) or value)]
+# `thinking = false` is short for `thinking.enabled = false`.
+_Switch = BeforeValidator(lambda value: {"enabled": value} if isinstance(value, bool) else value)
 
 
 class Table(BaseModel):
@@ -39,7 +43,8 @@ class SamplingTable(Table):
 
 
 class ThinkingTable(Table):
-    budgets: dict[Effort, Annotated[int, Field(ge=0)]] | None = None
+    enabled: bool | None = None
+    budgets: dict[Effort, Annotated[Tokens, Field(ge=0)]] | None = None
     follow_up_share: Share | None = None
     template_arguments: dict[str, JsonValue] | None = None
     effort_variable: Text | None = None
@@ -50,15 +55,16 @@ class ModelTable(Table):
     path: Text | None = None
     weights: Annotated[Texts, Field(min_length=1)] | None = None
     task: Task | None = None  # None: what its files say.
-    min_context: Annotated[int, Field(ge=1)] = 65536
-    context: Annotated[int, Field(ge=2)] | None = None
+    min_context: Annotated[Tokens, Field(ge=1)] = 65536
+    context: Annotated[Tokens, Field(ge=2)] | None = None
     adapter: Text | None = None
+    chat_template: Text | None = None
     draft: Text | None = None
     kv_bits: Literal[4, 8, 16] = 16
     aliases: Texts = []
     trust_remote_code: bool = False
     sampling: SamplingTable = Field(default_factory=SamplingTable)
-    thinking: ThinkingTable = Field(default_factory=ThinkingTable)
+    thinking: Annotated[ThinkingTable, _Switch] = Field(default_factory=ThinkingTable)
 
 
 class Config(Table):
@@ -86,7 +92,7 @@ def parse_config(content: bytes) -> Config:
     """Raises ValueError with one line that names the mistake."""
     if len(content) > SIZE_LIMIT:
         raise ValueError("It is over 1 MiB, far more than a list of models takes. Is it the right file?")
-    document = _parse_toml(_decode(content))
+    document = _parse_toml(decode_text(content))
     if isinstance(version := document.get("version"), int) and version > VERSION:
         raise ValueError(f"version is {version}, and this Lungfish reads up to {VERSION}. Upgrade Lungfish.")
     try:
@@ -95,7 +101,7 @@ def parse_config(content: bytes) -> Config:
         raise ValueError(_explain(error.errors()[0])) from None
 
 
-def _decode(content: bytes) -> str:
+def decode_text(content: bytes) -> str:
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return re.sub(r"\r+\n|\r", "\n", content.decode(encoding))
@@ -126,6 +132,8 @@ def _syntax_advice(line: str, error: str) -> str:
         return "Delete the lines of backticks that were copied with the example."
     if "\\" in line:
         return "Spaces need no backslash; write a path that has one in 'single quotes'."
+    if size := re.search(r"=\s*([0-9.]+[km])\b", line, re.IGNORECASE):
+        return f'Put it in quotes: "{size[1]}".'
     if line.lstrip().startswith("["):
         return 'Write a model\'s heading like [models."my model"].'
     return 'Write key = "text" in quotes, key = 4096, key = true or key = ["one", "two"].'
@@ -157,15 +165,21 @@ def _explain(error: ErrorDetails) -> str:
             return f"{dotted(place)} is not an effort. {suggestion(str(place[-2]), get_args(Effort))}"
         case "model_type" if len(place) == 2:
             return f'{dotted(place)} must be a table. Write [{dotted(place)}] and under it weights = "org/name".'
+        case "model_type" if place[-1] == "thinking":
+            return f"{dotted(place)} is {_quoted(error['input'])[:80]}. Write true or false without quotes, or a table."
         case "model_type" | "dict_type":
             heading = "models.NAME" if place == ("models",) else dotted(place)
             return f"{dotted(place)} must be a table, under a heading like [{heading}]."
         case "string_too_short":
             return f"{dotted(place)} is empty. Give it a value, or delete it."
+        case "string_pattern_mismatch" if place[-1] == "chat_template" and "{" in error["input"]:
+            return f"{dotted(place)} holds a template. Save that in a file, and give the file's path."
         case "string_pattern_mismatch":
             return f"{dotted(place)} holds a control character. Write text with backslashes in 'single quotes'."
     value = _quoted(error["input"])[:80]
     unquote = " Leave the quotes out." if re.fullmatch(r'"([0-9.]+|true|false)"', value) else ""
+    if not unquote and error["type"] == "int_type" and place[-1] in ("context", "min_context"):
+        return f'{dotted(place)} is {value}. Write a number of tokens, like 32768 or "32k".'
     rule = error["msg"].replace("Input", "It").replace(" after validation", "")
     return f"{dotted(place)} is {value}. {rule}.{unquote}"
 

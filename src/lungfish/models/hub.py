@@ -12,6 +12,8 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from lungfish.errors import StartupError
 from lungfish.model_files import WEIGHT_FILES
+from lungfish.models.servable import config_problem
+from lungfish.models.tasks import MODULES_FILE, task_from
 from lungfish.models.weights import (
     HubUnreachableError,
     Metadata,
@@ -20,6 +22,7 @@ from lungfish.models.weights import (
     parse_model_config,
     tokenizer_problem,
 )
+from lungfish.settings import Task
 
 # What mlx-lm may open. Python files are only run under --trust-remote-code.
 _NEEDED = (WEIGHT_FILES, "*.json", "*.jinja", "*.txt", "*.py", "*.tiktoken", "tokenizer.model", "tiktoken.model")
@@ -32,6 +35,11 @@ class Listing:
     commit: str
     sizes: dict[str, int]  # Of the files that are needed.
     metadata: Metadata
+
+    def problem(self, task: Task | None) -> str | None:
+        """Why it could not be served, for that task or else for the one that it seems to have."""
+        config, modules = self.metadata.config, ["Transformer"] if MODULES_FILE in self.sizes else []
+        return config_problem(config, self.repo, task or task_from(self.repo.snapshot(self.commit), config, modules))
 
 
 def list_repo(repo: Repo, timeout: float) -> Listing:

@@ -12,20 +12,13 @@ from typing import Any, Literal, get_args
 from lungfish.errors import StartupError, unreadable
 from lungfish.memory.geometry import context_limit
 from lungfish.message import Json
-from lungfish.models.tasks import MODULES_FILE, is_classifier, module_name, qwen_task
+from lungfish.models.servable import ENCODERS, pooling_problem, unserved
+from lungfish.models.tasks import MODULES_FILE, module_name, qwen_task
 from lungfish.models.weights import Repo, absence_mark
 from lungfish.settings import ModelSpec
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Activation = Literal["Identity", "Sigmoid", "Tanh"]
-
-# For each model type, its architecture in mlx-vlm.
-ENCODERS = {
-    "bert": "bert",
-    "modernbert": "modernbert",
-    **dict.fromkeys(("xlm-roberta", "roberta", "camembert"), "xlm_roberta"),
-}
-DECODERS = ("qwen3", "qwen2", "llama", "mistral")  # Their head is one product with the last hidden state.
 
 # Before version 5.4, a flag for each. They are joined in this order.
 _MODE_FLAGS: dict[str, Mode] = {
@@ -115,17 +108,8 @@ class _Reader:
         )
 
     def _check_network(self) -> None:
-        config, kind = self._config, self._config.get("model_type")
-        if kind not in (*ENCODERS, *DECODERS):
-            served = ", ".join((*ENCODERS, *DECODERS))
-            raise self._unserved(f"is of the {kind} architecture", f"Choose a model of one of these: {served}.")
-        if "model_file" in config or any(name.startswith("AutoModel") for name in config.get("auto_map", ())):
-            raise self._unserved("brings a network of its own, as Python code")
-        if config.get("position_embedding_type", "absolute") != "absolute" and kind != "modernbert":
-            raise self._unserved(f"has {config['position_embedding_type']} position embeddings")
-        causal = config.get("is_causal", not config.get("use_bidirectional_attention"))
-        if config.get("is_decoder") if self._encoder else not causal:
-            raise self._unserved(f"attends in another direction than {kind} does")
+        if problem := pooling_problem(self._config, self._spec.name, self._spec.task):
+            raise StartupError(problem)
         if setting := next(filter(self._network.get, _UNSERVED_SETTINGS), None):
             raise self._unserved(f"sets {setting}")
         if self._spec.adapter:
@@ -160,7 +144,7 @@ class _Reader:
         return modes
 
     def _reranking(self) -> dict[str, Any]:
-        config, options = self._config, dict(self._network.get("processing_kwargs") or {})
+        options = dict(self._network.get("processing_kwargs") or {})
         own = {
             "dimensions": 1,
             "activation": self._activation(),
@@ -170,13 +154,7 @@ class _Reader:
             raise self._unserved("prepares its texts with options of its own")
         if self._encoder:
             self._paths()
-            labels = len(config.get("id2label", ())) or config.get("num_labels", 1)
-            if not is_classifier(config) or labels != 1:
-                what = f"a classifier with {labels} labels" if is_classifier(config) else "not a classifier"
-                raise StartupError(f"{self._spec.name} is {what}, so it gives no one score. Choose a cross-encoder.")
             return own | {"modes": ("cls",)}
-        if is_classifier(config):
-            raise self._unserved("is a decoder with a classifier's head", "Choose the model that it was made from.")
         path = self._paths("LogitScore").get("LogitScore")
         if path is not None and (scoring := self._module_config(path)):
             no = scoring.get("false_token_id")
@@ -218,7 +196,7 @@ class _Reader:
         )
 
     def _unserved(self, what: str, step: str = "Choose another model.") -> StartupError:
-        return StartupError(f"{self._spec.name} {what}, which Lungfish does not serve for {self._spec.task}. {step}")
+        return StartupError(unserved(self._spec.name, what, self._spec.task, step))
 
     def _read(self, name: str) -> Any:
         """None if the file is missing."""

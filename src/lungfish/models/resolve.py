@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lungfish.errors import StartupError
+from lungfish.models import gguf
 from lungfish.models.catalogue import CPU_DEFAULTS, GPU_DEFAULTS, PASSABLE_CONTEXT, Catalogue, ModelEntry
 from lungfish.models.config import ModelTable, suggestion
 from lungfish.models.draft_choice import DraftChoice, NamedDrafter
 from lungfish.models.drafts import check_draft, loaded_part
 from lungfish.models.heads import HEAD_TYPE
 from lungfish.models.machine import Fit, Machine, choose
+from lungfish.models.servable import config_problem, own_code_problem
+from lungfish.models.template_file import read_template_file
 from lungfish.models.weights import (
     DrafterUnreachableError,
     Folder,
@@ -30,7 +33,7 @@ from lungfish.models.weights import (
     read_metadata,
     weights_from,
 )
-from lungfish.settings import ModelSpec
+from lungfish.settings import ModelSpec, Task
 from lungfish.sizes import format_size
 
 if TYPE_CHECKING:
@@ -56,6 +59,8 @@ class Resolver:
         model = self.find(name).override(overrides)
         if adapter := model.adapter(self._home):
             check_adapter(adapter)
+        if template := model.chat_template(self._home):
+            read_template_file(template)
         self.drafters.unused(model)  # Mistakes are told before the long download.
         if named := self.drafters.named(model):
             self._drafter_metadata(named)
@@ -99,7 +104,11 @@ class Resolver:
         return ModelEntry(name, (weights,), ModelTable())
 
     def _require_known(self, name: str, weights: Weights) -> None:
-        if isinstance(weights, Folder) and "/" not in name and not os.path.exists(weights.path):  # noqa: PTH110
+        if isinstance(weights, Repo) or os.path.exists(weights.path):  # noqa: PTH110
+            return
+        if foreign := gguf.about_name(name):
+            raise StartupError(foreign)
+        if "/" not in name:
             known = [known for model in self.catalogue.models for known in model.names]
             raise StartupError(
                 f"{name} is not a configured model, a folder or a Hub id like org/name. {suggestion(name, known)}"
@@ -131,9 +140,11 @@ class Resolver:
     def best(self, model: ModelEntry, machine: Machine | None = None) -> Fit:
         return choose(self._fits(model, machine or self._machine))
 
-    def update(self, repo: Repo, progress: Progress, quick: bool = False) -> Path:
-        """Downloads what is missing of the repository's newest commit."""
+    def update(self, repo: Repo, progress: Progress, quick: bool = False, task: Task | None = None) -> Path:
+        """Downloads what is missing of the repository's newest commit, unless it could not be served."""
         listing = self._list(repo, quick)
+        if problem := listing.problem(task):
+            raise StartupError(problem)
         from lungfish.models.download import download
 
         path = download(listing, progress)
@@ -163,13 +174,18 @@ class Resolver:
 
     def _fetch_best(self, model: ModelEntry, here: tuple[Weights, ...], progress: Progress) -> Path:
         weights = self.pick(model).weights
-        if self.metadata(weights, quick=bool(here)).config.get("model_type") == HEAD_TYPE:
+        config = self.metadata(weights, quick=bool(here)).config
+        if model.task in ("chat", None) and (
+            code := own_code_problem(config, model.name, model.table.trust_remote_code)
+        ):
+            raise StartupError(code)
+        if config.get("model_type") == HEAD_TYPE:
             raise StartupError(
                 f"{model.name} is an MTP head, which only drafts for another model. "
                 f"Give --model the model that it was made for, and add --draft {model.name}."
             )
         try:
-            return self._fetch(weights, progress, quick=bool(here))
+            return self._fetch(weights, progress, quick=bool(here), task=model.table.task)
         except StartupError as error:
             if not here:
                 raise
@@ -193,11 +209,11 @@ class Resolver:
                 failed.touch()
         self._warn(f"{spec.name} runs without its MTP head until `lungfish pull {head}` fetches it. {cause}")
 
-    def _fetch(self, weights: Weights, progress: Progress, quick: bool) -> Path:
+    def _fetch(self, weights: Weights, progress: Progress, quick: bool, task: Task | None = None) -> Path:
         if path := weights.local():
             self.make_known(weights, path)
             return path
-        return weights.path if isinstance(weights, Folder) else self.update(weights, progress, quick)
+        return weights.path if isinstance(weights, Folder) else self.update(weights, progress, quick, task)
 
     def _default(self) -> ModelEntry:
         """One that is downloaded and fits, or else the best that leaves enough context."""
@@ -214,12 +230,14 @@ class Resolver:
         return models[-1]
 
     def _fits(self, model: ModelEntry, machine: Machine) -> Iterator[Fit]:
-        """Skips weights that are unavailable, and raises if all of them are."""
+        """Skips weights that cannot be had or are not worth a download, and raises if all of them are."""
         failures: list[StartupError] = []
         quick = bool(model.downloaded())
         for weights in model.weights:
             try:
                 metadata = self.metadata(weights, quick)
+                if not weights.local() and (problem := config_problem(metadata.config, weights)):
+                    raise StartupError(problem)
             except StartupError as error:
                 failures.append(error)
                 continue

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lungfish.model_files import is_encoder
+from lungfish.models.servable import is_classifier
 from lungfish.models.weights import Repo
 from lungfish.settings import Task
 
@@ -17,8 +18,12 @@ _QWEN = re.compile(r"qwen3[-_]?(embedding|reranker)", re.IGNORECASE)
 
 def task_of(folder: Path) -> Task:
     """Never raises. What is wrong with a file is said when the model is loaded."""
-    config = _read(folder / "config.json", dict)
     modules = [module_name(it) for it in _read(folder / MODULES_FILE, list) if isinstance(it, dict)]
+    return task_from(folder, config_of(folder), modules)
+
+
+def task_from(folder: Path, config: dict[str, Any], modules: list[str]) -> Task:
+    """Only the folder's name counts, so it need not exist yet."""
     if "Pooling" in modules:
         return "embedding"
     if "LogitScore" in modules or is_classifier(config):
@@ -26,9 +31,14 @@ def task_of(folder: Path) -> Task:
     return qwen_task(folder, config) or ("embedding" if modules or is_encoder(config) else "chat")
 
 
-def model_type_of(folder: Path) -> str:
+def config_of(folder: Path) -> dict[str, Any]:
     """Never raises either."""
-    return str(_read(folder / "config.json", dict).get("model_type"))
+    config: dict[str, Any] = _read(folder / "config.json", dict)
+    return config
+
+
+def model_type_of(folder: Path) -> str:
+    return str(config_of(folder).get("model_type"))
 
 
 def qwen_task(folder: Path, config: dict[str, Any]) -> Task | None:
@@ -42,10 +52,6 @@ def module_name(module: dict[str, Any]) -> str:
     """That of one of sentence-transformers' classes, wherever its version keeps it. Any other keeps its path."""
     path = str(module.get("type"))
     return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
-
-
-def is_classifier(config: dict[str, Any]) -> bool:
-    return "ForSequenceClassification" in str(config.get("architectures"))
 
 
 def _read(file: Path, kind: type) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from lungfish.errors import StartupError, unreadable
 from lungfish.model_files import ADAPTER_FILES, WEIGHT_FILES, weights_size
-from lungfish.models import lm_studio
+from lungfish.models import gguf, lm_studio
 from lungfish.models.heads import HEAD_TYPE
 
 _RECORDS = "hub-v1"
@@ -138,7 +138,7 @@ def folder_problem(folder: Path) -> str | None:
         # In the Hugging Face cache a file is a link, which may have lost its target.
         names = {entry.name for entry in folder.iterdir() if entry.exists()}
     except NotADirectoryError:
-        return gguf_only(folder) if folder.suffix == ".gguf" else f"{folder} is a file. Name the model's folder."
+        return gguf.about_path(folder) or f"{folder} is a file. Name the model's folder."
     except FileNotFoundError:
         return f"The model folder {folder} does not exist. Check the path."
     except OSError as error:
@@ -148,16 +148,17 @@ def folder_problem(folder: Path) -> str | None:
 
 def files_problem(names: set[str], place: object) -> str | None:
     weights = [name for name in names if Path(name).match(WEIGHT_FILES) and "/" not in name]
-    if not weights and any(name.endswith(".gguf") for name in names):
-        return gguf_only(place)
+    if not weights and (foreign := gguf.about_files(names, place)):
+        return foreign
     if "config.json" not in names:
         return f"{place} has no config.json, so it is not a model. Name one with config.json and safetensors weights."
     if not weights:
-        return f"{place} has no weights ({WEIGHT_FILES}). Download it again, or convert it with mlx_lm.convert."
+        step = _lacking(place, "Download it again, or convert it with mlx_lm.convert.")
+        return f"{place} has no weights ({WEIGHT_FILES}). {step}"
     # Counted from the file names, since converted models often carry the original's index file.
     shards = [int(match[1]) for name in weights if (match := re.search(r"-of-(\d+)\.", name))]
     if shards and len(shards) < min(shards):
-        return f"{place} has {len(shards)} of its {min(shards)} weight files. Download it again."
+        return f"{place} has {len(shards)} of its {min(shards)} weight files. {_lacking(place)}"
     return None
 
 
@@ -166,11 +167,12 @@ def tokenizer_problem(names: set[str], place: object, config: Callable[[], dict[
     with suppress(StartupError):
         if not names.isdisjoint(_TOKENIZERS) or config().get("model_type") == HEAD_TYPE:
             return None
-    return f"{place} has no tokenizer (tokenizer.json). Download it again."
+    return f"{place} has no tokenizer (tokenizer.json). {_lacking(place)}"
 
 
-def gguf_only(place: object) -> str:
-    return f"{place} has only GGUF weights, and MLX needs safetensors. Look for the same model under mlx-community."
+def _lacking(place: object, here: str = "Download it again.") -> str:
+    """The next step. No download mends what is wrong on the Hub."""
+    return "Choose another model, or look for this one under mlx-community." if isinstance(place, Repo) else here
 
 
 def parse_model_config(content: bytes, place: object) -> dict[str, Any]:
@@ -179,7 +181,7 @@ def parse_model_config(content: bytes, place: object) -> dict[str, Any]:
     except (ValueError, RecursionError):
         config = None
     if not isinstance(config, dict):
-        raise StartupError(f"The config.json of {place} is damaged: it is not a JSON object. Download it again.")
+        raise StartupError(f"The config.json of {place} is damaged: it is not a JSON object. {_lacking(place)}")
     return config
 
 

@@ -152,7 +152,7 @@ class _Prompted(Framing):
     def __init__(self, spec: ModelSpec, recipe: Recipe) -> None:
         self._arguments = recipe.template_arguments
         self._mark = f"{secrets.randbits(64):020d}"  # Stands for a document.
-        self._template = load_template(spec.path)
+        self._template = load_template(spec.path, spec.chat_template)
         if not self._renders_pairs():
             self._template = None
             if recipe.config["model_type"] != "qwen3":

@@ -218,3 +218,12 @@ def test_a_history_that_a_strict_template_would_reject_is_rendered_whole(templat
     prompt = chat_model(template).prompt(*turns, tools=[WRITE])
     assert [turn.text for turn in turns if turn.text not in prompt] == []
     assert ("héllo" in prompt) == (RESULT in turns)
+
+
+@pytest.mark.parametrize("template", ["qwen3", "gptoss"])
+def test_a_model_set_not_to_think_does_so_only_when_asked(template):
+    plain = chat_model(template)
+    quiet = Model(plain.spec.path, thinking=ThinkingSettings(enabled=False))
+    assert quiet.prompt() == plain.prompt(thinking=OFF) != plain.prompt()
+    for wish in (ON, Thinking(effort="high")):
+        assert quiet.prompt(thinking=wish) == plain.prompt(thinking=wish)

@@ -20,7 +20,8 @@ from lungfish.memory.ceiling import interpreter_growth
 from lungfish.message import Json
 from lungfish.messages.footprint import Footprint, InputCosts
 from lungfish.model_files import stamp
-from lungfish.models.recipe import ENCODERS, Recipe
+from lungfish.models.recipe import Recipe
+from lungfish.models.servable import ENCODERS
 from lungfish.settings import ModelSpec
 
 _SHORT, _LONG = 32, 512  # The lengths of the two probes. A chunk's room is for inputs of up to the second.
