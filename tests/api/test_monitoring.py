@@ -1,8 +1,10 @@
 """`/metrics`, `lungfish status` and the dashboard, on one real server."""
 
 import base64
+import itertools
 import json
 import re
+import shlex
 import shutil
 import subprocess
 from io import BytesIO
@@ -13,8 +15,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.browser import browser
 from tests.support.cli import complaint, lungfish
+from tests.support.models import tiny_model
 from tests.support.scripted import scripted_model
-from tests.support.server import Server, wait_until
+from tests.support.server import PATIENCE, Server, wait_until
+from tests.support.streams import replied
 from tests.support.vision import file_of, picture
 
 KEY = "test-key"
@@ -87,7 +91,8 @@ def unlock(page, server, **size):
     page.wait_for("#actors tr")
 
 
-def test_the_dashboard_asks_for_the_key_until_it_is_right(server, page):
+def test_the_dashboard_asks_for_the_key_until_it_is_right_and_that_counts_as_no_refusal(server, page):
+    refusals = server.status()["refusals"]
     unlock(page, server)
     page.value("sessionStorage.clear()")
     page.wait_for("#unlock")
@@ -99,6 +104,31 @@ def test_the_dashboard_asks_for_the_key_until_it_is_right(server, page):
     page.press("Enter")
     page.wait_for("main")
     assert KEY not in page.value("document.body.textContent")
+    assert (page.focused(), server.status()["refusals"]) == ("prompt", refusals)
+
+
+def test_a_key_that_is_given_while_the_server_is_out_of_reach_is_tried_once_it_is_back(server, page):
+    unlock(page, server)
+    page.value("sessionStorage.setItem('lungfish-key', 'outdated')")
+    page.wait_for("#key-error:not(:empty)")
+    page.call("Network.setBlockedURLs", urls=["*"])
+    try:
+        for key in ("wrong", KEY):
+            page.value("document.getElementById('key').select()")
+            page.type(key)
+            page.press("Enter")
+            wait_until(lambda: page.texts("#state") == ["No answer"], "the key to be tried")
+            assert page.texts("#key-error:not(:empty)") == []
+    finally:
+        page.call("Network.setBlockedURLs", urls=[])
+    page.wait_for("main")
+
+
+def test_unlocking_on_a_phone_stays_at_the_top(server, page):
+    unlock(page, server)
+    page.value("sessionStorage.clear()")
+    unlock(page, server, width=360, height=740)
+    assert (page.value("scrollY"), page.focused() == "prompt") == (0, False)
 
 
 def test_a_chat_outlives_its_runner_and_the_restart_appears(server, page):
@@ -114,7 +144,10 @@ def test_a_chat_outlives_its_runner_and_the_restart_appears(server, page):
     assert page.texts(".assistant .error") == []
     assert page.texts(".assistant .text") == [ANSWER]
     assert "Pondering." in page.texts(".assistant details")[0]
-    wait_until(lambda: any(re.fullmatch(r"runnerup\d+1", row) for row in page.texts("#actors tr")), "the restart")
+    wait_until(
+        lambda: any(re.fullmatch(rf"runner{re.escape(MARKUP)}up\d+1", row) for row in page.texts("#actors tr")),
+        "the restart",
+    )
     wait_until(lambda: page.texts("#actors-note") == ["1 stream resumed"], "the resumed stream")
 
     # The same markup was the model's name, the question and the answer.
@@ -152,6 +185,29 @@ def test_the_dashboard_fits_a_phone_follows_the_theme_and_works_by_keyboard(serv
     assert reached >= {"copy", "Claude Code", "chat-model", "clear", "prompt", "attach", "send"}
 
 
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_every_pill_has_the_contrast_that_small_text_needs(server, page, theme):
+    def luminance(colour):
+        linear = [it / 12.92 if it <= 0.04045 else ((it + 0.055) / 1.055) ** 2.4 for it in (c / 255 for c in colour)]
+        return 0.05 + 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+
+    unlock(page, server)
+    page.value(f"document.documentElement.dataset.theme = '{theme}'")
+    for ground, tone in itertools.product(("html", ".card"), ("", "good", "busy", "warn", "bad")):
+        background, text = page.value(f"""{{
+            const ground = document.querySelector("{ground}"), pill = document.createElement("span");
+            ground.append(Object.assign(pill, {{ className: "pill {tone}" }}));
+            const canvas = new OffscreenCanvas(1, 1).getContext("2d");
+            const [under, over] = [ground, pill].map((node) => getComputedStyle(node));
+            [under.backgroundColor, over.backgroundColor, over.color].map((fillStyle) => {{
+                Object.assign(canvas, {{ fillStyle }}).fillRect(0, 0, 1, 1);
+                return [...canvas.getImageData(0, 0, 1, 1).data];
+            }}).slice(1);
+        }}""")
+        darker, lighter = sorted(map(luminance, (background, text)))
+        assert lighter / darker >= 4.5, (ground, tone)
+
+
 def open_chat(page, server, model):
     unlock(page, server)
     choose(page, model)
@@ -175,12 +231,59 @@ def send(page, text=""):
     return wait_until(lambda: page.texts(".assistant[aria-busy=false]")[earlier:], "a reply")[0]
 
 
-def images_sent(page):
-    """The data URLs of the last request for a reply."""
+def last_sent(page):
+    """The last request for a reply."""
     *_, last = (it for it in page.events("Network.requestWillBeSent") if it["request"]["method"] == "POST")
-    body = json.loads(page.call("Network.getRequestPostData", requestId=last["requestId"])["postData"])
-    parts = [part for turn in body["messages"] if isinstance(turn["content"], list) for part in turn["content"]]
+    return json.loads(page.call("Network.getRequestPostData", requestId=last["requestId"])["postData"])
+
+
+def images_sent(page):
+    """Their data URLs."""
+    turns = last_sent(page)["messages"]
+    parts = [part for turn in turns if isinstance(turn["content"], list) for part in turn["content"]]
     return [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+
+
+def test_the_agents_snippets_name_the_chosen_model(server, page):
+    open_chat(page, server, "eyes")
+    assert page.texts("#snippet")[0].endswith(f"lungfish launch claude --model eyes --url {server.url}")
+    choose(page, MARKUP)
+    assert MARKUP in shlex.split(page.texts("#snippet")[0], comments=True)
+
+
+def test_a_message_that_is_stopped_before_its_first_token_stays_in_the_history(server, page):
+    open_chat(page, server, MARKUP)
+    with server.gate(computed=1):
+        page.type("First.")
+        page.press("Enter")
+        server.wait_for(lambda status: status["requests"])
+        page.click("#send")
+        assert page.wait_for(".assistant > .note") == ["Stopped"]
+    assert ANSWER in send(page, "Second.")
+    assert [turn["content"] for turn in last_sent(page)["messages"]] == page.texts(".user") == ["First.", "Second."]
+
+
+def test_a_double_click_on_send_does_not_stop_the_reply(server, page):
+    open_chat(page, server, MARKUP)
+    page.type("Hello.")
+    with server.gate(reply=1):
+        page.double_click("#send")
+    assert ANSWER in page.wait_for(".assistant[aria-busy=false]")[0]
+
+
+def test_a_burst_of_tokens_is_followed_to_its_end_without_a_layout_for_each(server, page):
+    def layouts():
+        return next(it["value"] for it in page.call("Performance.getMetrics")["metrics"] if it["name"] == "LayoutCount")
+
+    open_chat(page, server, MARKUP)
+    event = json.dumps({"choices": [{"delta": {"content": "a\n"}}], "usage": {"completion_tokens": 1}})
+    burst = json.dumps(f"data: {event}\n\n" * 500 + "data: [DONE]\n\n")
+    page.value(f"{{ const real = fetch; fetch = async (url, it) => it.body ? new Response({burst}) : real(url, it) }}")
+    page.call("Performance.enable")
+    before = layouts()
+    assert send(page, "Hello.").count("a\n") == 500
+    assert layouts() - before < 250
+    wait_until(lambda: page.value("turns.scrollHeight - turns.scrollTop - turns.clientHeight < 2"), "the reply's end")
 
 
 def test_a_pasted_image_is_seen_and_stays_in_the_history_even_of_a_model_that_does_not_see(server, page):
@@ -229,7 +332,7 @@ def test_an_image_that_cannot_be_taken_is_explained_and_the_chat_goes_on_without
     assert "70000 by 1 pixels" in send(page)
     page.click("#tray button")
     assert "No picture." in send(page)
-    assert (page.texts(".user"), images_sent(page)) == (["Look.", "Look."], [])
+    assert (page.texts(".unsent"), page.texts(".user:not(.unsent)"), images_sent(page)) == (["Look."], ["Look."], [])
 
 
 def test_text_that_is_copied_with_a_picture_of_it_is_pasted_as_text(server, page):
@@ -237,3 +340,36 @@ def test_text_that_is_copied_with_a_picture_of_it_is_pasted_as_text(server, page
     page.paste({"text/plain": b"A cell", "text/html": b"<td>A cell</td>", "image/png": file_of(picture())})
     assert page.value("document.getElementById('prompt').value") == "A cell"
     assert page.texts("#tray li, #tray-note:not(:empty)") == []
+
+
+def test_an_open_page_follows_a_server_that_drains_is_gone_and_returns_with_another_model(page, tmp_path):
+    home = tmp_path / "home"
+    home.mkdir()
+    (home / "models.toml").write_text("".join(f"[models.{it}]\npath = '{tiny_model()}'\n" for it in ("old", "new")))
+
+    def shows(selector, words):
+        wait_until(lambda: words in "".join(page.texts(selector)), f"{words!r} in {selector}")
+
+    flags = ("--context", 64, "--drain-timeout", PATIENCE)
+    with Server("old", *flags, home=home, api_key=KEY, gated=True) as old, old.gate(reply=5):
+        open_chat(page, old, "old")
+        page.type("Hello.")
+        page.press("Enter")
+        old.wait_for(replied(5))
+        old.process.terminate()
+        shows("#state", "Stopping")
+        assert (old.status()["serving"], metrics(old)["lungfish_serving",]) == (False, 0)
+        old.kill_all()
+
+    shows(".assistant .error", "The connection closed before the reply ended.")
+    shows("#problem", "The server does not answer.")
+    assert not re.search(r"\d", "".join(page.texts("#models, .card:not(:has(#snippet), #chat)")))
+    assert "The server does not answer." in send(page, "Again.")
+
+    with Server("new", *flags, "--port", old.url.rpartition(":")[2], home=home, api_key=KEY) as new:
+        page.press("Enter")
+        shows(".assistant:last-child", "the context is full, so press Clear")
+        assert (last_sent(page)["model"], [it["name"] for it in new.status()["models"]]) == ("new", ["new"])
+        assert "Press Clear" in send(page, "More.")
+        shows("#state", "Serving")
+        assert page.texts("#problem") == [""]

@@ -151,15 +151,15 @@ async def _health() -> Response:
 
 @_routes.get("/status")
 async def _status() -> Response:
-    status = await _app.front.scheduler.status()
+    status = await _app.front.status()
     actors = [actor.model_dump(mode="json") for actor in _app.front.actors]
     scheduled = status.model_dump(mode="json") if status else {}
-    return _json({"actors": actors, **scheduled, **_app.front.metrics.summary()})
+    return _json({"actors": actors, "draining": _app.front.draining, **scheduled, **_app.front.metrics.summary()})
 
 
 @_routes.get("/metrics")
 async def _metrics() -> Response:
-    status = await _app.front.scheduler.status()
+    status = await _app.front.status()
     return Response(_app.front.metrics.render(status, _app.front.actors), content_type=CONTENT_TYPE)
 
 
@@ -202,7 +202,10 @@ async def _add_headers(response: Response) -> Response:
 
 @_routes.app_errorhandler(Exception)
 async def _error(error: Exception) -> Response:
-    explained = _explain(g.id, g.names, _app.front.metrics, error)
+    # The dashboard learns from a poll whether it needs a key, and has the right one. That is only logged.
+    polling = request.method == "GET" and request.headers.get("lungfish-client") == "dashboard"
+    key_check = polling and isinstance(error, ApiError) and error.status == 401
+    explained = _explain(g.id, g.names, None if key_check else _app.front.metrics, error)
     path = request.path.rstrip("/")
     anthropic = path.startswith("/v1/messages") or (path not in _REPLYING and "anthropic-version" in request.headers)
     return _json(explained.anthropic() if anthropic else explained.openai(), explained.status, explained.headers)
@@ -229,7 +232,7 @@ async def _parse(read: Callable[[Json], T]) -> T:
     )
 
 
-def _explain(id: str, names: Mapping[str, str], metrics: Metrics, error: Exception) -> ApiError:
+def _explain(id: str, names: Mapping[str, str], metrics: Metrics | None, error: Exception) -> ApiError:
     """Also counts and logs it. The log leaves out the message, which may quote the request."""
     match error:
         case ApiError():
@@ -241,7 +244,8 @@ def _explain(id: str, names: Mapping[str, str], metrics: Metrics, error: Excepti
         case _:
             log.error("request failed", request=id, exc_info=error)
             explained = from_refusal(_INTERNAL, names)
-    metrics.refused(explained.code)
+    if metrics:
+        metrics.refused(explained.code)
     write = log.warning if explained.status >= 500 else log.info
     write("refused", request=id, cause=explained.code, status=explained.status)
     return explained

@@ -5,18 +5,24 @@ import { thumbnail } from "./pictures.js";
 import { events, get } from "./server.js";
 import * as tray from "./tray.js";
 
+const TOO_LONG = ["context_length_exceeded", "request_memory_budget_exceeded"];
+
 let history = [];
 let inFlight = null;
 let seeing = new Set();
+let defaultModel = null;
+let scrollDue = false;
 
-export async function listModels() {
-  const models = (await get("v1/models")).data.filter((model) => model.task === "chat");
+/** Keeps the reader's choice until the server has another default. */
+export async function listModels(signal) {
+  const models = (await get("v1/models", signal)).data.filter((model) => model.task === "chat");
   const names = models.map((model) => model.id);
   const select = $("chat-model");
   if (JSON.stringify(names) !== JSON.stringify([...select.options].map((option) => option.value))) {
-    const chosen = select.value;
+    const chosen = names[0] === defaultModel ? select.value : names[0];
     select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
   }
+  defaultModel = names[0];
   seeing = new Set(models.filter((model) => model.input_modalities.includes("image")).map((model) => model.id));
   tellTray();
 }
@@ -26,10 +32,17 @@ const tellTray = () => tray.setBlindModel(sees() ? null : $("chat-model").value 
 
 /** Makes a change, and follows the conversation's end unless the reader has scrolled away from it. */
 function following(change) {
-  const turns = $("turns");
-  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  // Measuring lays out the whole reply. Done for each token of a fast one, that would freeze the page.
+  if (!scrollDue) {
+    const turns = $("turns");
+    const { scrollHeight, scrollTop, clientHeight } = turns;
+    scrollDue = true;
+    requestAnimationFrame(() => {
+      scrollDue = false;
+      if (scrollHeight - scrollTop - clientHeight < 40 && turns.scrollTop >= scrollTop) turns.scrollTop = turns.scrollHeight;
+    });
+  }
   change();
-  if (atEnd) turns.scrollTop = turns.scrollHeight;
 }
 
 function addReply() {
@@ -43,6 +56,7 @@ function addReply() {
 
 /** Streams a reply into `view`, and returns a line about it. */
 async function stream(messages, view, signal) {
+  await listModels(signal); // The server may have restarted since the last poll, and a request would load its old model.
   const request = { model: $("chat-model").value, messages, stream: true, stream_options: { include_usage: true } };
   const start = performance.now();
   const unseen = !sees() && messages.some((message) => Array.isArray(message.content));
@@ -61,7 +75,7 @@ async function stream(messages, view, signal) {
   return [
     `${plural(usage.completion_tokens, "token")} in ${duration((performance.now() - start) / 1000)}`,
     cached && `${plural(cached, "prompt token")} cached`,
-    finish === "length" && "the context is full",
+    finish === "length" && "the context is full, so press Clear to start again",
     unseen && "this model did not see the images",
   ].filter(Boolean).join(" · ");
 }
@@ -71,27 +85,37 @@ function userMessage(text, pictures) {
   return { role: "user", content: images.length ? [...images, ...(text ? [{ type: "text", text }] : [])] : text };
 }
 
+function explain(error, conversation) {
+  if (!TOO_LONG.includes(error.code) || !conversation.length) return error.message;
+  return "The conversation is too long for this model here. Press Clear to start again. Your message stays in the box.";
+}
+
 async function ask(text, pictures) {
   const conversation = history; // Clear starts another.
   const question = userMessage(text, pictures);
-  $("turns").append(element("div.turn.user", pictures.length ? element("div.pictures", ...pictures.map(thumbnail)) : null, text));
+  const asked = element("div.turn.user", pictures.length ? element("div.pictures", ...pictures.map(thumbnail)) : null, text);
+  $("turns").append(asked);
   const view = addReply();
   inFlight = new AbortController();
   setText($("send"), "Stop");
-  let footer;
+  let footer, refused;
   try {
     footer = element("p.note", await stream([...conversation, question], view, inFlight.signal));
   } catch (error) {
-    footer = inFlight.signal.aborted ? element("p.note", "Stopped") : element("p.error", error.message);
-    if (!inFlight.signal.aborted && !view.text.hasChildNodes()) {
-      // What was refused stays out of the history, and comes back to be changed.
-      $("prompt").value ||= text;
-      tray.putBack(pictures);
-    }
+    footer = inFlight.signal.aborted ? element("p.note", "Stopped") : element("p.error", explain(error, conversation));
+    refused = !inFlight.signal.aborted && !view.text.hasChildNodes();
+  }
+  if (refused) {
+    // It stays out of the history, and comes back to be changed.
+    asked.classList.add("unsent");
+    $("prompt").value = [text, $("prompt").value].filter(Boolean).join("\n");
+    tray.putBack(pictures);
+  } else {
+    conversation.push(question);
   }
   if (view.text.hasChildNodes()) {
     const reasoning_content = view.thought.textContent || undefined;
-    conversation.push(question, { role: "assistant", content: view.text.textContent, reasoning_content });
+    conversation.push({ role: "assistant", content: view.text.textContent, reasoning_content });
   }
   following(() => view.turn.append(footer));
   view.turn.ariaBusy = "false";
@@ -110,6 +134,11 @@ $("ask").addEventListener("submit", (event) => {
   }
 });
 
+// The button changes its meaning with each click, so the second of a double click would undo the first.
+$("send").addEventListener("click", (event) => {
+  if (event.detail > 1) event.preventDefault();
+});
+
 $("chat-model").addEventListener("change", tellTray);
 
 $("prompt").addEventListener("keydown", (event) => {
@@ -122,7 +151,6 @@ $("prompt").addEventListener("keydown", (event) => {
 $("clear").addEventListener("click", () => {
   inFlight?.abort();
   history = [];
-  tray.take();
   $("turns").replaceChildren();
   $("prompt").focus();
 });

@@ -9,7 +9,10 @@ const pythonKey = () => (key.get() ? 'os.environ["LUNGFISH_API_KEY"]' : '"none"'
 const imports = (sdk) => (key.get() ? `import os, ${sdk}` : `import ${sdk}`);
 const HELLO = '[{"role": "user", "content": "Hello"}]';
 
-const launch = (client) => (url) => `${key.get() ? "# With LUNGFISH_API_KEY set:\n" : ""}lungfish launch ${client} --url ${shell(url)}`;
+const launch = (client) => (url, model) => {
+  const words = ["lungfish", "launch", client, ...(model ? ["--model", model] : []), "--url", url];
+  return `${key.get() ? "# With LUNGFISH_API_KEY set:\n" : ""}${words.map(shell).join(" ")}`;
+};
 
 const SNIPPETS = {
   "Claude Code": launch("claude"),

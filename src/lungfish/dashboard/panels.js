@@ -6,6 +6,8 @@ import { ratePlot } from "./plot.js";
 const MEMORY = { weights: "Weights", live: "Live state", cache: "Cache", transient: "Transient", free: "Free" };
 const TONES = { decode: "good", prefill: "busy", queued: "warn" };
 const SHOWN_REQUESTS = 12;
+const FROM_SCHEDULER = ["models", "cache", "actors-note", "memory-note", "memory-bar", "memory", "requests-note", "requests"];
+const FROM_FRONT = ["actors", "first-token", "inter-token"];
 
 const plotGeneration = ratePlot($("generation"));
 const plotPrefill = ratePlot($("prefill"));
@@ -15,12 +17,23 @@ export function showState(text, tone) {
   $("state").className = `pill ${tone}`;
 }
 
+export function showNoAnswer() {
+  showState("No answer", "bad");
+  clear([...FROM_SCHEDULER, ...FROM_FRONT]);
+}
+
+function clear(ids) {
+  for (const id of ids) $(id).replaceChildren();
+  plotGeneration(null);
+  plotPrefill(null);
+}
+
 export function show(status) {
-  showState(...(status.serving ? ["Serving", "good"] : ["Waiting for an actor", "warn"]));
+  showState(...(status.serving ? ["Serving", "good"] : [status.draining ? "Stopping" : "Waiting for an actor", "warn"]));
   setChildren($("actors"), status.actors.map(actorRow));
   showLatency($("first-token"), status.latency.first_token, "to first token");
   showLatency($("inter-token"), status.latency.inter_token, "between tokens");
-  if (!status.counters) return; // The scheduler's part is missing while it restarts.
+  if (!status.counters) return clear(FROM_SCHEDULER); // The scheduler's part is missing while it restarts.
 
   const { counters, cache } = status;
   plotGeneration(counters.generated_tokens);
@@ -49,7 +62,7 @@ function actorRow(actor) {
   const [state, tone] = actor.ready ? ["up", "good"] : actor.pid ? ["starting", "warn"] : ["down", "bad"];
   const role = element("th", actor.worker ? `${actor.role} on ${actor.worker}` : actor.role);
   role.scope = "row";
-  role.title = actor.model ?? "";
+  if (actor.model) role.append(Object.assign(element("span.note", actor.model), { title: actor.model }));
   return element(
     "tr",
     role,

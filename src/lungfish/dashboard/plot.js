@@ -13,11 +13,17 @@ function shape(tag, attributes) {
 
 const rounded = (rate) => (rate > 0 && rate < 100 ? rate.toFixed(1) : count(rate));
 
+/** Gives a function that takes each reading of the counter, or null while there is none. */
 export function ratePlot(container) {
   let readings = [];
   let points = [];
 
   return (total) => {
+    if (total === null) {
+      readings = [];
+      container.replaceChildren(element("p", element("span.figure", "–")), shape("svg", {}));
+      return;
+    }
     const now = performance.now() / 1000;
     if (total < readings.at(-1)?.total) readings = []; // The scheduler has restarted.
     readings = [...readings.slice(-SMOOTHING), { now, total }];

@@ -23,6 +23,7 @@ from lungfish.messages.admission import Admit, Admitted, AdmittedTexts, AdmitTex
 from lungfish.messages.control import ActorList, ActorStatus
 from lungfish.messages.footprint import Capacity
 from lungfish.messages.refusal import Broken, Invalid
+from lungfish.messages.status import Status
 from lungfish.messages.texts import Texts
 from lungfish.metrics import Metrics
 from lungfish.models.recipe import read_recipe
@@ -50,14 +51,23 @@ class Front:
     def busy(self) -> bool:
         return bool(self._on_stop)
 
+    @property
+    def draining(self) -> bool:
+        return self._draining
+
     def update_actors(self, listed: ActorList) -> None:
         self.actors = listed.actors
         self.admission.follow(listed)
 
+    async def status(self) -> Status | None:
+        """The scheduler's, which does not know of a drain."""
+        status = await self.scheduler.status()
+        return status.model_copy(update={"serving": False}) if status and self._draining else status
+
     async def healthy(self) -> bool:
         """Raises `RefusedError` with the cause, where waiting alone will not help."""
-        status = await self.scheduler.status()
-        if status is not None and status.serving and self.admission.ready and not self._draining:
+        status = await self.status()
+        if status is not None and status.serving and self.admission.ready:
             await self._read_default()
             return True
         causes = [self.admission.failure]
