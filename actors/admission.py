@@ -6,6 +6,7 @@ from functools import partial
 import structlog
 import trio
 
+from lungfish.chat.abilities import read_abilities
 from lungfish.chat.admitter import Admitter
 from lungfish.chat.per_model import PerModel
 from lungfish.errors import StartupError
@@ -16,6 +17,8 @@ from lungfish.messages.admission import (
     Answer,
     AnyQuestion,
     Count,
+    Describe,
+    Described,
     Lane,
     Refused,
     ToAdmission,
@@ -35,11 +38,13 @@ THREADS: dict[Lane, int] = {"plain": 8, "grammar": 16, "images": 16, "texts": 4,
 
 
 async def main(actor: Actor) -> None:
-    admitters, text_admitters = PerModel(Admitter), PerModel(TextAdmitter)
+    admitters, text_admitters, abilities = PerModel(Admitter), PerModel(TextAdmitter), PerModel(read_abilities)
     lanes = {lane: trio.CapacityLimiter(threads) for lane, threads in THREADS.items()}
 
     async def answer(question: AnyQuestion) -> Answer:
         try:
+            if isinstance(question, Describe):
+                return Described(id=question.id, abilities=await abilities.get(question.model))
             stamp = None if isinstance(question, Count) else question.capacity.stamp
             work: Callable[[], Answer]
             if isinstance(question, AdmitTexts):

@@ -48,6 +48,9 @@ class ApiError(Exception):
     def openai(self) -> Json:
         return {"error": self._error("server_error" if self.status >= 500 else "invalid_request_error")}
 
+    def ollama(self) -> Json:
+        return {"error": self.message}
+
     def _error(self, kind: str) -> Json:
         # The usual type of a 503 would tell the client that waiting helps.
         kind = _OVER_BUDGET if self.code == _OVER_BUDGET else kind

@@ -28,7 +28,9 @@ class ImageBlock(JsonObject):
 
     def attachment(self, field: str) -> Attachment:
         source = self.source or _Source()
-        return _image(field, source.data) if source.type == "base64" else Attachment(field=field, fault=_ELSEWHERE)
+        if source.type != "base64":
+            return Attachment(field=field, fault=_ELSEWHERE)
+        return encoded_image(field, source.data)
 
 
 class _Url(JsonObject):
@@ -44,10 +46,10 @@ class ImagePart(JsonObject):
 
     def attachment(self, field: str) -> Attachment:
         url = (self.image_url or _Url()).url
-        return Attachment(field=field, fault=_ELSEWHERE) if self.file_id and not url else _image(field, url)
+        return Attachment(field=field, fault=_ELSEWHERE) if self.file_id and not url else encoded_image(field, url)
 
 
-def _image(field: str, text: str) -> Attachment:
+def encoded_image(field: str, text: str) -> Attachment:
     """From base64, with or without the header of a data URL."""
     if header := _DATA_URL.match(text):
         return Attachment(field=field, data=text[header.end() :])

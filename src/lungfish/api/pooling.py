@@ -2,8 +2,8 @@
 
 import struct
 from base64 import b64encode
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self
 
 import trio
 from pydantic import BeforeValidator, Field
@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from lungfish.api.body import JsonObject, MaxTokens, Name, string_as
 from lungfish.api.writer import KEEP_ALIVE, STATUS_PATIENCE, Explain, dumps
 from lungfish.front.pooling import Pooled, PoolingRequest
+from lungfish.message import Json
 from lungfish.messages.texts import Texts
 
 MAX_INPUTS = 2048
@@ -36,6 +37,20 @@ def _no_token_ids(value: Any) -> Any:
     return value
 
 
+Inputs = Annotated[list[str], Field(fail_fast=True), BeforeValidator(_few_enough), BeforeValidator(_no_token_ids)]
+
+
+class PoolingBody(Protocol):
+    names: ClassVar[dict[str, str]]
+
+    @classmethod
+    def parse(cls, body: Json) -> Self: ...
+
+    def request(self) -> PoolingRequest: ...
+
+    def answer(self, pooled: Pooled) -> Iterator[bytes]: ...
+
+
 class _Body(JsonObject):
     model: str | None = None
     truncate: bool = False
@@ -45,13 +60,7 @@ class _Body(JsonObject):
 class EmbeddingsBody(_Body):
     names: ClassVar[dict[str, str]] = {"texts": "input"}
 
-    input: Annotated[
-        list[str],
-        Field(min_length=1, fail_fast=True),
-        string_as(lambda text: [text]),
-        BeforeValidator(_few_enough),
-        BeforeValidator(_no_token_ids),
-    ]
+    input: Annotated[Inputs, Field(min_length=1), string_as(lambda text: [text])]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: MaxTokens | None = None
 
@@ -63,14 +72,11 @@ class EmbeddingsBody(_Body):
 
     def answer(self, pooled: Pooled) -> Iterator[bytes]:
         def item(index: int, vector: bytes) -> dict[str, Any]:
-            encoded = b64encode(vector).decode() if self.encoding_format == "base64" else _floats(vector)
+            encoded = b64encode(vector).decode() if self.encoding_format == "base64" else floats(vector)
             return {"object": "embedding", "index": index, "embedding": encoded}
 
         yield f'{{"object":"list","model":{dumps(pooled.model)},"usage":{dumps(_usage(pooled))},"data":['.encode()
-        for start in range(0, len(pooled.results), _VECTORS_PER_PIECE):
-            vectors = enumerate(pooled.results[start : start + _VECTORS_PER_PIECE], start)
-            # It writes floats many times faster than the standard library.
-            yield b"," * bool(start) + to_json([item(index, vector) for index, vector in vectors])[1:-1]
+        yield from in_pieces(pooled.results, item)
         yield b"]}"
 
 
@@ -102,16 +108,13 @@ class RerankBody(_Body):
         return PoolingRequest(self.model, texts)
 
     def answer(self, pooled: Pooled) -> Iterator[bytes]:
-        scores = _floats(b"".join(pooled.results))
+        scores = floats(b"".join(pooled.results))
         results = [
             {"index": index, "relevance_score": scores[index]}
             | ({"document": {"text": self.documents[index].text}} if self.return_documents else {})
             for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: self.top_n]
         ]
         yield to_json({"id": pooled.id, "model": pooled.model, "results": results, "usage": _usage(pooled)})
-
-
-PoolingBody = EmbeddingsBody | RerankBody
 
 
 async def pooled_answer(
@@ -149,7 +152,15 @@ async def pooled_answer(
     return pieces()
 
 
-def _floats(packed: bytes) -> tuple[float, ...]:
+def in_pieces(results: Sequence[bytes], item: Callable[[int, bytes], object]) -> Iterator[bytes]:
+    """The items of a JSON array, without its brackets. `item` takes a vector's index and its bytes."""
+    for start in range(0, len(results), _VECTORS_PER_PIECE):
+        vectors = enumerate(results[start : start + _VECTORS_PER_PIECE], start)
+        # It writes floats many times faster than the standard library.
+        yield b"," * bool(start) + to_json([item(index, vector) for index, vector in vectors])[1:-1]
+
+
+def floats(packed: bytes) -> tuple[float, ...]:
     return struct.unpack(f"<{len(packed) // 4}f", packed)
 
 

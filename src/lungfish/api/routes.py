@@ -17,6 +17,10 @@ from lungfish import dashboard, models
 from lungfish.api import body, body_limit, guards
 from lungfish.api.anthropic.request import CountBody, MessagesBody
 from lungfish.api.errors import ApiError, from_refusal
+from lungfish.api.ollama import embedding, listing
+from lungfish.api.ollama import request as ollama
+from lungfish.api.ollama.changes import CHANGES, refusal
+from lungfish.api.ollama.writer import without_reply
 from lungfish.api.openai.request import ChatBody, CompletionBody
 from lungfish.api.pooling import EmbeddingsBody, PoolingBody, RerankBody, pooled_answer
 from lungfish.api.responses.codex import CodexBody
@@ -42,13 +46,15 @@ _INTERNAL = Broken(message="The server failed on this request. Please report it,
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 T = TypeVar("T")
-_Replying = MessagesBody | ChatBody | CompletionBody | ResponsesBody
+_Replying = MessagesBody | ChatBody | CompletionBody | ResponsesBody | ollama.ChatBody | ollama.GenerateBody
 _Body = TypeVar("_Body", bound=_Replying | CountBody)
 _REPLYING: dict[str, type[_Replying]] = {
     "/v1/messages": MessagesBody,
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
+    "/api/chat": ollama.ChatBody,
+    "/api/generate": ollama.GenerateBody,
 }
 
 
@@ -86,13 +92,15 @@ async def _reply(kind: type[_Replying]) -> Response:
     if kind is ResponsesBody and request.headers.get("lungfish-client") == "codex":
         kind = CodexBody
     parsed, asked = await _read(kind)
+    if isinstance(parsed, ollama.ReplyBody) and parsed.empty and parsed.keep_alive == 0:
+        return _unload(parsed.model)
     nursery = cast(dict[str, trio.Nursery], request.scope)[NURSERY]
     writer = parsed.writer(await nursery.start(_app.front.serve, g.id, asked))
     explain = partial(_explain, g.id, kind.names, _app.front.metrics)
     if not parsed.stream:
         return Response(await whole_answer(writer, explain), content_type="application/json")
     frames = await streamed_answer(writer, explain)
-    return Response(frames, content_type="text/event-stream; charset=utf-8", headers=_STREAM_HEADERS)
+    return Response(frames, content_type=writer.content_type, headers=_STREAM_HEADERS)
 
 
 @_routes.post("/v1/messages/count_tokens")
@@ -110,6 +118,16 @@ async def _embeddings() -> Response:
 @_routes.post("/v2/rerank")  # Where Cohere's current SDK sends it.
 async def _rerank() -> Response:
     return await _pool(RerankBody)
+
+
+@_routes.post("/api/embed")
+async def _embed() -> Response:
+    return await _pool(embedding.EmbedBody)
+
+
+@_routes.post("/api/embeddings")
+async def _old_embed() -> Response:
+    return await _pool(embedding.OldEmbedBody)
 
 
 async def _pool(kind: type[PoolingBody]) -> Response:
@@ -134,6 +152,46 @@ async def _model(name: str) -> Response:
     settings = _app.front.settings
     [entry] = await _model_entries([models.find(name, settings) or settings.model])
     return _json(entry)
+
+
+@_routes.get("/api/version")
+async def _version() -> Response:
+    return _json({"version": listing.VERSION})
+
+
+@_routes.get("/api/tags")
+async def _tags() -> Response:
+    return _json(await trio.to_thread.run_sync(listing.tags, _app.front.settings))
+
+
+@_routes.get("/api/ps")
+async def _ps() -> Response:
+    settings, status = _app.front.settings, await _app.front.scheduler.status()
+    return _json(await trio.to_thread.run_sync(listing.loaded, settings, status.models if status else ()))
+
+
+@_routes.post("/api/show")
+async def _show() -> Response:
+    front = _app.front
+    name = (await _parse(ollama.ModelBody.parse)).model
+    spec = front.scheduler.as_opened(models.find(name, front.settings) or front.settings.model)
+    abilities, context = await front.abilities(g.id, spec), (await _contexts()).get(spec.name)
+    return _json(await trio.to_thread.run_sync(listing.shown, spec, front.settings, abilities, context))
+
+
+def _unload(name: str | None) -> Response:
+    """An unknown name does not stand for the default model here."""
+    settings = _app.front.settings
+    if not (spec := models.find(name or settings.model.name, settings)):
+        raise ApiError(404, "not_found", f"No model answers to {str(name)[:100]!r}. /api/ps lists the loaded ones.")
+    _app.front.unload(spec)
+    return _json(without_reply(name, spec.name, "unload"))
+
+
+@_routes.route(f"/api/<any({', '.join(CHANGES)}):change>", methods=["POST", "DELETE"])
+@_routes.route("/api/blobs/<digest>", methods=["POST", "HEAD"])  # The first step of a create.
+async def _change_models(change: str = "create", digest: str = "") -> Response:
+    raise refusal(change)
 
 
 @_routes.get("/health")
@@ -187,6 +245,8 @@ async def _guard() -> Response | None:
         guards.check_key(request.headers, settings.api_key)
     if _app.loopback:
         guards.check_local(request.headers, settings)
+    elif _is_ollamas() and "origin" in request.headers and not settings.api_key:
+        guards.check_origin(request.headers, settings)  # Any body is read as JSON, so a form needs no preflight.
     if preflight:
         guards.check_origin(request.headers, settings)
         return Response(status=204)
@@ -207,8 +267,14 @@ async def _error(error: Exception) -> Response:
     key_check = polling and isinstance(error, ApiError) and error.status == 401
     explained = _explain(g.id, g.names, None if key_check else _app.front.metrics, error)
     path = request.path.rstrip("/")
+    if _is_ollamas():
+        return _json(explained.ollama(), explained.status, explained.headers)
     anthropic = path.startswith("/v1/messages") or (path not in _REPLYING and "anthropic-version" in request.headers)
     return _json(explained.anthropic() if anthropic else explained.openai(), explained.status, explained.headers)
+
+
+def _is_ollamas() -> bool:
+    return request.path.startswith("/api/") and request.endpoint != "routes._hello"
 
 
 async def _read(kind: type[_Body]) -> tuple[_Body, GenerationRequest]:
@@ -251,9 +317,13 @@ def _explain(id: str, names: Mapping[str, str], metrics: Metrics | None, error: 
     return explained
 
 
-async def _model_entries(specs: list[ModelSpec]) -> list[Json]:
+async def _contexts() -> dict[str, int | None]:
     status = await _app.front.scheduler.status()
-    contexts = {model.name: model.context for model in status.models} if status else {}
+    return {model.name: model.context for model in status.models} if status else {}
+
+
+async def _model_entries(specs: list[ModelSpec]) -> list[Json]:
+    contexts = await _contexts()
     seeing = await trio.to_thread.run_sync(lambda: {spec.name: sees(spec.path) for spec in specs})
     return [_model_entry(it, contexts.get(it.name) or it.context, seeing[it.name], _app.started) for it in specs]
 

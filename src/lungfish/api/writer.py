@@ -1,6 +1,7 @@
-"""From a `Stream` to its answer, whole or as server-sent events that are never silent for long."""
+"""From a `Stream` to its answer, whole or as frames that are never silent for long."""
 
 import json
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -41,6 +42,19 @@ class ReplyPart:
     def text(self) -> str:
         """For a call, its arguments."""
         return "".join(self.pieces)
+
+    def arguments(self) -> Json:
+        """Of a complete call."""
+        return dict(json.loads(self.text, parse_float=_finite))
+
+    def as_text(self) -> str:
+        """Where arguments must be an object, an incomplete call becomes text, since any object would look whole."""
+        return f"[Incomplete call to {self.name}: {self.text}]" if self.kind == "call" else self.text
+
+
+def _finite(number: str) -> float:
+    """A model may write 1e999, which would be sent on as `Infinity`, and that is not JSON."""
+    return max(-sys.float_info.max, min(float(number), sys.float_info.max))
 
 
 @dataclass(frozen=True)
@@ -149,6 +163,7 @@ class Transcript:
 class Writer(ABC):
     """What each dialect provides. It does no I/O: it turns a stream's updates into frames."""
 
+    content_type: ClassVar[str] = "text/event-stream; charset=utf-8"  # Of a stream.
     named_events: ClassVar[bool] = True  # Each frame's `type` is also its event's name.
     last_line: ClassVar[str] = ""
     streams_overflow: ClassVar[bool] = False  # A prompt that is too long goes to `failure`, and is no HTTP error.

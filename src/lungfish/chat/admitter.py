@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import structlog
 
 from lungfish.chat import infill
-from lungfish.chat.constraints import constrain
+from lungfish.chat.constraints import constrain, constrain_text
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.files import ModelDefaults, special_tokens
 from lungfish.chat.prefixes import Prefixes, shared_length
@@ -29,7 +29,14 @@ from lungfish.messages.admission import (
     Refused,
     invalid,
 )
-from lungfish.messages.conversation import AssistantTurn, Conversation, InfillPrompt, PlainPrompt, TokenPrompt
+from lungfish.messages.conversation import (
+    AssistantTurn,
+    Conversation,
+    InfillPrompt,
+    PlainPrompt,
+    TextPrompt,
+    TokenPrompt,
+)
 from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Image, Job, Sampling
 from lungfish.messages.refusal import TooLong
@@ -101,6 +108,8 @@ class Admitter:
         job = self._job(admit, "prompt", self._plain(admit.prompt, admit.capacity.context))
         if isinstance(admit.prompt, InfillPrompt):
             job = job.model_copy(update={"stop_tokens": job.stop_tokens | self._ids(*infill.ENDS)})
+        elif isinstance(admit.prompt, TextPrompt):
+            job = job.model_copy(update={"constraints": constrain_text(admit.prompt.output_schema)})
         return Admitted(id=admit.id, job=job, reply_format=ReplyFormat())
 
     def _admit_conversation(

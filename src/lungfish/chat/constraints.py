@@ -55,6 +55,13 @@ def constrain(
     )
 
 
+def constrain_text(output_schema: Json | None) -> Constraints:
+    """For a prompt with no template, whose whole reply is the JSON."""
+    if (schema := tidied(output_schema, lenient=False)) is None:
+        return Constraints()
+    return Constraints(grammar=_check_schema("output_schema", "The schema", schema, lenient=False))
+
+
 def _callable_tools(conversation: Conversation) -> list[Tool]:
     match conversation.tool_choice:
         case "none":
@@ -91,12 +98,14 @@ def _grammar(conversation: Conversation, tools: list[Tool], forced: bool, chat: 
         return grammar
 
 
-def _check_schema(field: str, what: str, schema: Json, lenient: bool) -> None:
+def _check_schema(field: str, what: str, schema: Json, lenient: bool) -> str:
+    """Gives the grammar of that schema alone."""
     with _blaming(field, what):
         lark = Lark()
-        _compile(lark.finish(lark.json(Schema.of(schema), lenient)))
+        _compile(grammar := lark.finish(lark.json(Schema.of(schema), lenient)))
         if reference := endless_reference(Schema.of(schema)):
             raise SchemaError(f"no finite value satisfies the reference {reference[:64]!r}")
+        return grammar
 
 
 def _compile(grammar: str) -> None:

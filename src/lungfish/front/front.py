@@ -4,6 +4,7 @@ import itertools
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from math import ceil
 
 import structlog
@@ -19,10 +20,21 @@ from lungfish.front.pooling import OutdatedError, Pooled, PoolingRequest
 from lungfish.front.pooling_queue import PoolingQueue
 from lungfish.front.scheduler import SchedulerClient
 from lungfish.front.stream import GenerationRequest, RefusedError, Stopping, Stream
-from lungfish.messages.admission import Admit, Admitted, AdmittedTexts, AdmitTexts, Count, Counted
+from lungfish.messages.admission import (
+    Abilities,
+    Admit,
+    Admitted,
+    AdmittedTexts,
+    AdmitTexts,
+    Count,
+    Counted,
+    Describe,
+    Described,
+)
 from lungfish.messages.control import ActorList, ActorStatus
 from lungfish.messages.footprint import Capacity
 from lungfish.messages.refusal import Broken, Invalid
+from lungfish.messages.scheduler import KeepAlive
 from lungfish.messages.status import Status
 from lungfish.messages.texts import Texts
 from lungfish.metrics import Metrics
@@ -83,11 +95,20 @@ class Front:
             return (await self.admission.ask(question, Counted)).tokens
         raise RefusedError(Stopping())
 
+    async def abilities(self, id: str, spec: ModelSpec) -> Abilities:
+        """It has none if its files cannot be read. A request to it is told why."""
+        with trio.CancelScope() as scope, self._in_progress(scope.cancel):
+            if spec.task == "chat":
+                with suppress(RefusedError):
+                    return (await self.admission.ask(Describe(id=id, model=spec), Described)).abilities
+            return Abilities()
+        raise RefusedError(Stopping())
+
     async def serve(self, id: str, request: GenerationRequest, *, task_status: trio.TaskStatus[Stream]) -> None:
         """Gives the stream at once. Cancelling this frees the request's slot, wherever it has got to."""
         spec = self._spec(request.model, "chat")
         stream = Stream(id, spec.name, next(self._arrivals), self.metrics.meter(spec.name), self.scheduler.send)
-        with closing(stream), self._in_progress(stream.stop):
+        with closing(stream), self._in_progress(stream.stop), self._then_kept(spec, request.keep_alive):
             task_status.started(stream)
             try:
                 while True:  # Again, if its job is outdated before the first token.
@@ -106,7 +127,7 @@ class Front:
         """A vector or a score for each text. Cancelling this ends the request's jobs."""
         spec, began = self._spec(request.model, request.texts.task), trio.current_time()
         self.metrics.pooling(spec.name, len(request.texts.texts))
-        with trio.CancelScope() as scope, self._in_progress(scope.cancel):
+        with trio.CancelScope() as scope, self._in_progress(scope.cancel), self._then_kept(spec, request.keep_alive):
             try:
                 await self._recipes.get(spec)  # So that no runner is started only to say what is wrong.
             except StartupError as error:
@@ -117,13 +138,17 @@ class Front:
                     sizes = {"inputs": len(pooled.results), "prompt_tokens": pooled.tokens}
                     seconds = round(trio.current_time() - began, 3)
                     log.info("pooled", request=id, model=spec.name, **sizes, seconds=seconds)
-                    return pooled
+                    return replace(pooled, seconds=seconds)
         raise RefusedError(Stopping())
 
     async def warm_up(self) -> None:
         """Loads the vocabulary ahead of the first request. If this fails, so does that request, with the reason."""
         with suppress(RefusedError):
             await self._read_default()
+
+    def unload(self, spec: ModelSpec) -> None:
+        """Has its runners stopped as soon as they are idle."""
+        self.scheduler.send(KeepAlive(model=spec.name, seconds=0))
 
     def catch_up(self) -> None:
         """The next requests have waited through a restart."""
@@ -145,6 +170,15 @@ class Front:
             yield
         finally:
             self._on_stop.remove(stop)
+
+    @contextmanager
+    def _then_kept(self, spec: ModelSpec, seconds: float | None) -> Iterator[None]:
+        """Only afterwards, since a short time could run out before the request reaches the scheduler."""
+        try:
+            yield
+        finally:
+            if seconds is not None:
+                self.scheduler.send(KeepAlive(model=spec.name, seconds=seconds))
 
     def _spec(self, name: str | None, task: Task) -> ModelSpec:
         """The model that serves a new request. While draining, none does."""

@@ -28,6 +28,7 @@ from lungfish.messages.texts import Texts
 class PoolingRequest:
     model: str | None
     texts: Texts
+    keep_alive: float | None = None  # As in a `GenerationRequest`.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Pooled:
     model: str
     results: list[bytes]  # For each text, in the request's order: little-endian float32.
     tokens: int
+    seconds: float = 0  # From the request's arrival.
 
 
 class OutdatedError(Exception):

@@ -53,6 +53,7 @@ class GenerationRequest:
     logprobs: int | None = None
     stop_strings: tuple[str, ...] = ()
     least_room: int = 1  # A prompt that leaves the reply fewer tokens is too long.
+    keep_alive: float | None = None  # Seconds for which its model stays loaded afterwards, while idle.
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,15 @@ class TokenUsage:
     thought: int = 0
 
 
+@dataclass(frozen=True)
+class Timing:
+    """In seconds. Together they are the time since the request arrived."""
+
+    waiting: float  # For its model, for admission and in the queue.
+    prefill: float
+    decode: float
+
+
 class Stream:
     """Holds the job and every token that has come, so that any scheduler can go on from them.
 
@@ -116,6 +126,7 @@ class Stream:
         self._paused = False
         self._retries = Retries()
         self._cached: int | None = None  # None until it first runs.
+        self._waited = 0.0  # Seconds until then.
         self._computed = 0
         self._reply: list[int] = []
         self._error: Exception | None = None
@@ -146,6 +157,12 @@ class Stream:
             return TokenUsage()
         return TokenUsage(self._prompt_tokens, self._cached or 0, self._tokens_read, self._thought_tokens)
 
+    @property
+    def timing(self) -> Timing:
+        now = self._meter.elapsed()
+        first_token = self._meter.first_token or now
+        return Timing(self._waited, first_token - self._waited, now - first_token)
+
     def start(self, request: GenerationRequest, admitted: Admitted, vocabulary: Vocabulary) -> None:
         """Takes the job that admission made. Until then, the stream has nothing to give and can only end."""
         self._job, self._format, self._vocabulary = admitted.job, admitted.reply_format, vocabulary
@@ -175,7 +192,7 @@ class Stream:
             case Prefilled(cached=cached, computed=computed):
                 # A resume finds the request's own work in the cache, which does not count as a hit.
                 if self._cached is None:
-                    self._cached = min(cached, self._prompt_tokens)
+                    self._cached, self._waited = min(cached, self._prompt_tokens), self._meter.elapsed()
                 self._computed = max(self._computed, min(computed, self._prompt_tokens))
                 self._retries = self._retries.reached(computed)
             case Generated():

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from lungfish.message import Message
-from lungfish.messages.conversation import Conversation, Prompt
+from lungfish.messages.conversation import Conversation, Prompt, TextPrompt
 from lungfish.messages.ends import End
 from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Job
@@ -37,6 +37,11 @@ class Count(Message):
     prompt: Prompt
 
 
+class Describe(Message):
+    id: str
+    model: ModelSpec
+
+
 class Withdraw(Message):
     """The client has gone. The question still gets one answer: `Withdrawn`, unless another is on its way."""
 
@@ -60,6 +65,17 @@ class Counted(Message):
     tokens: int
 
 
+class Abilities(Message):
+    template: str = ""  # The source of its chat template.
+    thinks: bool = False
+    fills: bool = False  # It has fill-in-the-middle tokens.
+
+
+class Described(Message):
+    id: str
+    abilities: Abilities
+
+
 class Refused(Message):
     id: str
     refusal: Refusal
@@ -81,9 +97,9 @@ def invalid(field: str, message: str) -> AdmissionError:
 
 
 Question = Admit | Count  # For a chat model.
-AnyQuestion = Question | AdmitTexts
+AnyQuestion = Question | AdmitTexts | Describe
 ToAdmission = AnyQuestion | Withdraw
-Answer = Admitted | AdmittedTexts | Counted | Refused | Withdrawn
+Answer = Admitted | AdmittedTexts | Counted | Described | Refused | Withdrawn
 
 TO_ADMISSION = End[ToAdmission, Answer](peer="admission", receives=Answer)
 TO_FRONT = End[Answer, ToAdmission](peer="front", receives=ToAdmission)
@@ -97,8 +113,8 @@ def lane_of(question: AnyQuestion) -> Lane:
     """Some questions may wait for the compiler or take long to decode or tokenise, so both ends queue them apart."""
     if isinstance(question, AdmitTexts):
         return "many texts" if sum(map(len, question.texts.texts)) > _MANY_CHARACTERS else "texts"
-    if not isinstance(question.prompt, Conversation):
+    if isinstance(question, Describe) or not isinstance(question.prompt, Conversation | TextPrompt):
         return "plain"
-    if question.prompt.has_attachments:
+    if isinstance(question.prompt, Conversation) and question.prompt.has_attachments:
         return "images"
     return "grammar" if isinstance(question, Admit) and question.prompt.constrained else "plain"

@@ -1,4 +1,4 @@
-"""The one internal form of what the three dialects ask for."""
+"""The one internal form of what the dialects ask for."""
 
 from typing import Annotated, Any, Literal
 
@@ -111,6 +111,11 @@ class TextPrompt(Message):
 
     kind: Literal["text"] = "text"
     text: str
+    output_schema: dict[str, Any] | None = None
+
+    @property
+    def constrained(self) -> bool:
+        return self.output_schema is not None
 
 
 class InfillPrompt(Message):

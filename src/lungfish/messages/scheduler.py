@@ -42,6 +42,13 @@ class Pause(Message):
     paused: bool
 
 
+class KeepAlive(Message):
+    """Takes the place of `--idle-timeout` for a loaded model, until it is stopped."""
+
+    model: str
+    seconds: float  # It may be 0 or infinite.
+
+
 class Inspect(Message):
     """Asks for a `Status`."""
 
@@ -96,7 +103,7 @@ class Failed(Message):
     refusal: Refusal
 
 
-FromFront = Open | Submit | Resubmit | Cancel | Pause | Inspect
+FromFront = Open | Submit | Resubmit | Cancel | Pause | KeepAlive | Inspect
 News = Accepted | Prefilled | Generated | Results | Interrupted | Failed  # Of one job.
 ToFront = Opened | NotOpened | News | Status
 

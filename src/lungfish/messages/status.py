@@ -18,6 +18,7 @@ class ModelStatus(Message):
     steps: Steps | None = None
     context: int | None = None
     max_running_requests: int | None = None
+    unloads_in: float | None = None  # Seconds, if it stays idle. None if it has no such limit.
     drafter: str | None = None  # Without one, drafts come from prompt lookup alone.
     drafted_tokens: int = 0  # Since the scheduler started.
     accepted_tokens: int = 0

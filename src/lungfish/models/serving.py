@@ -5,11 +5,12 @@ from pathlib import Path
 
 from lungfish.errors import StartupError
 from lungfish.models.catalogue import Catalogue, ModelEntry
-from lungfish.models.config import FILE_NAME
+from lungfish.models.config import FILE_NAME, ModelTable
 from lungfish.models.draft_choice import DraftChoice
 from lungfish.models.drafts import required_drafter
 from lungfish.models.heads import HEAD_TYPE
 from lungfish.models.machine import Machine, choose
+from lungfish.models.recipe import read_recipe
 from lungfish.models.tasks import model_type_of
 from lungfish.models.unknown_names import UnknownNames
 from lungfish.models.weights import Folder, read_metadata
@@ -23,6 +24,7 @@ _SUGGESTED: dict[Task, str] = {
     "reranking": "ms-marco-MiniLM-L6-v2",
 }
 _MOST_LISTED = 8
+TAG = ":latest"  # Ollama's clients add it to a name, in any dialect.
 
 
 class WrongModelError(Exception):
@@ -36,7 +38,7 @@ def lookup(name: str | None, settings: Settings, task: Task = "chat") -> ModelSp
     """
     if not name:
         return _unnamed(settings, task)
-    found = find(name, settings)
+    found = find(name := _untagged(name, settings), settings)
     if found and found.task == task:
         return found
     entry = None if found else _catalogue(settings).known(name)
@@ -75,7 +77,7 @@ def find(name: str | None, settings: Settings) -> ModelSpec | None:
     """The downloaded model that answers to that name, whatever its task."""
     if not name:
         return None
-    if _answers_to(settings.model, name):
+    if _answers_to(settings.model, name := _untagged(name, settings)):
         return settings.model
     catalogue = _catalogue(settings)
     if not (model := catalogue.known(name)):
@@ -107,6 +109,11 @@ def _able(task: Task, settings: Settings) -> list[ModelSpec]:
     return [spec for spec in served(settings) if spec.task == task]
 
 
+def _untagged(name: str, settings: Settings) -> str:
+    """A name that was configured with the tag keeps it."""
+    return name if _answers_to(settings.model, name) or _catalogue(settings).get(name) else name.removesuffix(TAG)
+
+
 def _answers_to(spec: ModelSpec, name: str) -> bool:
     return name.casefold() in (known.casefold() for known in (spec.name, *spec.aliases))
 
@@ -124,9 +131,7 @@ def _spec(model: ModelEntry, settings: Settings) -> ModelSpec | None:
     """None if it is not downloaded, or is a head that has a name only for `draft` to use."""
     if not (here := model.downloaded()):
         return None
-    machine = _machine(
-        settings.memory_budget, settings.shards, len(settings.workers), settings.replicas, None, settings.speculation
-    )
+    machine = _machine_of(settings)
     drafters = DraftChoice(_catalogue(settings), machine, settings.home)
     specs = {it: drafters.attach(model, model.spec(model.name, path, settings.home)) for it, path in here.items()}
     best = next(iter(here))
@@ -137,6 +142,26 @@ def _spec(model: ModelEntry, settings: Settings) -> ModelSpec | None:
         except StartupError:
             return None
     return None if model_type_of(here[best]) == HEAD_TYPE else specs[best]
+
+
+def expected_context(spec: ModelSpec, settings: Settings) -> int | None:
+    """Of a model that has not been loaded: as configured, or else judged from its files, if they tell."""
+    if spec.context:
+        return spec.context
+    try:
+        if spec.task != "chat":
+            return read_recipe(spec).length
+        table = ModelTable(kv_bits=spec.kv_bits)
+        fit = _machine_of(settings).fit(Folder(spec.path), read_metadata(spec.path), table, required_drafter(spec))
+    except StartupError:
+        return None
+    return fit.context or fit.wanted
+
+
+def _machine_of(settings: Settings) -> Machine:
+    return _machine(
+        settings.memory_budget, settings.shards, len(settings.workers), settings.replicas, None, settings.speculation
+    )
 
 
 def _catalogue(settings: Settings) -> Catalogue:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from math import ceil
+from math import ceil, inf
 
 from lungfish.errors import StartupError, TooEarlyError
 from lungfish.memory.capacity import MODEST_REPLY, plan_capacity, working_memory
@@ -43,6 +43,7 @@ class Model:
     wanted_behind: int | None = None  # The front waits for its capacity, since the request with this arrival.
     capacity: Capacity | None = None
     failure: str | None = None  # Why it could not be loaded, until it is.
+    keep_alive: float | None = None  # A request's own idle timeout.
     blind: bool = False  # Its runners could not load the tower.
     hello: Hello | None = None
     replicas: dict[int, Replica] = field(default_factory=dict)
@@ -279,13 +280,22 @@ class Models(dict[str, Model]):
         idlest = min(self._idle(spared), key=lambda model: model.busy_until, default=None)
         return idlest is not None and self._stop_once_saved(idlest)
 
+    def keep_alive(self, name: str, seconds: float) -> None:
+        if (model := self.get(name)) and model.started:
+            model.keep_alive, model.busy_until = seconds, self._world.now
+
+    def idle_left(self, model: Model) -> float:
+        """Seconds until it is stopped, if no request comes."""
+        timeout = (self._settings.idle_timeout or inf) if model.keep_alive is None else model.keep_alive
+        return max(0, model.busy_until + timeout - self._world.now)
+
     def stop_idle(self, spared: Collection[str]) -> None:
-        """Stops the models that are past `--idle-timeout`."""
+        """Stops the models that are past their idle timeout."""
         for model in self.values():
             if model.computing:
                 model.busy_until = self._world.now
-        if timeout := self._settings.idle_timeout:
-            for model in self._idle(spared, seconds=timeout):
+        for model in self._idle(spared):
+            if not self.idle_left(model):
                 self._stop_once_saved(model)
 
     def stop_grown(self) -> None:
@@ -304,6 +314,7 @@ class Models(dict[str, Model]):
         self._world.log("stopping model", model=model.name)
         self._world.to_supervisor(StopModel(model=model.name))
         model.started = model.launched = model.inherited = False
+        model.keep_alive = None
         self._retired.update(model.devices)
         model.devices.clear()
         for replica in list(model.replicas.values()):

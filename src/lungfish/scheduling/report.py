@@ -1,5 +1,7 @@
 """The scheduler's state as `/status` shows it."""
 
+from math import inf
+
 from lungfish.memory.capacity import STANDARD_RUNNING
 from lungfish.memory.ledger import Usage
 from lungfish.messages.persistence import DiskUsage
@@ -40,7 +42,7 @@ def report(settings: Settings, models: Models, requests: Requests, disks: list[D
         shortage=shortage,
         running=len(running),
         queued=len(requests.queue),
-        models=tuple(_model(settings, model, requests) for model in models.values()),
+        models=tuple(_model(settings, model, requests, models.idle_left(model)) for model in models.values()),
         requests=(*running, *map(_queued, requests.queue)),
         memory=memory,
         cache=CacheStatus(
@@ -81,7 +83,7 @@ def _memory(models: Models) -> MemoryStatus:
     )
 
 
-def _model(settings: Settings, model: Model, requests: Requests) -> ModelStatus:
+def _model(settings: Settings, model: Model, requests: Requests, idle_left: float) -> ModelStatus:
     hello, capacity = model.hello, model.capacity
     slots = capacity.max_running * settings.replicas if capacity else None
     drafted, accepted = requests.drafted[model.name], requests.accepted[model.name]
@@ -95,6 +97,7 @@ def _model(settings: Settings, model: Model, requests: Requests) -> ModelStatus:
         steps=hello.steps if hello else None,
         context=capacity.context if capacity else None,
         max_running_requests=slots and min(slots, settings.max_running_requests or STANDARD_RUNNING),
+        unloads_in=round(idle_left, 1) if model.replicas and idle_left < inf else None,
         drafter=hello.drafter if hello else None,
         drafted_tokens=drafted,
         accepted_tokens=accepted,

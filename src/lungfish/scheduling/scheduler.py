@@ -142,6 +142,8 @@ class Scheduler:
                 self.requests.end(self.requests[id])
             case front.Pause(id=id, paused=paused) if id in self.requests:
                 self.requests[id].pause(paused)
+            case front.KeepAlive(model=name, seconds=seconds):
+                self.models.keep_alive(name, seconds)
             case front.Inspect():
                 self._world.to_front(
                     report(self._settings, self.models, self.requests, list(self.disks.values()), self._disk_usage)

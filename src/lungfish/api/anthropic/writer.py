@@ -1,7 +1,5 @@
 """A reply as an Anthropic message, or as its stream of events."""
 
-import json
-import sys
 from collections.abc import Iterator
 
 from lungfish.api.errors import ApiError
@@ -94,15 +92,9 @@ class MessageWriter(Writer):
             case "thought":
                 return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
             case "call" if part.complete:
-                return self._empty_block(part) | {"input": json.loads(part.text, parse_float=_finite)}
+                return self._empty_block(part) | {"input": part.arguments()}
             case "call":
-                # `input` must be an object, and any object would look like a whole call.
-                return {"type": "text", "text": f"[Incomplete call to {part.name}: {part.text}]"}
-
-
-def _finite(number: str) -> float:
-    """A model may write 1e999, which would be sent on as `Infinity`, and that is not JSON."""
-    return max(-sys.float_info.max, min(float(number), sys.float_info.max))
+                return {"type": "text", "text": part.as_text()}
 
 
 def _delta(part: ReplyPart, delta: Json) -> Json:

@@ -46,7 +46,7 @@ from lungfish.messages.conversation import (
 )
 from lungfish.tokens import pack
 
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 _One = Annotated[Integer, unsupported("must be 1. Send one request for each reply; they share the prompt cache.", 1)]
 
 
@@ -121,7 +121,7 @@ class ChosenFunction(JsonObject):
 
 
 class JsonSchema(JsonObject):
-    json_schema: Json = Field(default=_ANY_OBJECT, alias="schema")
+    json_schema: Json = Field(default=ANY_OBJECT, alias="schema")
 
 
 class NestedSchemaFormat(JsonObject):
@@ -138,7 +138,7 @@ class PlainFormat(JsonObject):
 
     @property
     def output_schema(self) -> Json | None:
-        return _ANY_OBJECT if self.type == "json_object" else None
+        return ANY_OBJECT if self.type == "json_object" else None
 
 
 class StreamOptions(JsonObject):
