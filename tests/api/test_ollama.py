@@ -88,6 +88,7 @@ def test_copilot_and_enchanted_find_what_they_read(server):
     assert all(isinstance(shown[field], str) for field in ("license", "template", "modelfile", "parameters"))
     info = shown["model_info"]
     assert (info["general.basename"], info[f"{info['general.architecture']}.context_length"]) == ("talker", CONTEXT)
+    assert server.http.post("/api/show", json={"model": "", "name": "finder"}).json()["capabilities"] == ["embedding"]
     assert server.http.get("/v1/models/finder:latest").json()["id"] == "finder"
 
 

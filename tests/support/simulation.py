@@ -216,6 +216,9 @@ class Simulation:
         client.paused = paused
         self._tell(scheduler.Pause(id=client.job.id, paused=paused))
 
+    def keep_alive(self, seconds, model="a"):
+        self._tell(scheduler.KeepAlive(model=model, seconds=seconds))
+
     def ask(self, *args, **kwargs):
         client = self.submit(*args, **kwargs)
         self.settle()

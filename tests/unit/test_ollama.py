@@ -195,3 +195,9 @@ def test_a_model_can_insert_if_it_has_the_tokens(tmp_path):
     tokenizer.add_tokens(["<fim_prefix>", "<fim_suffix>", "<fim_middle>"])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     assert read_abilities(spec).fills
+
+
+def test_a_template_of_the_users_is_the_one_that_is_shown(tmp_path):
+    (file := tmp_path / "own.jinja").write_text(source := "{% for it in messages %}{{ it.content }}{% endfor %}<think>")
+    abilities = read_abilities(ModelSpec(name="m", path=tiny_model(), chat_template=file))
+    assert (abilities.template, abilities.thinks) == (source, True)

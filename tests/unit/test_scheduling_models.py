@@ -31,6 +31,21 @@ def test_an_idle_model_is_stopped_and_comes_back_warm():
     assert world.ask(text(600)).cached == 599
 
 
+def test_keep_alive_replaces_the_idle_timeout_until_the_model_is_stopped():
+    world = Simulation(idle_timeout=5)
+    world.ask(text(600))
+    world.keep_alive(20)
+    world.run_for(10)
+    assert world.status().models[0].unloads_in == pytest.approx(10, abs=1)
+    busy = world.submit(text(600), 300)
+    world.keep_alive(0)
+    world.run_until(lambda: not world.runners)
+    assert busy.served
+    world.keep_alive(0)
+    world.ask(text(600))
+    assert world.status().models[0].unloads_in == pytest.approx(5, abs=1)
+
+
 def test_replicas_split_the_slots_and_a_conversation_returns_to_its_prefix():
     world = Simulation(replicas=2, max_running_requests=4, disk_cache=0)
     clients = [world.submit(text(600, seed), 50) for seed in range(6)]

@@ -172,9 +172,8 @@ async def _ps() -> Response:
 
 @_routes.post("/api/show")
 async def _show() -> Response:
-    front = _app.front
-    name = (await _parse(ollama.ModelBody.parse)).model
-    spec = front.scheduler.as_opened(models.find(name, front.settings) or front.settings.model)
+    front, asked = _app.front, await _parse(ollama.ShowBody.parse)
+    spec = front.scheduler.as_opened(models.find(asked.model or asked.name, front.settings) or front.settings.model)
     abilities, context = await front.abilities(g.id, spec), (await _contexts()).get(spec.name)
     return _json(await trio.to_thread.run_sync(listing.shown, spec, front.settings, abilities, context))
 

@@ -11,7 +11,7 @@ from lungfish.settings import ModelSpec
 def read_abilities(spec: ModelSpec) -> Abilities:
     """Raises `StartupError` if the model's files are damaged."""
     added = {token.content for token in load_tokenizer(spec).get_added_tokens_decoder().values()}
-    template = load_template(spec.path)
+    template = load_template(spec.path, spec.chat_template)
     return Abilities(
         template=template.source if template else "",
         thinks=bool(template and discover(template, added).style.thinks),

@@ -73,8 +73,13 @@ class Options(JsonObject):
 class ModelBody(JsonObject):
     """Names a model, and perhaps how long it is to stay loaded."""
 
-    model: str | None = Field(None, validation_alias=AliasChoices("model", "name"))
+    model: str | None = None
     keep_alive: Annotated[float, BeforeValidator(duration)] | None = None
+
+
+class ShowBody(JsonObject):
+    model: str = ""
+    name: str = ""  # The older spelling. Ollama's own command sends it, beside an empty `model`.
 
 
 class ReplyBody(ModelBody):
