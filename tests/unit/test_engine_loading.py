@@ -42,6 +42,8 @@ def folder(tmp_path):
         (lambda folder: (folder / "model.safetensors").write_bytes(b"version https://git-lfs"), "header"),
         (lambda folder: truncate(folder / "model.safetensors"), "incomplete download"),
         (lambda folder: configure(folder, model_type="newfangled"), "newfangled not supported"),
+        (lambda folder: configure(folder, num_hidden_layers=1), "not laid out as MLX expects"),
+        (lambda folder: configure(folder, intermediate_size=8), "not laid out as MLX expects"),
         (lambda folder: configure(folder, num_hidden_layers=30), "Missing"),
     ],
 )

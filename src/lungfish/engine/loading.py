@@ -239,9 +239,12 @@ def open_model(spec: ModelSpec) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def unloadable(spec: ModelSpec, error: Exception) -> StartupError:
-    config = config_of(spec.path)
-    step = (config and config_problem(config, "It", spec.task)) or "Download it again, or choose another --model."
-    return StartupError(f"Cannot load the model in {spec.path} ({cause_of(error)}). {step}")
+    config, cause, step = config_of(spec.path), cause_of(error), "Download it again, or choose another --model."
+    if config and (problem := config_problem(config, "It", spec.task)):
+        step = problem
+    elif "parameters not in model" in cause or cause.startswith("Expected shape"):
+        step = "Its tensors are not laid out as MLX expects. Look for the same model under mlx-community."
+    return StartupError(f"Cannot load the model in {spec.path} ({cause}). {step}")
 
 
 def _add_adapter(model: nn.Module, folder: Path, name: str) -> None:
