@@ -63,6 +63,16 @@ def test_a_hub_id_gives_exactly_its_weights_and_none_are_offered_twice(tmp_path,
     assert [row["name"] for row in listed if row["downloaded"]] == expected
 
 
+def test_the_default_model_keeps_its_hub_id_when_a_pull_updates_it(tmp_path, settings):
+    repo = "mlx-community/Qwen3-0.6B-4bit"
+    older = cached(tmp_path, repo)
+    running = settings.model_copy(update={"model": resolve(settings, "Qwen3-0.6B")})
+    model_folder(older.with_name("newer"))
+    (older.parents[1] / "refs").mkdir()
+    (older.parents[1] / "refs/main").write_text("newer")
+    assert (lookup(repo, running).path, names(running)) == (older, ["Qwen3-0.6B"])
+
+
 def test_each_unknown_name_is_warned_of_once_and_a_built_in_with_how_to_pull_it(settings):
     (settings.home / "models.toml").write_text("[models.gone]\npath = 'moved'")
     asked = (

@@ -13,7 +13,7 @@ from lungfish.models.machine import Machine, choose
 from lungfish.models.recipe import read_recipe
 from lungfish.models.tasks import model_type_of
 from lungfish.models.unknown_names import UnknownNames
-from lungfish.models.weights import Folder, read_metadata
+from lungfish.models.weights import Folder, Repo, read_metadata
 from lungfish.settings import ModelSpec, Settings, Task
 
 _KINDS: dict[Task, str] = {"chat": "a chat model", "embedding": "an embedding model", "reranking": "a reranking model"}
@@ -101,8 +101,11 @@ def _by_hub_id(model: ModelEntry, settings: Settings) -> ModelSpec | None:
     """A named model that is served from the same weights stands for it, so that they are not loaded twice."""
     [weights] = model.weights
     candidates = [model] if _is_default(model, settings) else [*_catalogue(settings).holders(weights), model]
-    specs = (_offered(candidate, settings) for candidate in candidates)
-    return next((spec for spec in specs if spec and (spec.path == weights.local() or spec.name == model.name)), None)
+    for spec in filter(None, (_offered(candidate, settings) for candidate in candidates)):
+        # The default model keeps its snapshot when a pull brings a newer one.
+        if spec.path == weights.local() or Repo.holding(spec.path) == weights:
+            return spec
+    return None
 
 
 def _able(task: Task, settings: Settings) -> list[ModelSpec]:
