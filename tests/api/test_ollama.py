@@ -172,7 +172,7 @@ def test_an_empty_request_loads_and_keep_alive_says_for_how_long(server, client)
 
 def test_texts_are_embedded_until_their_model_is_unloaded(client, folder):
     assert client.embed("finder", "").embeddings == []
-    assert "finder:latest" in loaded(client)
+    wait_until(lambda: "finder:latest" in loaded(client))
     texts = ["a lungfish", "breathes air"]
     answer = client.embed("finder:latest", texts)
     vectors = [encoder_vector(folder / "finder", text) for text in texts]

@@ -50,11 +50,11 @@ def _thinking(value: Any) -> Any:
     return value
 
 
-def _off_below_one(value: Any) -> Any:
+def _not_negative(value: Any) -> Any:
     return 0 if isinstance(value, int | float) and value < 0 else value
 
 
-Limit = Annotated[NonNegative, BeforeValidator(_off_below_one)]  # 0 is none.
+Limit = Annotated[NonNegative, BeforeValidator(_not_negative)]  # 0 is none, as is a negative one.
 
 
 class Options(JsonObject):
