@@ -62,7 +62,7 @@ function actorRow(actor) {
   const [state, tone] = actor.ready ? ["up", "good"] : actor.pid ? ["starting", "warn"] : ["down", "bad"];
   const role = element("th", actor.worker ? `${actor.role} on ${actor.worker}` : actor.role);
   role.scope = "row";
-  if (actor.model) role.append(Object.assign(element("span.note", actor.model), { title: actor.model }));
+  if (actor.model) role.append(element("span.note", actor.model));
   return element(
     "tr",
     role,
