@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -14,6 +15,7 @@ from structlog.typing import EventDict, Processor, WrappedLogger
 from lungfish.errors import StartupError
 
 LOG_FILE_LIMIT = 10 * 2**20
+_COPY_VARIABLE = "_LUNGFISH_LOG_COPY"
 
 
 class LogSettings(Protocol):
@@ -27,15 +29,20 @@ def configure_logging(settings: LogSettings, role: str) -> None:
     def add_role(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
         return {"role": role, **event}
 
-    render: list[Processor]
-    if settings.log_format == "json":
-        render = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
-    else:
+    def renderer(colors: bool) -> Processor:
+        if settings.log_format == "json":
+            return structlog.processors.JSONRenderer()
         # A plain traceback, since a rich one shows local variables and so prompts.
-        plain = structlog.dev.plain_traceback
-        render = [structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), exception_formatter=plain)]
+        return structlog.dev.ConsoleRenderer(colors=colors, exception_formatter=structlog.dev.plain_traceback)
+
+    def copy(logger: WrappedLogger, method: str, event: EventDict) -> EventDict:
+        add_to_copy(str(plain(logger, method, dict(event))))
+        return event
+
+    plain = renderer(colors=False)
+    stamps: list[Processor] = [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso")]
     structlog.configure(
-        processors=[add_role, structlog.processors.add_log_level, structlog.processors.TimeStamper("iso"), *render],
+        processors=[add_role, *stamps, structlog.processors.format_exc_info, copy, renderer(sys.stderr.isatty())],
         wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
@@ -55,7 +62,27 @@ def send_output_to(path: Path) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
         os.dup2(file, stream.fileno())
-    older = path.with_name(path.name + ".1")
+    _keep_bounded(file, older_log(path))
+
+
+def copy_log_to(path: Path) -> None:
+    """Appends what this process and its children log to `path` as well, and keeps it bounded."""
+    with contextlib.suppress(StartupError):  # A full disk is no reason not to serve.
+        _keep_bounded(open_log(path), older_log(path))
+        os.environ[_COPY_VARIABLE] = str(path)
+
+
+def add_to_copy(line: str) -> None:
+    if path := os.environ.get(_COPY_VARIABLE):
+        with contextlib.suppress(OSError), open(path, "ab", opener=partial(os.open, mode=0o600)) as file:
+            file.write(f"{line}\n".encode(errors="backslashreplace"))
+
+
+def older_log(path: Path) -> Path:
+    return path.with_name(path.name + ".1")
+
+
+def _keep_bounded(file: int, older: Path) -> None:
     _rotate(file, older)
 
     def watch() -> None:

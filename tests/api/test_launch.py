@@ -31,8 +31,8 @@ def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("launch") / "home"
     home.mkdir()
     (home / "models.toml").write_text(
-        f"[models.'org/one.5']\npath = '{tiny_model(seed=0)}'\ncontext = 1000\n"
-        f"[models.two]\npath = '{tiny_model(seed=1)}'\n"
+        f"[models.'org/one.5']\npath = '{tiny_model(seed=0)}'\ncontext = 1000\naliases = 'big'\n"
+        f"[models.two]\npath = '{tiny_model(seed=1)}'\naliases = 'a small/one?'\n"
         f"[models.vectors]\npath = '{tiny_model(seed=1)}'\ntask = 'embedding'\n"
         f"[models.eyes]\npath = '{vision_model('idefics3')}'\ncontext = 1000\n"
     )
@@ -124,6 +124,30 @@ def test_a_model_that_is_not_loaded_is_loaded_to_learn_its_context(launch, serve
     assert "Waiting for two" in result.stderr
     [context] = [model["context"] for model in server.status()["models"] if model["name"] == "two"]
     assert (given["ANTHROPIC_MODEL"], given["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == ("two", str(context))
+
+
+def test_aliases_name_the_main_model_and_a_small_one_for_background_work(launch):
+    _, given = started(launch("opencode", "--model", "BIG", "--small-model", "a small/one?"))
+    config = json.loads(given["OPENCODE_CONFIG_CONTENT"])
+    assert (config["model"], config["small_model"]) == ("lungfish/org/one.5", "lungfish/two")
+    limits = {name: model["limit"]["context"] for name, model in config["provider"]["lungfish"]["models"].items()}
+    assert limits["org/one.5"] == 1000 < limits["two"]
+
+
+def test_the_small_model_takes_only_the_background_roles():
+    small = Target("http://127.0.0.1:1", "small", 8, keyed=False, sees=False)
+    target = Target(small.url, "main", 8, keyed=False, sees=False, small=small)
+    roles = {name for name, value in AGENTS["claude"].invocation(target).variables.items() if value == "small"}
+    assert roles == {"ANTHROPIC_DEFAULT_HAIKU_MODEL", "ANTHROPIC_SMALL_FAST_MODEL"}
+    settings = codex_settings(AGENTS["codex"].invocation(target).arguments)
+    assert (settings["model"], settings["memories"]) == ("main", {"extract_model": "small"})
+
+
+def test_the_log_of_a_server_that_was_started_by_hand_has_each_actors_lines(server, tmp_path):
+    shown = lungfish(tmp_path, "logs", "-n", 1000, LUNGFISH_HOME=server.home).stdout
+    copied = [json.loads(line) for line in shown.splitlines()]
+    assert {"front", "runner"} <= {line["role"] for line in copied}
+    assert server.logged()[0] in copied
 
 
 @pytest.mark.parametrize(("model", "sees"), [("eyes", True), ("org/one.5", False)])

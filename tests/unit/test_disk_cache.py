@@ -340,7 +340,8 @@ def test_the_command_lists_and_clears_under_a_running_server(root):
     assert [(row[0], row[2], row[-1]) for row in rows] == [("model-b", "1", "no"), ("model-a", "2", "yes")]
     assert total[:2] == ["3", "entries,"]
     assert "nothing for 'model-c'" in command(root, "clear", "model-c").stderr
-    assert command(root, "clear", "model-b").stdout.startswith("Deleted 1 entry")
+    (root.parent / "models.toml").write_text("[models.b]\npath = 'b'\naliases = ['model-b', 'short']")
+    assert command(root, "clear", "Short").stdout.startswith("Deleted 1 entry")
     assert files.setup_folders(root) == [root / A]
     assert command(root, "clear").stdout.startswith("Deleted 2 entries")
     running.store.tidy()

@@ -150,8 +150,9 @@ async def _models() -> Response:
 @_routes.get("/v1/models/<anything:name>")
 async def _model(name: str) -> Response:
     settings = _app.front.settings
-    [entry] = await _model_entries([models.find(name, settings) or settings.model])
-    return _json(entry)
+    found = models.find(name, settings)
+    [entry] = await _model_entries([found or settings.model])
+    return _json(entry | {"fallback": found is None})
 
 
 @_routes.get("/api/version")

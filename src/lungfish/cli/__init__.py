@@ -14,11 +14,15 @@ if TYPE_CHECKING:
 
 # Each is a module here, with a function of the same name or, for a group of commands, a typer `app`.
 COMMANDS = (
+    "run",
     "serve",
     "launch",
     "models",
     "pull",
+    "rm",
     "status",
+    "logs",
+    "stop",
     "restart",
     "doctor",
     "selftest",

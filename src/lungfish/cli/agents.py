@@ -29,6 +29,7 @@ class Target:
     context: int
     keyed: bool
     sees: bool
+    small: "Target | None" = None  # The model for background work, if that is another.
 
     @property
     def reply_room(self) -> int:
@@ -52,7 +53,8 @@ class Agent:
 
 def _claude(target: Target) -> Invocation:
     """It has no setting for a model that does not see. It sends every image, and the server makes each a note."""
-    roles = ["MODEL", *(f"DEFAULT_{size}_MODEL" for size in ("FABLE", "OPUS", "SONNET", "HAIKU"))]
+    roles = ["MODEL", *(f"DEFAULT_{size}_MODEL" for size in ("FABLE", "OPUS", "SONNET"))]
+    small_roles = ("DEFAULT_HAIKU_MODEL", "SMALL_FAST_MODEL")
     clouds = ("BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "GATEWAY")
     return Invocation(
         {
@@ -60,6 +62,7 @@ def _claude(target: Target) -> Invocation:
             # With no token it would ask for a login, or send the one that it has.
             "ANTHROPIC_AUTH_TOKEN": Secret.KEY if target.keyed else "none",
             **{f"ANTHROPIC_{role}": target.model for role in roles},
+            **{f"ANTHROPIC_{role}": (target.small or target).model for role in small_roles},
             "CLAUDE_CODE_SUBAGENT_MODEL": target.model,
             "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
             "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.reply_room),
@@ -86,6 +89,8 @@ def _codex(target: Target) -> Invocation:
         "model_auto_compact_token_limit": target.context - target.reply_room,
         "web_search": "disabled",
     }
+    if target.small:
+        settings["memories.extract_model"] = target.small.model
     if not target.sees:
         # Only a catalogue file could stop it from sending a pasted image too, and that replaces its instructions.
         settings["features.view_image"] = False
@@ -94,21 +99,24 @@ def _codex(target: Target) -> Invocation:
     return Invocation({KEY_VARIABLE: Secret.KEY} if target.keyed else {}, [word for pair in pairs for word in pair])
 
 
-def _opencode(target: Target) -> Invocation:
+def _opencode_model(target: Target) -> dict[str, object]:
     limit = {"context": target.context, "output": target.reply_room}
     # Unless "image" is listed, opencode replaces each one with an error for the model to read.
     modalities = {"input": ["text", "image"] if target.sees else ["text"], "output": ["text"]}
-    abilities = {"reasoning": True, "tool_call": True, "attachment": target.sees, "modalities": modalities}
+    return {"limit": limit, "reasoning": True, "tool_call": True, "attachment": target.sees, "modalities": modalities}
+
+
+def _opencode(target: Target) -> Invocation:
+    small = target.small or target
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "name": "Lungfish",
         "env": [KEY_VARIABLE],
         "options": {"baseURL": f"{target.url}/v1"},
-        "models": {target.model: {"limit": limit, **abilities}},
+        "models": {each.model: _opencode_model(each) for each in (target, small)},
     }
-    model = f"{_PROVIDER}/{target.model}"
     config: dict[str, object] = {"provider": {_PROVIDER: provider}, "enabled_providers": [_PROVIDER]}
-    config |= {"model": model, "small_model": model}
+    config |= {"model": f"{_PROVIDER}/{target.model}", "small_model": f"{_PROVIDER}/{small.model}"}
     if target.context < _OPENCODE_FLOOR:
         config["compaction"] = {"auto": False}
     # opencode fills in {env:...} and {file:...} wherever they stand, before it reads the JSON.

@@ -12,6 +12,7 @@ from lungfish.cache import files
 from lungfish.cli.flags import DEFAULT_HOME, Home
 from lungfish.cli.table import table
 from lungfish.errors import StartupError
+from lungfish.models.catalogue import Catalogue
 from lungfish.sizes import format_size
 
 app = typer.Typer(help="Show or empty the prompt cache on disk.\n\nExample: lungfish cache list")
@@ -36,8 +37,8 @@ class _Setup:
                 sizes[key], used = status.st_size, max(used, status.st_mtime)
         return _Setup(folder, files.label_of(folder) or "unknown", sizes, used)
 
-    def is_named(self, name: str) -> bool:
-        return name in (self.model, self.folder.name, self.folder.name[:_SHORT])
+    def is_named(self, names: set[str]) -> bool:
+        return not names.isdisjoint((self.model.casefold(), self.folder.name, self.folder.name[:_SHORT]))
 
     def row(self) -> tuple[str, ...]:
         return (
@@ -67,7 +68,7 @@ def show(home: Home = DEFAULT_HOME) -> None:
 
 @app.command()
 def clear(
-    name: Annotated[str | None, typer.Argument(help="A model or a setup, as `list` shows it. Default: all.")] = None,
+    name: Annotated[str | None, typer.Argument(help="A model, or a setup as `list` shows it. Default: all.")] = None,
     home: Home = DEFAULT_HOME,
 ) -> None:
     """Delete cached prompts from disk. A running server goes on, and keeps what it has in RAM.
@@ -78,9 +79,10 @@ def clear(
     """
     root = files.cache_root(home)
     chosen: list[_Setup] = []
+    names = None if name is None else _all_names(name, home)
     try:
         with suppress(FileNotFoundError), files.locked(root, _LOCK_TIMEOUT):
-            chosen = [setup for setup in _setups(root) if name is None or setup.is_named(name)]
+            chosen = [setup for setup in _setups(root) if names is None or setup.is_named(names)]
             for setup in chosen:
                 for path in (setup.folder / files.DRAFT, *(files.path_of(setup.folder, key) for key in setup.sizes)):
                     path.unlink(missing_ok=True)
@@ -92,6 +94,16 @@ def clear(
     if name is not None and not chosen:
         raise StartupError(f"The prompt cache has nothing for {name!r}. `lungfish cache list` shows what it has.")
     print(f"Deleted {_total(chosen)} from {root}")
+
+
+def _all_names(name: str, home: Path) -> set[str]:
+    """A setup is labelled with the name that its model was served under, which may be any of them."""
+    names = {name}
+    with suppress(StartupError):  # A mistake in models.toml is no reason to keep the cache.
+        if model := (catalogue := Catalogue.read(home)).known(name):
+            same = [model] if catalogue.get(name) else [model, *catalogue.holders(model.weights[0])]
+            names.update(*(each.names for each in same))
+    return {each.casefold() for each in names}
 
 
 def _setups(root: Path) -> list[_Setup]:

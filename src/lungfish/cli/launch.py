@@ -4,31 +4,40 @@ import os
 import shlex
 import shutil
 import signal
-import sys
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NoReturn
+from dataclasses import replace
+from typing import Annotated, Literal, NoReturn
 from urllib.parse import urlsplit
 
 import typer
 
+from lungfish.cli import served
 from lungfish.cli.agents import AGENTS, Secret, Target, Variables
-from lungfish.cli.flags import DEFAULT_HOME, ApiKey, Home
-from lungfish.cli.running import ServerClient, Url
+from lungfish.cli.flags import DEFAULT_HOME, ApiKey, Home, flag
+from lungfish.cli.progress import note
+from lungfish.cli.running import RequestError, ServerClient, Url
+from lungfish.cli.starting import connect
 from lungfish.errors import StartupError
+from lungfish.message import Json
 
 
 def launch(
     client: Annotated[Literal["claude", "codex", "opencode"], typer.Argument(metavar="claude|codex|opencode")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- CLIENT_ARGS]")] = None,
     model: Annotated[
-        str | None, typer.Option("--model", metavar="NAME", help="A served model. Default: the server's default.")
+        str | None, typer.Option("--model", metavar="NAME", help="A name, alias or Hub id. Default: the server's.")
+    ] = None,
+    small_model: Annotated[
+        str | None, flag("--small-model", "NAME", "Another model, for background work such as titles.")
     ] = None,
     show: Annotated[bool, typer.Option("--print", help="Print the settings as a shell command instead.")] = False,
     url: Url = None,
     api_key: ApiKey = None,
     home: Home = DEFAULT_HOME,
 ) -> None:
-    """Start a coding agent on the running server. The agent's own configuration is not edited.
+    """Start a coding agent on the server, and the server if none runs.
+
+    The agent's own configuration is not edited.
 
     Example: lungfish launch claude -- --continue
     """
@@ -36,17 +45,24 @@ def launch(
     program = client if show else shutil.which(client)
     if program is None:
         raise StartupError(f"`{client}` is not on the PATH. Install {agent.title} with `npm i -g {agent.package}`.")
-    server = ServerClient.find(home, url, api_key)
-    target = _target(server, model)
+    names = [model, small_model] if small_model else [model]
+    if show:
+        server = ServerClient.find(home, url, api_key)
+        entries = [served.chat_model(server, name) for name in names]
+    else:
+        server, entries = connect(home, url, api_key, names)
+    target = _target(server, entries[0])
+    if small_model:
+        target = _with_small(server, target, entries[1])
     if target.context < agent.least_context:
-        _note(
+        note(
             f"{agent.title} needs a context of about {agent.least_context:,} tokens, and {target.model} has "
             f"{target.context:,}. Restart the server with a larger --context, --kv-bits 8 or another model."
         )
     if target.sees:
-        _note(f"{target.model} sees images.")
+        note(f"{target.model} sees images.")
     else:
-        _note(f"{target.model} does not see images. That takes a vision model, on a server with `lungfish[vlm]`.")
+        note(f"{target.model} does not see images. That takes a vision model, on a server with `lungfish[vlm]`.")
     invocation = agent.invocation(target)
     variables = {**invocation.variables, **_no_proxy_variables(server.url)}
     command = [client, *invocation.arguments, *(arguments or ())]
@@ -56,45 +72,33 @@ def launch(
         _exec(program, command, variables, server.key)
 
 
-def _target(server: ServerClient, name: str | None) -> Target:
-    entry = _model(server, name)
+def _target(server: ServerClient, entry: Json) -> Target:
+    name = entry["id"]
     if entry["max_input_tokens"] is None:
-        _note(f"Waiting for {entry['id']} to load, which settles its context.")
-        _load(server, entry["id"])
-        entry = _model(server, name)
+        note(f"Waiting for {name} to load, which settles its context.")
+        try:
+            # A model is loaded for its first request.
+            server.post("/v1/completions", {"model": name, "prompt": ".", "max_tokens": 1}, timeout=None)
+        except RequestError as error:
+            raise StartupError(f"{name} did not load: {error}") from None
+        entry = served.chat_model(server, name)
     if entry["max_input_tokens"] is None:
         raise StartupError(f"The server at {server.url} is restarting. Try again; `lungfish status` shows its state.")
     sees = "image" in entry.get("input_modalities", ())  # A server of an earlier release has no such field.
-    return Target(server.url, entry["id"], entry["max_input_tokens"], keyed=server.key is not None, sees=sees)
+    return Target(server.url, name, entry["max_input_tokens"], keyed=server.key is not None, sees=sees)
 
 
-def _model(server: ServerClient, name: str | None) -> dict[str, Any]:
-    match server.get("/v1/models"):
-        case {"data": [{"owned_by": "lungfish"}, *_] as entries}:
-            chatting = [entry for entry in entries if entry.get("task", "chat") == "chat"]
-            if not chatting:
-                raise StartupError("The server has no chat model. Choose one from `lungfish models`, and pull it.")
-            for entry in chatting:
-                if name is None or entry["id"].casefold() == name.casefold():
-                    return dict(entry)
-            served = ", ".join(entry["id"] for entry in chatting)
-            raise StartupError(f"The server has no chat model named {name!r}. Give --model one of: {served}.")
-    raise StartupError(f"The server at {server.url} is not Lungfish. Check --url.")
-
-
-def _load(server: ServerClient, name: str) -> None:
-    """A model is loaded for its first request."""
-    import httpx2
-
-    body = {"model": name, "prompt": ".", "max_tokens": 1}
-    headers = {"x-api-key": server.key} if server.key else {}
-    try:
-        answer = httpx2.post(f"{server.url}/v1/completions", json=body, headers=headers, timeout=None, trust_env=False)
-        error = answer.json().get("error")
-    except (httpx2.HTTPError, ValueError):
-        raise StartupError(f"The server at {server.url} went away while {name} was loading. See its log.") from None
-    if error:
-        raise StartupError(f"{name} did not load: {error['message']}")
+def _with_small(server: ServerClient, target: Target, entry: Json) -> Target:
+    if entry["id"] == target.model:
+        return target
+    was_loaded = target.model in served.loaded(server)
+    small = _target(server, entry)
+    if was_loaded and target.model not in served.loaded(server):
+        note(
+            f"{target.model} was unloaded to make room for {small.model}, so the two would take turns to load. "
+            "Leave --small-model out, or choose a smaller one."
+        )
+    return replace(target, small=small)
 
 
 def _no_proxy_variables(url: str) -> Variables:
@@ -134,7 +138,3 @@ def _exec(program: str, command: list[str], variables: Variables, key: str | Non
         os.execve(program, command, environment)
     except OSError as error:
         raise StartupError(f"Cannot run {program}: {error.strerror}. Install it again.") from None
-
-
-def _note(text: str) -> None:
-    print("lungfish:", text, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""A download's progress, for a person."""
+"""What a command is doing, for a person. It all goes to standard error."""
 
 import sys
 from contextlib import ExitStack
@@ -8,6 +8,10 @@ from lungfish.sizes import format_size
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+
+def note(text: str) -> None:
+    print("lungfish:", text, file=sys.stderr, flush=True)
 
 
 class Bar(ExitStack):

@@ -3,10 +3,9 @@
 import contextlib
 import socket
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from lungfish.cli.flags import DEFAULT_HOME, ApiKey, Home
-from lungfish.cli.running import ServerClient, Url, published
+from lungfish.cli.running import ServerClient, Url
 from lungfish.errors import StartupError
 from lungfish.supervision.handover import SERVING, command_socket
 
@@ -32,23 +31,13 @@ def restart(url: Url = None, api_key: ApiKey = None, home: Home = DEFAULT_HOME) 
 
 def _connect(server: ServerClient, home: Path) -> socket.socket:
     """No signal is sent: a recorded process id may be another program's, and SIGHUP would end an older server."""
-    record = published(home)
-    ours = bool(record) and _address(record["url"]) == _address(server.url)
-    if ours:
+    if record := server.record(home):
         with contextlib.suppress(OSError):
             return command_socket(home, record["pid"])
     server.get("/status")  # Raises if there is no server at all.
-    if ours:
+    if record:
         raise StartupError(
             f"The server at {server.url} cannot be restarted in place: it is of an older version, or its log says "
             "why. Stop it and start it again."
         )
-    raise StartupError(
-        f"The server at {server.url} is not running from {home}, or is still starting. "
-        "Run this on its machine or in its container, with its --home."
-    )
-
-
-def _address(url: str) -> tuple[str | None, int | None]:
-    parts = urlsplit(url)
-    return "127.0.0.1" if parts.hostname == "localhost" else parts.hostname, parts.port
+    raise server.elsewhere(home)

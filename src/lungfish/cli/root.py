@@ -18,5 +18,5 @@ def lungfish(
 ) -> None:
     """A local LLM server on MLX that stays inside its memory and keeps streaming when a process dies.
 
-    Example: lungfish serve --model Qwen3.5-9B
+    Example: lungfish run Qwen3.5-9B
     """

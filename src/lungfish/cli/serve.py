@@ -6,6 +6,8 @@ import os
 import shlex
 import signal
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from lungfish.cli.flags import Flags
 from lungfish.cli.progress import Bar
 from lungfish.errors import StartupError
 from lungfish.models.weights import DrafterUnreachableError, HubUnreachableError
+from lungfish.service.definition import LOG_FILE
 from lungfish.settings import Settings, Task
 from lungfish.supervision.handover import HANDOVER_VARIABLE, Handover
 from lungfish.supervision.terminal import Terminal
@@ -45,15 +48,18 @@ def serve(**values: Any) -> None:
     versions()  # Before the imports, so that an upgrade in the middle of them is noticed.
 
     from lungfish.actors import supervisor
-    from lungfish.logs import configure_logging, send_output_to
+    from lungfish.logs import configure_logging, copy_log_to, send_output_to
     from lungfish.supervision.code_copy import running_from_copy
 
     flags = Flags(**values)
     make_home(flags.home)
     if flags.log_file:
         send_output_to(flags.log_file)
+    else:
+        copy_log_to(flags.home / LOG_FILE)
     configure_logging(flags, "supervisor")
-    with running_from_copy(flags.home), running.publishing(flags.home, flags.api_key_file) as publish:
+    publishing = running.publishing(flags.home, flags.api_key_file, flags.log_file)
+    with _mistakes_logged(), running_from_copy(flags.home), publishing as publish:
         settings = prepare(flags, download=not inherited)
 
         def on_ready(url: str, restarted: bool) -> None:
@@ -66,6 +72,18 @@ def serve(**values: Any) -> None:
 
 # typer reads the flags from here.
 serve.__signature__ = inspect.signature(Flags)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _mistakes_logged() -> Iterator[None]:
+    """So that `lungfish logs` tells why a service did not start."""
+    from lungfish.logs import add_to_copy
+
+    try:
+        yield
+    except StartupError as error:
+        add_to_copy(f"lungfish: {error}")
+        raise
 
 
 def prepare(flags: Flags, download: bool = True) -> Settings:

@@ -10,6 +10,7 @@ from pathlib import Path
 from lungfish.errors import StartupError
 
 KEY_FILE = "api-key"  # In the home folder.
+LOG_FILE = "logs/lungfish.log"  # There too.
 STOP_SECONDS = 120  # Well past the standard --drain-timeout.
 
 # These say where weights and GPUs are. HF_TOKEN is a secret and stays out: `install` downloads the model itself.

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from lungfish.errors import StartupError
-from lungfish.service.definition import STOP_SECONDS, Service
+from lungfish.service.definition import LOG_FILE, STOP_SECONDS, Service
 from lungfish.service.manager import run, run_checked
 
 LABEL = "local.lungfish"
@@ -20,7 +20,7 @@ class Launchd:
         return Path.home() / "Library" / "LaunchAgents" / f"{LABEL}.plist"
 
     def render(self, service: Service) -> str:
-        log = str(_log(service.home))
+        log = str(service.home / LOG_FILE)
         agent = {
             "Label": LABEL,
             "ProgramArguments": list(service.command),
@@ -52,7 +52,7 @@ class Launchd:
 
     def install(self, service: Service) -> None:
         text = self.render(service)
-        _log(service.home).parent.mkdir(exist_ok=True)
+        (service.home / LOG_FILE).parent.mkdir(exist_ok=True)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._unload()
         self.path.write_text(text, "utf-8")
@@ -68,7 +68,7 @@ class Launchd:
         return (state[1] == "running", state[1]) if state else (False, "not loaded")
 
     def advice(self, home: Path) -> str:
-        return f"Log: {_log(home)}"
+        return f"Log: {home / LOG_FILE}"
 
     def _unload(self) -> None:
         """`bootout` returns before the server has drained, and `bootstrap` fails until it has."""
@@ -84,7 +84,3 @@ def _domain() -> str:
 
 def _target() -> str:
     return f"{_domain()}/{LABEL}"
-
-
-def _log(home: Path) -> Path:
-    return home / "logs" / "lungfish.log"
