@@ -102,6 +102,7 @@ class Reply:
     prompt: list
     tokens: list
     logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
     computed: int = 0
     until: int = 0
     steps: int = 0
@@ -187,6 +188,7 @@ class Driver:
     @staticmethod
     def _advance(reply, advance):
         assert not reply.end
+        reply.prompt_logprobs += advance.prompt_logprobs
         if advance.tokens:
             assert advance.position == len(reply.tokens)
             reply.tokens += unpack(advance.tokens)

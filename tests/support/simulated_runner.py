@@ -9,7 +9,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from lungfish.messages import runner
-from lungfish.messages.job import Job
+from lungfish.messages.footprint import MAX_SCORED
+from lungfish.messages.job import Job, Logprobs
 from lungfish.tokens import pack, unpack
 
 
@@ -200,7 +201,7 @@ class Runner:
                 break
 
     def step(self):
-        advances, chunk, done = [], None, []
+        advances, chunk, done, logits = [], None, [], 0
         for lease in self.leases:
             live = self.live.get(lease.attempt)
             if (
@@ -215,6 +216,11 @@ class Runner:
             live.reserved = max(live.reserved, lease.reserved)
             stops = [position for position in lease.snapshots if position > live.computed]
             end = min(live.chunk_end(live.computed + lease.chunk), len(live.tokens), lease.until, *stops)
+            scores = ()
+            if live.job.scores_prompt and live.computed + 1 < len(live.tokens) == len(unpack(live.job.prompt)):
+                end = min(end, live.computed + MAX_SCORED, len(live.tokens) - 1)
+                scores = tuple(Logprobs(chosen=at + 1, top=()) for at in range(live.computed, end))
+                logits = self.footprint.scoring(len(scores))
             assert end == live.chunk_end(end), "told to stop inside an image"
             if len(live.tokens) - live.computed > 1:
                 tokens = end - live.computed
@@ -222,7 +228,7 @@ class Runner:
                 self.world.prefilled += tokens
             live.computed = end
             live.snapshots |= {end} & set(stops)
-            advance = runner.Advance(attempt=lease.attempt, computed=end)
+            advance = runner.Advance(attempt=lease.attempt, computed=end, prompt_logprobs=scores)
             if end == len(live.tokens):
                 position = end - len(unpack(live.job.prompt))
                 live.tokens.append(next_token(live.tokens))
@@ -231,7 +237,7 @@ class Runner:
                 done += [lease.attempt] * (position + 1 == live.job.max_tokens)
             advances.append(advance)
         if advances:
-            self.world.check_memory(self.footprint.prefill(chunk.tokens, chunk.context) if chunk else 0)
+            self.world.check_memory(self.footprint.prefill(chunk.tokens, chunk.context) + logits if chunk else 0)
             self.reports.append(runner.Stepped(advances=tuple(advances), chunk=chunk))
         for attempt in done:
             self.halt(attempt)

@@ -39,6 +39,7 @@ class Client:
     job: Job
     arrival: int
     reply: list = field(default_factory=list)
+    scored: list = field(default_factory=list)  # The simulated runner gives a token's position as its score.
     retries: Retries = field(default_factory=Retries)
     cached: int | None = None
     refusal: object = None
@@ -71,6 +72,7 @@ class Simulation:
             scores_per_pair=1,
             tables=TABLES,
             matcher=10 * KV,
+            logits=2 * KV,
         )
         self.random = random.Random(seed)
         self.now = 0.0
@@ -103,9 +105,11 @@ class Simulation:
             case scheduler.Generated(position=position, tokens=tokens):
                 assert position == len(client.reply)
                 assert client.cached is not None
+                assert client.scored == list(range(1, len(unpack(client.job.prompt)))) * client.job.scores_prompt
                 client.reply += unpack(tokens)
-            case scheduler.Prefilled(cached=cached) if client.cached is None:
-                client.cached = cached
+            case scheduler.Prefilled(cached=cached, logprobs=logprobs):
+                client.cached = cached if client.cached is None else client.cached
+                client.scored += [each.chosen for each in logprobs]
             case scheduler.Interrupted(retries=retries):
                 client.retries = retries
             case scheduler.Failed(refusal=refusal):
@@ -248,8 +252,8 @@ class Simulation:
         for client in self.waiting:
             self._tell(scheduler.Open(model=spec(client.job.model)))
             if client.submitted:
-                reply, retries = pack(client.reply), client.retries
-                self._tell(scheduler.Resubmit(job=client.job, arrival=client.arrival, reply=reply, retries=retries))
+                known = {"reply": pack(client.reply), "retries": client.retries, "scored": len(client.scored)}
+                self._tell(scheduler.Resubmit(job=client.job, arrival=client.arrival, **known))
                 self.pause(client, client.paused)
 
     def restart_persistence(self):

@@ -57,9 +57,8 @@ def act(world, action):
     match action:
         case ("submit", model, family, shared, own, reply):
             prompt = random.Random(family).choices(range(1000), k=shared) + random.Random(own).choices(range(9), k=own)
-            world.submit(
-                prompt, reply, model, system_end=shared, constraints=GRAMMAR if own % 4 == 0 else Constraints()
-            )
+            constraints = GRAMMAR if own % 4 == 0 else Constraints()
+            world.submit(prompt, reply, model, system_end=shared, constraints=constraints, scores_prompt=own % 4 == 1)
         case ("cancel",) if world.waiting:
             world.cancel(pick(world.waiting))
         case ("pause",) if submitted := [client for client in world.waiting if client.submitted]:

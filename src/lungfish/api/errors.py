@@ -70,7 +70,7 @@ def from_refusal(refusal: Refusal | Stopping, names: Mapping[str, str]) -> ApiEr
     match refusal:
         case Invalid(field=name, message=message):
             return invalid(names.get(name, name), message)
-        case TooLong(tokens=tokens, context=context):
+        case TooLong(tokens=tokens, context=context, index=index):
             # Clients match these words in order to compact. The maximum is below `tokens`, since a reply needs room.
             message = (
                 f"prompt is too long: {tokens} tokens > {min(context, tokens - 1)} maximum. "
@@ -78,7 +78,8 @@ def from_refusal(refusal: Refusal | Stopping, names: Mapping[str, str]) -> ApiEr
                 "Compact the conversation, or restart the server with a larger --context if the model allows one."
             )
             details = {"prompt_tokens": tokens, "context_tokens": context}
-            return ApiError(400, TOO_LONG, message, names.get("messages", "messages"), details=details)
+            param = names.get("messages", "messages") + ("" if index is None else f".{index}")
+            return ApiError(400, TOO_LONG, message, param, details=details)
         case InputTooLong(index=index, tokens=tokens, context=context, truncatable=truncatable):
             param = f"{names['texts']}.{index}" if truncatable or "query" not in names else names["query"]
             counted = f"makes an input of {tokens} tokens, and the model reads at most {context}"

@@ -21,11 +21,11 @@ from lungfish.api.ollama import embedding, listing
 from lungfish.api.ollama import request as ollama
 from lungfish.api.ollama.changes import CHANGES, refusal
 from lungfish.api.ollama.writer import without_reply
-from lungfish.api.openai.request import ChatBody, CompletionBody
+from lungfish.api.openai.request import ChatBody, ChoiceBody, CompletionBody
 from lungfish.api.pooling import EmbeddingsBody, PoolingBody, RerankBody, pooled_answer
 from lungfish.api.responses.codex import CodexBody
 from lungfish.api.responses.request import ResponsesBody
-from lungfish.api.writer import dumps, streamed_answer, whole_answer
+from lungfish.api.writer import Answer, dumps, streamed_answer, whole_answer
 from lungfish.front.front import Front
 from lungfish.front.stream import GenerationRequest, RefusedError
 from lungfish.images.sight import sees
@@ -95,7 +95,11 @@ async def _reply(kind: type[_Replying]) -> Response:
     if isinstance(parsed, ollama.ReplyBody) and parsed.empty and parsed.keep_alive == 0:
         return _unload(parsed.model)
     nursery = cast(dict[str, trio.Nursery], request.scope)[NURSERY]
-    writer = parsed.writer(await nursery.start(_app.front.serve, g.id, asked))
+    writer: Answer
+    if isinstance(parsed, ChoiceBody) and len(asked) * parsed.n > 1:
+        writer = parsed.choices_writer(await nursery.start(_app.front.serve_choices, g.id, asked, parsed.n))
+    else:
+        writer = parsed.writer(await nursery.start(_app.front.serve, g.id, asked[0]))
     explain = partial(_explain, g.id, kind.names, _app.front.metrics)
     if not parsed.stream:
         return Response(await whole_answer(writer, explain), content_type="application/json")
@@ -105,7 +109,7 @@ async def _reply(kind: type[_Replying]) -> Response:
 
 @_routes.post("/v1/messages/count_tokens")
 async def _count() -> Response:
-    _, asked = await _read(CountBody)
+    _, [asked] = await _read(CountBody)
     return _json({"input_tokens": await _app.front.count(g.id, asked)})
 
 
@@ -277,10 +281,12 @@ def _is_ollamas() -> bool:
     return request.path.startswith("/api/") and request.endpoint != "routes._hello"
 
 
-async def _read(kind: type[_Body]) -> tuple[_Body, GenerationRequest]:
-    def parse(decoded: Json) -> tuple[_Body, GenerationRequest]:
+async def _read(kind: type[_Body]) -> tuple[_Body, list[GenerationRequest]]:
+    """With a request for each of its prompts."""
+
+    def parse(decoded: Json) -> tuple[_Body, list[GenerationRequest]]:
         parsed = cast(_Body, kind.parse(decoded))
-        return parsed, parsed.request()
+        return parsed, parsed.requests() if isinstance(parsed, ChoiceBody) else [parsed.request()]
 
     g.names = kind.names
     return await _parse(parse)

@@ -5,12 +5,13 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Protocol
 
 import trio
 
 from lungfish.api.errors import ApiError
 from lungfish.chat.events import CallArguments, CallEnded, CallStarted, Ended, Event, Text, Thought
+from lungfish.front.choices import Choices
 from lungfish.front.stream import Progress, RefusedError, Score, Stream, Update
 from lungfish.message import Json
 from lungfish.messages.refusal import TooLong
@@ -159,6 +160,32 @@ class Transcript:
         return [PartClosed(part)]
 
 
+class Answer(Protocol):
+    """What an answer is sent from: the `Writer` of one stream, or that of several choices."""
+
+    streams_overflow: ClassVar[bool]
+    last_line: ClassVar[str]
+
+    @property
+    def stream(self) -> Stream | Choices: ...
+
+    @property
+    def ended(self) -> bool: ...
+
+    def start(self) -> Iterator[Json]: ...
+
+    def advance(self) -> tuple[list[Json], bool]:
+        """The frames for what has happened since the last call, and whether that was more than progress."""
+
+    def keep_alive(self, silence: float) -> Iterator[Json]: ...
+
+    def failure(self, error: ApiError) -> Iterator[Json]: ...
+
+    def encode(self, frames: Iterable[Json]) -> str: ...
+
+    def whole(self) -> Json: ...
+
+
 @dataclass
 class Writer(ABC):
     """What each dialect provides. It does no I/O: it turns a stream's updates into frames."""
@@ -175,6 +202,14 @@ class Writer(ABC):
         self.transcript = Transcript()
         self.scores: list[Score] = []
         self._scores_sent = 0
+
+    @property
+    def ended(self) -> bool:
+        return self.transcript.ended is not None
+
+    def advance(self) -> tuple[list[Json], bool]:
+        updates = self.stream.take()
+        return list(self.feed(updates)), not all(isinstance(update, Progress) for update in updates)
 
     def feed(self, updates: Iterable[Update]) -> Iterator[Json]:
         for update in updates:
@@ -238,7 +273,7 @@ def scored_tokens(scores: Iterable[Score]) -> list[Json]:
     return [entry(score) | {"top_logprobs": [entry(other) for other in score.top]} for score in scores]
 
 
-async def whole_answer(writer: Writer, explain: Explain) -> str | AsyncGenerator[str]:
+async def whole_answer(writer: Answer, explain: Explain) -> str | AsyncGenerator[str]:
     """The answer's JSON; if that takes very long, with spaces before it to keep the connection alive."""
 
     async def padded() -> AsyncGenerator[str]:
@@ -253,16 +288,15 @@ async def whole_answer(writer: Writer, explain: Explain) -> str | AsyncGenerator
     return dumps(writer.whole()) if await _finish(writer, STATUS_PATIENCE) else padded()
 
 
-async def _finish(writer: Writer, seconds: float) -> bool:
+async def _finish(writer: Answer, seconds: float) -> bool:
     with trio.move_on_after(seconds):
-        while writer.transcript.ended is None:
+        while not writer.ended:
             await writer.stream.wait()
-            for _ in writer.feed(writer.stream.take()):
-                pass
-    return writer.transcript.ended is not None
+            writer.advance()
+    return writer.ended
 
 
-async def streamed_answer(writer: Writer, explain: Explain) -> AsyncGenerator[str]:
+async def streamed_answer(writer: Answer, explain: Explain) -> AsyncGenerator[str]:
     """The answer's frames, once the request is accepted, or after a long wait such as for its model to load."""
     try:
         with trio.move_on_after(STATUS_PATIENCE):
@@ -273,22 +307,22 @@ async def streamed_answer(writer: Writer, explain: Explain) -> AsyncGenerator[st
     return _frames(writer, explain)
 
 
-async def _frames(writer: Writer, explain: Explain) -> AsyncGenerator[str]:
+async def _frames(writer: Answer, explain: Explain) -> AsyncGenerator[str]:
     with trio.move_on_after(_START_PATIENCE):
         await writer.stream.wait()
     yield writer.encode(writer.start())
     wrote = grew = trio.current_time()
     try:
-        while writer.transcript.ended is None:
+        while not writer.ended:
             with trio.move_on_at(wrote + KEEP_ALIVE):
                 await writer.stream.wait()
             now = trio.current_time()
-            updates = writer.stream.take()
-            if not all(isinstance(update, Progress) for update in updates):
+            frames, grown = writer.advance()
+            if grown:
                 grew = now
-            text = writer.encode(writer.feed(updates))
+            text = writer.encode(frames)
             # A client that does not know progress frames ignores them, so they do not put off the keep-alive.
-            if now >= wrote + KEEP_ALIVE and writer.transcript.ended is None:
+            if now >= wrote + KEEP_ALIVE and not writer.ended:
                 text += writer.encode(writer.keep_alive(now - grew))
                 wrote = now
             elif text and grew == now:

@@ -16,7 +16,7 @@ from lungfish.chat.schema import to_json
 from lungfish.chat.template import load_template
 from lungfish.chat.viewer import View, Viewer
 from lungfish.chat.vocabulary import Vocabulary
-from lungfish.memory.capacity import refusal_for
+from lungfish.memory.capacity import least_scoring, refusal_for
 from lungfish.message import Json
 from lungfish.messages.admission import (
     AdmissionError,
@@ -141,7 +141,8 @@ class Admitter:
         if not tokens:
             raise invalid(field, "The prompt is empty. Give the model at least one token to go on from.")
         self._check_id(field, max(tokens))
-        if refusal := refusal_for(admit.capacity, len(tokens)):
+        scoring = least_scoring(admit.capacity.footprint) if admit.scores_prompt else 0
+        if refusal := refusal_for(admit.capacity, len(tokens), scoring):
             raise AdmissionError(refusal)
         sampling: Json = {}
         for source in (self._defaults.sampling, self._spec.sampling, admit.sampling):  # The last to set a value wins.
@@ -153,9 +154,11 @@ class Admitter:
             model=admit.model.name,
             stamp=admit.capacity.stamp,
             prompt=tokens.tobytes(),
-            max_tokens=min(admit.max_tokens or room, room),
+            # A request for no reply still draws one token, which the front leaves out.
+            max_tokens=room if admit.max_tokens is None else min(max(1, admit.max_tokens), room),
             stop_tokens=self._stop_tokens,
             sampling=Sampling(seed=admit.seed, logprobs=admit.logprobs, **sampling),
+            scores_prompt=admit.scores_prompt,
         )
 
     def _renderer(

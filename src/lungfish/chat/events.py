@@ -5,6 +5,7 @@ from typing import Literal
 
 # What a model got wrong in a call that still had only one reading.
 Slip = Literal["tag", "quote", "bracket", "separator", "missing separator", "escape", "notation", "repeated argument"]
+EndReason = Literal["end_turn", "tool_use", "stop_string", "length"]
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class CallEnded:
 
 @dataclass(frozen=True)
 class Ended:
-    reason: Literal["end_turn", "tool_use", "stop_string", "length"]
+    reason: EndReason
     stop_string: str | None = None
 
 

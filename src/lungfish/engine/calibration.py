@@ -74,7 +74,7 @@ def measure_footprint(
         record["added"] = max(0, gauge.resident() - cold)
         startup_cache.store(file, conditions, record)
     idle = cold + record["added"] + gauge.pool + interpreter_growth(gauge.device)
-    figures = {"pool": gauge.pool, "adjuster": _ADJUSTER * vocabulary}
+    figures = {"pool": gauge.pool, "adjuster": _ADJUSTER * vocabulary, "logits": mx.float32.size * vocabulary}
     if gauge.device == "cpu":
         idle += _SPELLINGS * vocabulary
         figures |= _HOST_COSTS | {"tables": _TABLES * vocabulary}

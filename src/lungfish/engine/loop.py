@@ -17,10 +17,12 @@ from lungfish.engine.forward.batch import Batch
 from lungfish.engine.loading import LoadedModel
 from lungfish.engine.measure import is_out_of_memory
 from lungfish.engine.reporting import Reporter
+from lungfish.engine.sampling import score_rows
 from lungfish.engine.sequence import Sequence
 from lungfish.engine.speculation.proposer import Proposer
 from lungfish.engine.state import State
 from lungfish.engine.vision.vision import TowerError
+from lungfish.messages.job import Logprobs
 from lungfish.messages.runner import Advance, Cause, Chunk, Faulted, Halted, Plan, Stepped
 
 log = structlog.get_logger()
@@ -208,9 +210,11 @@ class Loop:
         return room if sequence.images.whole(sequence.state.computed) else min(room, chunk)
 
     def _groups(self, pieces: list[tuple[Sequence, int]]) -> list[list[tuple[Sequence, int]]]:
-        """Those that share a pass over the weights. An image's piece is made of embeddings, so it goes alone."""
+        """Those that share a pass over the weights. A piece of an image's embeddings, or with logits, goes alone."""
         ragged = self._loaded.forward.ragged
-        shared = [(it, size) for it, size in pieces if ragged and not it.images.inside(it.state.computed)]
+        shared = [
+            (it, size) for it, size in pieces if ragged and not (it.scoring or it.images.inside(it.state.computed))
+        ]
         return [*filter(None, [shared]), *([piece] for piece in pieces if piece not in shared)]
 
     def _compute(self, pieces: list[tuple[Sequence, int]]) -> None:
@@ -221,8 +225,12 @@ class Loop:
         batch = _batch_of(pieces)
         size, context = len(batch.inputs), max(row.state.computed + row.length for row in batch.rows)
         states = [row.state for row in batch.rows]
-        with loaded.gauge.chunk(loaded.model, states, loaded.footprint.prefill(size, context, len(pieces))) as cost:
-            hidden = self._evaluated(batch)
+        scored = next((sequence for sequence, _ in pieces if sequence.scoring), None)
+        estimate = loaded.footprint.prefill(size, context, len(pieces))
+        with loaded.gauge.chunk(
+            loaded.model, states, estimate, loaded.footprint.scoring(size) if scored else 0
+        ) as cost:
+            hidden, logprobs = self._evaluated(batch, scored)
         for (sequence, length), (_, span) in zip(pieces, batch.spans(), strict=True):
             start = sequence.state.computed
             sequence.state.commit(length)
@@ -232,16 +240,21 @@ class Loop:
         loaded.backend.raise_errors()
         seconds = time.perf_counter() - started
         chunk = Chunk(tokens=size, context=context, seconds=seconds, peak=cost.peak, prompts=len(pieces))
-        advances = tuple(Advance(attempt=sequence.attempt, computed=sequence.state.computed) for sequence, _ in pieces)
+        advances = tuple(
+            Advance(attempt=it.attempt, computed=it.state.computed, prompt_logprobs=logprobs) for it, _ in pieces
+        )
         self._reporter.send(Stepped(advances=advances, chunk=chunk))
 
-    def _evaluated(self, batch: Batch) -> mx.array | None:
-        """Computes a chunk, and gives its hidden states if the drafter takes them."""
-        output = self._loaded.forward(replace(batch, state_only=not self._keeps_hidden))
-        state, hidden = output.state, output.hidden if self._keeps_hidden else None
+    def _evaluated(self, batch: Batch, scored: Sequence | None) -> tuple[mx.array | None, tuple[Logprobs, ...]]:
+        """Computes a chunk. Gives its hidden states if the drafter takes them, and the scores if it is `scored`'s."""
+        output = self._loaded.forward(replace(batch, state_only=not (self._keeps_hidden or scored)))
+        state, hidden, logits = output.state, output.hidden if self._keeps_hidden else None, output.logits
         del output  # Whatever it has left lazy would keep the last layer's inputs alive.
-        mx.eval(state, [] if hidden is None else hidden)
-        return hidden
+        mx.eval(state, [array for array in (hidden, logits) if array is not None])
+        if scored is None or logits is None:
+            return hidden, ()
+        first = scored.state.computed + 1
+        return hidden, score_rows(logits, scored.tokens[first : first + len(logits)], scored.job.sampling.logprobs or 0)
 
     @contextmanager
     def _guard(self, sequences: list[Sequence]) -> Iterator[None]:
@@ -278,4 +291,4 @@ def _batch_of(pieces: list[tuple[Sequence, int]]) -> Batch:
     if first.images.inside(first.state.computed):
         return first.images.batch(first.state, size)
     ids = [token for it, size in pieces for token in it.tokens[it.state.computed : it.state.computed + size]]
-    return Batch(mx.array(ids, mx.uint32), [it.row(size, wants_logits=False) for it, size in pieces])
+    return Batch(mx.array(ids, mx.uint32), [it.row(size, wants_logits=it.scoring) for it, size in pieces])

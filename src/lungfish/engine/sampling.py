@@ -16,6 +16,7 @@ import mlx.core as mx
 import numpy as np
 
 from lungfish.engine.arrays import to_host
+from lungfish.messages.footprint import RANKED_AT_ONCE
 from lungfish.messages.job import Logprobs, Sampling
 
 HASH_TO_FRACTION = 2.3283e-10  # Just under 2**-32, so that the largest hash still rounds to a fraction below one.
@@ -217,6 +218,18 @@ class Scores:
         chosen = self.sampled if substitute is None else self.everything[substitute]
         top = zip(to_host(self.best).tolist(), to_host(self.of_best).tolist(), strict=True)
         return Logprobs(chosen=float(chosen), top=tuple(sorted(top, key=lambda pair: (-pair[1], pair[0]))))
+
+
+def score_rows(logits: mx.array, tokens: Sequence[int], alternatives: int) -> tuple[Logprobs, ...]:
+    """Each token's, from its row of logits. A few rows at a time, since each takes several copies."""
+
+    def of_rows(rows: range) -> list[Logprobs]:
+        scores = [Scores.of(logits[row], mx.array(tokens[row]), alternatives) for row in rows]
+        mx.eval([it.arrays() for it in scores])
+        return [it.read(None) for it in scores]
+
+    rows = range(len(tokens))
+    return tuple(it for first in rows[::RANKED_AT_ONCE] for it in of_rows(rows[first : first + RANKED_AT_ONCE]))
 
 
 def warm_up(sample: Callable[..., mx.array], vocabulary: int, dtype: mx.Dtype) -> None:

@@ -10,6 +10,7 @@ from lungfish.engine.sampling import Adjuster
 from lungfish.engine.state import State
 from lungfish.engine.vision.prompt import PromptImages
 from lungfish.engine.vision.vision import Vision
+from lungfish.messages.footprint import MAX_SCORED
 from lungfish.messages.runner import Lease, Start
 from lungfish.tokens import TOKEN_BYTES, count
 
@@ -42,9 +43,16 @@ class Sequence:
         return self.job.ends_at(len(self.tokens) - self.prompt_length, self.tokens[-1])
 
     @property
+    def scoring(self) -> bool:
+        """Whether its chunks give logits. Once it has a reply, the prompt's scores have all been sent."""
+        return self.job.scores_prompt and len(self.tokens) == self.prompt_length
+
+    @property
     def prefill_room(self) -> int:
-        """The last known token is left to a decode step, so that a chunk never needs the vocabulary head."""
+        """The last known token is left to a decode step, so that only `scoring` needs the vocabulary head."""
         limit = min(len(self.tokens) - 1, self.lease.until, self._next_snapshot())
+        if self.scoring:
+            limit = min(limit, self.state.computed + MAX_SCORED)
         return 0 if self.halted else self.images.room(self.state.computed, limit)
 
     @property

@@ -2,9 +2,10 @@
 
 import itertools
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from math import ceil
 
 import structlog
@@ -16,10 +17,12 @@ from lungfish.chat.vocabulary import Vocabulary
 from lungfish.errors import StartupError
 from lungfish.front.admission import AdmissionClient
 from lungfish.front.backlog import Backlog
+from lungfish.front.choices import Choices, check_echo, of_prompt
 from lungfish.front.pooling import OutdatedError, Pooled, PoolingRequest
 from lungfish.front.pooling_queue import PoolingQueue
 from lungfish.front.scheduler import SchedulerClient
 from lungfish.front.stream import GenerationRequest, RefusedError, Stopping, Stream
+from lungfish.front.waiters import Waiters
 from lungfish.messages.admission import (
     Abilities,
     Admit,
@@ -107,21 +110,34 @@ class Front:
     async def serve(self, id: str, request: GenerationRequest, *, task_status: trio.TaskStatus[Stream]) -> None:
         """Gives the stream at once. Cancelling this frees the request's slot, wherever it has got to."""
         spec = self._spec(request.model, "chat")
-        stream = Stream(id, spec.name, next(self._arrivals), self.metrics.meter(spec.name), self.scheduler.send)
-        with closing(stream), self._in_progress(stream.stop), self._then_kept(spec, request.keep_alive):
+        with self._stream(id, spec) as stream, self._then_kept(spec, request.keep_alive):
             task_status.started(stream)
+            await self._generate(spec, stream, request)
+            await trio.sleep_forever()  # Its client has yet to read all of it.
+
+    async def serve_choices(
+        self, id: str, requests: Sequence[GenerationRequest], n: int, *, task_status: trio.TaskStatus[Choices]
+    ) -> None:
+        """As `serve`, for `n` replies to each of some requests that differ in their prompts alone."""
+        spec, group = self._spec(requests[0].model, "chat"), Waiters()
+        with ExitStack() as stack:
+            numbers = range(len(requests) * n)
+            streams = [stack.enter_context(self._stream(f"{id}-{number:04}", spec, group)) for number in numbers]
+            task_status.started(choices := Choices(id, streams, n, group))
             try:
-                while True:  # Again, if its job is outdated before the first token.
-                    capacity = await self.scheduler.capacity(spec)
-                    if stream.room is not None:  # Admission then leaves out the images that do not fit.
-                        capacity = capacity.model_copy(update={"budget": capacity.footprint.weights + stream.room})
-                    async with self._backlog.turn(capacity.max_running + self.settings.max_queued_requests):
-                        admitted = await self._admit(id, spec, capacity, request)
-                        stream.start(request, admitted, await self._vocabulary(spec, capacity.stamp))
-                        with self.scheduler.serving(spec, stream):
-                            await stream.outdated()
+                capacity = await self.scheduler.capacity(spec)
+                admitted = []
+                for index, request in enumerate(requests):  # All of them first, so that a refusal has its status.
+                    with of_prompt(index if len(requests) > 1 else None):
+                        admitted.append(await self._admit(streams[index * n].id, spec, capacity, request))
+                check_echo(requests[0], admitted, n)
             except Exception as error:
-                stream.fail(error)
+                streams[0].fail(error)
+            else:
+                # Half of the slots, so that other requests pass a large one.
+                at_once = max(2, capacity.max_running * self.settings.replicas // 2)
+                await choices.run(requests, admitted, at_once, partial(self._generate, spec))
+            await trio.sleep_forever()
 
     async def pool(self, id: str, request: PoolingRequest) -> Pooled:
         """A vector or a score for each text. Cancelling this ends the request's jobs."""
@@ -180,6 +196,37 @@ class Front:
             if seconds is not None:
                 self.scheduler.send(KeepAlive(model=spec.name, seconds=seconds))
 
+    @contextmanager
+    def _stream(self, id: str, spec: ModelSpec, group: Waiters | None = None) -> Iterator[Stream]:
+        stream = Stream(id, spec.name, next(self._arrivals), self.metrics.meter(spec.name), self.scheduler.send, group)
+        with closing(stream), self._in_progress(stream.stop):
+            yield stream
+
+    async def _generate(
+        self,
+        spec: ModelSpec,
+        stream: Stream,
+        request: GenerationRequest,
+        admitted: Admitted | None = None,
+        follows: bool = False,
+    ) -> None:
+        """Returns once the stream has all its tokens, or its error."""
+        try:
+            while True:  # Again, if its job is outdated before the first token.
+                capacity = await self.scheduler.capacity(spec)
+                if stream.room is not None:  # Admission then leaves out the images that do not fit.
+                    capacity = capacity.model_copy(update={"budget": capacity.footprint.weights + stream.room})
+                async with self._backlog.turn(capacity.max_running + self.settings.max_queued_requests):
+                    admitted = admitted or await self._admit(stream.id, spec, capacity, request)
+                    check_echo(request, [admitted], 1)
+                    stream.start(request, admitted, await self._vocabulary(spec, capacity.stamp), follows)
+                    with self.scheduler.serving(spec, stream):
+                        if not await stream.outdated():
+                            return
+                admitted = None
+        except Exception as error:
+            stream.fail(error)
+
     def _spec(self, name: str | None, task: Task) -> ModelSpec:
         """The model that serves a new request. While draining, none does."""
         if self._draining:
@@ -218,6 +265,7 @@ class Front:
             sampling=request.sampling,
             seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
             logprobs=request.logprobs,
+            scores_prompt=request.scores_prompt,
         )
         return await self.admission.ask(question, Admitted)
 

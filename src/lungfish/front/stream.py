@@ -4,13 +4,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 import structlog
 import trio
 
 from lungfish import tokens
-from lungfish.chat.events import CallEnded, Ended, Event, Thought
+from lungfish.chat.events import CallEnded, Ended, EndReason, Event, Thought
 from lungfish.chat.reader import ReplyReader
 from lungfish.chat.vocabulary import Vocabulary
 from lungfish.front.waiters import Waiters
@@ -54,6 +54,12 @@ class GenerationRequest:
     stop_strings: tuple[str, ...] = ()
     least_room: int = 1  # A prompt that leaves the reply fewer tokens is too long.
     keep_alive: float | None = None  # Seconds for which its model stays loaded afterwards, while idle.
+    echo: bool = False  # The answer repeats the prompt, with its scores if there are `logprobs`.
+    repeats: bool = False  # It is a later choice, so the first has scored the prompt.
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None and not self.repeats
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,16 @@ class Stream:
     The scheduler's messages go in through `receive`, and the client's updates come out through `take`.
     """
 
-    def __init__(self, id: str, model: str, arrival: int, meter: ReplyMeter, send: Callable[[FromFront], None]) -> None:
+    def __init__(
+        self,
+        id: str,
+        model: str,
+        arrival: int,
+        meter: ReplyMeter,
+        send: Callable[[FromFront], None],
+        group: Waiters | None = None,
+    ) -> None:
+        """One of several choices also wakes those who wait for its `group`."""
         self.id = id
         self.model = model
         self.arrival = arrival  # Its place in the queue.
@@ -118,16 +133,19 @@ class Stream:
         self._meter = meter
         self._send = send
         self._log = log.bind(request=id, model=model)
-        self._waiters = Waiters()
+        self._waiters = Waiters(group)
         # The scheduler's side.
         self._scheduled = False
         self._accepted = False
-        self._outdated = trio.Event()
+        self._follows = False
+        self._outdated = False
+        self._left = trio.Event()  # Set when its job no longer needs the scheduler.
         self._paused = False
         self._retries = Retries()
         self._cached: int | None = None  # None until it first runs.
         self._waited = 0.0  # Seconds until then.
         self._computed = 0
+        self._prompt_logprobs: list[Logprobs] = []
         self._reply: list[int] = []
         self._error: Exception | None = None
         # The client's side.
@@ -142,6 +160,16 @@ class Stream:
     def scheduled(self) -> bool:
         """Whether it still needs the scheduler."""
         return self._scheduled
+
+    @property
+    def ready(self) -> bool:
+        """Whether `take` has something to give, or to raise."""
+        return bool(self._unread or self._progressed or self._error or self._stopping)
+
+    @property
+    def ended(self) -> bool:
+        """Whether its `Ended` has been taken."""
+        return self._outcome in get_args(EndReason)
 
     @property
     def opens_with_thought(self) -> bool:
@@ -163,8 +191,21 @@ class Stream:
         first_token = self._meter.first_token or now
         return Timing(self._waited, first_token - self._waited, now - first_token)
 
-    def start(self, request: GenerationRequest, admitted: Admitted, vocabulary: Vocabulary) -> None:
-        """Takes the job that admission made. Until then, the stream has nothing to give and can only end."""
+    def spelled_prompt(self) -> list[bytes]:
+        return [self._vocabulary.token_bytes(token) for token in tokens.unpack(self._job.prompt)]
+
+    def prompt_scores(self) -> list[Score]:
+        """For each token of the prompt but the first. They are all there once the reply has begun."""
+        return list(map(self._score, tokens.unpack(self._job.prompt)[1:], self._prompt_logprobs))
+
+    def start(
+        self, request: GenerationRequest, admitted: Admitted, vocabulary: Vocabulary, follows: bool = False
+    ) -> None:
+        """Takes the job that admission made. Until then, the stream has nothing to give and can only end.
+
+        It `follows` a choice of the same request, which the queue's bound has let in.
+        """
+        self._request, self._follows, self._outdated, self._left = request, follows, False, trio.Event()
         self._job, self._format, self._vocabulary = admitted.job, admitted.reply_format, vocabulary
         self._prompt_tokens = prompt = tokens.count(self._job.prompt)
         if self._job.max_tokens < request.least_room:
@@ -175,10 +216,10 @@ class Stream:
         """Tells a scheduler, the first or a later one, all that it needs to go on."""
         self._scheduled = True
         if self._accepted:
-            reply = tokens.pack(self._reply)
-            self._send(Resubmit(job=self._job, arrival=self.arrival, reply=reply, retries=self._retries))
+            reply, scored = tokens.pack(self._reply), len(self._prompt_logprobs)
+            self._send(Resubmit(job=self._job, arrival=self.arrival, reply=reply, retries=self._retries, scored=scored))
         else:
-            self._send(Submit(job=self._job, arrival=self.arrival))
+            self._send(Submit(job=self._job, arrival=self.arrival, follows=self._follows))
         if self._paused:
             self._send(Pause(id=self.id, paused=True))
 
@@ -189,7 +230,8 @@ class Stream:
             case Accepted() if not self._accepted:
                 self._accepted = True
                 self._log.debug("accepted", prompt_tokens=self._prompt_tokens, max_tokens=self._job.max_tokens)
-            case Prefilled(cached=cached, computed=computed):
+            case Prefilled(cached=cached, computed=computed, logprobs=logprobs):
+                self._prompt_logprobs += logprobs
                 # A resume finds the request's own work in the cache, which does not count as a hit.
                 if self._cached is None:
                     self._cached, self._waited = min(cached, self._prompt_tokens), self._meter.elapsed()
@@ -207,7 +249,7 @@ class Stream:
                 self.room = room
                 self._outdate()
             case Failed(refusal=refusal):
-                self._scheduled = False
+                self._leave()
                 self.fail(RefusedError(refusal))
         self._waiters.wake()
 
@@ -217,14 +259,17 @@ class Stream:
         if not self._accepted:
             self._raise_if_failed()
 
-    async def outdated(self) -> None:
-        """Returns if its job has no token yet, and its weights or its `room` are gone. `start` takes another."""
-        await self._outdated.wait()
-        self._outdated = trio.Event()
+    async def replying(self) -> None:
+        """Returns once it has a token."""
+        await self._waiters.until(lambda: self._reply)
+
+    async def outdated(self) -> bool:
+        """Waits for its job's end. True if that has no token, and its weights or its `room` are gone."""
+        await self._left.wait()
+        return self._outdated
 
     async def wait(self) -> None:
-        """Returns once `take` has something to give, or to raise."""
-        await self._waiters.until(lambda: self._unread or self._progressed or self._error or self._stopping)
+        await self._waiters.until(lambda: self.ready)
 
     def take(self) -> list[Update]:
         """What has happened since the last call. An `Ended` is the last of all."""
@@ -277,11 +322,16 @@ class Stream:
 
     @property
     def _tokens_read(self) -> int:
-        return len(self._reply) - len(self._unread)
+        return len(self._reply) - len(self._unread) if self._request.max_tokens != 0 else 0
+
+    def _leave(self) -> None:
+        self._scheduled = False
+        self._left.set()
 
     def _outdate(self) -> None:
-        self._scheduled, self._retries, self._cached, self._computed = False, Retries(), None, 0
-        self._outdated.set()
+        self._outdated, self._retries, self._cached, self._computed = True, Retries(), None, 0
+        self._prompt_logprobs = []
+        self._leave()
 
     def _append(self, message: Generated) -> None:
         """Takes only the tokens that are new, since a resumed sequence may repeat some."""
@@ -297,11 +347,15 @@ class Stream:
                 self._unread.append((token, message.logprobs[index] if message.logprobs else None))
         self._retries = self._retries.reached(self._prompt_tokens + len(self._reply) - 1)
         self._meter.tokens(len(self._reply) - known)
-        self._scheduled = not self._complete
+        if self._complete:
+            self._leave()
         self._pause_or_resume()
 
     def _read_token(self) -> list[Update]:
         token, logprobs = self._unread.popleft()
+        if self._request.max_tokens == 0:
+            self._outcome = "length"
+            return [Ended("length")]
         events = self._reader.feed(token)
         for event in events:
             match event:
@@ -317,11 +371,15 @@ class Stream:
                 case Ended(reason=reason):
                     self._outcome = reason
             self._last_event_at = self._tokens_read
-        if logprobs is None or token in self._job.stop_tokens:
+        # Evaluation harnesses ask for one token after an echo, and cut off the last score whatever it is.
+        if logprobs is None or (token in self._job.stop_tokens and not self._request.echo):
             return [*events]
+        return [self._score(token, logprobs), *events]
+
+    def _score(self, token: int, logprobs: Logprobs) -> Score:
         spell = self._vocabulary.token_bytes
         top = tuple(Score(spell(other), logprob) for other, logprob in logprobs.top)
-        return [Score(spell(token), logprobs.chosen, top), *events]
+        return Score(spell(token), logprobs.chosen, top)
 
     def _raise_if_failed(self) -> None:
         if self._error and not self._unread:
@@ -342,5 +400,5 @@ class Stream:
 
     def _cancel(self) -> None:
         if self._scheduled:
-            self._scheduled = False
+            self._leave()
             self._send(Cancel(id=self.id))

@@ -23,6 +23,11 @@ def step_peak(footprint: Footprint, sequences: int, longest: int, chunk_peak: in
     return max(least, chunk_peak - footprint.pool)
 
 
+def least_scoring(footprint: Footprint) -> int:
+    """What a step needs beside its peak while any prompt is scored: the logits of the smallest chunk."""
+    return footprint.scoring(MIN_CHUNK)
+
+
 def working_memory(footprint: Footprint, tokens: int, sequences: int = 1, checkpoints: bool = False) -> int:
     """The least that sequences of that length can run in, beside the weights."""
     each = footprint.state(tokens) + (footprint.snapshot_at(tokens) if checkpoints else 0)

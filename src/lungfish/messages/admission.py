@@ -22,6 +22,7 @@ class Admit(Message):
     sampling: SamplingWishes
     seed: int
     logprobs: int | None
+    scores_prompt: bool = False
 
 
 class AdmitTexts(Message):

@@ -13,6 +13,9 @@ from lungfish.messages.job import Image, Inputs, Job, Shared
 
 _RUN_AHEAD = 128 * 2**20  # The most that a decode step's queued layers may hold, unless one alone needs more.
 _STATE = ("kv_per_token", "windows", "snapshot", "spare", "padding")
+MAX_SCORED = 256  # The most tokens in a chunk of a prompt that is scored, since each has logits.
+RANKED_AT_ONCE = 8  # Of those, how many become log-probabilities together.
+_RANKING_COPIES = 10
 _PER_INPUT = 2048  # Python's objects.
 _PER_RESULT = 24  # For each of its numbers, with the copies that sending it makes.
 
@@ -83,6 +86,7 @@ class Footprint(Message):
     drafter: "Footprint | None" = None  # For what its steps hold. Its weights and state are in the figures above.
 
     # What some jobs need. A figure is 0 where the ceiling does not count the host's memory, and that is what it takes.
+    logits: int = 0  # One token's, in float32.
     adjuster: int = 0  # For a sequence with penalties or a bias.
     tables: int = 0  # Once, for all the sequences with a grammar.
     matcher: int = 0  # For each of them.
@@ -113,6 +117,10 @@ class Footprint(Message):
     def to_start(self, job: Job, cached: int = 0, held: frozenset[Shared] = frozenset()) -> int:
         """What a job needs beside its state, with that many tokens cached, on a runner that holds those already."""
         return self.extras(job, cached) + self.seeing(job.images, cached) + self.shared(job.shared(cached) - held)
+
+    def scoring(self, chunk: int) -> int:
+        """What scoring a prompt adds to a chunk of that size: its logits, a cast of them, and ranking a few."""
+        return self.logits * (2 * min(chunk, MAX_SCORED) + _RANKING_COPIES * RANKED_AT_ONCE)
 
     def extras(self, job: Job, cached: int = 0) -> int:
         """What a job's sequence holds beside its state."""

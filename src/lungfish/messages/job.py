@@ -79,6 +79,7 @@ class Job(Message):
     sampling: Sampling
     constraints: Constraints = Constraints()
     images: tuple[Image, ...] = ()
+    scores_prompt: bool = False  # Each token of the prompt but the first gets `Logprobs` too.
     # Prompt lengths that a later prompt is likely to share, so worth a checkpoint. 0 where there is none.
     system_end: int = 0
     history_end: int = 0  # Just before the generation prompt.

@@ -17,6 +17,7 @@ class TooLong(Message):
     kind: Literal["too_long"] = "too_long"
     tokens: int
     context: int
+    index: int | None = None  # Which of several prompts it is.
 
 
 class InputTooLong(Message):

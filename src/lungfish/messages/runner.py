@@ -140,6 +140,7 @@ class Advance(Message):
     position: int = 0  # Of the first of `tokens`, counted from the start of the reply.
     tokens: bytes = b""
     logprobs: tuple[Logprobs, ...] = ()
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # Of a chunk: for the token after each one that it computed.
     drafted: int = 0  # Tokens that were checked on the way to these.
     accepted: int = 0  # Of those, the ones that were right.
     results: bytes = b""  # They complete a pooling job.

@@ -29,6 +29,7 @@ class Resubmit(Message):
     arrival: int
     reply: bytes
     retries: Retries
+    scored: int = 0  # How many `Logprobs` of its prompt the front has.
 
 
 class Cancel(Message):
@@ -73,6 +74,7 @@ class Prefilled(Message):
     id: str
     computed: int
     cached: int  # Prompt tokens that came from the cache when it started.
+    logprobs: tuple[Logprobs, ...] = ()  # The prompt's next ones, none of which has been sent before.
 
 
 class Generated(Message):

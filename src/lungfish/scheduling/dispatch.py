@@ -87,7 +87,7 @@ class Dispatcher:
         free = [replica for replica in model.replicas.values() if _has_slot(replica, request, limit)]
         if len(free) > 1:
             # In whole blocks, since a template's few opening tokens are no reason to crowd a runner.
-            free.sort(key=lambda replica: (-replica.cache.shared_blocks(request.chain), len(replica.sequences)))
+            free.sort(key=lambda replica: (-replica.cache.shared_blocks(request.reusable), len(replica.sequences)))
         return free
 
     def _give_up(self, model: Model, request: Request, awaited: Collection[str]) -> bool:

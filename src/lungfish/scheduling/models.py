@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import ceil, inf
 
 from lungfish.errors import StartupError, TooEarlyError
-from lungfish.memory.capacity import MODEST_REPLY, plan_capacity, working_memory
+from lungfish.memory.capacity import MODEST_REPLY, least_scoring, plan_capacity, working_memory
 from lungfish.memory.geometry import StartNeeds
 from lungfish.memory.ledger import Ledger, Urgency
 from lungfish.messages.control import StartModel, StopModel
@@ -91,6 +91,7 @@ class Model:
         estimated, available = working_memory(replica.footprint, tokens), self._available(replica)
         if request:
             estimated += replica.footprint.to_start(request.job, request.matched)
+            estimated += least_scoring(replica.footprint) if request.scoring else 0
         if estimated <= available:
             return None
         return OverBudget(estimated=estimated, available=max(0, available), limit=available + replica.weights)

@@ -135,7 +135,7 @@ class PrefixCache:
     def fetch(self, request: Request, entries: list[Entry]) -> list[Entry] | Wait:
         """Brings a match into RAM. Where that is not worth it, or there is no room, it gives the part that is there."""
         if missing := [entry for entry in entries if entry.key not in self._ram and not self._holder(entry)]:
-            in_ram = self._match(request.chain, [self._ram])
+            in_ram = self._match(request.reusable, [self._ram])
             self._pinned.update(entry.key for entry in in_ram)
             # The rates know nothing of the tower, which takes far longer than an image's tokens.
             saves_image = any(end_of(in_ram) < image.end <= end_of(entries) for image in request.job.images)

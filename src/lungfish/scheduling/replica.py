@@ -4,7 +4,7 @@ from bisect import bisect_right
 from functools import partial
 
 from lungfish.cache.index import end_of
-from lungfish.memory.capacity import MODEST_REPLY, step_peak
+from lungfish.memory.capacity import MODEST_REPLY, least_scoring, step_peak
 from lungfish.memory.chunks import MAX_CHUNK, MIN_CHUNK, ChunkPredictor
 from lungfish.memory.ledger import Ledger, Urgency, Usage
 from lungfish.messages.entry import whole_blocks
@@ -75,7 +75,12 @@ class Replica:
 
     @property
     def _step_room(self) -> int:
-        return self._step_peak() + self._chunk_room
+        return self._step_peak() + self._scoring_room + self._chunk_room
+
+    @property
+    def _scoring_room(self) -> int:
+        """Prompts are scored one chunk at a time, so they all share it."""
+        return least_scoring(self.footprint) if any(each.scoring for each in self.sequences.values()) else 0
 
     def drop_shared(self) -> bool:
         """Frees the grammars' tables and the tower, unless a sequence needs them. Tells whether that was any memory."""
@@ -110,7 +115,8 @@ class Replica:
         return step_peak(self.footprint, len(lengths), max(lengths), chunk_peak)
 
     def _cost_to_start(self, request: Request, reserved: int) -> int:
-        return self._cost(reserved) + self.footprint.to_start(request.job, request.matched, self._shared)
+        scoring = least_scoring(self.footprint) - self._scoring_room if request.scoring else 0
+        return self._cost(reserved) + self.footprint.to_start(request.job, request.matched, self._shared) + scoring
 
     def _cost(self, reserved: int, growing: Sequence | None = None) -> int:
         """The extra bytes to reserve that many tokens for a sequence, which is new unless it is `growing`."""
@@ -122,7 +128,7 @@ class Replica:
 
     def start(self, request: Request, attempt: int) -> Wait | None:
         """Starts a request from as much cached state as can be had, or says what it waits for."""
-        if isinstance(entries := self.cache.match(request.chain), Wait):
+        if isinstance(entries := self.cache.match(request.reusable), Wait):
             return entries
         request.expect_cached(end_of(entries))
         if reserved := self._reservation(request):
@@ -262,8 +268,11 @@ class Replica:
         remaining = sum(each.remaining for each in prefilling)
         while prefilling and chunk > MIN_CHUNK:
             context = max(min(each.horizon(chunk), each.request.known) for each in prefilling)
-            peak = self._predictor.peak(min(chunk, remaining), context, len(prefilling))
+            size = min(chunk, remaining)
+            peak = self._predictor.peak(size, context, len(prefilling))
             room = self._step_peak(peak) - self._step_peak()
+            if least := self._scoring_room:
+                room += max(0, self.footprint.scoring(size) - least)
             if self.ledger.make_room(room, Urgency.POLITE):
                 self._chunk_room = room
                 # The room covers only the tokens that are left, so the lease allows no more.

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from lungfish.cache.chain import Chain
 from lungfish.memory.chunks import MAX_CHUNK
-from lungfish.messages.job import Job
+from lungfish.messages.job import Job, Logprobs
 from lungfish.messages.refusal import Refusal
 from lungfish.messages.retries import Retries
 from lungfish.messages.runner import Advance
@@ -35,6 +35,7 @@ class Request:
     chunk_limit: int = MAX_CHUNK
     cached: int = 0  # Prompt tokens that its last start took from the cache.
     matched: int = field(init=False)  # Tokens that its next start is expected to. Their images then cost nothing.
+    scored: int = 0  # How many `Logprobs` of its prompt the front has.
     paused: bool = False
     ended: bool = False
     chain: Chain = field(init=False)
@@ -55,6 +56,16 @@ class Request:
     @property
     def reply(self) -> bytes:
         return bytes(self.chain.tokens[len(self.job.prompt) :])
+
+    @property
+    def scoring(self) -> bool:
+        """Whether its chunks give logits."""
+        return self.job.scores_prompt and self.known == self.prompt_length
+
+    @property
+    def reusable(self) -> Chain:
+        """What it looks up. The cache keeps no logits, so a start must not pass a token that lacks its score."""
+        return Chain(bytes(self.chain.tokens[: (self.scored + 1) * TOKEN_BYTES])) if self.scoring else self.chain
 
     @property
     def last_position(self) -> int:
@@ -98,7 +109,7 @@ class Requests(dict[str, Request]):
         insort(self.queue, request, key=lambda each: each.arrival)
 
     def resume(self, resubmit: Resubmit) -> None:
-        request = Request(resubmit.job, resubmit.arrival, resubmit.retries)
+        request = Request(resubmit.job, resubmit.arrival, resubmit.retries, scored=resubmit.scored)
         request.chain.extend(resubmit.reply)
         self.totals["resumed_streams"] += 1
         self.enqueue(request)
@@ -141,7 +152,10 @@ class Requests(dict[str, Request]):
             self._world.to_front(Results(id=request.job.id, values=advance.results))
             self.end(request)
         if not advance.tokens:
-            self._tell_prefill(request, advance.computed)
+            # A start from further back scores some tokens again.
+            new = advance.prompt_logprobs[max(0, request.scored - computed_before) :]
+            request.scored += len(new)
+            self._tell_prefill(request, advance.computed, new)
             return
         assert advance.position == request.known - request.prompt_length, "a runner skipped or repeated a token"
         request.chain.extend(advance.tokens)
@@ -155,9 +169,11 @@ class Requests(dict[str, Request]):
         if request.complete:
             self.end(request)
 
-    def _tell_prefill(self, request: Request, computed: int) -> None:
+    def _tell_prefill(self, request: Request, computed: int, logprobs: tuple[Logprobs, ...] = ()) -> None:
         if not request.ended and request.known == request.prompt_length:
-            self._world.to_front(Prefilled(id=request.job.id, computed=computed, cached=request.cached))
+            self._world.to_front(
+                Prefilled(id=request.job.id, computed=computed, cached=request.cached, logprobs=logprobs)
+            )
 
     def preempted(self, request: Request) -> None:
         if not request.ended:

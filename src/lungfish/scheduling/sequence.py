@@ -56,6 +56,10 @@ class Sequence:
         return self.remaining > 1 or self.request.job.inputs is not None
 
     @property
+    def scoring(self) -> bool:
+        return self.prefilling and self.request.scoring
+
+    @property
     def active(self) -> bool:
         return not self.halting and not self.request.paused
 

@@ -1,9 +1,12 @@
 """The bodies of `/v1/chat/completions` and `/v1/completions`, and their translation."""
 
 import json
-from typing import Annotated, Any, Literal
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Literal, cast
 
-from pydantic import BeforeValidator, Field
+from pydantic import Discriminator, Field, Tag
 
 from lungfish.api import turns
 from lungfish.api.body import (
@@ -28,7 +31,9 @@ from lungfish.api.body import (
 )
 from lungfish.api.errors import invalid
 from lungfish.api.images import ImagePart
-from lungfish.api.openai.writer import ChatWriter, CompletionWriter
+from lungfish.api.openai.choices import ChoicesWriter
+from lungfish.api.openai.writer import ChatWriter, ChoiceWriter, CompletionWriter, Echo
+from lungfish.front.choices import Choices
 from lungfish.front.stream import GenerationRequest, Stream
 from lungfish.message import Json
 from lungfish.messages.conversation import (
@@ -47,7 +52,8 @@ from lungfish.messages.conversation import (
 from lungfish.tokens import pack
 
 ANY_OBJECT = {"type": "object"}
-_One = Annotated[Integer, unsupported("must be 1. Send one request for each reply; they share the prompt cache.", 1)]
+MAX_N = 128
+MAX_CHOICES = 1024
 
 
 class RefusalPart(JsonObject):
@@ -145,13 +151,32 @@ class StreamOptions(JsonObject):
     include_usage: bool = False
 
 
-class _ChoiceBody(GenerationBody):
+class ChoiceBody(GenerationBody):
     stop: StopStrings = []
-    n: _One = 1
+    n: Annotated[Integer, Field(ge=1, le=MAX_N)] = 1
     stream_options: StreamOptions = StreamOptions()
 
+    @abstractmethod
+    def request(self) -> GenerationRequest:
+        """For its first prompt."""
 
-class ChatBody(_ChoiceBody):
+    @abstractmethod
+    def writer(self, stream: Stream) -> ChoiceWriter: ...
+
+    def requests(self) -> list[GenerationRequest]:
+        """One for each prompt."""
+        return [self.request()]
+
+    def choices_writer(self, choices: Choices) -> ChoicesWriter:
+        numbered = enumerate(choices.streams)
+        return ChoicesWriter(choices, [self._writer(it, at // self.n, choices.first_of(at)) for at, it in numbered])
+
+    def _writer(self, stream: Stream, prompt: int, first: Stream) -> ChoiceWriter:
+        """For a choice of that prompt, whose `first` choice computes it."""
+        return self.writer(stream)
+
+
+class ChatBody(ChoiceBody):
     names = {"output_schema": "response_format"}
 
     messages: Annotated[Items[Annotated[_Message, Field(discriminator="role")]], Field(min_length=1)]
@@ -222,43 +247,74 @@ def _turn(message: _Message, path: str) -> Turn:
     return AssistantTurn(text=text, thinking=message.reasoning_content or message.reasoning, calls=calls)
 
 
-def _one_prompt(value: Any) -> Any:
-    if isinstance(value, list) and value and isinstance(value[0], str | list):
-        if len(value) > 1:
-            raise ValueError("must be one prompt. Send a request for each; they are batched all the same.")
-        value = value[0]
-    if value == [] or not isinstance(value, str | list):
-        raise ValueError("must be a string or a list of token ids, and not empty.")
-    return value
+_TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 
 
-class CompletionBody(_ChoiceBody):
+def _shape(prompt: object) -> str | None:
+    if isinstance(prompt, list) and prompt:
+        return "texts" if isinstance(prompt[0], str) else "lists" if isinstance(prompt[0], list) else "ids"
+    return "text" if isinstance(prompt, str) else None
+
+
+_Prompts = Annotated[
+    Annotated[str, Tag("text")]
+    | Annotated[_TokenIds, Tag("ids")]
+    | Annotated[Items[str], Tag("texts")]
+    | Annotated[Items[_TokenIds], Tag("lists")],
+    Discriminator(
+        _shape,
+        custom_error_type="prompt",
+        custom_error_message="must be a string, a list of token ids, or a list of either, and not empty",
+    ),
+]
+
+
+class CompletionBody(ChoiceBody):
     names = {"messages": "prompt"}
 
-    prompt: Annotated[Annotated[list[TokenId], Field(fail_fast=True)] | str, BeforeValidator(_one_prompt)]
-    max_tokens: MaxTokens = 16
+    prompt: _Prompts
+    max_tokens: NonNegative = 16
     logprobs: TopLogprobs | None = None
     echo: bool = False
-    best_of: _One = 1
+    best_of: Annotated[Integer, Field(ge=1)] = 1
     suffix: str = ""
 
     def request(self) -> GenerationRequest:
-        if self.echo and (self.logprobs is not None or not isinstance(self.prompt, str)):
-            raise invalid("echo", "is served only for a prompt that is a string, and without `logprobs`.")
+        if len(self._prompts) * self.n > MAX_CHOICES:
+            many = f"{len(self._prompts)} prompts with `n` {self.n} make more than {MAX_CHOICES} choices"
+            raise invalid("prompt", f"{many}. Send them in several requests.")
+        if self.best_of > self.n:
+            raise invalid("best_of", "must be at most `n`. Ask for that many with `logprobs`, and pick among them.")
+        if not (self.max_tokens or self.echo):
+            raise invalid("max_tokens", "must be at least 1, unless `echo` is true.")
         if self.echo and self.suffix:
             raise invalid("echo", "cannot go with `suffix`, since the reply does not follow the prompt. Remove one.")
-        return self._request(self._prompt(self.prompt), self.max_tokens, self.stop, self.logprobs)
+        return replace(self._request(self._prompt(0), self.max_tokens, self.stop, self.logprobs), echo=self.echo)
 
-    def _prompt(self, prompt: str | list[int]) -> PlainPrompt:
+    def requests(self) -> list[GenerationRequest]:
+        first = self.request()
+        return [first, *(replace(first, prompt=self._prompt(index)) for index in range(1, len(self._prompts)))]
+
+    def writer(self, stream: Stream) -> CompletionWriter:
+        return self._writer(stream, 0, stream)
+
+    def _writer(self, stream: Stream, prompt: int, first: Stream) -> CompletionWriter:
+        text = self._prompts[prompt]
+        echo = Echo(text if isinstance(text, str) else None, first) if self.echo else None
+        scored = self.logprobs is not None
+        return CompletionWriter(stream, self.return_progress, self.stream_options.include_usage, scored, echo)
+
+    @property
+    def _prompts(self) -> Sequence[str | list[int]]:
+        several = _shape(self.prompt) in ("texts", "lists")
+        return cast(Sequence[str | list[int]], self.prompt if several else [self.prompt])
+
+    def _prompt(self, index: int) -> PlainPrompt:
+        prompt = self._prompts[index]
         if self.suffix:
             if not isinstance(prompt, str):
                 raise invalid("suffix", "needs a `prompt` that is text, not token ids.")
             return InfillPrompt(prefix=prompt, suffix=self.suffix)
         if not prompt:
-            raise invalid("prompt", "must not be empty.")
+            raise invalid(f"prompt.{index}" if len(self._prompts) > 1 else "prompt", "must not be empty.")
         return TextPrompt(text=prompt) if isinstance(prompt, str) else TokenPrompt(tokens=pack(prompt))
-
-    def writer(self, stream: Stream) -> CompletionWriter:
-        echo = self.prompt if self.echo and isinstance(self.prompt, str) else ""
-        scored = self.logprobs is not None
-        return CompletionWriter(stream, self.return_progress, self.stream_options.include_usage, scored, echo)
