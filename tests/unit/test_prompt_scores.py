@@ -42,6 +42,13 @@ def test_a_prompt_that_fits_only_without_its_logits_is_refused():
     assert isinstance(client.refusal, OverBudget)
 
 
+def test_prompts_are_scored_in_chunks_whose_logits_fit_the_budget():
+    world = Simulation(room=1500 * KV)  # Its runner checks every step against that.
+    clients = [world.submit(simulation.text(250, seed), scores_prompt=True) for seed in range(5)]
+    world.settle()
+    assert all(client.served for client in clients)
+
+
 @pytest.mark.parametrize("reuse", ["anywhere", "checkpoints"])
 def test_a_preempted_prompt_takes_from_the_cache_only_what_it_has_scored(reuse):
     world, prompt = Simulation(reuse=reuse), simulation.text(5000)

@@ -226,10 +226,9 @@ class Loop:
         size, context = len(batch.inputs), max(row.state.computed + row.length for row in batch.rows)
         states = [row.state for row in batch.rows]
         scored = next((sequence for sequence, _ in pieces if sequence.scoring), None)
-        estimate = loaded.footprint.prefill(size, context, len(pieces))
-        with loaded.gauge.chunk(
-            loaded.model, states, estimate, loaded.footprint.scoring(size) if scored else 0
-        ) as cost:
+        logits = loaded.footprint.scoring(size) if scored else 0
+        estimate = loaded.footprint.prefill(size, context, len(pieces)) + logits
+        with loaded.gauge.chunk(loaded.model, states, estimate) as cost:
             hidden, logprobs = self._evaluated(batch, scored)
         for (sequence, length), (_, span) in zip(pieces, batch.spans(), strict=True):
             start = sequence.state.computed
@@ -239,7 +238,8 @@ class Loop:
             self._snapshot(sequence, start)
         loaded.backend.raise_errors()
         seconds = time.perf_counter() - started
-        chunk = Chunk(tokens=size, context=context, seconds=seconds, peak=cost.peak, prompts=len(pieces))
+        peak = 0 if scored else cost.peak  # With logits in it, it says nothing of other chunks.
+        chunk = Chunk(tokens=size, context=context, seconds=seconds, peak=peak, prompts=len(pieces))
         advances = tuple(
             Advance(attempt=it.attempt, computed=it.state.computed, prompt_logprobs=logprobs) for it, _ in pieces
         )

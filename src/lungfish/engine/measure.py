@@ -195,14 +195,10 @@ class Gauge:
         room = footprint.decode_layers(batch, longest) + drafted + self._half_slack
         return nullcontext() if room >= footprint.layers_ahead * layer else limit_run_ahead(model, _depth(room, layer))
 
-    @contextmanager
-    def chunk(self, model: Any, states: Sequence[State], estimate: int, scoring: int = 0) -> Iterator[Cost]:
-        """Surrounds one step of prefill, from its forward pass to its evaluation. `scoring` is for its logits."""
-        require_memory(estimate + scoring)
-        with self.measure(model, states, estimate + scoring) as cost:
-            yield cost
-        if scoring:
-            cost.peak = 0  # It would be taken for what any chunk needs.
+    def chunk(self, model: Any, states: Sequence[State], estimate: int) -> AbstractContextManager[Cost]:
+        """Surrounds one step of prefill, from its forward pass to its evaluation."""
+        require_memory(estimate)
+        return self.measure(model, states, estimate)
 
     @contextmanager
     def measure(self, model: Any, states: Sequence[State], estimate: int) -> Iterator[Cost]:
