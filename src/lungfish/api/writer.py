@@ -163,6 +163,7 @@ class Transcript:
 class Answer(Protocol):
     """What an answer is sent from: the `Writer` of one stream, or that of several choices."""
 
+    content_type: ClassVar[str]
     streams_overflow: ClassVar[bool]
     last_line: ClassVar[str]
 

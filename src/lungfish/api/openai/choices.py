@@ -10,6 +10,7 @@ from lungfish.message import Json
 
 
 class ChoicesWriter:
+    content_type: ClassVar[str] = ChoiceWriter.content_type
     streams_overflow: ClassVar[bool] = ChoiceWriter.streams_overflow
     last_line: ClassVar[str] = ChoiceWriter.last_line
 
