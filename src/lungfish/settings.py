@@ -27,6 +27,7 @@ class SamplingWishes(Message):
 
 
 class ThinkingSettings(Message):
+    enabled: bool | None = None  # For a request that does not say. None leaves it to the template.
     budgets: dict[Effort, int] = {}  # In tokens. Efforts left out keep their standard budget.
     follow_up_share: float = 0.5  # Of the effort's budget, for a turn that continues a tool loop.
     template_arguments: dict[str, Any] = {}
@@ -49,6 +50,7 @@ class ModelSpec(Message):
     path: Path
     task: Task = "chat"
     adapter: Path | None = None
+    chat_template: Path | None = None  # In place of the one in its folder.
     draft: DraftSpec | None = None
     kv_bits: Literal[4, 8, 16] = 16
     context: int | None = None
@@ -65,6 +67,8 @@ class Settings(Message):
     host: str = "127.0.0.1"
     port: int = 8686
     api_key: str | None = Field(default=None, repr=False)
+    allow_origin: tuple[str, ...] = ()  # Patterns, as `origins` spells them.
+    allow_host: tuple[str, ...] = ()
     max_running_requests: int | None = None  # None: the standard number, clamped to memory without a warning.
     max_queued_requests: int = 256
     memory_budget: int | None = None

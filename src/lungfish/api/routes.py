@@ -17,11 +17,15 @@ from lungfish import dashboard, models
 from lungfish.api import body, body_limit, guards
 from lungfish.api.anthropic.request import CountBody, MessagesBody
 from lungfish.api.errors import ApiError, from_refusal
-from lungfish.api.openai.request import ChatBody, CompletionBody
+from lungfish.api.ollama import embedding, listing
+from lungfish.api.ollama import request as ollama
+from lungfish.api.ollama.changes import CHANGES, refusal
+from lungfish.api.ollama.writer import without_reply
+from lungfish.api.openai.request import ChatBody, ChoiceBody, CompletionBody
 from lungfish.api.pooling import EmbeddingsBody, PoolingBody, RerankBody, pooled_answer
 from lungfish.api.responses.codex import CodexBody
 from lungfish.api.responses.request import ResponsesBody
-from lungfish.api.writer import dumps, streamed_answer, whole_answer
+from lungfish.api.writer import Answer, dumps, streamed_answer, whole_answer
 from lungfish.front.front import Front
 from lungfish.front.stream import GenerationRequest, RefusedError
 from lungfish.images.sight import sees
@@ -42,13 +46,15 @@ _INTERNAL = Broken(message="The server failed on this request. Please report it,
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 T = TypeVar("T")
-_Replying = MessagesBody | ChatBody | CompletionBody | ResponsesBody
+_Replying = MessagesBody | ChatBody | CompletionBody | ResponsesBody | ollama.ChatBody | ollama.GenerateBody
 _Body = TypeVar("_Body", bound=_Replying | CountBody)
 _REPLYING: dict[str, type[_Replying]] = {
     "/v1/messages": MessagesBody,
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
+    "/api/chat": ollama.ChatBody,
+    "/api/generate": ollama.GenerateBody,
 }
 
 
@@ -86,18 +92,24 @@ async def _reply(kind: type[_Replying]) -> Response:
     if kind is ResponsesBody and request.headers.get("lungfish-client") == "codex":
         kind = CodexBody
     parsed, asked = await _read(kind)
+    if isinstance(parsed, ollama.ReplyBody) and parsed.empty and parsed.keep_alive == 0:
+        return _unload(parsed.model)
     nursery = cast(dict[str, trio.Nursery], request.scope)[NURSERY]
-    writer = parsed.writer(await nursery.start(_app.front.serve, g.id, asked))
+    writer: Answer
+    if isinstance(parsed, ChoiceBody) and len(asked) * parsed.n > 1:
+        writer = parsed.choices_writer(await nursery.start(_app.front.serve_choices, g.id, asked, parsed.n))
+    else:
+        writer = parsed.writer(await nursery.start(_app.front.serve, g.id, asked[0]))
     explain = partial(_explain, g.id, kind.names, _app.front.metrics)
     if not parsed.stream:
         return Response(await whole_answer(writer, explain), content_type="application/json")
     frames = await streamed_answer(writer, explain)
-    return Response(frames, content_type="text/event-stream; charset=utf-8", headers=_STREAM_HEADERS)
+    return Response(frames, content_type=writer.content_type, headers=_STREAM_HEADERS)
 
 
 @_routes.post("/v1/messages/count_tokens")
 async def _count() -> Response:
-    _, asked = await _read(CountBody)
+    _, [asked] = await _read(CountBody)
     return _json({"input_tokens": await _app.front.count(g.id, asked)})
 
 
@@ -110,6 +122,16 @@ async def _embeddings() -> Response:
 @_routes.post("/v2/rerank")  # Where Cohere's current SDK sends it.
 async def _rerank() -> Response:
     return await _pool(RerankBody)
+
+
+@_routes.post("/api/embed")
+async def _embed() -> Response:
+    return await _pool(embedding.EmbedBody)
+
+
+@_routes.post("/api/embeddings")
+async def _old_embed() -> Response:
+    return await _pool(embedding.OldEmbedBody)
 
 
 async def _pool(kind: type[PoolingBody]) -> Response:
@@ -132,8 +154,48 @@ async def _models() -> Response:
 @_routes.get("/v1/models/<anything:name>")
 async def _model(name: str) -> Response:
     settings = _app.front.settings
-    [entry] = await _model_entries([models.find(name, settings) or settings.model])
-    return _json(entry)
+    found = models.find(name, settings)
+    [entry] = await _model_entries([found or settings.model])
+    return _json(entry | {"fallback": found is None})
+
+
+@_routes.get("/api/version")
+async def _version() -> Response:
+    return _json({"version": listing.VERSION})
+
+
+@_routes.get("/api/tags")
+async def _tags() -> Response:
+    return _json(await trio.to_thread.run_sync(listing.tags, _app.front.settings))
+
+
+@_routes.get("/api/ps")
+async def _ps() -> Response:
+    settings, status = _app.front.settings, await _app.front.scheduler.status()
+    return _json(await trio.to_thread.run_sync(listing.loaded, settings, status.models if status else ()))
+
+
+@_routes.post("/api/show")
+async def _show() -> Response:
+    front, asked = _app.front, await _parse(ollama.ShowBody.parse)
+    spec = front.scheduler.as_opened(models.find(asked.model or asked.name, front.settings) or front.settings.model)
+    abilities, context = await front.abilities(g.id, spec), (await _contexts()).get(spec.name)
+    return _json(await trio.to_thread.run_sync(listing.shown, spec, front.settings, abilities, context))
+
+
+def _unload(name: str | None) -> Response:
+    """An unknown name does not stand for the default model here."""
+    settings = _app.front.settings
+    if not (spec := models.find(name or settings.model.name, settings)):
+        raise ApiError(404, "not_found", f"No model answers to {str(name)[:100]!r}. /api/ps lists the loaded ones.")
+    _app.front.unload(spec)
+    return _json(without_reply(name, spec.name, "unload"))
+
+
+@_routes.route(f"/api/<any({', '.join(CHANGES)}):change>", methods=["POST", "DELETE"])
+@_routes.route("/api/blobs/<digest>", methods=["POST", "HEAD"])  # The first step of a create.
+async def _change_models(change: str = "create", digest: str = "") -> Response:
+    raise refusal(change)
 
 
 @_routes.get("/health")
@@ -151,15 +213,15 @@ async def _health() -> Response:
 
 @_routes.get("/status")
 async def _status() -> Response:
-    status = await _app.front.scheduler.status()
+    status = await _app.front.status()
     actors = [actor.model_dump(mode="json") for actor in _app.front.actors]
     scheduled = status.model_dump(mode="json") if status else {}
-    return _json({"actors": actors, **scheduled, **_app.front.metrics.summary()})
+    return _json({"actors": actors, "draining": _app.front.draining, **scheduled, **_app.front.metrics.summary()})
 
 
 @_routes.get("/metrics")
 async def _metrics() -> Response:
-    status = await _app.front.scheduler.status()
+    status = await _app.front.status()
     return Response(_app.front.metrics.render(status, _app.front.actors), content_type=CONTENT_TYPE)
 
 
@@ -178,34 +240,53 @@ async def _dashboard(name: str = "index.html") -> Response:
 
 
 @_routes.before_app_request
-async def _guard() -> None:
+async def _guard() -> Response | None:
     g.id = secrets.token_hex(12)
     g.names = {}
     settings = _app.front.settings
-    if settings.api_key and request.endpoint not in ("routes._health", "routes._dashboard"):
+    preflight = guards.is_preflight(request.method, request.headers)
+    if settings.api_key and not preflight and request.endpoint not in ("routes._health", "routes._dashboard"):
         guards.check_key(request.headers, settings.api_key)
     if _app.loopback:
-        guards.check_local(request.headers, settings.host)
+        guards.check_local(request.headers, settings)
+    elif _is_ollamas() and "origin" in request.headers and not settings.api_key:
+        guards.check_origin(request.headers, settings)  # Any body is read as JSON, so a form needs no preflight.
+    if preflight:
+        guards.check_origin(request.headers, settings)
+        return Response(status=204)
+    return None
 
 
 @_routes.after_app_request
-async def _add_request_id(response: Response) -> Response:
+async def _add_headers(response: Response) -> Response:
     response.headers["request-id"] = response.headers["x-request-id"] = g.id
+    response.headers.update(guards.cors_headers(request.method, request.headers, _app.front.settings))
     return response
 
 
 @_routes.app_errorhandler(Exception)
 async def _error(error: Exception) -> Response:
-    explained = _explain(g.id, g.names, _app.front.metrics, error)
+    # The dashboard learns from a poll whether it needs a key, and has the right one. That is only logged.
+    polling = request.method == "GET" and request.headers.get("lungfish-client") == "dashboard"
+    key_check = polling and isinstance(error, ApiError) and error.status == 401
+    explained = _explain(g.id, g.names, None if key_check else _app.front.metrics, error)
     path = request.path.rstrip("/")
+    if _is_ollamas():
+        return _json(explained.ollama(), explained.status, explained.headers)
     anthropic = path.startswith("/v1/messages") or (path not in _REPLYING and "anthropic-version" in request.headers)
     return _json(explained.anthropic() if anthropic else explained.openai(), explained.status, explained.headers)
 
 
-async def _read(kind: type[_Body]) -> tuple[_Body, GenerationRequest]:
-    def parse(decoded: Json) -> tuple[_Body, GenerationRequest]:
+def _is_ollamas() -> bool:
+    return request.path.startswith("/api/") and request.endpoint != "routes._hello"
+
+
+async def _read(kind: type[_Body]) -> tuple[_Body, list[GenerationRequest]]:
+    """With a request for each of its prompts."""
+
+    def parse(decoded: Json) -> tuple[_Body, list[GenerationRequest]]:
         parsed = cast(_Body, kind.parse(decoded))
-        return parsed, parsed.request()
+        return parsed, parsed.requests() if isinstance(parsed, ChoiceBody) else [parsed.request()]
 
     g.names = kind.names
     return await _parse(parse)
@@ -223,7 +304,7 @@ async def _parse(read: Callable[[Json], T]) -> T:
     )
 
 
-def _explain(id: str, names: Mapping[str, str], metrics: Metrics, error: Exception) -> ApiError:
+def _explain(id: str, names: Mapping[str, str], metrics: Metrics | None, error: Exception) -> ApiError:
     """Also counts and logs it. The log leaves out the message, which may quote the request."""
     match error:
         case ApiError():
@@ -235,15 +316,20 @@ def _explain(id: str, names: Mapping[str, str], metrics: Metrics, error: Excepti
         case _:
             log.error("request failed", request=id, exc_info=error)
             explained = from_refusal(_INTERNAL, names)
-    metrics.refused(explained.code)
+    if metrics:
+        metrics.refused(explained.code)
     write = log.warning if explained.status >= 500 else log.info
     write("refused", request=id, cause=explained.code, status=explained.status)
     return explained
 
 
-async def _model_entries(specs: list[ModelSpec]) -> list[Json]:
+async def _contexts() -> dict[str, int | None]:
     status = await _app.front.scheduler.status()
-    contexts = {model.name: model.context for model in status.models} if status else {}
+    return {model.name: model.context for model in status.models} if status else {}
+
+
+async def _model_entries(specs: list[ModelSpec]) -> list[Json]:
+    contexts = await _contexts()
     seeing = await trio.to_thread.run_sync(lambda: {spec.name: sees(spec.path) for spec in specs})
     return [_model_entry(it, contexts.get(it.name) or it.context, seeing[it.name], _app.started) for it in specs]
 

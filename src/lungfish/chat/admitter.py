@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import structlog
 
-from lungfish.chat.constraints import constrain
+from lungfish.chat import infill
+from lungfish.chat.constraints import constrain, constrain_text
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.files import ModelDefaults, special_tokens
 from lungfish.chat.prefixes import Prefixes, shared_length
@@ -15,7 +16,7 @@ from lungfish.chat.schema import to_json
 from lungfish.chat.template import load_template
 from lungfish.chat.viewer import View, Viewer
 from lungfish.chat.vocabulary import Vocabulary
-from lungfish.memory.capacity import refusal_for
+from lungfish.memory.capacity import least_scoring, refusal_for
 from lungfish.message import Json
 from lungfish.messages.admission import (
     AdmissionError,
@@ -28,7 +29,14 @@ from lungfish.messages.admission import (
     Refused,
     invalid,
 )
-from lungfish.messages.conversation import AssistantTurn, Conversation, TextPrompt, TokenPrompt
+from lungfish.messages.conversation import (
+    AssistantTurn,
+    Conversation,
+    InfillPrompt,
+    PlainPrompt,
+    TextPrompt,
+    TokenPrompt,
+)
 from lungfish.messages.footprint import Capacity
 from lungfish.messages.job import Image, Job, Sampling
 from lungfish.messages.refusal import TooLong
@@ -54,8 +62,10 @@ class Admitter:
     def __init__(self, spec: ModelSpec) -> None:
         """Raises `StartupError` if the model's files are damaged."""
         self._spec = spec
-        template, vocabulary = load_template(spec.path), Vocabulary.load(spec)
-        self._encoder = Encoder(vocabulary.tokenizer, reserved_markers(), template.source if template else "")
+        template, vocabulary = load_template(spec.path, spec.chat_template), Vocabulary.load(spec)
+        markers = {*reserved_markers(), *infill.MARKS}
+        self._encoder = Encoder(vocabulary.tokenizer, markers, template.source if template else "")
+        self._adds_space = vocabulary.drops_first_space
         self._chat = discover(template, self._encoder.control) if template else None
         if self._chat and (advice := unreadable(self._chat)):
             log.warning("the chat template is not fully understood", model=spec.name, advice=advice)
@@ -96,6 +106,10 @@ class Admitter:
         if isinstance(admit.prompt, Conversation):
             return self._admit_conversation(admit, admit.prompt)
         job = self._job(admit, "prompt", self._plain(admit.prompt, admit.capacity.context))
+        if isinstance(admit.prompt, InfillPrompt):
+            job = job.model_copy(update={"stop_tokens": job.stop_tokens | self._ids(*infill.ENDS)})
+        elif isinstance(admit.prompt, TextPrompt):
+            job = job.model_copy(update={"constraints": constrain_text(admit.prompt.output_schema)})
         return Admitted(id=admit.id, job=job, reply_format=ReplyFormat())
 
     def _admit_conversation(
@@ -127,7 +141,8 @@ class Admitter:
         if not tokens:
             raise invalid(field, "The prompt is empty. Give the model at least one token to go on from.")
         self._check_id(field, max(tokens))
-        if refusal := refusal_for(admit.capacity, len(tokens)):
+        scoring = least_scoring(admit.capacity.footprint) if admit.scores_prompt else 0
+        if refusal := refusal_for(admit.capacity, len(tokens), scoring):
             raise AdmissionError(refusal)
         sampling: Json = {}
         for source in (self._defaults.sampling, self._spec.sampling, admit.sampling):  # The last to set a value wins.
@@ -139,9 +154,11 @@ class Admitter:
             model=admit.model.name,
             stamp=admit.capacity.stamp,
             prompt=tokens.tobytes(),
-            max_tokens=min(admit.max_tokens or room, room),
+            # A request for no reply still draws one token, which the front leaves out.
+            max_tokens=room if admit.max_tokens is None else min(max(1, admit.max_tokens), room),
             stop_tokens=self._stop_tokens,
             sampling=Sampling(seed=admit.seed, logprobs=admit.logprobs, **sampling),
+            scores_prompt=admit.scores_prompt,
         )
 
     def _renderer(
@@ -163,11 +180,24 @@ class Admitter:
         content = view.encoder.content if view.encoder else str
         return Renderer(conversation, self._chat, self._encoder, self._spec.thinking, content), view
 
-    def _plain(self, prompt: TextPrompt | TokenPrompt, context: int) -> "array[int]":
+    def _plain(self, prompt: PlainPrompt, context: int) -> "array[int]":
         if isinstance(prompt, TokenPrompt):
             return array("I", prompt.tokens)
+        if isinstance(prompt, InfillPrompt):
+            return self._infill(prompt, context)
         tokens, leading = self._encode(prompt.text, context)[0], array("I", self._encoder.leading)
         return tokens if tokens[: len(leading)] == leading else leading + tokens
+
+    def _infill(self, prompt: InfillPrompt, context: int) -> "array[int]":
+        if not (family := infill.infill_of(self._encoder.control)):
+            raise invalid(
+                "suffix",
+                f"{self._spec.name} has no fill-in-the-middle tokens. "
+                "Leave `suffix` out, or use a code model that has them, such as Qwen2.5-Coder.",
+            )
+        if len(prompt.prefix) + len(prompt.suffix) > LONG_TEXT:
+            self._refuse_far_past(context, self._encoder.guard, prompt.prefix + prompt.suffix)
+        return family.encode(self._encoder, prompt.prefix, prompt.suffix, self._adds_space)
 
     def _encode(self, text: str, context: int, view: View | None = None) -> _Encoded:
         if len(text) > LONG_TEXT:

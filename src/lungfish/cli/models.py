@@ -4,6 +4,7 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from lungfish.cli.flags import DEFAULT_HOME, AsJson, Flags, Home, MemoryBudget
 from lungfish.cli.table import table
@@ -11,6 +12,7 @@ from lungfish.errors import StartupError
 from lungfish.messages.status import Steps
 from lungfish.models.catalogue import ModelEntry
 from lungfish.models.resolve import SHORT_TIMEOUT, Resolver
+from lungfish.models.servable import config_problem
 from lungfish.models.steps import StepPaths
 from lungfish.models.weights import HubUnreachableError
 from lungfish.settings import ModelSpec, Task
@@ -46,9 +48,14 @@ def models(as_json: AsJson = False, memory_budget: MemoryBudget = None, home: Ho
     flags = Flags.of_home(home, memory_budget=memory_budget)
     paths = StepPaths(home, flags.kernels, bool(fast_path_shortfall()), flags.shards)
     resolver = Resolver(home, flags.machine(), warn=lambda _: None, timeout=SHORT_TIMEOUT)
-    listed = [*resolver.catalogue.models, *resolver.catalogue.pulled(home)]
+    catalogue, describe = resolver.catalogue, partial(_row, resolver, paths)
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda model: _row(resolver, paths, model), listed))
+        results = list(pool.map(describe, catalogue.models))
+    taken = {row.name: row.weights for row, _ in results}
+    for model in catalogue.unnamed():
+        [weights] = model.weights
+        if all(taken[holder.name] != str(weights) for holder in catalogue.holders(weights)):
+            results.append(describe(model))
     if as_json:
         print(json.dumps([asdict(row) for row, _ in results], indent=2))
         return
@@ -73,6 +80,8 @@ def _row(resolver: Resolver, paths: StepPaths, model: ModelEntry) -> tuple[Liste
     context = 0 if fit.context == 0 else model.table.context or fit.context
     spec = model.spec(model.name, path, paths.home) if (path := fit.weights.local()) else None
     row = ListedModel(*identity, str(fit.weights), path is not None, fit.size, context, task=model.task)
+    if spec and (problem := config_problem(fit.config, fit.weights, spec.task)):
+        return replace(row, context=None, problem=problem), StartupError(problem)
     found = paths.recorded(spec) if spec else None
     row = replace(row, steps=found or paths.expected(model, fit.config), steps_checked=found is not None)
     return _as_pooled(row, spec) if spec and model.task != "chat" else (row, None)

@@ -1,4 +1,4 @@
-"""The one internal form of what the three dialects ask for."""
+"""The one internal form of what the dialects ask for."""
 
 from typing import Annotated, Any, Literal
 
@@ -111,6 +111,19 @@ class TextPrompt(Message):
 
     kind: Literal["text"] = "text"
     text: str
+    output_schema: dict[str, Any] | None = None
+
+    @property
+    def constrained(self) -> bool:
+        return self.output_schema is not None
+
+
+class InfillPrompt(Message):
+    """Asks for the text between these two, of a model with fill-in-the-middle tokens."""
+
+    kind: Literal["infill"] = "infill"
+    prefix: str
+    suffix: str
 
 
 class TokenPrompt(Message):
@@ -118,4 +131,5 @@ class TokenPrompt(Message):
     tokens: bytes
 
 
-Prompt = Annotated[Conversation | TextPrompt | TokenPrompt, Field(discriminator="kind")]
+PlainPrompt = TextPrompt | InfillPrompt | TokenPrompt
+Prompt = Annotated[Conversation | PlainPrompt, Field(discriminator="kind")]

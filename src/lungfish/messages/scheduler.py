@@ -29,6 +29,7 @@ class Resubmit(Message):
     arrival: int
     reply: bytes
     retries: Retries
+    scored: int = 0  # How many `Logprobs` of its prompt the front has.
 
 
 class Cancel(Message):
@@ -40,6 +41,13 @@ class Pause(Message):
 
     id: str
     paused: bool
+
+
+class KeepAlive(Message):
+    """Takes the place of `--idle-timeout` for a loaded model, until it is stopped."""
+
+    model: str
+    seconds: float  # It may be 0 or infinite.
 
 
 class Inspect(Message):
@@ -66,6 +74,7 @@ class Prefilled(Message):
     id: str
     computed: int
     cached: int  # Prompt tokens that came from the cache when it started.
+    logprobs: tuple[Logprobs, ...] = ()  # The prompt's next ones, none of which has been sent before.
 
 
 class Generated(Message):
@@ -96,7 +105,7 @@ class Failed(Message):
     refusal: Refusal
 
 
-FromFront = Open | Submit | Resubmit | Cancel | Pause | Inspect
+FromFront = Open | Submit | Resubmit | Cancel | Pause | KeepAlive | Inspect
 News = Accepted | Prefilled | Generated | Results | Interrupted | Failed  # Of one job.
 ToFront = Opened | NotOpened | News | Status
 

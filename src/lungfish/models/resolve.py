@@ -6,17 +6,20 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lungfish.errors import StartupError
+from lungfish.models import gguf
 from lungfish.models.catalogue import CPU_DEFAULTS, GPU_DEFAULTS, PASSABLE_CONTEXT, Catalogue, ModelEntry
 from lungfish.models.config import ModelTable, suggestion
 from lungfish.models.draft_choice import DraftChoice, NamedDrafter
 from lungfish.models.drafts import check_draft, loaded_part
 from lungfish.models.heads import HEAD_TYPE
 from lungfish.models.machine import Fit, Machine, choose
+from lungfish.models.servable import config_problem, own_code_problem
+from lungfish.models.template_file import read_template_file
 from lungfish.models.weights import (
     DrafterUnreachableError,
     Folder,
@@ -30,7 +33,7 @@ from lungfish.models.weights import (
     read_metadata,
     weights_from,
 )
-from lungfish.settings import ModelSpec
+from lungfish.settings import ModelSpec, Task
 from lungfish.sizes import format_size
 
 if TYPE_CHECKING:
@@ -48,6 +51,7 @@ class Resolver:
         self._home = home
         self._warn = warn
         self._timeout = timeout
+        self._listings: dict[Repo, Listing] = {}
         self._unreachable: HubUnreachableError | None = None  # One wait for a silent Hub is enough.
 
     def resolve(self, name: str | None, overrides: dict[str, Any], progress: Progress) -> ModelSpec:
@@ -55,6 +59,8 @@ class Resolver:
         model = self.find(name).override(overrides)
         if adapter := model.adapter(self._home):
             check_adapter(adapter)
+        if template := model.chat_template(self._home):
+            read_template_file(template)
         self.drafters.unused(model)  # Mistakes are told before the long download.
         if named := self.drafters.named(model):
             self._drafter_metadata(named)
@@ -98,7 +104,11 @@ class Resolver:
         return ModelEntry(name, (weights,), ModelTable())
 
     def _require_known(self, name: str, weights: Weights) -> None:
-        if isinstance(weights, Folder) and "/" not in name and not os.path.exists(weights.path):  # noqa: PTH110
+        if isinstance(weights, Repo) or os.path.exists(weights.path):  # noqa: PTH110
+            return
+        if foreign := gguf.about_name(name):
+            raise StartupError(foreign)
+        if "/" not in name:
             known = [known for model in self.catalogue.models for known in model.names]
             raise StartupError(
                 f"{name} is not a configured model, a folder or a Hub id like org/name. {suggestion(name, known)}"
@@ -130,12 +140,24 @@ class Resolver:
     def best(self, model: ModelEntry, machine: Machine | None = None) -> Fit:
         return choose(self._fits(model, machine or self._machine))
 
-    def update(self, repo: Repo, progress: Progress, quick: bool = False) -> Path:
-        """Downloads what is missing of the repository's newest commit."""
+    def update(self, repo: Repo, progress: Progress, quick: bool = False, task: Task | None = None) -> Path:
+        """Downloads what is missing of the repository's newest commit, unless it could not be served."""
         listing = self._list(repo, quick)
+        if problem := listing.problem(task):
+            raise StartupError(problem)
         from lungfish.models.download import download
 
-        return download(listing, progress)
+        path = download(listing, progress)
+        self.make_known(repo, path)
+        return path
+
+    def make_known(self, weights: Weights, path: Path) -> None:
+        """From now on, a request may name those downloaded weights by their Hub id."""
+        if isinstance(weights, Repo):
+            try:
+                weights.make_known(self._home, read_metadata(path))
+            except OSError as error:
+                self._warn(f"Requests cannot name {weights}: cannot write to {self._home} ({error.strerror}).")
 
     def drafter_beside(self, model: ModelEntry, metadata: Metadata, machine: Machine) -> Metadata | None:
         """What the user's drafter would load beside those weights. None also if that cannot be found out."""
@@ -152,13 +174,18 @@ class Resolver:
 
     def _fetch_best(self, model: ModelEntry, here: tuple[Weights, ...], progress: Progress) -> Path:
         weights = self.pick(model).weights
-        if self.metadata(weights, quick=bool(here)).config.get("model_type") == HEAD_TYPE:
+        config = self.metadata(weights, quick=bool(here)).config
+        if model.task in ("chat", None) and (
+            code := own_code_problem(config, model.name, model.table.trust_remote_code)
+        ):
+            raise StartupError(code)
+        if config.get("model_type") == HEAD_TYPE:
             raise StartupError(
                 f"{model.name} is an MTP head, which only drafts for another model. "
                 f"Give --model the model that it was made for, and add --draft {model.name}."
             )
         try:
-            return self._fetch(weights, progress, quick=bool(here))
+            return self._fetch(weights, progress, quick=bool(here), task=model.table.task)
         except StartupError as error:
             if not here:
                 raise
@@ -182,10 +209,11 @@ class Resolver:
                 failed.touch()
         self._warn(f"{spec.name} runs without its MTP head until `lungfish pull {head}` fetches it. {cause}")
 
-    def _fetch(self, weights: Weights, progress: Progress, quick: bool) -> Path:
-        if isinstance(weights, Folder):
-            return weights.path
-        return weights.local() or self.update(weights, progress, quick)
+    def _fetch(self, weights: Weights, progress: Progress, quick: bool, task: Task | None = None) -> Path:
+        if path := weights.local():
+            self.make_known(weights, path)
+            return path
+        return weights.path if isinstance(weights, Folder) else self.update(weights, progress, quick, task)
 
     def _default(self) -> ModelEntry:
         """One that is downloaded and fits, or else the best that leaves enough context."""
@@ -202,12 +230,14 @@ class Resolver:
         return models[-1]
 
     def _fits(self, model: ModelEntry, machine: Machine) -> Iterator[Fit]:
-        """Skips weights that are unavailable, and raises if all of them are."""
+        """Skips weights that cannot be had or are not worth a download, and raises if all of them are."""
         failures: list[StartupError] = []
         quick = bool(model.downloaded())
         for weights in model.weights:
             try:
                 metadata = self.metadata(weights, quick)
+                if not weights.local() and (problem := config_problem(metadata.config, weights)):
+                    raise StartupError(problem)
             except StartupError as error:
                 failures.append(error)
                 continue
@@ -228,7 +258,9 @@ class Resolver:
             return self._list(weights, quick).metadata
 
     def _list(self, repo: Repo, quick: bool) -> "Listing":
-        """Saves the metadata, so that the next start need not ask the Hub about weights that were not chosen."""
+        """Saves a named model's metadata, so that the next start need not ask about weights that were not chosen."""
+        if repo in self._listings:
+            return self._listings[repo]
         from huggingface_hub import constants
 
         if constants.HF_HUB_OFFLINE:
@@ -242,10 +274,10 @@ class Resolver:
         except HubUnreachableError as error:
             self._unreachable = error
             raise
-        with contextlib.suppress(OSError):
-            self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            repo.record(self._home).parent.mkdir(exist_ok=True)
-            repo.record(self._home).write_text(json.dumps(asdict(listing.metadata)))
+        if any(repo in model.weights for model in self.catalogue.models):
+            with contextlib.suppress(OSError):
+                repo.make_known(self._home, listing.metadata)
+        self._listings[repo] = listing
         return listing
 
 

@@ -5,12 +5,13 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from lungfish.errors import StartupError, unreadable
 from lungfish.model_files import ADAPTER_FILES, WEIGHT_FILES, weights_size
+from lungfish.models import gguf, lm_studio
 from lungfish.models.heads import HEAD_TYPE
 
 _RECORDS = "hub-v1"
@@ -63,13 +64,19 @@ class Repo:
 
     @staticmethod
     def recorded(home: Path) -> "list[Repo]":
-        """Those that the Hub has been asked about from that home."""
+        """Those that `pull`, `serve` or a model's entry has made known to that home. They may not be downloaded."""
         names = (file.stem.replace("--", "/") for file in sorted((home / _RECORDS).glob("*.json")))
         return [Repo(name) for name in names if is_repo_id(name)]
 
     def record(self, home: Path) -> Path:
-        """Where the Hub's answer about it is kept."""
+        """The file that makes it known, and holds its metadata."""
         return home / _RECORDS / f"{self.id.replace('/', '--')}.json"
+
+    def make_known(self, home: Path, metadata: Metadata) -> None:
+        """Raises OSError."""
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.record(home).parent.mkdir(exist_ok=True)
+        self.record(home).write_text(json.dumps(asdict(metadata)))
 
     @property
     def storage(self) -> Path:
@@ -113,7 +120,16 @@ def weights_from(text: str, base: Path) -> Weights:
     """A Hub id, also as its page's URL, unless a folder has that name."""
     path = expand(text, base)
     name = re.sub(r"^(https://)?(huggingface|hf)\.co/([^/]+/[^/]+)(/tree/main)?/?$", r"\3", text)
-    return Repo(name) if is_repo_id(name) and not os.path.exists(path) else Folder(path)  # noqa: PTH110
+    if not is_repo_id(name) or os.path.exists(path):  # noqa: PTH110
+        return Folder(path)
+    return weights_of_id(name) if name == text else Repo(name)
+
+
+def weights_of_id(id: str) -> Weights:
+    """LM Studio's copy spares a download."""
+    copies = (folder for name, folder in lm_studio.folders().items() if name.casefold() == id.casefold())
+    copy = next((folder for folder in copies if not folder_problem(folder)), None)
+    return Folder(copy) if copy and not Repo(id).local() else Repo(id)
 
 
 def folder_problem(folder: Path) -> str | None:
@@ -122,7 +138,7 @@ def folder_problem(folder: Path) -> str | None:
         # In the Hugging Face cache a file is a link, which may have lost its target.
         names = {entry.name for entry in folder.iterdir() if entry.exists()}
     except NotADirectoryError:
-        return gguf_only(folder) if folder.suffix == ".gguf" else f"{folder} is a file. Name the model's folder."
+        return gguf.about_path(folder) or f"{folder} is a file. Name the model's folder."
     except FileNotFoundError:
         return f"The model folder {folder} does not exist. Check the path."
     except OSError as error:
@@ -132,16 +148,17 @@ def folder_problem(folder: Path) -> str | None:
 
 def files_problem(names: set[str], place: object) -> str | None:
     weights = [name for name in names if Path(name).match(WEIGHT_FILES) and "/" not in name]
-    if not weights and any(name.endswith(".gguf") for name in names):
-        return gguf_only(place)
+    if not weights and (foreign := gguf.about_files(names, place)):
+        return foreign
     if "config.json" not in names:
         return f"{place} has no config.json, so it is not a model. Name one with config.json and safetensors weights."
     if not weights:
-        return f"{place} has no weights ({WEIGHT_FILES}). Download it again, or convert it with mlx_lm.convert."
+        step = _lacking(place, "Download it again, or convert it with mlx_lm.convert.")
+        return f"{place} has no weights ({WEIGHT_FILES}). {step}"
     # Counted from the file names, since converted models often carry the original's index file.
     shards = [int(match[1]) for name in weights if (match := re.search(r"-of-(\d+)\.", name))]
     if shards and len(shards) < min(shards):
-        return f"{place} has {len(shards)} of its {min(shards)} weight files. Download it again."
+        return f"{place} has {len(shards)} of its {min(shards)} weight files. {_lacking(place)}"
     return None
 
 
@@ -150,11 +167,12 @@ def tokenizer_problem(names: set[str], place: object, config: Callable[[], dict[
     with suppress(StartupError):
         if not names.isdisjoint(_TOKENIZERS) or config().get("model_type") == HEAD_TYPE:
             return None
-    return f"{place} has no tokenizer (tokenizer.json). Download it again."
+    return f"{place} has no tokenizer (tokenizer.json). {_lacking(place)}"
 
 
-def gguf_only(place: object) -> str:
-    return f"{place} has only GGUF weights, and MLX needs safetensors. Look for the same model under mlx-community."
+def _lacking(place: object, here: str = "Download it again.") -> str:
+    """The next step. No download mends what is wrong on the Hub."""
+    return "Choose another model, or look for this one under mlx-community." if isinstance(place, Repo) else here
 
 
 def parse_model_config(content: bytes, place: object) -> dict[str, Any]:
@@ -163,7 +181,7 @@ def parse_model_config(content: bytes, place: object) -> dict[str, Any]:
     except (ValueError, RecursionError):
         config = None
     if not isinstance(config, dict):
-        raise StartupError(f"The config.json of {place} is damaged: it is not a JSON object. Download it again.")
+        raise StartupError(f"The config.json of {place} is damaged: it is not a JSON object. {_lacking(place)}")
     return config
 
 
