@@ -11,10 +11,13 @@ import pytest
 import typer
 from huggingface_hub import constants
 
+from lungfish.cli import launch
 from lungfish.cli import run as run_command
+from lungfish.cli.agents import Target
 from lungfish.cli.chat import Chat
 from lungfish.cli.logs import logs
 from lungfish.cli.rm import rm
+from lungfish.cli.running import ServerClient
 from lungfish.cli.stop import stop
 from lungfish.errors import StartupError
 from tests.support.cli import command, complaint, lungfish, variables
@@ -126,11 +129,24 @@ def test_a_log_is_followed_through_a_rotation(home, tmp_path):
             process.kill()
 
 
-def test_run_tells_why_its_server_did_not_start(tmp_path):
-    result = lungfish(tmp_path, "run", model_folder(tmp_path / "m"), "Hi", LUNGFISH_PORT=0, LUNGFISH_WORKERS="a:1")
+def test_launch_starts_a_server_unless_it_only_prints_and_tells_why_that_failed(tmp_path, home):
+    with pytest.raises(StartupError, match="No server answers"):
+        launch.launch("codex", show=True, home=home)
+    (tmp_path / "codex").touch(0o755)
+    arguments = ("launch", "codex", "--model", model_folder(tmp_path / "m"))
+    result = lungfish(tmp_path, *arguments, PATH=tmp_path, LUNGFISH_PORT=0, LUNGFISH_WORKERS="a:1")
     assert result.returncode == 78
     assert "The server did not start." in result.stderr
     assert "secret" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("after", "warned"), [(["small"], True), (["main", "small"], False)])
+def test_launch_warns_if_the_small_model_pushes_the_main_one_out(monkeypatch, capsys, after, warned):
+    loaded = iter([["main"], after])
+    monkeypatch.setattr(launch.served, "loaded", lambda _: next(loaded))
+    main = Target("http://127.0.0.1:0", "main", 8, keyed=False, sees=False)
+    launch._with_small(ServerClient(main.url), main, {"id": "small", "max_input_tokens": 8})
+    assert ("take turns" in capsys.readouterr().err) == warned
 
 
 def test_the_log_tells_why_serve_did_not_start(tmp_path, home):
