@@ -9,9 +9,11 @@ from setuptools import Extension, setup
 SOURCES = Path("src/lungfish/engine/backends/cpu/kernels")
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-INSTRUCTION_SETS = {"baseline": []}
-if platform.machine() == "x86_64":
-    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+INSTRUCTION_SETS = {"baseline": []} | {
+    "x86_64": {"avx2": AVX2, "avxvnni": [*AVX2, "-mavxvnni"], "avx512": AVX512, "avx512vnni": [*AVX512, "-mavx512vnni"]},
+    "aarch64": {"dotprod": ["-march=armv8.2-a+dotprod"]},
+}.get(platform.machine(), {})
 
 
 def kernels(name: str, flags: list[str]) -> Extension:

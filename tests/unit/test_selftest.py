@@ -100,7 +100,7 @@ def test_a_resume_must_have_happened_and_is_judged_by_the_new_runners_tokens():
 
 @pytest.mark.parametrize(("measured", "passed"), [(5100, True), (6010, True), (6100, False), (4200, False)])
 def test_an_estimate_of_memory_may_be_neither_low_nor_far_too_high(measured, passed):
-    peak = Peak(idle=5000 * MIB, measured=measured * MIB, predicted=6000 * MIB, float32=False)
+    peak = Peak(idle=5000 * MIB, measured=measured * MIB, predicted=6000 * MIB, precision="half")
     assert verdicts.memory(peak).passed == passed
 
 
@@ -145,9 +145,9 @@ def compare(tmp_path, monkeypatch):
     monkeypatch.setattr(reference, "_RUN_TOKENS", 2)
     pool = mx.set_cache_limit(0)
 
-    def ask(folder, replies, float32=False, **spec):
+    def ask(folder, replies, precision="half", **spec):
         settings = Settings(model=ModelSpec(name="m", path=folder, **spec), home=tmp_path)
-        question = Compare(settings=settings, replies=replies, float32=float32, prompt=[65])
+        question = Compare(settings=settings, replies=replies, precision=precision, prompt=[65])
         return reference.compare(question, PlainBackend())
 
     yield ask
@@ -160,7 +160,7 @@ def test_the_exact_scores_are_those_of_the_model_in_float32(tmp_path, compare):
     model, _ = load_model(folder)
     model.set_dtype(mx.float32)
     wide = stepped_reply(model, text(40))
-    [expected] = compare(folder, [wide], float32=True).expected
+    [expected] = compare(folder, [wide], "float32").expected
     assert logits_pass(wide, Tolerance(1e-3, 1e-3), expected)
 
 

@@ -37,6 +37,17 @@ def joined(arrays: list[mx.array]) -> mx.array:
     return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)
 
 
+def float_rows(layer: Any, rows: mx.array | slice) -> mx.array:
+    """Of a linear layer's or an embedding's weights, in float32."""
+    weight: mx.array = layer.weight[rows]
+    if "scales" in layer:
+        scales, minima = layer.scales[rows], None
+        if layer.get("biases") is not None:  # MLX would round the result to their type.
+            scales, minima = scales.astype(mx.float32), layer.biases[rows].astype(mx.float32)
+        weight = mx.dequantize(weight, scales, minima, layer.group_size, layer.bits, layer.mode)
+    return weight.astype(mx.float32)
+
+
 def nbytes(arrays: Iterable[mx.array]) -> int:
     return sum(array.nbytes for array in arrays)
 

@@ -119,7 +119,7 @@ def measured(
     setup = setup_of(spec, layout, dtype, shard, setups)
     longest_probe = layout.positions or max(limit, _SHORTEST_PROBE)
     gauge.require(logits_at_start(vocabulary), f"To be checked beside its weights, {spec.name}")
-    checker = Checker(model, layout, vocabulary, dtype, longest_probe, gauge.room())
+    checker = Checker(model, layout, vocabulary, dtype, longest_probe, gauge.room(), backend.rounds_inputs)
     passed = gauge.settings.home / "checked" / setup
     forward = adapt(choose_forward(model, layout, backend, checker, passed, longest_probe, gauge.room()))
     del checker

@@ -18,7 +18,7 @@ from lungfish.engine.measure import Gauge
 from lungfish.memory.capacity import step_peak, working_memory
 from lungfish.messages.job import Job, Sampling
 from lungfish.messages.runner import Chunk, Faulted, Lease, Plan, Report, Start, Stepped
-from lungfish.messages.selftest import Peak
+from lungfish.messages.selftest import Peak, Precision
 from lungfish.tokens import pack
 
 _REPLY = 16
@@ -58,8 +58,14 @@ def measure_request(loaded: LoadedModel, prompt: int, chunk: int) -> tuple[Peak,
     # The most that the ledger holds under either plan.
     prefilling = step_peak(footprint, 1, prompt, footprint.prefill(chunk, prompt))
     predicted = footprint.weights + max(footprint.state(prompt) + prefilling, working_memory(footprint, tokens))
-    peak = Peak(idle=idle, measured=highest.bytes, predicted=predicted, float32=loaded.dtype == mx.float32)
+    peak = Peak(idle=idle, measured=highest.bytes, predicted=predicted, precision=_precision(loaded))
     return peak, [report.chunk for report in reports if isinstance(report, Stepped) and report.chunk]
+
+
+def _precision(loaded: LoadedModel) -> Precision:
+    if loaded.dtype != mx.float32:
+        return "half"
+    return "int8" if loaded.backend.rounds_inputs else "float32"
 
 
 @contextmanager

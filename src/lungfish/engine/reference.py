@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -16,6 +16,7 @@ from lungfish.device import device_kind
 from lungfish.engine import patches
 from lungfish.engine.arrays import on_cpu, to_host
 from lungfish.engine.backends import Backend
+from lungfish.engine.backends.cpu.native import INPUT_BLOCK
 from lungfish.engine.backends.cpu.tuning import has_narrow_experts, widen
 from lungfish.engine.backends.cuda.generic import without_compiling
 from lungfish.engine.forward.checking import has_experts
@@ -42,13 +43,16 @@ def compare(asked: Compare, backend: Backend) -> Reference:
         widen(model, native=False)
     speed = _speed(model, asked.prompt)
     rounded = []
-    if not asked.float32:
+    if asked.precision == "half":
         with backend.checking():
             rounded = _score(model, asked.replies, spec.kv_bits)
-    with _in_float32(model, backend):
+    with in_float32(model, backend):
         exact = _score(model, asked.replies, 16)
-        if asked.float32:
+        if asked.precision == "float32":
             rounded = exact if spec.kv_bits == 16 else _score(model, asked.replies, spec.kv_bits)
+        elif asked.precision == "int8":
+            with rounding_inputs():
+                rounded = _score(model, asked.replies, spec.kv_bits)
     expected = tuple(Expected(exact=one, rounded=other) for one, other in zip(exact, rounded, strict=True))
     return Reference(expected=expected, experts=has_experts(model), speed=speed)
 
@@ -141,6 +145,19 @@ def _rounded(array: mx.array, bits: int) -> mx.array:
     return _DEQUANTIZE(*mx.quantize(array, size, bits), size, bits)
 
 
+def rounding_inputs() -> AbstractContextManager[None]:
+    """Meanwhile MLX's products with 4-bit and 8-bit weights have the error of the CPU's integer kernels."""
+
+    def multiply(product: Callable[..., mx.array], x: mx.array, *arguments: Any, **form: Any) -> mx.array:
+        if form["bits"] in (4, 8) and form["mode"] in ("affine", "mxfp4"):
+            blocks = x.reshape(-1, INPUT_BLOCK)
+            step = mx.maximum(mx.abs(blocks).max(axis=-1, keepdims=True), 1e-30) / 127
+            x = (mx.round(blocks / step) * step).reshape(x.shape)
+        return product(x, *arguments, **form)
+
+    return patches.around_functions(quantized_matmul=multiply, gather_qmm=multiply)
+
+
 class _WideEmbedding:
     def __call__(self, tokens: mx.array) -> mx.array:
         rows: mx.array = super().__call__(tokens)  # type: ignore[misc]
@@ -148,7 +165,7 @@ class _WideEmbedding:
 
 
 @contextmanager
-def _in_float32(model: nn.Module, backend: Backend) -> Iterator[None]:
+def in_float32(model: nn.Module, backend: Backend) -> Iterator[None]:
     """MLX widens each matrix as it meets a float32 activation, so this takes no second copy. It cannot be undone."""
     # A model may compute with these alone, as Gemma adds 1 to a norm's weights.
     model.apply(lambda it: it.astype(mx.float32) if it.ndim < 2 and mx.issubdtype(it.dtype, mx.floating) else it)

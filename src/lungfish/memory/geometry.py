@@ -187,7 +187,7 @@ class StartNeeds(NamedTuple):
 
 
 def start_needs(config: Config, weights: int, kv_bits: int, device: str) -> StartNeeds:
-    widened = weights // 4 if device == "cpu" else 0  # Quantised weights' scales become float32.
+    widened = weights // 4 if device == "cpu" else 0  # Scales that no kernel reads become float32.
     loaded = weights + widened + _runner(device) + logits_at_start(_Sizes(text_config(config)).vocabulary)
     try:
         footprint = rough_footprint(config, weights, kv_bits, device)

@@ -1,9 +1,13 @@
 """What `lungfish selftest` asks of the children that load the model without a server, and their answers."""
 
+from typing import Literal
+
 from lungfish.message import Message
 from lungfish.settings import Settings
 
 Scores = dict[int, float]  # The log-probabilities of a few tokens at one position.
+# Of a server's activations. With "int8" they are float32, but are rounded as they meet 4-bit and 8-bit weights.
+Precision = Literal["half", "float32", "int8"]
 
 
 class Reply(Message):
@@ -36,7 +40,7 @@ class Peak(Message):
     idle: int
     measured: int
     predicted: int
-    float32: bool  # Whether it computes in full precision.
+    precision: Precision
 
 
 class Compare(Message):
@@ -44,7 +48,7 @@ class Compare(Message):
 
     settings: Settings
     replies: tuple[Reply, ...]
-    float32: bool
+    precision: Precision
     prompt: tuple[int, ...]  # To time.
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from lungfish.message import Json
 from lungfish.messages.entry import BLOCK
-from lungfish.messages.selftest import Compare, Peak, Reference, Reply, Speed, Weigh
+from lungfish.messages.selftest import Compare, Peak, Precision, Reference, Reply, Speed, Weigh
 from lungfish.selftest import verdicts
 from lungfish.selftest.child import ask
 from lungfish.selftest.prompts import Prompts
@@ -39,7 +39,7 @@ class Run:
         self._replies: dict[str, Reply] = {}
         self._resumed: Resumed | None = None
         self._speed: Speed | None = None
-        self._float32 = False
+        self._precision: Precision = "half"
 
     def check(self, variables: Mapping[str, str]) -> dict[str, Verdict]:
         """`variables` give a server the same settings."""
@@ -94,12 +94,12 @@ class Run:
     def _weigh(self) -> None:
         length = len(self._prompt) // BLOCK * BLOCK or len(self._prompt)
         peak = ask(self._scratch, Weigh(settings=self._settings, prompt=length), Peak)
-        self._verdicts["memory"], self._float32 = verdicts.memory(peak), peak.float32
+        self._verdicts["memory"], self._precision = verdicts.memory(peak), peak.precision
 
     def _compare(self) -> None:
         replies = self._replies
         question = Compare(
-            settings=self._settings, replies=tuple(replies.values()), float32=self._float32, prompt=self._prompt
+            settings=self._settings, replies=tuple(replies.values()), precision=self._precision, prompt=self._prompt
         )
         reference = ask(self._scratch, question, Reference)
         expected = dict(zip(replies, reference.expected, strict=True))

@@ -31,6 +31,7 @@ class Backend:
     compute_path: str  # For the log and /status. It is final once `tune` has run.
     pipelined: bool = False  # Whether it pays to queue the next step with `async_eval` before reading this one.
     mlx_ops: bool = False  # Whether its fast path is on MLX's own ops, and not a `program`.
+    rounds_inputs: bool = False  # Whether products with a tuned model's weights round their inputs to 8 bits.
     report_seconds: float = 0.03  # Steps within this time share a report. It is about two frames of a display.
 
     def conditions(self) -> str:

@@ -33,7 +33,8 @@ _COLUMNS = 2048
 _LOGITS = -1  # In place of a layer's number.
 
 # Of what a layer adds to the residual stream, or of the spread of the logits.
-_TOLERANCE = {2: 0.1, 4: 0.02}  # By the bytes of an activation.
+_TOLERANCE = 0.1
+_FLOAT32_TOLERANCE = 0.02  # Not where inputs are rounded to 8 bits, since the last bit of one can then move it a step.
 # The share of tokens that may be off. Rounding can give a token other experts in this very layer.
 _EXCUSED, _EXCUSED_WITH_EXPERTS = 0.2, 0.75
 
@@ -72,12 +73,20 @@ Results = dict[int, mx.array]  # By layer: a row for each token.
 
 class Checker:
     def __init__(
-        self, model: nn.Module, layout: Layout, vocabulary: int, dtype: mx.Dtype, limit: int, room: int
+        self,
+        model: nn.Module,
+        layout: Layout,
+        vocabulary: int,
+        dtype: mx.Dtype,
+        limit: int,
+        room: int,
+        rounds_inputs: bool = False,
     ) -> None:
         """No sequence in the check is longer than `limit` tokens, or takes more than a part of `room` bytes."""
         self._plain = PlainForward(model)
         self._layout = layout
         self._dtype = dtype
+        self._tolerance = _FLOAT32_TOLERANCE if dtype == mx.float32 and not rounds_inputs else _TOLERANCE
         self._excused = _EXCUSED_WITH_EXPERTS if has_experts(model) else _EXCUSED
         self._steps = [_PROMPTS, *_DECODING, *_CHUNKS]
         while max(map(sum, zip(*self._steps, strict=True))) > limit:
@@ -221,7 +230,7 @@ class Checker:
             for name, tokens in script.groups().items():
                 group = [errors[token - first] for token in tokens if 0 <= token - first < len(errors)]
                 error = np.quantile(group, 1 - self._excused) if group else 0
-                if np.isnan(error) or error >= _TOLERANCE[self._dtype.size]:
+                if np.isnan(error) or error >= self._tolerance:
                     yield f"{place} off by {error:.0%} on {name}"
 
 

@@ -102,7 +102,7 @@ class TunedForward(Forward):
 
     def _embedded(self, inputs: mx.array) -> mx.array:
         if inputs.ndim == 1:
-            return self._program.embed(mx.contiguous(inputs.astype(mx.uint32)))
+            return self._program.embed(inputs.astype(mx.uint32))
         if inputs.shape[1:] != (self._decoder.width,):
             raise ValueError(f"Embeddings need {self._decoder.width} features, not {inputs.shape[1:]}.")
         return mx.contiguous(inputs.astype(self._program.dtype))

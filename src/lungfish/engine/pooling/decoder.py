@@ -10,7 +10,7 @@ from mlx_lm import utils
 
 from lungfish.chat.vocabulary import load_tokenizer
 from lungfish.engine import patches
-from lungfish.engine.arrays import to_host
+from lungfish.engine.arrays import float_rows, to_host
 from lungfish.engine.backends import Backend
 from lungfish.engine.forward.batch import Batch
 from lungfish.engine.forward.plain import PlainForward
@@ -119,10 +119,5 @@ def _direction(model: nn.Module, spec: ModelSpec, recipe: Recipe) -> Floats:
     answers = recipe.answers or tuple(map(load_tokenizer(spec).token_to_id, ("yes", "no")))
     if not all(isinstance(token, int) and 0 <= token < len(head.weight) for token in answers):
         raise StartupError(f"{spec.name} has no tokens for yes and no, so it cannot rerank. Choose another model.")
-    chosen = mx.array(answers)
-    rows = head.weight[chosen]
-    if "scales" in head:
-        minima = head.biases[chosen] if head.get("biases") is not None else None
-        rows = mx.dequantize(rows, head.scales[chosen], minima, head.group_size, head.bits, head.mode)
-    rows = rows.astype(mx.float32)
+    rows = float_rows(head, mx.array(answers))
     return to_host(rows[0] - rows[1:].sum(axis=0))[:, None].copy()

@@ -30,6 +30,7 @@ class _RankBackend(Backend):
     def __init__(self, device: Backend, shard: Shard) -> None:
         self.device = device.device
         self.compute_path = f"{device.compute_path}; {shard.split} split over {shard.ranks} ranks"
+        self.rounds_inputs = device.rounds_inputs
         self._device = device
 
     def conditions(self) -> str:

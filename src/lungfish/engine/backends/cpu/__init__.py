@@ -84,6 +84,7 @@ class CpuBackend(Backend):
             tuning.tune(model, self._kernels)
             mixing.install(model, self._kernels)
             self._tuned = True
+            self.rounds_inputs |= tuning.rounds_inputs(model)
             self.compute_path = self._float32_path
         if not self._tuned and tuning.has_narrow_experts(model):
             if (growth := tuning.growth(model, native=False)) > room_bytes:

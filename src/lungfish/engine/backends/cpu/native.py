@@ -17,9 +17,13 @@ MAX_COLUMNS = 65536
 LARGEST_HEAD = 1024  # A few blocks of heads are held on the stack.
 
 _AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _NEEDS: dict[str, set[str]] = {
-    "avx512": _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+    "avx512vnni": _AVX512 | {"avx512_vnni"},
+    "avx512": _AVX512,
+    "avxvnni": _AVX2 | {"avx_vnni"},
     "avx2": _AVX2,
+    "dotprod": {"asimddp"},
     "baseline": set(),
 }
 
@@ -37,12 +41,20 @@ class Format(IntEnum):
     MXFP4 = auto()
 
 
+# Products with these weights round their inputs to 8 bits, in blocks that share a scale.
+INTEGER_FORMATS = (Format.AFFINE4, Format.AFFINE8, Format.MXFP4)
+INPUT_BLOCK = 32
+
+
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class Matrix(Structure):
-    _fields_ = fields(c_void_p, "weights scales minima bias") + fields(c_int32, "format rows columns group_size")
+    _fields_ = (
+        *fields(c_void_p, "weights scales minima bias"),
+        *fields(c_int32, "format rows columns group_size scale_format"),
+    )
 
 
 class AttentionState(Structure):
@@ -154,6 +166,6 @@ def _container_quota() -> int | None:
 def _processor_features() -> set[str]:
     try:
         with Path("/proc/cpuinfo").open() as lines:
-            return next((set(line.split()) for line in lines if line.startswith("flags")), set())
+            return next((set(line.split()) for line in lines if line.startswith(("flags", "Features"))), set())
     except OSError:
         return set()

@@ -13,8 +13,8 @@ from lungfish.engine.architecture.layers import Attention, Decoder, Dense, Exper
 from lungfish.engine.architecture.ops import run_layer
 from lungfish.engine.arrays import to_host
 from lungfish.engine.backends.arena import Arena
-from lungfish.engine.backends.cpu.matrices import address, matrix_of
-from lungfish.engine.backends.cpu.native import COLUMN_STEP, LARGEST_HEAD, Heads, Kernels, Matrix, fields
+from lungfish.engine.backends.cpu.matrices import address, blank, matrix_of
+from lungfish.engine.backends.cpu.native import COLUMN_STEP, LARGEST_HEAD, Heads, Kernels, Matrix, Rowwise, fields
 from lungfish.engine.errors import UnsupportedError
 from lungfish.engine.forward.batch import Replay, Row, positions_of
 from lungfish.engine.state import Buffers
@@ -199,7 +199,7 @@ class CpuProgram:
         self._addresses: WeakKeyDictionary[Buffers, ctypes.Array[ctypes.c_void_p]] = WeakKeyDictionary()
 
     def embed(self, ids: mx.array) -> mx.array:
-        rows = to_host(ids)
+        rows = np.ascontiguousarray(to_host(ids))
         if rows.max() >= self._embedding.rows:
             raise ValueError(f"Token ids must be below {self._embedding.rows}.")
         embedded = np.empty((len(rows), self._embedding.columns), np.float32)
@@ -208,13 +208,13 @@ class CpuProgram:
 
     def run(self, stream: mx.array, rows: Sequence[Row], layers: range) -> mx.array:
         ops = self._ops
-        batch = self._batch(stream := mx.asarray(stream, copy=True), rows, ops)
+        batch = self._batch(stream := mx.array(to_host(stream)), rows, ops)
         ops.run(ops.starts[layers.start], ops.starts[layers.stop], batch)
         return stream
 
     def run_drafted(self, stream: mx.array, rows: Sequence[Row]) -> tuple[mx.array, Replay]:
         ops = self._drafted_ops
-        batch = self._batch(stream := mx.asarray(stream, copy=True), rows, ops)
+        batch = self._batch(stream := mx.array(to_host(stream)), rows, ops)
         batch.drafted = True
         ops.run(0, ops.starts[-1], batch)
 
@@ -227,11 +227,12 @@ class CpuProgram:
         return stream, replay
 
     def norm(self, x: mx.array, norm: Norm) -> mx.array:
-        return mx.fast.rms_norm(x, norm.weight, norm.epsilon)
+        weights, result = np.ascontiguousarray(to_host(norm.weight.astype(mx.float32))), blank(*x.shape)
+        self._library.lf_rms_norm(Rowwise(address(x), address(result), *x.shape, address(weights), None, norm.epsilon))
+        return result
 
     def project(self, x: mx.array, linear: Linear) -> mx.array:
-        result = mx.zeros((len(x), linear.rows))
-        mx.eval(x, result)
+        result = blank(len(x), linear.rows)
         self._library.lf_matmul(self._matrices[linear], address(x), len(x), address(result))
         return result
 
@@ -242,8 +243,7 @@ class CpuProgram:
         """The host is the device."""
 
     def _batch(self, stream: mx.array, rows: Sequence[Row], ops: CpuOps) -> NativeBatch:
-        scratch = mx.zeros(ops.arena.size * len(stream) + CACHE_LINE)
-        mx.eval(stream, scratch)
+        scratch = blank(ops.arena.size * len(stream) + CACHE_LINE)
         lengths = [row.length for row in rows]
         sequences = (SequenceRow * len(rows))(*map(self._sequence, rows, accumulate(lengths, initial=0)))
         sequence_of, positions = np.repeat(np.arange(len(rows), dtype=np.int32), lengths), positions_of(rows)

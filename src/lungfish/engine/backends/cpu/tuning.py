@@ -13,12 +13,13 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from lungfish.engine import patches
 from lungfish.engine.architecture.layers import Linear
-from lungfish.engine.arrays import to_host
+from lungfish.engine.arrays import float_rows, to_host
 from lungfish.engine.backends.cpu.matrices import address, format_of, matrix_of
-from lungfish.engine.backends.cpu.native import Format, Kernels, Matrix
+from lungfish.engine.backends.cpu.native import INTEGER_FORMATS, Format, Kernels, Matrix
 
 # A longer chunk is a prompt, whose logits are mostly never read.
 _LONGEST_DRAFT = 32
+_READ_AS_STORED = ("weight", "scales", "biases")  # The last are a quantised layer's minima.
 
 
 class NativeLayer:
@@ -42,10 +43,7 @@ class NativeLayer:
         if x.ndim < 3 or x.shape[-2] <= _LONGEST_DRAFT:
             return NativeLayer.multiply(self, x)
         # Left to MLX, which does nothing unless somebody asks for the result.
-        weight = self.weight
-        if "scales" in self:
-            weight = mx.dequantize(weight, self.scales, self.get("biases"), self.group_size, self.bits, self.mode)
-        logits: mx.array = x @ weight.astype(mx.float32).T
+        logits: mx.array = x @ float_rows(self, slice(None)).T
         return logits + self.bias if "bias" in self else logits
 
 
@@ -58,11 +56,8 @@ class NativeHead(NativeLayer):
 
 
 class NativeEmbedding(NativeLayer):
+    __call__ = float_rows
     as_linear = NativeLayer.logits
-
-    def __call__(self, tokens: mx.array) -> mx.array:
-        rows: mx.array = super().__call__(tokens)  # type: ignore[misc]
-        return rows.astype(mx.float32)
 
 
 class NativeExperts(NativeLayer):
@@ -127,6 +122,11 @@ def tune(model: nn.Module, kernels: Kernels) -> None:
     mx.clear_cache()
 
 
+def rounds_inputs(model: nn.Module) -> bool:
+    """Whether any layer of a tuned model multiplies in integers."""
+    return any(isinstance(it, NativeLayer) and format_of(Linear.of(it)) in INTEGER_FORMATS for it in model.modules())
+
+
 def has_narrow_experts(model: nn.Module) -> bool:
     """MLX cannot run these on a CPU."""
     return any(type(layer) is SwitchLinear and layer.weight.dtype != mx.float32 for layer in model.modules())
@@ -140,7 +140,7 @@ def _mixin_for(layer: nn.Module) -> type[NativeLayer] | None:
 
 
 def _to_widen(layer: nn.Module, native: bool) -> Iterator[str]:
-    kept = "weight" if native and (isinstance(layer, NativeLayer) or _mixin_for(layer)) else None
+    kept = _READ_AS_STORED if native and (isinstance(layer, NativeLayer) or _mixin_for(layer)) else ()
     for name, value in layer.items():
-        if name != kept and isinstance(value, mx.array) and value.dtype in (mx.bfloat16, mx.float16):
+        if name not in kept and isinstance(value, mx.array) and value.dtype in (mx.bfloat16, mx.float16):
             yield name

@@ -77,6 +77,7 @@ class CudaProgram:
         self._chunk = lru_cache(KEPT_CHUNKS)(self._list_ops)
 
     def embed(self, ids: mx.array) -> mx.array:
+        ids = mx.contiguous(ids)
         return self._driver.as_op(self._embedding(ids), (len(ids), self._decoder.width))
 
     def norm(self, x: mx.array, norm: Norm) -> mx.array:

@@ -18,6 +18,8 @@ INLINE int bits_of(enum format format) {
 }
 
 INLINE bool is_grouped(enum format format) { return bits_of(format) <= 8; }
+INLINE bool has_integer_kernel(enum format format) { return bits_of(format) == 4 || bits_of(format) == 8; }
+INLINE int scale_bytes(const struct matrix *m) { return m->format == MXFP4 ? 1 : bits_of(m->scale_format) / 8; }
 INLINE size_t row_bytes(const struct matrix *m, enum format format) { return (size_t)m->columns * bits_of(format) / 8; }
 INLINE size_t group_size(const struct matrix *m, enum format format) {
     return is_grouped(format) ? m->group_size : m->columns;
@@ -61,6 +63,13 @@ INLINE floats from_fp4(words codes) {
     return (floats)((words)larger(step * 0.5f, larger(step - 2, step * 2 - 8)) | (codes & 8) << 28);
 }
 
+// A scale or a minimum, in every lane.
+INLINE floats load_factor(const struct matrix *m, const void *factors, size_t group) {
+    if (m->scale_format == FLOAT32) return splat(((const float *)factors)[group]);
+    const words narrow = (words){0} + ((const uint16_t *)factors)[group];
+    return m->scale_format == BFLOAT16 ? (floats)(narrow << 16) : from_halves(narrow);
+}
+
 INLINE floats load_weights(const struct matrix *m, enum format format, struct row row, size_t group, size_t column) {
     switch (format) {
     case FLOAT32:
@@ -74,8 +83,8 @@ INLINE floats load_weights(const struct matrix *m, enum format format, struct ro
         return from_fp4(load_codes(row.weights, 4, column)) * (floats)((words){0} + (exponent << 23));
     }
     default: {
-        float scale = ((const float *)m->scales)[row.first_group + group];
-        float minimum = m->minima[row.first_group + group];
+        const floats scale = load_factor(m, m->scales, row.first_group + group);
+        const floats minimum = load_factor(m, m->minima, row.first_group + group);
 #if LANES == 16
         if (format == AFFINE4)
             return look_up_nibbles(row.weights + column / 2, to_floats(LANE_NUMBERS) * scale + minimum);

@@ -1,4 +1,4 @@
-// The library's kernels. native.py mirrors the structures. All arithmetic is float32, and nothing allocates.
+// The library's kernels. native.py mirrors the structures. Activations are float32, and nothing allocates.
 //
 // Each result is summed in an order that depends only on the model's sizes, so a token's logits and state are the
 // same to the bit in any batch, after any chunking and on any number of threads.
@@ -19,10 +19,11 @@ enum format { FLOAT32, BFLOAT16, FLOAT16, AFFINE2, AFFINE3, AFFINE4, AFFINE5, AF
 // Weights as MLX lays them out, a row for each output.
 struct matrix {
     const uint8_t *weights;
-    const void *scales;   // For each group: a float, or for MXFP4 an exponent byte.
-    const float *minima;  // For each affine group: what code 0 stands for.
-    const float *bias;    // May be null.
+    const void *scales;  // For each group: a float, or for MXFP4 an exponent byte.
+    const void *minima;  // For each affine group: what code 0 stands for.
+    const float *bias;   // May be null.
     int32_t format, rows, columns, group_size;
+    int32_t scale_format;  // Of affine scales and minima: one of the first three.
 };
 
 struct product {
@@ -102,7 +103,10 @@ void unpack_row(const struct matrix *matrix, int row, float *output);
 EXPORT void lf_unpack_rows(const struct matrix *matrix, const uint32_t *rows, int count, float *output);
 struct matrix matrix_in_stack(const struct matrix *first, size_t index);
 
-// encoder_matmul.c: the same product, summed in another order, which is faster for hundreds of inputs. The count is not
+// integer_matmul.c: those of the products whose weights have 4 or 8 bits. It rounds their inputs to 8 bits.
+void integer_matmul_each(const struct product *products, int n);
+
+// encoder_matmul.c: the product in float32, summed in an order which is faster for hundreds of inputs. The count is not
 // 0. The residual is added, and may be null or the output itself.
 EXPORT void lf_encoder_matmul(const struct matrix *matrix, const float *input, int count, const float *residual,
                               float *output);

@@ -1,5 +1,5 @@
-// Products with a model's weights. For a few inputs the cost is reading the weights, so they are converted in
-// registers as they stream past. For many, a panel of rows is unpacked once and stays in the cache.
+// Products with a model's weights, in float32. For a few inputs the cost is reading the weights, so they are
+// converted in registers as they stream past. For many, a panel of rows is unpacked once and stays in the cache.
 #include "formats.h"
 
 #define TILE_ROWS 4
@@ -22,7 +22,7 @@ struct block {
 
 INLINE void multiply_tile(const struct block *b, enum format format, int first_row, int first_input, int inputs) {
     const struct matrix *m = b->matrix;
-    const size_t columns = m->columns, span = group_size(m, format);
+    const size_t columns = m->columns;
     const float *input = b->input + first_input * columns;
     const int valid_rows = MIN(TILE_ROWS, b->end_row - first_row);
     struct row rows[TILE_ROWS];
@@ -35,17 +35,16 @@ INLINE void multiply_tile(const struct block *b, enum format format, int first_r
     // Four short rows side by side defeat the processor's own prefetching.
     const int step_bytes = TILE_ROWS * LANES * bits_of(format) / 8;
     const uint8_t *ahead = rows[0].weights + TILE_ROWS * row_bytes(m, format) + READ_AHEAD_BYTES;
-    for (size_t group = 0, column = 0; column < columns; group++)
-        for (const size_t end = column + span; column < end; column += LANES, ahead += step_bytes) {
-            if (format != FLOAT32 || inputs < TILE_INPUTS)
-                UNROLL for (int line = 0; line < step_bytes; line += 64) __builtin_prefetch(ahead + line);
-            floats x[TILE_INPUTS];
-            UNROLL for (int i = 0; i < inputs; i++) x[i] = load(input + i * columns + column);
-            UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-                floats w = load_weights(m, format, rows[r], group, column);
-                UNROLL for (int i = 0; i < inputs; i++) sums[r][i] += w * x[i];
-            }
+    for (size_t column = 0; column < columns; column += LANES, ahead += step_bytes) {
+        if (format != FLOAT32 || inputs < TILE_INPUTS)
+            UNROLL for (int line = 0; line < step_bytes; line += 64) __builtin_prefetch(ahead + line);
+        floats x[TILE_INPUTS];
+        UNROLL for (int i = 0; i < inputs; i++) x[i] = load(input + i * columns + column);
+        UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+            floats w = load_weights(m, format, rows[r], 0, column);
+            UNROLL for (int i = 0; i < inputs; i++) sums[r][i] += w * x[i];
         }
+    }
 
     quad totals[TILE_INPUTS];
     UNROLL for (int i = 0; i < inputs; i++) totals[i] = sum_each(sums[0][i], sums[1][i], sums[2][i], sums[3][i]);
@@ -77,13 +76,13 @@ INLINE void multiply_block(const struct block *b, enum format format) {
 
 static void multiply_floats(const struct block *b) { multiply_block(b, FLOAT32); }
 
-// False where unpacking once costs less than converting for each tile of inputs, and for the rarer formats.
+// False where unpacking once costs less than converting for each tile of inputs, and for quantised formats.
 static bool multiply_streaming(const struct block *b) {
-    if (b->count > (is_grouped(b->matrix->format) ? 3 : 8) * TILE_INPUTS) return false;
+    if (b->count > 8 * TILE_INPUTS) return false;
     switch (b->matrix->format) {
     case FLOAT32: multiply_floats(b); return true;
 #define CASE(format) case format: multiply_block(b, format); return true;
-        CASE(BFLOAT16) CASE(FLOAT16) CASE(AFFINE4) CASE(AFFINE8)
+        CASE(BFLOAT16) CASE(FLOAT16)
 #undef CASE
     default: return false;
     }
@@ -116,8 +115,8 @@ struct matrix matrix_in_stack(const struct matrix *first, size_t index) {
     struct matrix m = *first;
     const struct row row = row_of(first, m.format, index * m.rows);
     m.weights = row.weights;
-    if (m.scales) m.scales = (const uint8_t *)m.scales + row.first_group * (m.format == MXFP4 ? 1 : sizeof(float));
-    if (m.minima) m.minima += row.first_group;
+    if (m.scales) m.scales = (const uint8_t *)m.scales + row.first_group * scale_bytes(first);
+    if (m.minima) m.minima = (const uint8_t *)m.minima + row.first_group * scale_bytes(first);
     if (m.bias) m.bias += index * m.rows;
     return m;
 }
@@ -140,10 +139,12 @@ struct job {
     int task_rows;
 };
 
+static int float_rows(const struct product *p) { return has_integer_kernel(p->matrix->format) ? 0 : p->matrix->rows; }
+
 static void multiply_task(const void *context, int task) {
     const struct job *job = context;
     const struct product *product = job->products;
-    for (int tasks; task >= (tasks = CEIL_DIV(product->matrix->rows, job->task_rows)); product++) task -= tasks;
+    for (int tasks; task >= (tasks = CEIL_DIV(float_rows(product), job->task_rows)); product++) task -= tasks;
 
     const struct matrix *m = product->matrix;
     const int end = MIN(m->rows, (task + 1) * job->task_rows);
@@ -158,14 +159,16 @@ static void multiply_task(const void *context, int task) {
 
 // Several products are one job, which saves a barrier between them.
 void matmul_each(const struct product *products, int n) {
+    integer_matmul_each(products, n);
     int64_t rows = 0, multiplications = 0;
     for (const struct product *p = products; p < products + n; p++)
-        rows += p->matrix->rows, multiplications += (int64_t)p->matrix->rows * p->matrix->columns * p->count;
+        rows += float_rows(p), multiplications += (int64_t)float_rows(p) * p->matrix->columns * p->count;
+    if (!rows) return;
     const int64_t worthwhile = 1 + multiplications / SMALLEST_TASK;
     const int64_t shares = MIN(worthwhile, TASKS_PER_THREAD * thread_count());
     const struct job job = {products, CEIL_DIV(rows, shares * PANEL_ROWS) * PANEL_ROWS};
     int tasks = 0;
-    for (int i = 0; i < n; i++) tasks += CEIL_DIV(products[i].matrix->rows, job.task_rows);
+    for (int i = 0; i < n; i++) tasks += CEIL_DIV(float_rows(&products[i]), job.task_rows);
     parallel(tasks, multiply_task, &job);
 }
 

@@ -5,6 +5,8 @@
 #include <string.h>
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #if defined(__AVX512F__)
@@ -27,6 +29,8 @@
 // Inlining with constant arguments stands in for templates: loops unroll and arrays become registers.
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL_LANES _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")  // Unrolled first, a short loop would not be vectorised.
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
@@ -53,16 +57,23 @@ INLINE floats load(const void *from) {
     return x;
 }
 
+// `from_halves` reads the lower half of each word.
 #if LANES == 16
 INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
 INLINE words load_bytes(const void *from) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
 INLINE words load_shorts(const void *from) { return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
 INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE floats from_halves(words x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x)); }
 #elif LANES == 8
 INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE words load_bytes(const void *from) { return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
 INLINE words load_shorts(const void *from) { return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
 INLINE floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+
+INLINE floats from_halves(words x) {
+    const __m256i low = (__m256i)(x & 0xffff);
+    return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
 #else
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
 
@@ -79,11 +90,22 @@ INLINE words load_shorts(const void *from) {
 }
 
 // Finite values only, as weights are.
-INLINE floats load_halves(const void *from) {
-    words half = load_shorts(from);
-    return (floats)((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
-}
+INLINE floats from_halves(words x) { return (floats)((x & 0x8000) << 16 | (x & 0x7fff) << 13) * 0x1p112f; }
+INLINE floats load_halves(const void *from) { return from_halves(load_shorts(from)); }
 #endif
+
+// Left to itself, a compiler may fuse these in one copy of a loop and not in another, which would round differently.
+INLINE floats multiply_add(floats a, floats b, floats c) {
+#if LANES == 16
+    return _mm512_fmadd_ps(a, b, c);
+#elif LANES == 8
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+    return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+    return a * b + c;
+#endif
+}
 
 #define EVENS(i) i, i + 2, LANES + i, LANES + i + 2
 #define ODDS(i) i + 1, i + 3, LANES + i + 1, LANES + i + 3
@@ -102,19 +124,30 @@ INLINE quad sum_each(floats a, floats b, floats c, floats d) {
     return total;
 }
 
-#define LOW_PAIRS(i) i / 2, LANES + i / 2, i / 2 + 1, LANES + i / 2 + 1
-#define HIGH_PAIRS(i) LOW_PAIRS((LANES + i))
+#define LOW_SINGLES(i) i, LANES + i, i + 1, LANES + i + 1
+#define HIGH_SINGLES(i) LOW_SINGLES(i + 2)
+#define LOW_PAIRS(i) i, i + 1, LANES + i, LANES + i + 1
+#define HIGH_PAIRS(i) LOW_PAIRS(i + 2)
+#define EVEN_QUADS(i) COUNT_FROM(2 * i)
+#define ODD_QUADS(i) COUNT_FROM(2 * i + 4)
 
-// Of a square. Each round interleaves its two halves.
+// Of a square: first within each square of four by four, and then of those squares. Each shuffle is one instruction.
 INLINE void transpose(floats rows[LANES]) {
-    UNROLL for (int round = 1; round < LANES; round *= 2) {
-        floats before[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++) before[i] = rows[i], before[LANES / 2 + i] = rows[LANES / 2 + i];
-        UNROLL for (int i = 0; i < LANES / 2; i++) {
-            rows[2 * i] = SHUFFLE(before[i], before[LANES / 2 + i], EACH_QUAD(LOW_PAIRS));
-            rows[2 * i + 1] = SHUFFLE(before[i], before[LANES / 2 + i], EACH_QUAD(HIGH_PAIRS));
-        }
+    UNROLL for (floats *r = rows; r < rows + LANES; r += 4) {
+        const floats a = SHUFFLE(r[0], r[1], EACH_QUAD(LOW_SINGLES)), b = SHUFFLE(r[2], r[3], EACH_QUAD(LOW_SINGLES));
+        const floats c = SHUFFLE(r[0], r[1], EACH_QUAD(HIGH_SINGLES)), d = SHUFFLE(r[2], r[3], EACH_QUAD(HIGH_SINGLES));
+        r[0] = SHUFFLE(a, b, EACH_QUAD(LOW_PAIRS)), r[1] = SHUFFLE(a, b, EACH_QUAD(HIGH_PAIRS));
+        r[2] = SHUFFLE(c, d, EACH_QUAD(LOW_PAIRS)), r[3] = SHUFFLE(c, d, EACH_QUAD(HIGH_PAIRS));
     }
+    UNROLL for (floats *r = rows; r < rows + 4; r++)
+        UNROLL for (int round = 4; round < LANES; round *= 2) {
+            floats before[LANES / 4];
+            UNROLL for (int i = 0; i < LANES / 4; i++) before[i] = r[4 * i];
+            UNROLL for (int i = 0; i < LANES / 8; i++) {
+                r[4 * i] = SHUFFLE(before[2 * i], before[2 * i + 1], EACH_QUAD(EVEN_QUADS));
+                r[4 * i + LANES / 2] = SHUFFLE(before[2 * i], before[2 * i + 1], EACH_QUAD(ODD_QUADS));
+            }
+        }
 }
 
 // e^x for x <= 0, to two units in the last place. Below e^-60 it gives 0, which keeps slow subnormals away.
