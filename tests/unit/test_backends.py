@@ -145,6 +145,14 @@ def test_a_build_is_usable_only_with_all_its_instructions(monkeypatch):
     assert list(native.usable_builds()) == ["baseline"]
 
 
+def test_a_processor_with_avx512_and_no_vnni_gets_the_build_without_it(monkeypatch):
+    if "avx512vnni" not in native.usable_builds():
+        pytest.skip("this processor has no VNNI to hide")
+    features = native._processor_features() - {"avx512_vnni", "avx_vnni"}
+    monkeypatch.setattr(native, "_processor_features", lambda: features)
+    assert list(native.usable_builds()) == ["avx512", "avx2", "baseline"]
+
+
 def test_threads_follow_the_variable_or_else_share_the_cores(monkeypatch):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "5")
     assert thread_count(runners=2) == 5

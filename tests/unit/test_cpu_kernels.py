@@ -37,6 +37,7 @@ FORMATS = {
     "8-bit": (mx.float16, {"group_size": 64, "bits": 8}),
     "mixed": (mx.bfloat16, {"class_predicate": lambda path, it: hasattr(it, "to_quantized") and mixed_form(path)}),
 }
+ROUNDING = ("4-bit", "8-bit", "mxfp4", "mixed")  # test_cpu_integers.py holds their products to float32's rounding.
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +81,14 @@ def assert_close(got, expected, tolerance=2e-5):
     assert mx.abs(got - expected).max() <= tolerance * mx.abs(expected).max()
 
 
-@pytest.mark.parametrize("form", FORMATS)
+def assert_near(got, expected):
+    """For whole models whose inputs are rounded to 8 bits. The median, since a token may get other experts."""
+    assert (got.dtype, got.shape) == (mx.float32, expected.shape)
+    errors = mx.linalg.norm(got - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)
+    assert mx.median(errors) < 0.03
+
+
+@pytest.mark.parametrize("form", [name for name in FORMATS if name not in ROUNDING])
 def test_a_layer_multiplies_as_mlx_does_in_float32(kernels, form):
     mx.random.seed(0)
     layer = nn.Linear(192, 203)  # Not a whole number of tiles.
@@ -109,14 +117,20 @@ def test_a_layer_refuses_input_that_the_kernels_would_read_past(fastest):
         model.layers[1](mx.zeros((1, 1, 64)), mx.array([4]))
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "4-bit"])
+@pytest.mark.parametrize("form", ["bfloat16", "6-bit"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_any_architecture_computes_in_float32_once_tuned(fastest, kind, form, monkeypatch):
-    monkeypatch.setitem(FORMATS, "4-bit", (mx.bfloat16, {"group_size": 32, "bits": 4}))
+def test_any_architecture_computes_in_float32_once_tuned(fastest, kind, form):
     tuned, plain = pair(fastest, tiny_model(kind), form)
     caches = make_prompt_cache(tuned), make_prompt_cache(plain)
     for length in (40, 3, 1):
         assert_close(tuned(tokens(1, length), cache=caches[0]), plain(tokens(1, length), cache=caches[1]), 1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_architecture_stays_near_float32_in_4_bits(fastest, kind, monkeypatch):
+    monkeypatch.setitem(FORMATS, "4-bit", (mx.bfloat16, {"group_size": 32, "bits": 4}))
+    tuned, plain = pair(fastest, tiny_model(kind), "4-bit")
+    assert_near(tuned(tokens(1, 30)), plain(tokens(1, 30)))
 
 
 @pytest.mark.parametrize("form", ["bfloat16", "4-bit"])
@@ -144,13 +158,13 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         ("llama", None, {}),
         ("llama", "bfloat16", {"tie_word_embeddings": True, "rope_scaling": LLAMA3}),
         ("llama", "float16", {"attention_bias": True, "mlp_bias": True, "num_attention_heads": 6, "head_dim": 24}),
-        ("llama", "8-bit", {"model_type": "qwen2"}),
-        ("qwen3", "4-bit", {"tie_word_embeddings": True, "rope_scaling": YARN}),
-        ("qwen3_moe", "mxfp4", {"mlp_only_layers": [0], "norm_topk_prob": False}),
+        ("llama", "6-bit", {"model_type": "qwen2"}),
+        ("qwen3", "5-bit", {"tie_word_embeddings": True, "rope_scaling": YARN}),
+        ("qwen3_moe", "6-bit", {"mlp_only_layers": [0], "norm_topk_prob": False}),
         ("qwen3_5", None, {"head_dim": 256, "linear_key_head_dim": 48, "linear_conv_kernel_dim": 3}),
-        ("qwen3_5", "4-bit", {"tie_word_embeddings": True, "rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
+        ("qwen3_5", "3-bit", {"tie_word_embeddings": True, "rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
         ("qwen3_5_moe", "bfloat16", {}),
-        ("qwen3_5_moe", "mixed", {"shared_expert_intermediate_size": 128, "num_experts_per_tok": 8}),
+        ("qwen3_5_moe", "5-bit", {"shared_expert_intermediate_size": 128, "num_experts_per_tok": 8}),
     ],
 )
 def test_the_native_step_agrees_with_the_model_on_a_batch_of_unequal_lengths(kernels, kind, form, config):
@@ -167,6 +181,19 @@ def test_the_native_step_agrees_with_the_model_on_a_batch_of_unequal_lengths(ker
             assert_close(found, expected, 5e-5)
 
 
+@pytest.mark.parametrize(
+    ("kind", "form"), [("llama", "8-bit"), ("qwen3_5", "4-bit"), ("qwen3_moe", "mxfp4"), ("qwen3_5_moe", "mixed")]
+)
+def test_the_native_step_stays_near_the_model_where_it_multiplies_in_integers(kernels, kind, form):
+    tuned, plain = pair(kernels, tiny_model(kind), form)
+    forward, layout = native_step(kernels, tuned)
+    state, whole = layout.new_state(), text(60)
+    found = [step(forward, (state, whole[state.computed : end]))[0] for end in (45, *range(46, 61))]
+    expected = plain(mx.array([whole]))[0]
+    assert_near(found[0], expected[:45])
+    assert_near(mx.concatenate(found[1:]), expected[45:])
+
+
 @pytest.mark.parametrize(("kind", "form"), [("qwen3", "bfloat16"), ("qwen3", "4-bit"), ("qwen3_5_moe", "8-bit")])
 def test_logits_do_not_depend_on_chunking_or_on_the_batch(kernels, kind, form):
     forward, layout = native_step(kernels, pair(kernels, tiny_model(kind), form)[0])
@@ -177,6 +204,16 @@ def test_logits_do_not_depend_on_chunking_or_on_the_batch(kernels, kind, form):
         step(forward, (pieces, prompt[pieces.computed : end]))
     others = [(layout.new_state(), [token] * (1 + token % 3)) for token in last[1:]]
     assert mx.array_equal(step(forward, (whole, last[:1]))[0], step(forward, *others, (pieces, last[:1]))[-1])
+
+
+def test_experts_of_a_large_batch_give_what_they_give_each_token_alone(fastest):
+    """Their products are too many, and their inputs too long, for one pass."""
+    config = {"num_experts": 96, "num_experts_per_tok": 16, "hidden_size": 256, "num_hidden_layers": 1}
+    forward, layout = native_step(fastest, pair(fastest, tiny_model("qwen3_moe", **config), "4-bit")[0])
+    for count in (20, 200):
+        together = step(forward, *((layout.new_state(), [token]) for token in range(count)))
+        for token in range(0, count, 7):
+            assert mx.array_equal(step(forward, (layout.new_state(), [token]))[0], together[token])
 
 
 def test_rows_of_embeddings_give_hidden_states_and_logits_only_where_asked(fastest):

@@ -124,6 +124,16 @@ def test_running_out_of_memory_is_no_disagreement():
         checker_of(model).flaw(Tampering(model, exhausts))
 
 
+def test_inputs_that_are_rounded_to_8_bits_get_the_tolerance_of_half_precision():
+    model, other = (load_model(tiny_model())[0] for _ in range(2))
+    rounding = Checker(model, Layout(model), VOCABULARY, mx.float32, 100, 2**30, rounds_inputs=True)
+    for projection in (other.layers[0].self_attn.o_proj, other.layers[0].mlp.down_proj):
+        projection.weight *= 1.04
+    assert rounding.flaw(PlainForward(other)) is None
+    assert "layer 0 is off" in checker_of(model, limit=100).flaw(PlainForward(other))
+    assert "layer 0 is off" in rounding.flaw(Garbling(model, range(2, 9), slice(1, None)))
+
+
 def test_rounding_that_changes_experts_all_through_a_deep_model_is_excused():
     def in_bfloat16():
         model, _ = load_model(tiny_model("gpt_oss", num_hidden_layers=36, num_local_experts=32, num_experts_per_tok=4))

@@ -21,7 +21,7 @@ from lungfish.selftest.report import anonymous, facts
 from lungfish.selftest.trials import Resumed
 from lungfish.selftest.verdicts import Tolerance
 from lungfish.settings import ModelSpec, Settings
-from tests.support.engine import PlainBackend, text
+from tests.support.engine import PlainBackend, TunedBackend, text
 from tests.support.mac import GIB, pretend_mac
 from tests.support.models import tiny_model
 from tests.support.selftest import half_precision_model
@@ -162,6 +162,16 @@ def test_the_exact_scores_are_those_of_the_model_in_float32(tmp_path, compare):
     wide = stepped_reply(model, text(40))
     [expected] = compare(folder, [wide], "float32").expected
     assert logits_pass(wide, Tolerance(1e-3, 1e-3), expected)
+
+
+def test_the_integer_kernels_pass_only_by_the_rounding_of_inputs(tmp_path, compare):
+    folder = half_precision_model(tmp_path / "model", "qwen3_5")
+    model, _ = load_model(folder)
+    TunedBackend().tune(model, 0)
+    right = stepped_reply(model, text(40))
+    for precision, passed in (("int8", True), ("float32", False)):
+        found = compare(folder, [right], precision)
+        assert logits_pass(right, Tolerance.of(found.expected, found.experts), found.expected[0]) == passed
 
 
 @pytest.mark.parametrize(("kind", "kv_bits"), [("qwen3_5_moe", 16), ("qwen3_5", 4)])

@@ -14,6 +14,7 @@ from lungfish.engine.errors import UnsupportedError
 
 Floats = NDArray[np.float32]
 
+_GROUP_SIZES = (32, 64, 128)
 _SMALL_COPY = 2**18  # In floats.
 _FLOAT_FORMATS = {mx.float32: Format.FLOAT32, mx.bfloat16: Format.BFLOAT16, mx.float16: Format.FLOAT16}
 
@@ -40,7 +41,7 @@ def format_of(linear: Linear) -> Format | None:
     if linear.scales is not None and linear.minima is not None and linear.scales.dtype != linear.minima.dtype:
         return None
     name = f"AFFINE{form.bits}" if form.mode == "affine" else form.mode.upper()
-    return Format.__members__.get(name) if form.group_size.bit_count() == 1 else None
+    return Format.__members__.get(name) if form.group_size in _GROUP_SIZES else None
 
 
 def matrix_of(linear: Linear, expert: int = 0) -> Matrix:

@@ -3,10 +3,11 @@
 
 #include "simd.h"
 
+typedef int8_t chars __attribute__((vector_size(4 * LANES)));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 
-// `add_products` gathers a partial sum and `total` finishes it. With SHORT_SUMS a partial sum is two 16-bit halves, each
-// of which takes two of the four products. Codes are at most LARGEST_CODE.
+// `add_products` gathers a partial sum and `total` finishes it. With SHORT_SUMS a partial sum is two 16-bit halves,
+// each of which takes two of the four products. Codes are at most LARGEST_CODE.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #define SHORT_SUMS 0
 #define LARGEST_CODE 255
@@ -27,6 +28,18 @@ INLINE ints total(ints partial) { return partial; }
 
 INLINE ints add_products(ints partial, words codes, words inputs) {
     return (ints)vdotq_s32((int32x4_t)partial, (int8x16_t)codes, (int8x16_t)inputs);
+}
+
+#elif defined(__SSE2__) && LANES == 4
+#define SHORT_SUMS 0
+#define LARGEST_CODE 255
+INLINE ints total(ints partial) { return partial; }
+
+INLINE ints add_products(ints partial, words codes, words inputs) {
+    partial += (ints)_mm_madd_epi16((__m128i)((shorts)codes & 0xff), (__m128i)((shorts)(inputs << 8) >> 8));
+    partial += (ints)_mm_madd_epi16(_mm_srli_epi16((__m128i)codes, 8), (__m128i)((shorts)inputs >> 8));
+    __asm__("" : "+x"(partial));  // Or the compiler reorders the additions, and runs out of registers.
+    return partial;
 }
 
 #else
@@ -52,23 +65,28 @@ INLINE ints add_products(ints partial, words codes, words inputs) {
     const shorts evens = ((shorts)codes & 0xff) * ((shorts)(inputs << 8) >> 8);
     const shorts pairs = evens + ((shorts)codes >> 8) * ((shorts)inputs >> 8);
 #endif
-    return (ints)((shorts)partial + pairs);
+    partial = (ints)((shorts)partial + pairs);
+#ifdef __x86_64__
+    __asm__("" : "+v"(partial));  // Or the compiler reorders the additions, and runs out of registers.
+#endif
+    return partial;
 }
 #endif
 
-// Each byte, which is below 16, picks an entry of the table.
-INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+#define FP4_OFFSET 12
+
+// Each byte goes from an FP4 number to twice its value, plus the offset that makes that an unsigned code.
+INLINE words fp4_codes(words numbers) {
+#if LANES > 4
+    const __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
+#endif
 #if LANES == 16
-    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
+    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)numbers);
 #elif LANES == 8
-    const __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
-    return (words)_mm256_shuffle_epi8(both, (__m256i)indices);
-#elif defined(__aarch64__)
-    return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+    return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)numbers);
 #else
-    uint8_t bytes[sizeof indices];
-    memcpy(bytes, &indices, sizeof bytes);
-    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = table[bytes[i]];
-    return (words)load(bytes);
+    const chars step = (chars)numbers & 7, negative = (chars)numbers > 7;
+    const chars doubled = step + ((step - 4) & (step > 4)) + (2 & (step == 7));
+    return (words)((doubled ^ negative) - negative + FP4_OFFSET);
 #endif
 }

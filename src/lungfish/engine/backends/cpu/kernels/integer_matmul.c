@@ -1,8 +1,6 @@
 // Products with 4-bit and 8-bit weights. Each input is rounded to 8 bits once, for all threads and all the matrices
 // that take it. That happens on the caller's stack, so a large batch goes in several passes.
-#include "integer_matmul.h"
-
-#include <math.h>
+#include "integer_rows.h"
 
 #define PASS_BLOCKS 16384  // 640 KiB, which stays in the second-level cache of a recent processor.
 #define PASS_PARTS 128
@@ -36,7 +34,8 @@ INLINE void round_block(const float *restrict input, bool evens_first, struct ro
 
     const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
     const float gain = peak > 0x1p-100f ? 127 / peak : 0;
-    for (int i = 0; i < BLOCK; i += LANES) store(shifted + i, multiply_add(load(input + i), splat(gain), splat(rounder)));
+    for (int i = 0; i < BLOCK; i += LANES)
+        store(shifted + i, multiply_add(load(input + i), splat(gain), splat(rounder)));
     memcpy(bits, shifted, sizeof bits);
     ROLLED for (int i = 0; i < BLOCK; i++) sum += (int32_t)((uint32_t)bits[i] << 24) >> 24;
     if (evens_first)
@@ -85,7 +84,8 @@ static void multiply_task(const void *context, int task) {
         const int64_t each = strip_cost(p), rows = p->matrix->rows;
         const int64_t first = from > 0 ? CEIL_DIV(from, each) * STRIP_ROWS : 0;
         const int64_t end = MIN(rows, CEIL_DIV(to, each) * STRIP_ROWS), whole = CEIL_DIV(rows, STRIP_ROWS) * each;
-        if (first < end) multiply_integer_rows(p, pass->inputs + part->first_block, first, end);
+        const struct rows own = {p, pass->inputs + part->first_block, first, end};
+        if (first < end) (p->count <= FEW_INPUTS ? stream_rows : multiply_panels)(&own);
         from -= whole, to -= whole;
     }
 }
