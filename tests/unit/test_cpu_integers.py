@@ -51,9 +51,9 @@ def inputs_for(layer, count):
 def assert_right(layer, x):
     blocks = x.reshape(-1, 32)
     peaks = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(1e-30))
-    codes = np.rint(blocks.astype(float) * (np.float32(127) / peaks))
-    rounded, weights = (codes * peaks / 127).reshape(x.shape), to_host(float_rows(layer, slice(None))).astype(float)
-    expected = rounded @ weights.T + to_host(layer.bias)
+    blocks[np.abs(blocks / peaks * 127 % 1 - 0.5) < 1e-3] = 0  # A tie may go either way.
+    rounded = np.rint(blocks / peaks * 127).astype(float) * peaks / 127
+    expected = rounded.reshape(x.shape) @ to_host(float_rows(layer, slice(None))).T + to_host(layer.bias)
     assert np.abs(to_host(layer(mx.array(x))) - expected).max() <= 1e-5 * np.abs(expected).max()
 
 
