@@ -45,12 +45,22 @@ def test_greedy_replies_to_concurrent_prompts_equal_mlx_lms(kind, tmp_path):
 
 
 @needs_kernels
-@pytest.mark.parametrize(
-    ("build", "kind"), [*((tiny_model, kind) for kind in DESCRIBED), (quantised_model, "qwen3_5_moe")]
-)
-def test_the_tuned_path_gives_mlx_lms_replies_cold_warm_in_a_batch_and_across_a_kill(build, kind, tmp_path):
-    replies = expected(build(kind))
-    with Server(build(kind), home=tmp_path / "home", gated=True) as server:
+@pytest.mark.parametrize("kind", DESCRIBED)
+def test_the_tuned_path_gives_mlx_lms_replies_cold_warm_in_a_batch_and_across_a_kill(kind, tmp_path):
+    assert_always_replies(tiny_model(kind), expected(tiny_model(kind)), tmp_path / "home")
+
+
+@needs_kernels
+def test_4_bit_weights_give_the_same_replies_alone_warm_in_a_batch_and_across_a_kill(tmp_path):
+    """They are not mlx-lm's, since the kernels round their inputs."""
+    model = quantised_model("qwen3_5_moe")
+    with Server(model, "--no-speculation", home=tmp_path / "alone") as server:
+        replies = [complete(server, body)[0] for body in BODIES]
+    assert_always_replies(model, replies, tmp_path / "home")
+
+
+def assert_always_replies(model, replies, home):
+    with Server(model, home=home, gated=True) as server:
         assert server.status()["models"][0]["steps"] == "fast"
         assert complete(server, BODIES[-1]) == (replies[-1], 0)
         warm, cached = complete(server, BODIES[-1])

@@ -60,7 +60,7 @@ def our_logits(loaded):
     [
         *(("qwen3_5_moe", with_head, backend) for backend in (PlainBackend, TunedBackend, MlxOpsBackend)),
         ("qwen3_5_moe", lambda model: with_head(model, experts="alone"), TunedBackend),
-        ("qwen3_5_moe", lambda model: head_apart(model, bits=4), TunedBackend),
+        ("qwen3_5_moe", lambda model: head_apart(model, bits=6), TunedBackend),  # With 4, it rounds its inputs.
         ("qwen3_5", with_head, TunedBackend),
         ("qwen3_5", head_apart, PlainBackend),
         ("qwen3_5", lambda model: head_apart(model, bits=4), MlxOpsBackend),
