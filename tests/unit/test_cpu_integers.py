@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from mlx import nn
 
-from lungfish.engine.architecture.layers import Linear
+from lungfish.engine.architecture.weights import Linear
 from lungfish.engine.arrays import float_rows, to_host
 from lungfish.engine.backends.cpu import tuning
 from lungfish.engine.backends.cpu.matrices import address, matrix_of

@@ -12,7 +12,7 @@ from lungfish.messages.entry import Entry, whole_blocks
 from lungfish.messages.job import Image, Inputs, Job, Shared
 
 _RUN_AHEAD = 128 * 2**20  # The most that a decode step's queued layers may hold, unless one alone needs more.
-_STATE = ("kv_per_token", "windows", "snapshot", "padding")
+_STATE = ("kv_per_token", "windows", "snapshot", "spare", "padding")
 _PER_INPUT = 2048  # Python's objects.
 _PER_RESULT = 24  # For each of its numbers, with the copies that sending it makes.
 
@@ -62,6 +62,7 @@ class Footprint(Message):
     kv_per_token: int  # Of the layers that keep every token.
     windows: tuple[WindowLayers, ...] = ()
     snapshot: int = 0  # The part of a snapshot that has a fixed size, such as recurrent layers' state.
+    spare: int = 0  # The room after a live sequence's windows, and one of them twice while it moves.
     padding: int = 0  # What rounding its arrays up to whole memory pages can add to a sequence or an entry.
 
     # What a step holds only while it runs. These include the safety margin.
@@ -71,6 +72,8 @@ class Footprint(Message):
     scratch_per_context: int = 0  # Keys and values that attention expands or copies.
     scores_per_pair: float = 0  # For each query and key, where attention or its mask is materialised.
     scored_tokens: int = 2**31  # From a chunk of this size on, a fused kernel takes over and holds no scores.
+    most_absorbed: int = 2**31  # For a longer chunk, latent attention expands its context,
+    expanded_per_context: int = 0  # which takes this much more.
     move_per_token: int = 0  # One layer's KV, held twice while its buffer grows or moves.
     decode_per_sequence: int = 0  # Logits, sampling, and the state from before a draft.
     layer_per_sequence: int = 0  # One layer of a decode step: activations, and the next recurrent state.
@@ -123,7 +126,8 @@ class Footprint(Message):
     def state(self, tokens: int) -> int:
         """A live sequence with that many tokens computed, spare capacity included."""
         capacity = whole_blocks(tokens)
-        return (self.kv_per_token + self.host_per_token) * capacity + self.snapshot_at(capacity) + self.padding
+        fixed = self.snapshot_at(capacity) + self.spare + self.padding
+        return (self.kv_per_token + self.host_per_token) * capacity + fixed
 
     def snapshot_at(self, position: int) -> int:
         """A copy of the state that cannot be cut back."""
@@ -144,6 +148,7 @@ class Footprint(Message):
         scratch = self.scratch + chunk * self.scratch_per_token + _interpolate(self.scratch_curve, chunk)
         scored = min(chunk, prompts * self.scored_tokens)
         attention = context * self.scratch_per_context + ceil(scored * context * self.scores_per_pair)
+        attention += context * self.expanded_per_context if chunk > self.most_absorbed else 0
         return max(scratch + attention, self.drafter.prefill(chunk, context) if self.drafter else 0)
 
     def decode(self, batch: int, context: int) -> int:

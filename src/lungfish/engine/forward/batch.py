@@ -40,12 +40,15 @@ class Batch:
     rows: Sequence[Row]
     drafted: bool = False  # Whether a row's last tokens may be taken back. Such a batch has at most MIN_CHUNK tokens.
     last_only: bool = False  # Whether a row that wants logits gets only those of its last token.
+    state_only: bool = False  # Whether neither logits nor hidden states will be used.
     hidden: mx.array | None = None  # For an MTP head: the state of the token before each id.
 
     def __post_init__(self) -> None:
         lengths = [row.length for row in self.rows]
         if min(lengths) < 1 or sum(lengths) != len(self.inputs):
             raise ValueError(f"{len(self.inputs)} inputs do not make rows of {lengths} tokens.")
+        if len(self.rows) > 1 and any(row.mutual for row in self.rows):
+            raise ValueError("A row whose tokens see each other needs a batch of its own.")
 
     @classmethod
     def of(cls, tokens: Sequence[tuple[State, Sequence[int]]], wants_logits: bool = True) -> Self:
@@ -101,6 +104,8 @@ class Forward(ABC):
     in_place = False  # Whether it writes to `State.buffers`, unseen by MLX.
     replays = False  # Whether `Output.replay` serves the model's recurrent layers.
     moved_per_sequence = 0  # The bytes that it may hold twice between two steps, as it rearranges their state.
+    draft_scores_per_pair = 0  # The bytes that only a few tokens hold for each query and key, which no chunk shows.
+    most_absorbed: int | None = None  # The longest chunk for which latent attention does not expand its context.
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Output:
         """Begins a step in each row's state, which the caller commits."""
