@@ -15,7 +15,7 @@ from lungfish.engine.errors import UnsupportedError
 Floats = NDArray[np.float32]
 
 _GROUP_SIZES = (32, 64, 128)
-_SMALL_COPY = 2**18  # In floats.
+_ZEROS = np.zeros(2**18, np.float32)  # Never written, so it takes no memory.
 _FLOAT_FORMATS = {mx.float32: Format.FLOAT32, mx.bfloat16: Format.BFLOAT16, mx.float16: Format.FLOAT16}
 
 
@@ -29,7 +29,8 @@ def address(array: Any) -> int:
 
 def blank(*shape: int) -> mx.array:
     """Floats for a kernel to write. Any op of MLX's would wake its thread, which takes longer than a small copy."""
-    return mx.array(np.zeros(shape, np.float32)) if math.prod(shape) <= _SMALL_COPY else mx.zeros(shape)
+    size = math.prod(shape)
+    return mx.array(_ZEROS[:size].reshape(shape)) if size <= len(_ZEROS) else mx.zeros(shape)
 
 
 def format_of(linear: Linear) -> Format | None:
