@@ -117,7 +117,7 @@ class TunedForward(Forward):
         return stream if decoder.embedding_scale == 1 else stream * decoder.embedding_scale
 
     def _looked_up(self, ids: mx.array, table: Linear) -> mx.array:
-        return self._program.embed(mx.contiguous(ids.astype(mx.uint32)), table)
+        return self._program.embed(ids.astype(mx.uint32), table)
 
     def _activations(self, given: mx.array) -> mx.array:
         if given.shape[1:] != (self._decoder.width,):

@@ -86,6 +86,7 @@ class CudaProgram:
         self._chunk = lru_cache(KEPT_CHUNKS)(self._list_ops)
 
     def embed(self, ids: mx.array, table: Linear) -> mx.array:
+        ids = mx.contiguous(ids)
         return self._driver.as_op(self._embedding(ids, table), (len(ids), table.columns))
 
     def norm(self, x: mx.array, norm: Norm) -> mx.array:
