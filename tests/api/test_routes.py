@@ -230,16 +230,18 @@ def test_a_foreign_host_or_origin_is_told_which_flag_lets_it_in(server, header, 
     assert re.search(f"'{value}'.*--allow-{header}", error["message"])
 
 
-def test_a_preflight_needs_no_key_and_runs_no_route(server):
+def test_a_preflight_needs_no_key_runs_no_route_and_keeps_its_connection(server):
     def preflight(origin, method="OPTIONS"):
         headers = {"origin": origin, "access-control-request-method": "GET"}
-        return httpx.request(method, f"{server.url}/status", headers=headers, trust_env=False, verify=False)
+        return keyless.request(method, f"{server.url}/status", headers=headers)
 
-    allowed, other = preflight("vscode-webview://1a2b"), preflight("http://localhost:1")
+    with httpx.Client(timeout=PATIENCE, trust_env=False, verify=False) as keyless:
+        allowed, other = preflight("vscode-webview://1a2b"), preflight("http://localhost:1")
+        assert preflight("vscode-webview://1a2b", "GET").status_code == 401
+    assert allowed.extensions["network_stream"] is other.extensions["network_stream"]
     assert (allowed.status_code, allowed.content, allowed.headers["vary"]) == (204, b"", "Origin")
     assert allowed.headers["access-control-allow-origin"] == "vscode-webview://1a2b"
     assert (other.status_code, "access-control-allow-origin" in other.headers) == (403, False)
-    assert preflight("vscode-webview://1a2b", "GET").status_code == 401
 
 
 def test_a_page_on_an_allowed_origin_streams_a_reply_and_one_on_another_cannot(server, allowed_site, tmp_path):

@@ -253,7 +253,7 @@ async def _guard() -> Response | None:
         guards.check_origin(request.headers, settings)  # Any body is read as JSON, so a form needs no preflight.
     if preflight:
         guards.check_origin(request.headers, settings)
-        return Response(status=204)
+        return Response(b"", 204)  # With no body at all, Quart would read one through asyncio.
     return None
 
 
