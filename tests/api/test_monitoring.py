@@ -185,16 +185,16 @@ def test_the_dashboard_fits_a_phone_follows_the_theme_and_works_by_keyboard(serv
     assert reached >= {"copy", "Claude Code", "chat-model", "clear", "prompt", "attach", "send"}
 
 
-@pytest.mark.parametrize("theme", ["light", "dark"])
-def test_every_pill_has_the_contrast_that_small_text_needs(server, page, theme):
+def test_every_pill_has_the_contrast_that_small_text_needs(server, page):
     def luminance(colour):
         linear = [it / 12.92 if it <= 0.04045 else ((it + 0.055) / 1.055) ** 2.4 for it in (c / 255 for c in colour)]
         return 0.05 + 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
 
     unlock(page, server)
-    page.value(f"document.documentElement.dataset.theme = '{theme}'")
-    for ground, tone in itertools.product(("html", ".card"), ("", "good", "busy", "warn", "bad")):
+    tones = "", "good", "busy", "warn", "bad"
+    for theme, ground, tone in itertools.product(("light", "dark"), ("html", ".card"), tones):
         background, text = page.value(f"""{{
+            document.documentElement.dataset.theme = "{theme}";
             const ground = document.querySelector("{ground}"), pill = document.createElement("span");
             ground.append(Object.assign(pill, {{ className: "pill {tone}" }}));
             const canvas = new OffscreenCanvas(1, 1).getContext("2d");
@@ -205,7 +205,7 @@ def test_every_pill_has_the_contrast_that_small_text_needs(server, page, theme):
             }}).slice(1);
         }}""")
         darker, lighter = sorted(map(luminance, (background, text)))
-        assert lighter / darker >= 4.5, (ground, tone)
+        assert lighter / darker >= 4.5, (theme, ground, tone)
 
 
 def open_chat(page, server, model):

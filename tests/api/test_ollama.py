@@ -212,11 +212,10 @@ def test_curl_needs_no_content_type_and_a_foreign_page_cannot_post(server):
         assert refused.json()["error"].startswith("The Origin")
 
 
-def test_a_long_prefill_has_keep_alives_and_an_error_ends_the_stream(server, client):
+def test_an_error_ends_the_stream(server, client):
     """The last, since it stops the server."""
-    with server.gate(computed=100):
-        frames = client.chat("talker", [{"role": "user", "content": "long " * 100}], stream=True)
-        waiting = next(frames)
-        assert (waiting.message.content, waiting.done) == ("", False)
+    with server.gate(reply=1):
+        frames = client.chat("talker", HELLO, stream=True)
+        assert next(frames).message.content == "Hel"
         server.process.terminate()
         assert "shutting down" in refusal(list, frames)[1]

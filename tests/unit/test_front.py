@@ -3,7 +3,7 @@
 import functools
 import json
 import socket
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 import httpx
 import trio
@@ -374,6 +374,19 @@ async def test_a_stream_is_kept_alive_while_there_is_no_scheduler(rig):
     assert received.startswith(b"HTTP/1.1 200")
     assert (await rig.http.get("/health")).status_code == 503
     assert (await rig.http.get("/status")).json()["actors"][0]["role"] == "admission"
+
+
+@with_rig
+async def test_a_silent_stream_of_ollamas_gets_empty_pieces(rig):
+    rig.patch(writer, "KEEP_ALIVE", 0.01)
+    rig.patch(writer, "_START_PATIENCE", 0)
+    rig.admit_everything()
+    async with rig.scheduler() as link:
+        rig.nursery.start_soon(accept, link)
+        body = {"prompt": "a", "options": {"num_predict": 9}}
+        async with rig.http.stream("POST", "/api/generate", json=body) as it, aclosing(it.aiter_lines()) as lines:
+            piece = json.loads(await anext(lines))
+    assert (piece["response"], piece["done"]) == ("", False)
 
 
 @with_rig
