@@ -13,6 +13,10 @@ class TooEarlyError(StartupError):
     """Something that the server needs is not there yet: a machine that is still booting, or memory that is in use."""
 
 
+class UnknownNameError(StartupError):
+    """A person has named a model that there is not."""
+
+
 def unreadable(what: object, error: OSError) -> StartupError:
     return StartupError(f"Cannot read {what}: {error.strerror}.")
 

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -132,7 +133,7 @@ def test_a_model_is_pulled_by_run_unloaded_by_stop_and_deleted_by_rm(user):
 
 
 def test_a_mistake_is_never_answered_by_the_default_model(user):
-    assert "no chat model named 'mian'" in complaint(user.run("run", "mian", "Hello"))
+    assert re.search("no chat model named 'mian'.*run \"\" Hello", complaint(user.run("run", "mian", "Hello")))
     assert "opens no folder" in complaint(user.run("run", tiny_model(seed=1), "Hello"))
     assert "no model named 'mian'" in complaint(user.run("stop", "mian"))
 

@@ -53,10 +53,12 @@ def working_in(folder):
 
 def test_a_sound_server_passes_with_the_users_settings_and_nothing_private_is_reported(tmp_path, temporary):
     model = half_precision_model(tmp_path / f"{getpass.getuser()}s model", "qwen3_5_moe")
+    (model / "chat_template.jinja").write_text("{% broken")
+    (model / "mended.jinja").write_text("{% for it in messages %}{{ it.content }}{% endfor %}")
     (home := tmp_path / "home").mkdir()
     (home / "models.toml").write_text(
         '[serve]\nmodel = "private"\nspeculation = false\nreplicas = 2\n'
-        f'[models.private]\npath = "{model}"\ncontext = 900'
+        f'[models.private]\npath = "{model}"\ncontext = 900\nchat_template = "{model}/mended.jinja"'
     )
     own = {"LUNGFISH_API_KEY": "s3cret", "LUNGFISH_PROMPT_CACHE": 0, "LUNGFISH_LOG_FILE": tmp_path / "log"}
     result = lungfish(tmp_path, "selftest", "--json", TMPDIR=temporary, LUNGFISH_HEARTBEAT=2, **own)

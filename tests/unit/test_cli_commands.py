@@ -98,6 +98,26 @@ def test_rm_takes_a_head_with_the_last_of_its_weights_and_a_download_that_was_cu
         rm("Qwen3.5-9B", yes=True, home=home)
 
 
+@pytest.mark.parametrize("key", ["path = 'own'\ndraft = '{}'", "weights = '{}'"])
+def test_rm_leaves_a_built_in_head_that_the_user_has_named(home, cached, key):
+    storage, head = cached("mlx-community/Qwen3.5-9B-4bit"), cached("mlx-community/Qwen3.5-9B-MTP-4bit")
+    (home / "models.toml").write_text("[models.m]\n" + key.format("mlx-community/Qwen3.5-9B-MTP-4bit"))
+    rm("Qwen3.5-9B:latest", yes=True, home=home)
+    assert (storage.exists(), head.exists()) == (False, True)
+
+
+def test_rm_names_the_models_whose_template_or_adapter_would_go(home, cached, capsys):
+    snapshot = cached("org/m") / "snapshots/abc"
+    (snapshot / "chat_template.jinja").symlink_to(home / "a shared blob")
+    (home / "models.toml").write_text(
+        f"[models.a]\npath = 'own'\nchat_template = '{snapshot}/chat_template.jinja'\n"
+        f"[models.b]\npath = 'own'\nadapter = '{snapshot}/adapter'\n"
+        "[models.c]\npath = 'own'\nadapter = 'adapter'\nchat_template = 'own.jinja'"
+    )
+    rm("org/m", yes=True, home=home)
+    assert "also used by a, b." in capsys.readouterr().out
+
+
 def test_stop_spares_a_program_that_has_a_dead_servers_process_id(home, capsys):
     with socket.socket() as closed, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
         closed.bind(("127.0.0.1", 0))
@@ -168,6 +188,13 @@ def test_the_log_tells_why_serve_did_not_start(tmp_path, home):
 def test_a_lone_argument_is_a_prompt_only_if_it_could_not_be_a_name(home, text, names):
     (home / "models.toml").write_text("[models.m]\npath = 'm'\naliases = 'my model'")
     assert run_command._names_a_model(text, home, None, None) == names
+
+
+@pytest.mark.parametrize(("words", "piped"), [(None, b""), (None, b"Some text"), (["there"], b"")])
+def test_a_prompt_that_is_taken_for_a_name_is_shown_its_form(home, typed, words, piped):
+    typed(piped)
+    with pytest.raises(StartupError, match='`lungfish run "" Hello`'):
+        run_command.run("Hello", words, home=home)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def _account(removal: Removal, models: list[ModelEntry]) -> list[str]:
     lines += [f"  {repo} ({format_size(size)}), in {repo.storage}" for repo, size in removal.sizes.items()]
     lines += [f"Your own folder {folder} stays." for folder in removal.kept]
     if others := [it.name for it in models if it.name != removal.model.name and removal.affects(it)]:
-        lines.append(f"These weights are also used by {', '.join(others)}.")
+        lines.append(f"These files are also used by {', '.join(others)}.")
     return lines
 
 

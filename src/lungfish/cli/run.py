@@ -16,12 +16,13 @@ from lungfish.cli.flags import DEFAULT_HOME, ApiKey, Home
 from lungfish.cli.progress import note
 from lungfish.cli.running import ServerClient, Url
 from lungfish.cli.starting import connect
-from lungfish.errors import StartupError
+from lungfish.errors import StartupError, UnknownNameError
 from lungfish.models.catalogue import Catalogue
 from lungfish.sizes import format_size
 
 _INPUT_LIMIT = 16 * 2**20  # Far past any context, and within a request's body.
 _QUIET_SECONDS = 3
+_PROMPT_FORM = 'To ask the default model, write `lungfish run "Say hello"`, or `lungfish run "" Hello` for one word.'
 
 
 def run(
@@ -51,8 +52,11 @@ def run(
     if model and not words and not _names_a_model(model, home, url, api_key):
         words, model = [model], None
     interactive = not words and sys.stdin is not None and sys.stdin.isatty()
-    question = None if interactive else _question(" ".join(words))
-    server, [entry] = connect(home, url, api_key, [model])
+    question = None if interactive else _question(" ".join(words), model)
+    try:
+        server, [entry] = connect(home, url, api_key, [model])
+    except UnknownNameError as error:
+        raise StartupError(f"{error} {_PROMPT_FORM}") from None
     options = {"model": entry["id"], "enable_thinking": think, "max_tokens": max_tokens}
     chat = Chat(server, {name: value for name, value in options.items() if value is not None}, system)
     if question is None:
@@ -72,9 +76,10 @@ def _names_a_model(text: str, home: Path, url: str | None, key: str | None) -> b
     return False
 
 
-def _question(prompt: str) -> str:
+def _question(prompt: str, model: str | None) -> str:
     if not (question := "\n\n".join(part for part in (_piped(), prompt) if part.strip())):
-        raise StartupError('There is nothing to answer. Give a prompt, as in `lungfish run "Say hello"`, or pipe one.')
+        cause = f", since {model} is taken for a model's name" if model else ""
+        raise StartupError(f"There is nothing to answer{cause}. Give a prompt, or pipe one. {_PROMPT_FORM}")
     return question
 
 

@@ -12,9 +12,10 @@ import typer
 
 from lungfish.cli import running
 from lungfish.cli.flags import DEFAULT_HOME, AsJson, Draft, Flags, Home, Kernels, Model
-from lungfish.cli.serve import not_downloaded
+from lungfish.cli.serve import make_home, not_downloaded
 from lungfish.cli.table import table
 from lungfish.errors import StartupError
+from lungfish.models.config import FILE_NAME
 from lungfish.models.draft_choice import NO_DRAFTER
 from lungfish.models.weights import HubUnreachableError
 from lungfish.settings import ModelSpec
@@ -64,6 +65,9 @@ def selftest(
         flags = replace(flags, draft=_draft_flag(spec))
         private = {spec.name: "<model>", str(spec.path): "<model>", str(place.folder): "<scratch>", key: "<key>"}
         private |= {str(spec.adapter): "<adapter>"} if spec.adapter else {}
+        if spec.chat_template:
+            _configure_template(place.home, spec)
+            private[str(spec.chat_template)] = "<template>"
         if spec.draft and spec.draft.path != spec.path:
             private |= dict.fromkeys((spec.draft.name, str(spec.draft.path)), "<drafter>")
         run = Run(place, flags.settings(spec), _show_progress, lambda text: anonymous(text, private))
@@ -96,8 +100,15 @@ def _downloaded(flags: Flags) -> ModelSpec:
         raise not_downloaded(flags, error, "selftest") from None
 
 
+def _configure_template(home: Path, spec: ModelSpec) -> None:
+    """No flag names a template, and the model's own may keep the server from starting."""
+    path, template = (json.dumps(str(it), ensure_ascii=False) for it in (spec.path, spec.chat_template))
+    make_home(home)
+    (home / FILE_NAME).write_text(f"[models.{path}]\npath = {path}\nchat_template = {template}\n", "utf-8")
+
+
 def _draft_flag(spec: ModelSpec) -> str | None:
-    """For a server that has no models.toml. It finds an optional head by itself, and may then do without it."""
+    """For a server without the user's models.toml. It finds an optional head by itself, and may then do without it."""
     if not spec.draft:
         return NO_DRAFTER
     return str(spec.draft.path) if spec.draft.required else None

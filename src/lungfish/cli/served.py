@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from lungfish.cli.progress import note
 from lungfish.cli.running import RequestError, ServerClient
-from lungfish.errors import StartupError
+from lungfish.errors import StartupError, UnknownNameError
 from lungfish.message import Json
 
 _UNLOAD_SECONDS = 120
@@ -35,7 +35,7 @@ def chat_model(server: ServerClient, name: str | None) -> Json:
         raise StartupError("The server has no chat model. Choose one from `lungfish models`, and pull it.")
     entry = find(server, name) if name else next(iter(chatting.values()))
     if not entry or entry["id"] not in chatting:
-        raise StartupError(
+        raise UnknownNameError(
             f"The server has no chat model named {name!r}. Name one of: {', '.join(chatting)}. "
             "`lungfish models` lists more."
         )

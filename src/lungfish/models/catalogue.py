@@ -15,6 +15,8 @@ from lungfish.models.tasks import config_of, task_of
 from lungfish.models.weights import Folder, Repo, Weights, expand, is_repo_id, weights_from, weights_of_id
 from lungfish.settings import ModelSpec, SamplingWishes, Task, ThinkingSettings
 
+TAG = ":latest"  # Ollama's clients add it to a name, in any dialect.
+
 # What is served when no model is named, best first. A first download is kept to a few gigabytes.
 CPU_DEFAULTS = ("SmolLM2-135M-Instruct",)
 GPU_DEFAULTS = ("Qwen3.5-9B", "Qwen3.5-4B", "Qwen3-0.6B")

@@ -29,16 +29,17 @@ class Removal:
             )
         if not repos:
             raise StartupError(f"{model.name} is not downloaded. `lungfish models` shows what is.")
-        repos += [head for head in _unused_heads(repos, catalogue) if _is_cached(head)]
+        named = {weights for it in catalogue.models for weights in _weights_used(it, catalogue, home)}
+        repos += [head for head in _unused_heads(repos, catalogue) - named if _is_cached(head)]
         return Removal(model, {repo: _size(repo) for repo in repos}, kept, catalogue, home)
 
     def affects(self, model: ModelEntry) -> bool:
-        """Whether its weights, or those of the drafter that it names, would go."""
-        used = list(model.weights)
-        if draft := model.table.draft:
-            used += known.weights if (known := self.catalogue.get(draft)) else [weights_from(draft, self.home)]
-        places = [(it.path if isinstance(it, Folder) else it.storage).resolve() for it in used]
-        return any(place.is_relative_to(repo.storage.resolve()) for place in places for repo in self.sizes)
+        """Whether its weights would go, or the drafter, adapter or template that it names."""
+        used = _weights_used(model, self.catalogue, self.home)
+        template = model.chat_template(self.home)  # In the cache it is a link, which may lead out of its repository.
+        paths = [it.path if isinstance(it, Folder) else it.storage for it in used]
+        paths += filter(None, (model.adapter(self.home), template, template and template.parent))
+        return any(path.resolve().is_relative_to(repo.storage.resolve()) for path in paths for repo in self.sizes)
 
     def carry_out(self) -> None:
         """By the Hub's own library, which knows the blobs that repositories share. It follows no link."""
@@ -52,6 +53,13 @@ class Removal:
                 raise StartupError(f"Some of {repo.storage} could not be deleted. Check who owns it.")
             with contextlib.suppress(OSError):
                 repo.record(self.home).unlink()
+
+
+def _weights_used(model: ModelEntry, catalogue: Catalogue, home: Path) -> tuple[Weights, ...]:
+    """Its own, and those of the drafter that it names."""
+    if not (draft := model.table.draft):
+        return model.weights
+    return model.weights + (known.weights if (known := catalogue.get(draft)) else (weights_from(draft, home),))
 
 
 def _own_folder(weights: Weights) -> Path | None:

@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lungfish.errors import StartupError
+from lungfish.errors import StartupError, UnknownNameError
 from lungfish.models import gguf
-from lungfish.models.catalogue import CPU_DEFAULTS, GPU_DEFAULTS, PASSABLE_CONTEXT, Catalogue, ModelEntry
+from lungfish.models.catalogue import CPU_DEFAULTS, GPU_DEFAULTS, PASSABLE_CONTEXT, TAG, Catalogue, ModelEntry
 from lungfish.models.config import ModelTable, suggestion
 from lungfish.models.draft_choice import DraftChoice, NamedDrafter
 from lungfish.models.drafts import check_draft, loaded_part
@@ -97,7 +97,7 @@ class Resolver:
         """A configured name, a folder or a Hub id, in that order."""
         if name is None:
             return self._default()
-        if model := self.catalogue.get(name):
+        if model := self.catalogue.get(name) or self.catalogue.get(name.removesuffix(TAG)):
             return model
         weights = weights_from(name, Path.cwd())
         self._require_known(name, weights)
@@ -110,7 +110,7 @@ class Resolver:
             raise StartupError(foreign)
         if "/" not in name:
             known = [known for model in self.catalogue.models for known in model.names]
-            raise StartupError(
+            raise UnknownNameError(
                 f"{name} is not a configured model, a folder or a Hub id like org/name. {suggestion(name, known)}"
             )
 

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from lungfish.errors import StartupError
-from lungfish.models.catalogue import Catalogue, ModelEntry
+from lungfish.models.catalogue import TAG, Catalogue, ModelEntry
 from lungfish.models.config import FILE_NAME, ModelTable
 from lungfish.models.draft_choice import DraftChoice
 from lungfish.models.drafts import required_drafter
@@ -24,7 +24,6 @@ _SUGGESTED: dict[Task, str] = {
     "reranking": "ms-marco-MiniLM-L6-v2",
 }
 _MOST_LISTED = 8
-TAG = ":latest"  # Ollama's clients add it to a name, in any dialect.
 
 
 class WrongModelError(Exception):
