@@ -1,4 +1,4 @@
-"""`lungfish run`, `stop`, `rm` and `logs`, where they need no server."""
+"""`lungfish run`, `stop`, `pull`, `rm` and `logs`, where they need no server."""
 
 import io
 import json
@@ -16,6 +16,7 @@ from lungfish.cli import run as run_command
 from lungfish.cli.agents import Target
 from lungfish.cli.chat import Chat
 from lungfish.cli.logs import logs
+from lungfish.cli.pull import pull
 from lungfish.cli.rm import rm
 from lungfish.cli.running import ServerClient
 from lungfish.cli.stop import stop
@@ -116,6 +117,20 @@ def test_rm_names_the_models_whose_template_or_adapter_would_go(home, cached, ca
     )
     rm("org/m", yes=True, home=home)
     assert "also used by a, b." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [("chat_template = 'gone'", "No such file"), ("chat_template = 'cut'", "valid Jinja"), ("adapter = 'a'", "has no")],
+)
+def test_pull_does_not_call_a_model_ready_whose_template_or_adapter_is_not(home, capsys, key, cause):
+    model_folder(home / "own")
+    (home / "cut").write_text("{% for it in messages %}")
+    (home / "models.toml").write_text(f"[models.m]\npath = 'own'\n{key}")
+    pull("m", home=home)
+    output, errors = capsys.readouterr()
+    assert output.startswith("m is downloaded")
+    assert cause in errors
 
 
 def test_stop_spares_a_program_that_has_a_dead_servers_process_id(home, capsys):

@@ -15,7 +15,7 @@ from lungfish.errors import StartupError
 from lungfish.models.drafts import check_draft
 from lungfish.models.servable import config_problem, own_code_problem
 from lungfish.models.tasks import config_of
-from lungfish.models.weights import Folder, HubUnreachableError, Progress
+from lungfish.models.weights import Folder, HubUnreachableError, Progress, check_adapter
 from lungfish.settings import ModelSpec
 
 
@@ -79,6 +79,12 @@ def pull(
 
 def _check(spec: ModelSpec, home: Path) -> None:
     """Raises what would keep it from being served as it is configured."""
+    if spec.adapter:
+        check_adapter(spec.adapter)
+    if spec.chat_template:
+        from lungfish.chat.template import load_template  # Slow to import.
+
+        load_template(spec.path, spec.chat_template)
     if spec.task != "chat":
         from lungfish.models.recipe import read_recipe  # Slow to import.
 
