@@ -1,4 +1,4 @@
-"""`lungfish run`, `stop`, `rm` and `logs`, where they need no server."""
+"""`lungfish run`, `stop`, `pull`, `rm` and `logs`, where they need no server."""
 
 import io
 import json
@@ -16,6 +16,7 @@ from lungfish.cli import run as run_command
 from lungfish.cli.agents import Target
 from lungfish.cli.chat import Chat
 from lungfish.cli.logs import logs
+from lungfish.cli.pull import pull
 from lungfish.cli.rm import rm
 from lungfish.cli.running import ServerClient
 from lungfish.cli.stop import stop
@@ -98,6 +99,40 @@ def test_rm_takes_a_head_with_the_last_of_its_weights_and_a_download_that_was_cu
         rm("Qwen3.5-9B", yes=True, home=home)
 
 
+@pytest.mark.parametrize("key", ["path = 'own'\ndraft = '{}'", "weights = '{}'"])
+def test_rm_leaves_a_built_in_head_that_the_user_has_named(home, cached, key):
+    storage, head = cached("mlx-community/Qwen3.5-9B-4bit"), cached("mlx-community/Qwen3.5-9B-MTP-4bit")
+    (home / "models.toml").write_text("[models.m]\n" + key.format("mlx-community/Qwen3.5-9B-MTP-4bit"))
+    rm("Qwen3.5-9B:latest", yes=True, home=home)
+    assert (storage.exists(), head.exists()) == (False, True)
+
+
+def test_rm_names_the_models_whose_template_or_adapter_would_go(home, cached, capsys):
+    snapshot = cached("org/m") / "snapshots/abc"
+    (snapshot / "chat_template.jinja").symlink_to(home / "a shared blob")
+    (home / "models.toml").write_text(
+        f"[models.a]\npath = 'own'\nchat_template = '{snapshot}/chat_template.jinja'\n"
+        f"[models.b]\npath = 'own'\nadapter = '{snapshot}/adapter'\n"
+        "[models.c]\npath = 'own'\nadapter = 'adapter'\nchat_template = 'own.jinja'"
+    )
+    rm("org/m", yes=True, home=home)
+    assert "also used by a, b." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [("chat_template = 'gone'", "No such file"), ("chat_template = 'cut'", "valid Jinja"), ("adapter = 'a'", "has no")],
+)
+def test_pull_does_not_call_a_model_ready_whose_template_or_adapter_is_not(home, capsys, key, cause):
+    model_folder(home / "own")
+    (home / "cut").write_text("{% for it in messages %}")
+    (home / "models.toml").write_text(f"[models.m]\npath = 'own'\n{key}")
+    pull("m", home=home)
+    output, errors = capsys.readouterr()
+    assert output.startswith("m is downloaded")
+    assert cause in errors
+
+
 def test_stop_spares_a_program_that_has_a_dead_servers_process_id(home, capsys):
     with socket.socket() as closed, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
         closed.bind(("127.0.0.1", 0))
@@ -168,6 +203,13 @@ def test_the_log_tells_why_serve_did_not_start(tmp_path, home):
 def test_a_lone_argument_is_a_prompt_only_if_it_could_not_be_a_name(home, text, names):
     (home / "models.toml").write_text("[models.m]\npath = 'm'\naliases = 'my model'")
     assert run_command._names_a_model(text, home, None, None) == names
+
+
+@pytest.mark.parametrize(("words", "piped"), [(None, b""), (None, b"Some text"), (["there"], b"")])
+def test_a_prompt_that_is_taken_for_a_name_is_shown_its_form(home, typed, words, piped):
+    typed(piped)
+    with pytest.raises(StartupError, match='`lungfish run "" Hello`'):
+        run_command.run("Hello", words, home=home)
 
 
 @pytest.mark.parametrize(
