@@ -56,7 +56,7 @@ def test_two_ranks_give_the_whole_models_replies(kind, split, tmp_path):
 
 
 def test_a_pipeline_takes_quantised_weights_and_an_adapter(tmp_path):
-    model = quantised_model("qwen3_moe", bits=8)
+    model = quantised_model("qwen3_moe", bits=6)  # The CPU's kernels round the inputs of 4 and 8 bits.
     first, _ = run_ranks(model, "pipeline", tmp_path, adapter=tiny_adapter(model))
     assert first["replies"] == mlx_lm_greedy(model, PROMPTS, 16, tiny_adapter(model))
 

@@ -99,8 +99,8 @@ def test_experts_are_quantised_as_real_ones_are_and_chosen_evenly(tmp_path):
     config = shape_named("Qwen3.6-35B-A3B")
     config["text_config"] |= SMALL | {"num_hidden_layers": 4, "num_experts": 16, "moe_intermediate_size": 64}
     model = written(tmp_path, config, bits=4)
-    experts = describe(model).layers[-1].feed_forward
-    assert (experts.router.quantisation.bits, experts.stack.down.quantisation.bits) == (8, 4)
+    experts = describe(model).pieces[-1]
+    assert (experts.router.scores.quantisation.bits, experts.stack.down.quantisation.bits) == (8, 4)
     hidden = model.model(mx.array([random.Random(0).choices(BYTES, k=60)]))[0] / model.model.norm.weight
     assert len(set(model.layers[-1].mlp.gate(hidden).argmax(axis=-1).tolist())) > 10
 

@@ -1,6 +1,6 @@
 """What a chat model can do, as its template and its tokenizer tell. Neither is kept, since it may never be used."""
 
-from lungfish.chat.infill import infill_of
+from lungfish.chat.formats.infill import infill_of
 from lungfish.chat.probing import discover
 from lungfish.chat.template import load_template
 from lungfish.chat.vocabulary import load_tokenizer

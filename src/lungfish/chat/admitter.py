@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import structlog
 
-from lungfish.chat import infill
 from lungfish.chat.constraints import constrain, constrain_text
 from lungfish.chat.encoder import Encoder
 from lungfish.chat.files import ModelDefaults, special_tokens
+from lungfish.chat.formats import infill
 from lungfish.chat.prefixes import Prefixes, shared_length
 from lungfish.chat.probing import ChatFormat, discover, reserved_markers, unreadable
 from lungfish.chat.rendering import Renderer

@@ -1,4 +1,4 @@
-"""The reply syntaxes: how each family of models writes its tool calls.
+"""The reply syntaxes: how each family of models writes its tool calls. `infill.py` has their marks for code.
 
 To add one, put a subclass of `Syntax` with a `pattern` in a new module of this package. Nothing else names it. Most
 only list their marks: `kimi_k2.py` has JSON arguments, and `minimax_m2.py` tagged ones. The front imports these
