@@ -49,7 +49,9 @@ def test_a_second_model_starts_beside_a_full_cache_within_the_budget(tmp_path):
         with RunnersMemory(server) as memory:
             assert chat(server, model="two")["content"]
         assert [model["state"] for model in server.status()["models"]] == ["ready", "ready"]
-        assert 320 * MIB < memory.peak <= 430 * MIB
+        # Sampling may miss the start's brief peak, so it is the eviction that shows that memory was short.
+        assert server.status()["memory"]["cache"] < 100 * MIB
+        assert 250 * MIB < memory.peak <= 430 * MIB
 
 
 def test_replicas_that_cannot_fit_are_refused_before_any_is_loaded(tmp_path):
