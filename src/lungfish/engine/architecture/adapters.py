@@ -1,4 +1,4 @@
-"""The adapters of matrices with one input, as one that a back end's kernels can multiply by."""
+"""The adapters of matrices with one input, joined into one that takes only two products."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -6,9 +6,27 @@ from itertools import accumulate
 import mlx.core as mx
 
 from lungfish.engine.architecture.weights import Adapter, Linear
+from lungfish.engine.arrays import nbytes
 from lungfish.engine.errors import UnsupportedError
 
 _RANK_STEP = 16  # Kernels take a matrix's columns in such steps.
+
+
+def joined_weights(linears: Sequence[Linear], rows: int, dtype: mx.Dtype, rank_step: int = 1) -> list[mx.array]:
+    """`down` and `up`, for a result of that many rows which starts with theirs. They are lazy, and hold the scales."""
+    firsts = accumulate((linear.rows for linear in linears), initial=0)
+    placed = [(it.adapter, first) for it, first in zip(linears, firsts, strict=False) if it.adapter]
+    if not placed:
+        return []
+    stack, rank = linears[0].weight.shape[:-2], sum(adapter.down.rows for adapter, _ in placed)
+    rank += -rank % rank_step
+    down, up = mx.zeros((*stack, rank, linears[0].columns), dtype), mx.zeros((*stack, rows, rank), dtype)
+    taken = 0
+    for adapter, first in placed:
+        own = slice(taken, taken := taken + adapter.down.rows)
+        down[..., own, :] = adapter.down.weight
+        up[..., first : first + adapter.up.rows, own] = adapter.scale * adapter.up.weight
+    return [down, up]
 
 
 class JoinedAdapters:
@@ -21,24 +39,11 @@ class JoinedAdapters:
 
     def of(self, linears: tuple[Linear, ...]) -> Adapter | None:
         """For their results side by side. It has a scale of 1."""
-        if linears not in self._made and any(linear.adapter for linear in linears):
-            self._made[linears] = self._joined(linears)
+        rows = sum(linear.rows for linear in linears)
+        if linears not in self._made and (weights := joined_weights(linears, rows, self._dtype, _RANK_STEP)):
+            self._room -= nbytes(weights)
+            if self._room < 0:
+                raise UnsupportedError("memory has no room for a copy of the adapter")
+            mx.eval(weights)
+            self._made[linears] = Adapter(Linear(weights[0]), Linear(weights[1]))
         return self._made.get(linears)
-
-    def _joined(self, linears: Sequence[Linear]) -> Adapter:
-        firsts = accumulate((linear.rows for linear in linears), initial=0)
-        placed = [(it.adapter, first) for it, first in zip(linears, firsts, strict=False) if it.adapter]
-        stack, rank = linears[0].weight.shape[:-2], sum(adapter.down.rows for adapter, _ in placed)
-        rank += -rank % _RANK_STEP
-        down = mx.zeros((*stack, rank, linears[0].columns), self._dtype)
-        up = mx.zeros((*stack, sum(linear.rows for linear in linears), rank), self._dtype)
-        self._room -= down.nbytes + up.nbytes
-        if self._room < 0:
-            raise UnsupportedError("memory has no room for a copy of the adapter")
-        taken = 0
-        for adapter, first in placed:
-            own = slice(taken, taken := taken + adapter.down.rows)
-            down[..., own, :] = adapter.down.weight
-            up[..., first : first + adapter.up.rows, own] = adapter.scale * adapter.up.weight
-        mx.eval(down, up)
-        return Adapter(Linear(down), Linear(up))

@@ -7,11 +7,11 @@ A joined matrix has none of its parts' adapters. Those are small, and are joined
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
 
+from lungfish.engine.architecture.adapters import joined_weights
 from lungfish.engine.architecture.weights import Adapter, Linear
 from lungfish.engine.arrays import materialise, nbytes
 
@@ -70,15 +70,8 @@ def joined_adapter(linears: Sequence[Linear], rows: int, dtype: mx.Dtype, room: 
 
     It has the activations' `dtype` and a scale of 1, so applying it takes only its two products.
     """
-    downs, ups = [], []
-    for linear, end in zip(linears, accumulate(it.rows for it in linears), strict=True):
-        if adapter := linear.adapter:
-            downs.append(adapter.down.weight)
-            ups.append(mx.pad(adapter.scale * adapter.up.weight, [(end - linear.rows, rows - end), (0, 0)]))
-    if not downs:
-        return None
-    weights = [mx.concatenate(downs).astype(dtype), mx.concatenate(ups, axis=1).astype(dtype)]
-    if not room.take(nbytes(weights)):
+    weights = joined_weights(linears, rows, dtype)
+    if not weights or not room.take(nbytes(weights)):
         return None
     mx.eval(weights)
     return Adapter(Linear(weights[0]), Linear(weights[1]))
