@@ -135,7 +135,7 @@ def test_a_chat_outlives_its_runner_and_the_restart_appears(server, page):
     unlock(page, server)
     page.value("document.getElementById('prompt').focus()")
     page.type(MARKUP)
-    with server.gate(reply=200):
+    with server.gate(reply=50):  # Past its thought, and a third of the way to its end.
         page.press("Enter")
         wait_until(lambda: any(page.texts(".assistant .text")), "the reply to begin")
         server.signal("runner")
