@@ -63,6 +63,14 @@ def test_a_hub_id_gives_exactly_its_weights_and_none_are_offered_twice(tmp_path,
     assert [row["name"] for row in listed if row["downloaded"]] == expected
 
 
+@pytest.mark.parametrize("name", ["tuned", "Qwen3-0.6B"])
+def test_a_built_ins_hub_id_gives_its_weights_alone_when_the_default_model_has_an_adapter(tmp_path, settings, name):
+    path = cached(tmp_path, repo := "mlx-community/Qwen3-0.6B-4bit")
+    tuned = settings.model_copy(update={"model": ModelSpec(name=name, path=path, adapter=tmp_path / "lora")})
+    found = lookup(repo, tuned)
+    assert (found.path, found.adapter, names(tuned)) == (path, None, [name, repo])
+
+
 def test_the_default_model_keeps_its_hub_id_when_a_pull_updates_it(tmp_path, settings):
     repo = "mlx-community/Qwen3-0.6B-4bit"
     older = cached(tmp_path, repo)

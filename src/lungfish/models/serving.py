@@ -102,7 +102,7 @@ def _by_hub_id(model: ModelEntry, settings: Settings) -> ModelSpec | None:
     candidates = [model] if _is_default(model, settings) else [*_catalogue(settings).holders(weights), model]
     for spec in filter(None, (_offered(candidate, settings) for candidate in candidates)):
         # The default model keeps its snapshot when a pull brings a newer one.
-        if spec.path == weights.local() or Repo.holding(spec.path) == weights:
+        if not spec.adapter and (spec.path == weights.local() or Repo.holding(spec.path) == weights):
             return spec
     return None
 
