@@ -42,8 +42,6 @@ def require_ops(decoder: Decoder) -> None:
             raise _lacking("experts with biases")
         if bool(experts.shared) != bool(experts.shared_gate):
             raise _lacking("a shared expert without a gate")
-    if decoder.embedding.adapter:
-        raise _lacking("an adapter on the embeddings")
 
 
 def _require_fields(part: object) -> None:
