@@ -14,6 +14,7 @@ from lungfish.engine.errors import UnsupportedError
 CORES = 120  # About as many as the largest GPUs have.
 MAX_PARTIALS = 640  # Blocks that have room to leave a partial result.
 MERGE_THREADS = 256
+MANY_PARTS, NARROWEST_SLICE = 32, 32
 
 
 class _Tiling(NamedTuple):
@@ -91,6 +92,17 @@ def most_parts(sequences: int, blocks_per_part: int, busy_blocks: int) -> int:
     return max(sequences, min(sequences - 1 + busy_blocks // blocks_per_part, MAX_PARTIALS // blocks_per_part))
 
 
+def _slices(size: int, heads: int, parts: int) -> int:
+    """How many blocks share the merge of a head. With one each, a few heads of many parts leave most cores idle.
+
+    `heads` are those of one token in every sequence: the slices set the order of rounding too.
+    """
+    slices = 1
+    while parts >= MANY_PARTS and size > slices * NARROWEST_SLICE and heads * slices < 4 * CORES:
+        slices *= 2
+    return slices
+
+
 def _attend(
     step: Listing,
     kv: dict[str, int],
@@ -115,7 +127,8 @@ def _attend(
     # Asked for in any case, so that it is compiled at start-up.
     merge = step.compiler.kernel("merge", HEADS=heads, HEAD=size, GATE_STRIDE=gate_stride)
     if parts > shape.rows:
-        step.note(Launch(merge, shared, [parts], (shape.longest, heads, shape.rows), MERGE_THREADS))
+        blocks = shape.longest, heads * _slices(size, heads * shape.rows, parts), shape.rows
+        step.note(Launch(merge, shared, [parts], blocks, MERGE_THREADS))
     return out
 
 
